@@ -1,0 +1,62 @@
+"""YuE2-3B for transformers and diffusers. Names load on first use, since torch takes seconds to import."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .configuration_yue2 import Yue2Config
+    from .modeling_vae import Yue2Vae, Yue2VaeConfig
+    from .modeling_yue2 import Yue2ForCausalLM
+    from .pipeline_yue2 import Yue2Pipeline
+    from .scheduling_yue2 import FlowMatchMidpointScheduler
+    from .song.song import Song
+    from .tokenizer.tokenization_yue2 import Yue2Tokenizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "FlowMatchMidpointScheduler",
+    "Song",
+    "Yue2Config",
+    "Yue2ForCausalLM",
+    "Yue2Pipeline",
+    "Yue2Tokenizer",
+    "Yue2Vae",
+    "Yue2VaeConfig",
+    "register",
+]
+_MODULES = {
+    "FlowMatchMidpointScheduler": "scheduling_yue2",
+    "Song": "song.song",
+    "Yue2Config": "configuration_yue2",
+    "Yue2ForCausalLM": "modeling_yue2",
+    "Yue2Pipeline": "pipeline_yue2",
+    "Yue2Tokenizer": "tokenizer.tokenization_yue2",
+    "Yue2Vae": "modeling_vae",
+    "Yue2VaeConfig": "modeling_vae",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def register() -> None:
+    """Make transformers' Auto classes load the released repositories with this package's classes."""
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+    from .configuration_yue2 import Yue2Config
+    from .modeling_vae import Yue2Vae, Yue2VaeConfig
+    from .modeling_yue2 import Yue2ForCausalLM
+    from .tokenizer.tokenization_yue2 import Yue2Tokenizer
+
+    for config, model in ((Yue2Config, Yue2ForCausalLM), (Yue2VaeConfig, Yue2Vae)):
+        AutoConfig.register(config.model_type, config, exist_ok=True)
+        AutoModel.register(config, model, exist_ok=True)
+    AutoModelForCausalLM.register(Yue2Config, Yue2ForCausalLM, exist_ok=True)
+    AutoTokenizer.register(Yue2Config, tokenizer_class=Yue2Tokenizer, exist_ok=True)

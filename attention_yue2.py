@@ -1,0 +1,83 @@
+"""How a layer attends. The layer makes queries, keys and values; an `Attend` function does the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
+
+# (module, query, key, value), each [batch, heads, rows, size] -> [batch, rows, heads, size] and the weights.
+Attended = tuple[Tensor, Tensor | None]
+Attend = Callable[[Any, Tensor, Tensor, Tensor], Attended]
+
+QUERY_BLOCK = 256
+# Apple's kernel builds the whole score matrix, and up to torch 2.12 its is_causal leaks future keys.
+BLOCKWISE_DEVICES = ("mps",)
+
+
+def _blockwise(module: Any, query: Tensor) -> bool:
+    return module.config._attn_implementation == "eager" or query.device.type in BLOCKWISE_DEVICES
+
+
+def configured_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, **kwargs: Any
+) -> Attended:
+    """Attention through the model's `attn_implementation`."""
+    backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention_forward)
+    kwargs |= {"scaling": module.scaling, "dropout": 0.0}
+    if mask is not None or not _blockwise(module, query):
+        mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
+        return backend(module, query, key, value, mask, is_causal=causal, **kwargs)
+
+    outputs, seen = [], key.shape[2] - query.shape[2]
+    for block in query.split(QUERY_BLOCK, dim=2):
+        if causal:
+            mask = block.new_full((1, 1, block.shape[2], key.shape[2]), -torch.inf).triu(seen + 1)
+        outputs.append(backend(module, block, key, value, mask, is_causal=False, **kwargs)[0])
+        seen += block.shape[2]
+    return torch.cat(outputs, dim=1), None
+
+
+def folded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Non-causal attention with the heads that share keys folded into query rows, so keys are read once."""
+    batch, heads, rows, size = query.shape
+    folded = F.scaled_dot_product_attention(query.reshape(batch, key.shape[1], -1, size), key, value, mask)
+    return folded.reshape(batch, heads, rows, size).transpose(1, 2)
+
+
+def tuned_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
+    """The same result without `enable_gqa`, which is slow or quadratic in memory without a flash kernel."""
+    if module.config._attn_implementation != "sdpa" or _blockwise(module, query):
+        return configured_attention(module, query, key, value, None, causal)
+    if not causal:
+        return folded_attention(query, key, value), None
+    key, value = (part.repeat_interleave(module.num_key_value_groups, dim=1) for part in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2), None
+
+
+class AcousticPrefix:
+    """The token path's keys and values for one chunk, which the chunk's latent rows attend to."""
+
+    def __init__(self, length: int, frames: int, tuned: bool) -> None:
+        self.length, self.frames, self.tuned = length, frames, tuned
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def record(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        if not self.tuned:
+            self.layers[module.layer_idx] = key, value
+            return configured_attention(module, query, key, value, None, causal=True)
+        # With room after the prefix for the latent rows, no evaluation has to copy it.
+        room = (0, 0, 0, self.frames + 2)
+        self.layers[module.layer_idx] = F.pad(key, room), F.pad(value, room)
+        return tuned_attention(module, query, key, value, causal=True)
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        keys, values = self.layers[module.layer_idx]
+        if not self.tuned:
+            keys, values = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
+            return configured_attention(module, query, keys, values, None, causal=False)
+        keys[:, :, self.length :], values[:, :, self.length :] = key, value
+        return tuned_attention(module, query, keys, values, causal=False)

@@ -1,0 +1,177 @@
+"""The tuned loop. Tokens, positions and stop flags stay on the device, and a GPU replays one graph a step."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention_yue2 import Attend
+from .cache_yue2 import SlotCache
+from .products_yue2 import tuned_products
+from .protocol_yue2 import TokenJob
+from .sampler_yue2 import Hooks, Sampler
+from .sampling_yue2 import RUNNING
+
+GRAPH_FLASH, GRAPH_MASKED, EAGER = "tuned-graph-flash", "tuned-graph", "tuned"
+STEPS_PER_CHECK = 16
+# Capacities and masked widths are multiples of this, so that songs of like length share their graphs.
+LENGTH_STEP = 1024
+
+Step = Callable[[], None]
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> Any:
+    """One per device, because cuBLAS keeps a workspace for every stream it has seen."""
+    return torch.cuda.Stream(device)
+
+
+class Graphs:
+    """Steps recorded as CUDA graphs. They share their scratch memory, as only one runs at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.recorded: dict[Hashable, Any] = {}
+
+    def run(self, key: Hashable, step: Step) -> None:
+        if key in self.recorded:
+            self.recorded[key].replay()
+        else:
+            self.recorded[key] = self.run_and_record(step)
+
+    def run_and_record(self, step: Step) -> Any:
+        """The warm-up that recording needs is the real step. Recording runs nothing, so nothing is undone."""
+        stream, graph = _capture_stream(self.device), torch.cuda.CUDAGraph()
+        pool = next((earlier.pool() for earlier in self.recorded.values()), None)
+        with torch.cuda.device(self.device):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step()
+            torch.cuda.current_stream().wait_stream(stream)
+            # In the default mode, another thread that reads memory statistics aborts the capture.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                step()
+        return graph
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether nothing on the host, such as a hook or an adapter, has a say in what `module` computes."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not hooked and (type(module).__name__.startswith("Yue2") or type(module).__module__.startswith("torch."))
+
+
+def weights_signature(model: Any) -> Hashable:
+    """A graph reads weights by address, so it sees changes in place and is stale after any other."""
+    return tuple((weight.data_ptr(), weight.dtype, weight.device) for weight in model.parameters())
+
+
+class Decoder:
+    """A batch of `rows` rows, in which jobs of any phase start and finish independently."""
+
+    def __init__(self, model: Any, rows: int, path: str) -> None:
+        # Kept between songs under a weak key, which a strong reference from here would keep alive.
+        self.model = weakref.proxy(model)
+        self.rows, self.path, self.signature = rows, path, weights_signature(model)
+        self.device, self.dtype = model.device, model.dtype
+        self.cache = SlotCache(model.config, rows, self.device, self.dtype)
+        self.sampler = Sampler(rows, model.config.vocab_size, self.device, self.dtype)
+        self.graphs = Graphs(self.device)
+        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=self.device)
+        self.first_positions = torch.zeros_like(self.tokens)
+        self.logits = torch.zeros(rows, model.config.vocab_size, dtype=self.dtype, device=self.device)
+
+    def reserve(self, positions: int) -> None:
+        if positions > self.cache.capacity:
+            self.graphs.recorded.clear()
+            self.cache.grow(round_up(positions, LENGTH_STEP))
+
+    @torch.no_grad()
+    def admit(self, job: TokenJob) -> None:
+        """Prefill all but the last token. That one is fed by the first step, which is then like any other."""
+        self.reserve(job.positions)
+        for row, prompt in zip(self.sampler.seat(job), job.prompts, strict=True):
+            ids = torch.tensor([prompt + job.tokens], device=self.device)
+            self.tokens[row], self.first_positions[row] = ids[0, -1], len(prompt) - 1
+            if self.path == GRAPH_MASKED:
+                self.cache.clear(row)
+            if ids.shape[1] > 1:
+                with tuned_products(self.device, self.dtype):
+                    self.model.model.prefill(ids[:, :-1], self.cache.prefill(row))
+
+    @torch.no_grad()
+    def advance(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK) -> None:
+        """Take a few steps without waiting for the device, then bring the jobs up to date."""
+        seats = self.sampler.seats
+        on_host = bool(hooks.adjust or hooks.observe)
+        left = max(job.sampling.max_tokens - len(job.tokens) for job in seats)
+        steps = 1 if on_host or (self.device.type == "cpu" and self.path == EAGER) else min(most_steps, left)
+
+        rows = max(max(seat.rows) for seat in seats.values()) + 1
+        if self.path != EAGER and rows > 2:
+            rows = min(self.rows, round_up(rows, 4))
+        lengths = [1] * rows
+        for job, seat in seats.items():
+            for row, prompt in zip(seat.rows, job.prompts, strict=True):
+                lengths[row] = len(prompt) + len(job.tokens)
+        width = min(self.cache.capacity, round_up(max(lengths) + steps, LENGTH_STEP))
+        shape = (rows, self.sampler.kinds, width if self.path == GRAPH_MASKED else None)
+        rules = None if on_host else (self.sampler.guided, self.sampler.largest_top_k)
+
+        def step() -> None:
+            self._forward(lengths, width)
+            if not on_host:
+                self._draw(rows, hooks)
+
+        for _ in range(steps):
+            self.sampler.draw_noise()
+            if self.path == EAGER:
+                step()
+                lengths = [length + 1 for length in lengths]
+            else:
+                self.graphs.run((shape, rules), step)
+            if on_host:
+                self._draw(rows, hooks)
+        self.sampler.collect()
+
+    def _attend(self, positions: Tensor, lengths: list[int], width: int) -> Attend:
+        if self.path == GRAPH_FLASH:
+            return self.cache.flash(positions)
+        if self.path == GRAPH_MASKED:
+            return self.cache.masked(positions, width)
+        return self.cache.sliced(positions, lengths)
+
+    def _forward(self, lengths: list[int], width: int) -> None:
+        """Feed each row its token, and fill the columns of `logits` that the running phases can draw."""
+        rows, body, head = len(lengths), self.model.model, self.model.lm_head
+        state = self.sampler.rows.first(rows)
+        # A row that is not running computes on at position 0 of its own cache, where it costs nothing.
+        positions = (self.first_positions[:rows] + state.count) * (state.status == RUNNING)
+        with tuned_products(self.device, self.dtype):
+            attend = self._attend(positions[:, 0], lengths, width)
+            hidden = body.run(body.embed_tokens(self.tokens[:rows]), positions, attend)[:, 0]
+            if type(head) is not nn.Linear or not is_bare(head):
+                self.logits[:rows] = head(hidden)
+                return
+            for columns in {kind.phase.columns for kind in self.sampler.kinds}:
+                part = slice(columns.start, columns.stop)
+                self.logits[:rows, part] = F.linear(hidden, head.weight[part])
+
+    def _draw(self, rows: int, hooks: Hooks) -> None:
+        state, tokens = self.sampler.rows.first(rows), self.tokens[:rows]
+        fixed_shapes = self.path != EAGER or self.device.type != "cpu"
+        for kind in self.sampler.kinds:
+            columns = kind.phase.columns
+            scores = self.logits[:rows, columns.start : columns.stop]
+            for rule in self.sampler.stack(kind, rows, columns, hooks, fixed_shapes):
+                scores = rule(None, scores)
+            ours = (state.end == kind.phase.end) & (state.legacy == int(kind.legacy))
+            tokens.copy_(torch.where(ours, scores.argmax(-1, keepdim=True) + columns.start, tokens))
+        state.record(tokens)

@@ -1,0 +1,289 @@
+"""The Oobleck VAE between 48 kHz stereo and 25 latent frames a second, under the checkpoint's own names."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, initialization
+
+from .loading_yue2 import CheckedPreTrainedModel
+from .protocol_yue2 import check_integer
+from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
+
+DILATIONS = (1, 3, 9)
+TUNED_CORE_FRAMES = 512
+RELEASED_STACK = {"channels": 64, "c_mults": [1, 2, 4, 8, 16, 32], "strides": [2, 2, 4, 4, 5, 6]}
+# Variants of the architecture that no release uses, and whose tensors would load without complaint.
+REQUIRED = {"use_snake": True, "snake_type": "vanilla", "use_filter": False, "final_tanh": False}
+
+
+class Yue2VaeConfig(PreTrainedConfig):
+    model_type = "yue2_vae"
+
+    encoder_config: dict[str, Any] | None = None
+    decoder_config: dict[str, Any] | None = None
+    sample_rate: int = 48000
+    latent_dim: int = 64
+    downsampling_ratio: int = 1920
+    audio_channels: int = 2
+    decode_core_frames: int = 1024
+    decode_halo_frames: int = 16
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.encoder_config = RELEASED_STACK | (self.encoder_config or {})
+        self.decoder_config = RELEASED_STACK | (self.decoder_config or {})
+        for stack in (self.encoder_config, self.decoder_config):
+            for name, value in REQUIRED.items():
+                if stack.get(name, value) != value:
+                    raise ValueError(f"a VAE with {name}={stack[name]!r} is not supported")
+        kwargs["auto_map"] = {"AutoConfig": "modeling_vae.Yue2VaeConfig", "AutoModel": "modeling_vae.Yue2Vae"}
+        super().__post_init__(**kwargs)
+
+
+class Conv(nn.Module):
+    """A weight-normalized convolution of [batch, channels, time] or, channels-last, [batch, channels, 1, time]."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        *,
+        stride: int = 1,
+        dilation: int = 1,
+        transposed: bool = False,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.size, self.stride, self.dilation, self.transposed = size, stride, dilation, transposed
+        self.padding = math.ceil(stride / 2) if stride > 1 else dilation * (size // 2)
+        shape = (inputs, outputs, size) if transposed else (outputs, inputs, size)
+        self.weight_g = nn.Parameter(torch.empty(shape[0], 1, 1))
+        self.weight_v = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+    def forward(self, signal: Tensor) -> Tensor:
+        weight = self.weight_v * (self.weight_g / self.weight_v.norm(dim=(1, 2), keepdim=True))
+        if signal.ndim == 3:
+            convolve = F.conv_transpose1d if self.transposed else F.conv1d
+            return convolve(signal, weight, self.bias, self.stride, self.padding, dilation=self.dilation)
+        convolve = F.conv_transpose2d if self.transposed else F.conv2d
+        weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
+        return convolve(signal, weight, self.bias, (1, self.stride), (0, self.padding), dilation=(1, self.dilation))
+
+    def sources(self, first: int, last: int) -> tuple[int, int]:
+        """The first and last input that outputs `first` to `last` depend on."""
+        reach = self.dilation * (self.size - 1)
+        if self.transposed:
+            return -((reach - first - self.padding) // self.stride), (last + self.padding) // self.stride
+        return first * self.stride - self.padding, last * self.stride - self.padding + reach
+
+    def output_length(self, length: int) -> int:
+        span = self.dilation * (self.size - 1) + 1
+        if self.transposed:
+            return (length - 1) * self.stride - 2 * self.padding + span
+        return (length + 2 * self.padding - span) // self.stride + 1
+
+
+class Snake(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.empty(channels))
+        self.beta = nn.Parameter(torch.empty(channels))
+
+    def forward(self, signal: Tensor) -> Tensor:
+        shape = (-1, *[1] * (signal.ndim - 2))
+        rate, height = self.alpha.exp().view(shape), (1 / (self.beta.exp() + 1e-9)).view(shape)
+        if signal.ndim == 3 or torch.is_grad_enabled():
+            return signal + height * torch.sin(signal * rate).pow(2)
+        return (signal * rate).sin_().square_().mul_(height).add_(signal)
+
+
+class Stack(nn.Module):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, signal: Tensor) -> Tensor:
+        return self.layers(signal)
+
+
+class ResidualUnit(Stack):
+    def __init__(self, width: int, dilation: int) -> None:
+        super().__init__(Snake(width), Conv(width, width, 7, dilation=dilation), Snake(width), Conv(width, width, 1))
+
+    def forward(self, signal: Tensor) -> Tensor:
+        return signal + self.layers(signal)
+
+
+def stages(stack: dict[str, Any]) -> list[tuple[int, int, int]]:
+    """Narrow width, wide width and stride of each stage, from the audio's side."""
+    widths = [stack["channels"] * multiple for multiple in (1, *stack["c_mults"])]
+    return list(zip(widths[:-1], widths[1:], stack["strides"], strict=True))
+
+
+def units(width: int) -> list[nn.Module]:
+    return [ResidualUnit(width, dilation) for dilation in DILATIONS]
+
+
+def build_encoder(config: Any) -> Stack:
+    plan = stages(config.encoder_config)
+    blocks = [
+        Stack(*units(narrow), Snake(narrow), Conv(narrow, wide, 2 * stride, stride=stride))
+        for narrow, wide, stride in plan
+    ]
+    first, last = plan[0][0], plan[-1][1]
+    return Stack(Conv(config.audio_channels, first, 7), *blocks, Snake(last), Conv(last, 2 * config.latent_dim, 3))
+
+
+def build_decoder(config: Any) -> Stack:
+    plan = stages(config.decoder_config)
+    blocks = [
+        Stack(Snake(wide), Conv(wide, narrow, 2 * stride, stride=stride, transposed=True), *units(narrow))
+        for narrow, wide, stride in reversed(plan)
+    ]
+    first, last = plan[-1][1], plan[0][0]
+    return Stack(
+        Conv(config.latent_dim, first, 7),
+        *blocks,
+        Snake(last),
+        Conv(last, config.audio_channels, 7, bias=False),
+    )
+
+
+def convolutions(stack: Stack) -> list[Conv]:
+    return [module for module in stack.modules() if isinstance(module, Conv)]
+
+
+@contextmanager
+def exact_convolutions(device: torch.device) -> Iterator[None]:
+    """No autocast and, on CUDA, no TF32 and repeatable kernels. The caller's settings come back afterwards."""
+    cudnn: Any = torch.backends.cudnn
+    if device.type != "cuda":
+        with torch.autocast(device.type, enabled=False):
+            yield
+        return
+    before = cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark
+    cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = "ieee", True, False
+    try:
+        with torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = before
+
+
+class Yue2Vae(CheckedPreTrainedModel):
+    """Audio is [batch, 2, samples] and latents are [batch, 64, frames]."""
+
+    config_class = Yue2VaeConfig
+    main_input_name = "latents"
+    _no_split_modules = ["ResidualUnit"]
+
+    def __init__(self, config: Yue2VaeConfig) -> None:
+        super().__init__(config)
+        self.encoder = build_encoder(config)
+        self.decoder = build_decoder(config)
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        fills = {"weight_v": initialization.normal_, "weight_g": initialization.ones_}
+        for name, weight in module.named_parameters(recurse=False):
+            fills.get(name, initialization.zeros_)(weight)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        if options.get("dtype") is None and options.get("torch_dtype") is None:
+            options["dtype"] = torch.float32
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **options)
+
+    def decoded_samples(self, frames: int) -> int:
+        for conv in convolutions(self.decoder):
+            frames = conv.output_length(frames)
+        return frames
+
+    @property
+    def least_halo(self) -> int:
+        """How many frames on either side a frame's samples depend on."""
+        first, last = 0, self.config.downsampling_ratio - 1
+        for conv in reversed(convolutions(self.decoder)):
+            first, last = conv.sources(first, last)
+        return max(-first, last)
+
+    def posterior(self, audio: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the standard deviation of the latents."""
+        self._check_shape("audio", audio, self.config.audio_channels, self.config.downsampling_ratio)
+        device = execution_device(self)
+        with exact_convolutions(device):
+            mean, scale = self.encoder(audio.to(device, self.dtype)).chunk(2, dim=1)
+        return mean, F.softplus(scale) + 1e-4
+
+    def encode(self, audio: Tensor, sample: bool = False, generator: torch.Generator | None = None) -> Tensor:
+        """The mean of the latents or, with `sample`, a draw around it."""
+        mean, deviation = self.posterior(audio)
+        if not sample:
+            return mean
+        device = mean.device if generator is None else generator.device
+        noise = torch.randn(mean.shape, generator=generator, device=device, dtype=mean.dtype)
+        return noise.to(mean.device) * deviation + mean
+
+    def decode(self, latents: Tensor, tuned: bool = True) -> Tensor:
+        """1920 samples a frame, less 64, unclipped. Memory grows with the length: see `decode_tiled`."""
+        return self(latents, self.decode_path(tuned) != PLAIN)
+
+    def forward(self, latents: Tensor, channels_last: bool = False) -> Tensor:
+        self._check_shape("latents", latents, self.config.latent_dim, 1)
+        device = execution_device(self)
+        latents = latents.to(device, self.dtype)
+        with exact_convolutions(device):
+            if not channels_last:
+                return self.decoder(latents)
+            return self.decoder(latents[:, :, None].contiguous(memory_format=torch.channels_last))[:, :, 0]
+
+    @torch.no_grad()
+    def decode_tiled(
+        self,
+        latents: Tensor,
+        core_frames: int | None = None,
+        halo_frames: int | None = None,
+        tuned: bool = True,
+        on_tile: Callable[[int], object] | None = None,
+    ) -> Tensor:
+        """`decode` in bounded memory, equal to it up to rounding, on the device of `latents`.
+
+        `on_tile` is told how many frames each tile finished.
+        """
+        self._check_shape("latents", latents, self.config.latent_dim, 1)
+        usual = min(self.config.decode_core_frames, TUNED_CORE_FRAMES) if tuned else self.config.decode_core_frames
+        core = check_integer("core_frames", usual if core_frames is None else core_frames, 1, 2**31)
+        halo = self.config.decode_halo_frames if halo_frames is None else halo_frames
+        halo = check_integer("halo_frames", halo, self.least_halo, 2**31)
+        frames, hop = latents.shape[2], self.config.downsampling_ratio
+        shape = (len(latents), self.config.audio_channels, self.decoded_samples(frames))
+        audio = latents.new_empty(shape, dtype=self.dtype)
+        for start in range(0, frames, core):
+            lead = min(start, halo)
+            tile = self.decode(latents[:, :, start - lead : start + core + halo], tuned)
+            audio[:, :, start * hop : (start + core) * hop] = tile[:, :, lead * hop : (lead + core) * hop]
+            if on_tile is not None:
+                on_tile(min(core, frames - start))
+        return audio
+
+    def decode_path(self, tuned: bool = True) -> str:
+        def check(path: str) -> None:
+            latents = torch.randn(1, self.config.latent_dim, 2, generator=torch.Generator().manual_seed(0))
+            require_close(self(latents, channels_last=True), self(latents))
+
+        return first_working(self, "VAE", ["tuned"] if tuned else [], check)
+
+    @staticmethod
+    def _check_shape(name: str, tensor: Tensor, channels: int, least: int) -> None:
+        if tensor.ndim != 3 or tensor.shape[1] != channels or tensor.shape[2] < least:
+            raise ValueError(f"{name} must be [batch, {channels}, at least {least}], not {list(tensor.shape)}")
+
+
+Yue2VaeConfig.register_for_auto_class()
+Yue2Vae.register_for_auto_class("AutoModel")

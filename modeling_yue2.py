@@ -1,0 +1,306 @@
+"""The YuE2 transformer: a causal token path and an acoustic path, with their layers side by side.
+
+The token path is Qwen3 but for the norm's rounding. Modules have the checkpoint's own names.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache, PreTrainedModel, initialization
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+from transformers.utils.output_capturing import capture_outputs
+
+from .attention_yue2 import AcousticPrefix, Attend, Attended, configured_attention
+from .configuration_yue2 import Yue2Config
+from .generation_yue2 import Yue2GenerationMixin
+from .loading_yue2 import CheckedPreTrainedModel
+from .loops_yue2 import release_decoder
+from .products_yue2 import tuned_products
+from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
+
+# transformers renamed this argument and output between 5.17 and 5.27.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+TIME_FEATURES = 256
+
+Rotary = tuple[Tensor, Tensor]
+
+
+@functools.cache
+def rotary_rates(theta: float, size: int, device: torch.device) -> Tensor:
+    """Not a buffer, which `.to(torch.bfloat16)` would round and loading would leave unset."""
+    return (1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)).to(device)
+
+
+def rotary_tables(config: Yue2Config, positions: Tensor, dtype: torch.dtype) -> Rotary:
+    """Cosines and signed sines, [batch, 1, rows, size]."""
+    angles = positions[:, None, :, None].float() * rotary_rates(config.rope_theta, config.head_dim, positions.device)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(heads: Tensor, rotary: Rotary) -> Tensor:
+    cos, sin = rotary
+    first, second = heads.chunk(2, dim=-1)
+    return heads * cos + torch.cat([second, first], dim=-1) * sin
+
+
+class Yue2RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        # The root is rounded before it multiplies. Qwen3 rounds afterwards, which gives other songs.
+        scale = torch.rsqrt(hidden.float().pow(2).mean(-1, keepdim=True) + self.eps)
+        return hidden * scale.to(hidden.dtype) * self.weight
+
+
+class Yue2MLP(nn.Module):
+    def __init__(self, config: Yue2Config) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
+
+
+class Yue2Attention(nn.Module):
+    def __init__(self, config: Yue2Config, layer_idx: int, is_causal: bool) -> None:
+        super().__init__()
+        size, hidden = config.head_dim, config.hidden_size
+        # transformers' attention back ends read these five.
+        self.config, self.layer_idx, self.is_causal, self.scaling = config, layer_idx, is_causal, size**-0.5
+        self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
+        self.q_proj = nn.Linear(hidden, config.num_attention_heads * size, bias=False)
+        self.k_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=False)
+        self.v_proj = nn.Linear(hidden, config.num_key_value_heads * size, bias=False)
+        self.o_proj = nn.Linear(config.num_attention_heads * size, hidden, bias=False)
+        self.q_norm = Yue2RMSNorm(size, config.rms_norm_eps)
+        self.k_norm = Yue2RMSNorm(size, config.rms_norm_eps)
+
+    def forward(self, hidden: Tensor, rotary: Rotary, attend: Attend) -> Attended:
+        heads = (*hidden.shape[:2], -1, self.config.head_dim)
+        query = rotate(self.q_norm(self.q_proj(hidden).view(heads)).transpose(1, 2), rotary)
+        key = rotate(self.k_norm(self.k_proj(hidden).view(heads)).transpose(1, 2), rotary)
+        output, weights = attend(self, query, key, self.v_proj(hidden).view(heads).transpose(1, 2))
+        return self.o_proj(output.flatten(2)), weights
+
+
+class Yue2DecoderLayer(GradientCheckpointingLayer):
+    def __init__(self, config: Yue2Config, layer_idx: int) -> None:
+        super().__init__()
+        self.input_layernorm = Yue2RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Yue2Attention(config, layer_idx, is_causal=True)
+        self.post_attention_layernorm = Yue2RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = Yue2MLP(config)
+        self.nar_input_layernorm = Yue2RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.nar_self_attn = Yue2Attention(config, layer_idx, is_causal=False)
+        self.nar_pre_mlp_layernorm = Yue2RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.nar_mlp = Yue2MLP(config)
+
+    def parts(self, acoustic: bool) -> tuple[Yue2RMSNorm, Yue2Attention, Yue2RMSNorm, Yue2MLP]:
+        if acoustic:
+            return self.nar_input_layernorm, self.nar_self_attn, self.nar_pre_mlp_layernorm, self.nar_mlp
+        return self.input_layernorm, self.self_attn, self.post_attention_layernorm, self.mlp
+
+    def forward(self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool = False) -> Tensor:
+        attention_norm, attention, mlp_norm, mlp = self.parts(acoustic)
+        hidden = hidden + attention(attention_norm(hidden), rotary, attend)[0]
+        return hidden + mlp(mlp_norm(hidden))
+
+
+class Yue2TimeEmbedder(nn.Module):
+    def __init__(self, config: Yue2Config) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        self.mlp = nn.Sequential(nn.Linear(TIME_FEATURES, hidden), nn.SiLU(), nn.Linear(hidden, hidden))
+
+    def forward(self, time: Tensor) -> Tensor:
+        half = TIME_FEATURES // 2
+        rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32, device=time.device) / half)
+        angles = time[:, None].float() * rates
+        return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=-1).to(time.dtype))
+
+
+class Yue2LatentPositions(nn.Module):
+    """The table is loaded, not computed: the released one is rounded and differs from the formula."""
+
+    pe: Tensor
+
+    def __init__(self, config: Yue2Config) -> None:
+        super().__init__()
+        self.register_buffer("pe", torch.empty(config.max_latent_frames, config.hidden_size))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.pe[rows.clamp(max=len(self.pe) - 1)]
+
+
+class Yue2PreTrainedModel(PreTrainedModel):
+    config_class = Yue2Config
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["Yue2DecoderLayer"]
+    _skip_keys_device_placement = [CACHE]
+    _supports_sdpa = True
+    _supports_flash_attn = True
+    _supports_attention_backend = True
+    _can_record_outputs = {"hidden_states": Yue2DecoderLayer, "attentions": Yue2Attention}
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if hasattr(module, "pe") and not (module.pe.is_meta or getattr(module.pe, "_is_hf_initialized", False)):
+            rows, width = module.pe.shape
+            angles = torch.arange(rows)[:, None] * 10000 ** (-torch.arange(0, width, 2) / width)
+            initialization.copy_(module.pe, torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1))
+
+
+class Yue2Model(Yue2PreTrainedModel):
+    def __init__(self, config: Yue2Config) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Yue2DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.norm = Yue2RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    def run(self, hidden: Tensor, positions: Tensor, attend: Attend, acoustic: bool = False) -> Tensor:
+        """Every layer of one path, and the final norm that the two share."""
+        rotary = rotary_tables(self.config, positions.to(hidden.device), hidden.dtype)
+        for layer in self.layers:
+            hidden = layer(hidden, rotary, attend, acoustic)
+        return self.norm(hidden)
+
+    def prefill(self, input_ids: Tensor, attend: Attend) -> None:
+        """Run the token path for the keys and values that `attend` keeps."""
+        self.run(self.embed_tokens(input_ids), torch.arange(input_ids.shape[1])[None], attend)
+
+    @capture_outputs
+    def forward(
+        self,
+        hidden: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        if position_ids is None:
+            seen = 0 if cache is None else cache.get_seq_length()
+            position_ids = torch.arange(hidden.shape[1], device=hidden.device)[None] + seen
+        mask = create_causal_mask(self.config, hidden, attention_mask, position_ids=position_ids, **{CACHE: cache})
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+            if cache is not None:
+                key, value = cache.update(key, value, module.layer_idx)
+            return configured_attention(module, query, key, value, mask, causal=True, position_ids=position_ids)
+
+        return BaseModelOutputWithPast(last_hidden_state=self.run(hidden, position_ids, attend))
+
+
+class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2GenerationMixin):
+    """YuE2-3B. `forward` and `generate` are the token path; `velocity` is the acoustic one."""
+
+    def __init__(self, config: Yue2Config) -> None:
+        super().__init__(config)
+        self.model = Yue2Model(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.vae2llm = nn.Linear(config.latent_dim, config.hidden_size)
+        self.llm2vae = nn.Linear(config.hidden_size, config.latent_dim)
+        self.time_embedder = Yue2TimeEmbedder(config)
+        self.latent_pos_embed = Yue2LatentPositions(config)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        cache: Cache | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("pass either input_ids or inputs_embeds")
+        cache = past_key_values if cache is None else cache
+        use_cache = self.config.use_cache and not self.training if use_cache is None else use_cache
+        # A checkpointed layer runs twice, and would append to a cache twice.
+        if cache is None and use_cache and not (self.training and self.is_gradient_checkpointing):
+            cache = DynamicCache(config=self.config)
+        hidden = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        body = self.model(hidden, attention_mask, position_ids, cache, **kwargs)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(body.last_hidden_state[:, kept])
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(
+            loss=loss,
+            logits=logits,
+            hidden_states=body.hidden_states,
+            attentions=body.attentions,
+            **{CACHE: cache},
+        )
+
+    def shifted_time(self, raw_time: Tensor) -> Tensor:
+        """The logit is rounded to the model's dtype before the sigmoid, as in the official code."""
+        shift, time = self.config.timestep_shift, raw_time.to(self.dtype).sigmoid()
+        return shift * time / (1 + (shift - 1) * time)
+
+    def acoustic_prefix(self, ids: Sequence[int], frames: int, tuned: bool = True) -> AcousticPrefix:
+        """Run the token path over a chunk's prompt, codec ids and MUSIC_END, ready for `velocity`."""
+        tuned = tuned and first_working(self, "acoustic path", ["tuned"], self._check_acoustic) != PLAIN
+        prefix = AcousticPrefix(len(ids), frames, tuned)
+        with self._products(tuned):
+            self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record)
+        return prefix
+
+    def velocity(self, state: Tensor, raw_time: float, prefix: AcousticPrefix) -> Tensor:
+        """The flow's velocity at `state`, [frames, 64], and the time whose logit is `raw_time`."""
+        rows = torch.arange(len(state) + 2, device=state.device)
+        time = self.shifted_time(torch.tensor([raw_time], dtype=torch.float64, device="cpu")).to(state.device)
+        with self._products(prefix.tuned):
+            hidden = self.vae2llm(F.pad(state, (0, 0, 1, 1)))
+            hidden = hidden + self.time_embedder(time).to(hidden.device)
+            hidden = hidden + self.latent_pos_embed(rows).to(hidden.device)
+            hidden = self.model.run(hidden[None], rows[None] + prefix.length, prefix.attend, acoustic=True)
+            return self.llm2vae(hidden)[0, 1:-1].to(state.device)
+
+    def _products(self, tuned: bool) -> AbstractContextManager[Any]:
+        return tuned_products(execution_device(self), self.dtype) if tuned else nullcontext()
+
+    def _check_acoustic(self, path: str) -> None:
+        """One layer is enough, since every layer runs the same kernels."""
+        device, layer, length, frames = execution_device(self), self.model.layers[0], 8, 6
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(2, 1, length, self.config.hidden_size, generator=generator).to(device, self.dtype)
+        rotary = rotary_tables(self.config, torch.arange(length, device=device)[None], self.dtype)
+        outputs = []
+        for tuned in (True, False):
+            prefix = AcousticPrefix(length, frames, tuned)
+            with self._products(tuned):
+                tokens = layer(noise[0], rotary, prefix.record)
+                latents = layer(noise[1], rotary, prefix.attend, True)
+            outputs.append(torch.stack([tokens, latents]).to(device) - noise)
+        require_close(*outputs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        # Moving off a device should leave nothing of ours on it.
+        release_decoder(self)
+        return super()._apply(fn, *args, **kwargs)
+
+
+Yue2ForCausalLM.register_for_auto_class("AutoModelForCausalLM")

@@ -1,0 +1,230 @@
+"""The model's token ids, sampling settings and length rules. No torch, so requests are checked at once."""
+
+import difflib
+import logging
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+logger = logging.getLogger("yue2_hf")
+
+EOD = 151643
+ABC_START, ABC_END = 151847, 151848
+MUSIC_START, MUSIC_END = 151851, 151852
+CODEC_OFFSET, CODEBOOK_SIZE = 151853, 32768
+CONTEXT = 24576
+FRAMES_PER_SECOND = 25
+MAX_PENALTY_WINDOW = 100
+MAX_SEED = 2**64 - 1
+# One frame takes a code, MUSIC_END and three latent rows in the acoustic stage.
+SHORTEST_MUSIC = 5
+
+
+def check_integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r:.60}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value!s:.60}")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
+    """`above` leaves out `low` itself."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r:.60}")
+    given: Any = value
+    if not low <= given <= high or (above and given == low):
+        bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be {bounds}, not {value!s:.60}")
+    return float(value)
+
+
+def check_keys(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
+    names = sorted(known)
+    for key in given:
+        if key not in names:
+            near = difflib.get_close_matches(str(key)[:60].strip().lower(), names, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"known: {', '.join(names)}"
+            raise ValueError(f"unknown key {key!r:.60} in {where}; {hint}")
+
+
+def check_seed(seed: Any) -> int:
+    return check_integer("seed", seed, 0, MAX_SEED)
+
+
+def check_steps(steps: Any) -> int:
+    return check_integer("num_inference_steps", steps, 1, 1000)
+
+
+def guidance_for(scale: Any, legacy: bool, name: str = "guidance_scale") -> float:
+    if scale is None:
+        return 1.01 if legacy else 1.0
+    return check_number(name, scale, 0, 20)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One phase's settings, under the official names."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    repetition_penalty: float
+    penalty_window: int
+    min_tokens: int
+    max_tokens: int
+
+    def updated(self, name: str, overrides: Any) -> "Sampling":
+        """These settings with some replaced. `name` is what errors call the overrides."""
+        if overrides is None:
+            return self
+        overrides = asdict(overrides) if isinstance(overrides, Sampling) else overrides
+        if not isinstance(overrides, Mapping):
+            raise TypeError(f"{name} must be a dict of settings, not {overrides!r:.60}")
+        check_keys(name, overrides, asdict(self))
+        new = {**asdict(self), **overrides}
+        most = check_integer(f"{name}.max_tokens", new["max_tokens"], 1, 2**31 - 1)
+        least = overrides.get("min_tokens", min(self.min_tokens, most))
+        return Sampling(
+            check_number(f"{name}.temperature", new["temperature"], 0, 5),
+            check_number(f"{name}.top_p", new["top_p"], 0, 1, above=True),
+            check_integer(f"{name}.top_k", new["top_k"], 1, 2**31 - 1),
+            check_number(f"{name}.repetition_penalty", new["repetition_penalty"], 0, 1e6, above=True),
+            check_integer(f"{name}.penalty_window", new["penalty_window"], 1, MAX_PENALTY_WINDOW),
+            check_integer(f"{name}.min_tokens", least, 0, most),
+            most,
+        )
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A token phase: the ids it may draw, the id that ends it, and its default settings."""
+
+    name: str
+    tokens: range
+    end: int
+    defaults: Sampling
+
+    @property
+    def columns(self) -> range:
+        """The shortest run of the vocabulary that holds every id this phase can draw."""
+        return range(min(self.tokens.start, self.end), max(self.tokens.stop, self.end + 1))
+
+    def sampling(self, overrides: Any) -> Sampling:
+        return self.defaults.updated(f"{self.name}_sampling", overrides)
+
+
+SCORE = Phase("abc", range(EOD), ABC_END, Sampling(0.7, 0.9, 30, 1.005, 100, 32, 4096))
+MUSIC = Phase(
+    "semantic",
+    range(CODEC_OFFSET, CODEC_OFFSET + CODEBOOK_SIZE),
+    MUSIC_END,
+    Sampling(1.0, 0.95, 100, 1.2, 50, 200, 9000),
+)
+
+
+@dataclass(eq=False)
+class TokenJob:
+    """One phase of one song. A loop appends to `tokens` and sets `outcome`.
+
+    Tokens given at the start follow both prompts, and count in the penalty window and the bounds.
+    Setting `outcome` to "stopped" cancels the job at the loop's next check.
+    """
+
+    phase: Phase
+    prompt: list[int]
+    sampling: Sampling
+    seed: int
+    negative_prompt: list[int] | None = None
+    guidance: float = 1.0
+    legacy: bool = False  # The music phase of cot="off": it samples in the model's dtype.
+    tokens: list[int] = field(default_factory=list)
+    outcome: Literal["ended", "truncated", "failed", "stopped"] | None = None
+    started: float | None = None  # time.perf_counter() when a loop took it up.
+    path: str | None = None  # Which loop that was.
+
+    @property
+    def prompts(self) -> list[list[int]]:
+        """A prompt for each row of the batch that this job takes."""
+        if self.guidance == 1:
+            return [self.prompt]
+        if self.negative_prompt is None:
+            raise ValueError("guidance needs negative_prompt_ids: pass all that encode_song() returns")
+        return [self.prompt, self.negative_prompt]
+
+    @property
+    def positions(self) -> int:
+        return max(map(len, self.prompts)) + self.sampling.max_tokens
+
+    def report(self) -> None:
+        """Raise if the job failed, and warn if it was cut off."""
+        if self.outcome == "failed":
+            raise FloatingPointError(
+                f"no token can be drawn in the {self.phase.name} phase: the scores are not finite, or a "
+                "logits processor removed them all. Check the weights, and use bfloat16 or float32"
+            )
+        if self.outcome == "truncated":
+            what = "score" if self.phase == SCORE else "music"
+            logger.warning(
+                f"The {what} was truncated at {len(self.tokens)} tokens, before the model ended it "
+                f"({self.phase.name}_sampling max_tokens)."
+            )
+
+
+def room_for(phase: Phase, prompt_length: int, score: Sampling, music: Sampling, context: int) -> int:
+    """How many tokens `phase` can draw after its prompt. Refuses a song that cannot fit at all."""
+    least_music = max(music.min_tokens, SHORTEST_MUSIC)
+    # A score has to leave room for ABC_END, MUSIC_START and the shortest music allowed.
+    later, least = (2 + least_music, max(score.min_tokens, 1)) if phase == SCORE else (0, least_music)
+    room = context - prompt_length - later
+    if room < least:
+        raise ValueError(
+            f"the song cannot fit: its prompt takes {prompt_length} of the model's {context} positions and "
+            f"at least {least + later} more are needed; shorten the lyrics, the style or the score"
+        )
+    return room
+
+
+def fit(job: TokenJob, music: Sampling, context: int) -> TokenJob:
+    """`job` with its cap lowered to what the context holds."""
+    room = room_for(job.phase, max(map(len, job.prompts)), job.sampling, music, context)
+    if room < job.sampling.max_tokens:
+        logger.warning(
+            f"{job.phase.name}_sampling max_tokens is lowered from {job.sampling.max_tokens} to {room}, "
+            "which is what fits after the prompt."
+        )
+        job = replace(job, sampling=replace(job.sampling, max_tokens=room))
+    if len(job.tokens) >= job.sampling.max_tokens:
+        raise ValueError(
+            f"the {job.phase.name} phase already has {len(job.tokens)} tokens, "
+            f"so max_tokens={job.sampling.max_tokens} leaves none to draw"
+        )
+    return job
+
+
+def close_score(score_prompt: Sequence[int], abc_ids: Sequence[int]) -> list[int]:
+    """The music prompt that follows from a prompt ending in ABC_START, and its score."""
+    return [*score_prompt, *abc_ids, ABC_END, MUSIC_START]
+
+
+def acoustic_prefix(music_prompt: Sequence[int], codes: Iterable[int]) -> list[int]:
+    return [*music_prompt, *(CODEC_OFFSET + int(code) for code in codes), MUSIC_END]
+
+
+def chunk_ranges(frames: int, prompt_length: int, context: int = CONTEXT) -> list[range]:
+    """The runs of frames that the acoustic stage solves, each alone."""
+    size = (context - prompt_length - 3) // 2
+    if frames < 1:
+        raise ValueError("the song has no codec tokens; set semantic_sampling min_tokens to 1 or more")
+    if size < 1:
+        raise ValueError(f"a prompt of {prompt_length} tokens leaves no room for audio in {context} positions")
+    return [range(start, min(start + size, frames)) for start in range(0, frames, size)]
+
+
+def raw_time(time: float) -> float:
+    """The flow's time as the model takes it: its logit, held within 20."""
+    if not 0 < time < 1:
+        return 20.0 if time >= 1 else -20.0
+    return max(-20.0, min(20.0, math.log(time / (1 - time))))

@@ -1,0 +1,41 @@
+"""The text of a request, and the rules for its parts. No torch."""
+
+from typing import Any
+
+INSTRUCTIONS = {
+    "full": "Generate a chord-annotated ABC transcription, "
+    "then generate music with codec tokens from the given conditions.",
+    "melody": "Generate a melody-only ABC transcription without chord symbols, "
+    "then generate music with codec tokens from the given conditions.",
+    "off": "Generate music with codec tokens from the given conditions.",
+}
+# Several times what the model's 24,576 positions hold in any language.
+MAX_CHARACTERS = 500_000
+
+
+def check_text(name: str, text: Any) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a string, not {text!r:.60}")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{name} cannot fit: it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode at character {error.start + 1}") from None
+
+
+def check_song_text(style: Any, lyrics: Any, cot: Any, abc: Any) -> None:
+    check_text("style", style)
+    check_text("lyrics", lyrics)
+    if not isinstance(cot, str) or cot not in INSTRUCTIONS:
+        raise ValueError(f"cot must be 'full', 'melody' or 'off', not {cot!r:.60}")
+    if abc is not None:
+        check_text("abc", abc)
+        if not abc.strip():
+            raise ValueError("abc is blank; leave it out to have the model write the score")
+        if cot == "off":
+            raise ValueError("cot='off' uses no score, so it cannot go with abc")
+
+
+def request_text(style: str, lyrics: str, cot: str) -> str:
+    return f"{INSTRUCTIONS[cot]}\n[Tags]\n{style}\n[Lyrics]\n{lyrics}\n"
