@@ -1,0 +1,69 @@
+"""Made-up weights, built in memory, for running offline and for timing."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..configuration_yue2 import Yue2Config
+from ..modeling_vae import Yue2Vae, Yue2VaeConfig
+from ..modeling_yue2 import Yue2ForCausalLM
+from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
+from ..tokenizer.vocabulary_yue2 import ORDINARY_TOKENS, OTHER_BYTES, PRINTING_BYTES, build_backend
+from .recipes import Recipe, blocks, model_tensors, vae_tensors
+from .sources import SYNTHETIC
+
+TINY = {
+    "hidden_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "intermediate_size": 160,
+}
+# For each size: what differs from the release's config, and the VAE's base width.
+SIZES: dict[str, tuple[dict[str, Any], int]] = {"full": ({}, 64), "tiny": (TINY, 4)}
+
+
+def byte_vocabulary() -> list[bytes]:
+    """The 256 bytes under their ids in the real vocabulary, then fillers that no text is encoded to."""
+    singles = [bytes([byte]) for byte in (*PRINTING_BYTES, *OTHER_BYTES)]
+    return singles + [b"<%d>" % rank for rank in range(len(singles), ORDINARY_TOKENS)]
+
+
+def synthetic_tokenizer() -> Yue2Tokenizer:
+    return Yue2Tokenizer(tokenizer_object=build_backend(byte_vocabulary()))
+
+
+def _filled(kind: Any, config: Any, recipes: Mapping[str, Recipe], dtype: torch.dtype, device: Any) -> Any:
+    config.name_or_path, config.dtype = SYNTHETIC, dtype
+    with torch.device("meta"):
+        model = kind(config)
+    tensors = {}
+    for name, recipe in recipes.items():
+        flat, start = torch.empty(math.prod(recipe.shape), dtype=dtype, device=device), 0
+        for values in blocks(name, recipe, seed=0):
+            # Through the release's dtype, so that float32 has the values that a file would give.
+            stored = torch.from_numpy(values).to(device).to(torch.float32 if kind is Yue2Vae else torch.bfloat16)
+            flat[start : start + len(values)] = stored
+            start += len(values)
+        tensors[name] = flat.view(recipe.shape)
+    model.load_state_dict(tensors, assign=True)
+    return model.eval()
+
+
+def synthetic_model(
+    size: str = "tiny", dtype: torch.dtype = torch.bfloat16, device: Any = "cpu", **settings: Any
+) -> Yue2ForCausalLM:
+    config = Yue2Config(**SIZES[size][0] | settings)
+    return _filled(Yue2ForCausalLM, config, model_tensors(config.to_dict()), dtype, device)
+
+
+def synthetic_vae(size: str = "tiny", device: Any = "cpu") -> Yue2Vae:
+    stack = {"channels": SIZES[size][1]}
+    config = Yue2VaeConfig(
+        encoder_config=stack | {"in_channels": 2, "latent_dim": 128},
+        decoder_config=stack | {"out_channels": 2, "latent_dim": 64},
+    )
+    return _filled(Yue2Vae, config, vae_tensors(config.to_dict()), torch.float32, device)

@@ -1,0 +1,1 @@
+"""Requests, songs and their files. No torch."""

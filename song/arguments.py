@@ -1,0 +1,60 @@
+"""Turns the pipeline's arguments, each one value or a list, into requests."""
+
+import logging
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..protocol_yue2 import MAX_SEED, MUSIC, check_integer, check_keys
+from .files import read_text
+from .request import NO_LYRICS, Request
+
+logger = logging.getLogger("yue2_hf")
+
+MAX_SONGS = 10_000
+ARGUMENTS = (
+    *("prompt", "lyrics", "cot", "abc", "seed", "guidance_scale", "num_inference_steps"),
+    *("abc_sampling", "semantic_sampling"),
+)
+RENAMED = {"prompt": "style", "guidance_scale": "cfg_scale"}
+
+
+def random_seed() -> int:
+    """32 bits, since torch's CPU generator ignores the rest."""
+    return secrets.randbits(32)
+
+
+def make_request(fields: dict[str, Any], draw_seed: Callable[[], int] = random_seed) -> Request:
+    """A request from `Request`'s fields as users give them: None means the default, and `abc` may be a path."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    if isinstance(given.get("abc"), os.PathLike):
+        given["abc"] = read_text(Path(given["abc"]))
+    if "seed" not in given:
+        given["seed"] = draw_seed()
+    request = Request(**{"style": None, "lyrics": NO_LYRICS, **given})
+    if request.semantic_sampling.min_tokens > MUSIC.defaults.min_tokens:
+        logger.warning(
+            "Raising semantic_sampling min_tokens is reported to add a silent tail, not music: "
+            "a song's length is set by its score."
+        )
+    return request
+
+
+def requests_from(arguments: dict[str, Any], takes: Any, draw_seed: Callable[[], int]) -> list[Request]:
+    """`takes` requests for each prompt, with consecutive seeds."""
+    check_keys("the pipeline's arguments", arguments, ARGUMENTS)
+    sizes = {name: len(value) for name, value in arguments.items() if isinstance(value, list | tuple)}
+    if len(set(sizes.values())) > 1 or 0 in sizes.values():
+        raise ValueError(f"the lists of a batch must be equally long and not empty, not {sizes}")
+    rows = max(sizes.values(), default=1)
+    takes = check_integer("num_waveforms_per_prompt", takes, 1, MAX_SONGS)
+    check_integer("the number of songs in one call", rows * takes, 1, MAX_SONGS)
+    requests = []
+    for row in range(rows):
+        fields = {RENAMED.get(name, name): one[row] if name in sizes else one for name, one in arguments.items()}
+        first = make_request(fields, draw_seed)
+        requests += [replace(first, seed=(first.seed + take) % (MAX_SEED + 1)) for take in range(takes)]
+    return requests

@@ -1,0 +1,196 @@
+"""Takes many songs through the stages. Their token phases share one batch, refilled as they end."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import psutil
+import torch
+from torch import Tensor
+
+from ..cache_yue2 import bytes_per_position
+from ..loops_yue2 import TokenLoop
+from ..protocol_yue2 import TokenJob
+from ..sampler_yue2 import Hooks
+from ..selfcheck_yue2 import execution_device
+from ..song.request import Request
+from ..song.song import STAGES, Song
+from .flow import FlowStep, OnStep
+from .stages import decoded, synthesized, token_job, with_given_score, with_tokens
+
+MOST_ROWS = 32
+TOKEN_STAGES = STAGES[:2]
+
+
+class CancelledError(Exception):
+    """Unwinds the stage of a song that was cancelled."""
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A song in the queue. `song` always holds the stages that have finished."""
+
+    song: Song
+    stages: list[str]  # Those still to run, the current one first.
+    on_progress: Callable[["Ticket"], None] = lambda ticket: None
+    on_stage: Callable[["Ticket"], None] = lambda ticket: None
+    on_step: OnStep = lambda step: step.state
+    noise: Tensor | None = None
+    cancelled: bool = False  # May be set from any thread.
+    error: Exception | None = None
+    done: int = 0  # Progress in the current stage: tokens, steps or frames.
+    total: int = 0
+    job: TokenJob | None = field(default=None, repr=False)
+
+    @classmethod
+    def to_finish(cls, song: Song, last: str = STAGES[-1], **settings: Any) -> Self:
+        """For the stages up to `last` that follow the latest one the song has."""
+        first = max((index + 1 for index, stage in enumerate(STAGES) if song.has(stage)), default=0)
+        return cls(song, list(STAGES[first : STAGES.index(last) + 1]), **settings)
+
+    @property
+    def finished(self) -> bool:
+        return not self.stages or self.cancelled or self.error is not None
+
+    def finish_stage(self, song: Song) -> None:
+        self.song = song
+        self.stages.pop(0)
+        self.on_stage(self)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def rows_that_fit(model: Any, positions: int) -> int:
+    """How many rows of this length the free memory holds, beside one song's acoustic stage."""
+    per_position = bytes_per_position(model.config, model.dtype)
+    spare = 0.9 * free_memory(execution_device(model)) - 2 * model.config.max_position_embeddings * per_position
+    return int(min(MOST_ROWS, max(2, spare // (positions * per_position))))
+
+
+def rows_of(request: Request) -> int:
+    return 1 if request.guidance == 1 else 2
+
+
+class SongQueue:
+    """Not for several threads, but for `Ticket.cancelled`. An error ends only the ticket that met it."""
+
+    def __init__(self, pipe: Any, rows: int, cancelled: Callable[[], bool] = lambda: False) -> None:
+        self.pipe, self.rows, self.all_cancelled = pipe, rows, cancelled
+        self.tickets: list[Ticket] = []
+        self._loop: TokenLoop | None = None
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._loop = None
+        self._exits.__exit__(*error)
+
+    def add(self, tickets: Iterable[Ticket]) -> None:
+        self.tickets.extend(tickets)
+
+    def advance(self) -> list[Ticket]:
+        """Do a little work: a few decode steps, and the later stages of songs whose tokens are ready.
+
+        Returns the tickets that have left the queue.
+        """
+        for ticket in self.tickets:
+            if ticket.job is None:
+                self._guarded(self._start, ticket)
+        self._draw_tokens()
+        for ticket in self.tickets:
+            if ticket.job is not None and ticket.job.outcome is not None:
+                self._guarded(self._take_tokens, ticket)
+        left = [ticket for ticket in self.tickets if ticket.finished]
+        for ticket in left:
+            self.tickets.remove(ticket)
+            if ticket.job is not None:
+                ticket.job.outcome = "stopped"
+        if not any(ticket.stages[0] in TOKEN_STAGES for ticket in self.tickets):
+            self.__exit__(None, None, None)  # The later stages can use the cache's memory.
+        return left
+
+    def _guarded(self, work: Callable[[Ticket], None], ticket: Ticket) -> None:
+        ticket.cancelled = ticket.cancelled or (not ticket.finished and self.all_cancelled())
+        if ticket.finished:
+            return
+        try:
+            work(ticket)
+        except CancelledError:
+            pass
+        except Exception as error:
+            ticket.error = error
+
+    def _start(self, ticket: Ticket) -> None:
+        pipe, song, stage = self.pipe, ticket.song, ticket.stages[0]
+        ticket.done = 0
+
+        def on_step(step: FlowStep) -> Tensor:
+            state, ticket.total = ticket.on_step(step), step.total
+            self._report(ticket, step.number + 1)
+            return state
+
+        if stage == "abc" and not song.request.needs_score:
+            ticket.finish_stage(with_given_score(pipe, song))
+        elif stage in TOKEN_STAGES:
+            if self._loop is None:
+                loop = TokenLoop(pipe.model, self.rows, Hooks(check=self._check), pipe.tuned)
+                self._loop = self._exits.enter_context(loop)
+            ticket.job = token_job(pipe, song, stage)
+            ticket.total = ticket.job.sampling.max_tokens
+            self._loop.add([ticket.job])
+        elif stage == "acoustic":
+            ticket.finish_stage(synthesized(pipe, song, ticket.noise, on_step))
+        else:
+            assert song.latents is not None
+            ticket.total = len(song.latents)
+            ticket.finish_stage(
+                decoded(pipe.vae, song, pipe.tuned, lambda frames: self._report(ticket, ticket.done + frames))
+            )
+
+    def _draw_tokens(self) -> None:
+        if self._loop is None:
+            return
+        try:
+            self._check()
+            self._loop.advance()
+        except Exception as error:
+            # The batch itself failed. Songs that had not started go to a new one.
+            started = [one for one in self.tickets if one.job and one.job.started and not one.job.outcome]
+            waiting = [one for one in self.tickets if one.job and not one.job.started]
+            for ticket in started or waiting[:1]:
+                ticket.error = error
+            for ticket in waiting:
+                ticket.job = None
+            self.__exit__(type(error), error, error.__traceback__)
+
+    def _check(self) -> None:
+        for ticket in self.tickets:
+            if ticket.job is not None:
+                self._guarded(self._report_tokens, ticket)
+                if ticket.finished:
+                    ticket.job.outcome = "stopped"
+
+    def _report_tokens(self, ticket: Ticket) -> None:
+        assert ticket.job is not None
+        self._report(ticket, len(ticket.job.tokens))
+
+    def _report(self, ticket: Ticket, done: int) -> None:
+        if done != ticket.done:
+            ticket.done = done
+            ticket.on_progress(ticket)
+        if ticket.cancelled or self.all_cancelled():
+            ticket.cancelled = True
+            raise CancelledError
+
+    def _take_tokens(self, ticket: Ticket) -> None:
+        job, ticket.job = ticket.job, None
+        assert job is not None
+        ticket.finish_stage(with_tokens(self.pipe, ticket.song, job))
