@@ -1,0 +1,95 @@
+import os
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+# Before transformers is imported: remote code is copied into this folder.
+os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="yue2-modules-")
+
+import pytest
+import torch
+from filelock import FileLock
+from support import CHECKPOINTS
+
+from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae
+from yue2_hf.loaders.synthetic_files import make_checkpoint
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def vocabulary():
+    return Path(metadata.distribution("dashscope").locate_file("dashscope/resources/qwen.tiktoken"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory, vocabulary):
+    """name -> the folder with YuE2-3B and YuE2-Vae, made once for all workers."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def folder(name="tiny"):
+        if name == "full" and "YUE2_FULL_CHECKPOINT" in os.environ:
+            return Path(os.environ["YUE2_FULL_CHECKPOINT"])
+        with FileLock(base / f"{name}.lock"):
+            if not (base / name).exists():
+                make_checkpoint(base / name, **CHECKPOINTS[name]["arguments"], tiktoken=vocabulary)
+        return base / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer(checkpoint):
+    return Yue2Tokenizer.from_pretrained(checkpoint() / "YuE2-3B")
+
+
+@pytest.fixture(scope="session")
+def load(checkpoint, tokenizer):
+    """A new pipeline each time, so that a test may change it."""
+
+    def pipeline(name="tiny", dtype="float32", **options):
+        model = Yue2ForCausalLM.from_pretrained(checkpoint(name) / "YuE2-3B", dtype=dtype, **options)
+        vae = Yue2Vae.from_pretrained(checkpoint(name) / "YuE2-Vae")
+        pipe = Yue2Pipeline(model=model, tokenizer=tokenizer, scheduler=FlowMatchMidpointScheduler(), vae=vae)
+        pipe.set_progress_bar_config(disable=True)
+        return pipe
+
+    return pipeline
+
+
+@pytest.fixture
+def pipe(load):
+    return load()
+
+
+@pytest.fixture
+def model(pipe):
+    return pipe.model
+
+
+@pytest.fixture(params=[True, False], ids=["tuned", "plain"])
+def tuned(request):
+    return request.param
+
+
+@pytest.fixture
+def cli(capsys, checkpoint, tokenizer, monkeypatch):
+    """Runs `yue2-hf` in this process: (exit code, stdout, stderr). TINY stands for the tiny checkpoint."""
+    from yue2_hf.app.cli import main
+
+    tiny, real = str(checkpoint() / "YuE2-3B"), Yue2Tokenizer.from_pretrained
+    # Building the vocabulary takes longer than a tiny song.
+    monkeypatch.setattr(Yue2Tokenizer, "from_pretrained", lambda at, **kw: tokenizer if at == tiny else real(at, **kw))
+
+    def run(*words):
+        capsys.readouterr()
+        try:
+            code = main([str(checkpoint() if word == "TINY" else word) for word in words])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return run
