@@ -160,10 +160,11 @@ class Yue2PreTrainedModel(PreTrainedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if hasattr(module, "pe") and not (module.pe.is_meta or getattr(module.pe, "_is_hf_initialized", False)):
-            rows, width = module.pe.shape
+        table = getattr(module, "pe", None)
+        if table is not None and not (table.is_meta or getattr(table, "_is_hf_initialized", False)):
+            rows, width = table.shape
             angles = torch.arange(rows)[:, None] * 10000 ** (-torch.arange(0, width, 2) / width)
-            initialization.copy_(module.pe, torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1))
+            initialization.copy_(table, torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1))
 
 
 class Yue2Model(Yue2PreTrainedModel):

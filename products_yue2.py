@@ -1,6 +1,7 @@
-"""Half-precision matrix products for CPUs that have no instructions for them."""
+"""Half-precision matrix products on a CPU. All round as `F.linear` does: sums in float32, rounded once."""
 
 import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,45 +11,70 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# Widened, this many weight rows stay in the processor's cache while they are used.
-BLOCK_ROWS = 512
+# Widened, a block of this many weights stays in the processor's cache while it is used.
+BLOCK_VALUES = 2**20
 # Up to here, reading the weight once per input row is cheaper than widening it.
 FEW_ROWS = 3
 ISAS_WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
+
+_onednn_flag = threading.Lock()
+
+
+def is_x86() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def has_bfloat16_units() -> bool:
     """Decided from the processor's flags, never by timing, so that every process rounds alike."""
     if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ISAS_WITHOUT_BFLOAT16:
         return False
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    if not is_x86():
         return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def widened_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear` with the same rounding: sums in float32, rounded once."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) <= FEW_ROWS:
-        return torch.stack([torch.mv(weight, row) for row in rows]).view(*inputs.shape[:-1], -1)
-    columns = rows.float().T
-    output = weight.new_empty(len(weight), len(rows))
-    wide = columns.new_empty(BLOCK_ROWS, weight.shape[1])
-    for block, target in zip(weight.split(BLOCK_ROWS), output.split(BLOCK_ROWS), strict=True):
-        target.copy_(wide[: len(block)].copy_(block) @ columns)
-    return output.T.contiguous().view(*inputs.shape[:-1], -1)
+def row_by_row(rows: Tensor, weight: Tensor) -> Tensor:
+    """torch's own kernel reads the weight at the memory's speed, and oneDNN's at half that."""
+    onednn: Any = torch.backends.mkldnn
+    with _onednn_flag:
+        enabled, onednn.enabled = onednn.enabled, False
+        try:
+            return torch.stack([torch.mv(weight, row) for row in rows])
+        finally:
+            onednn.enabled = enabled
 
 
-class WidenedProducts(TorchFunctionMode):
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` sends float32 to MKL, which takes twice as long on AMD's processors."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+
+
+def widened(rows: Tensor, weight: Tensor) -> Tensor:
+    linear = onednn_linear if is_x86() and torch.backends.mkldnn.is_available() else F.linear
+    size, rows = max(1, BLOCK_VALUES // weight.shape[1]), rows.float().contiguous()
+    output, wide = weight.new_empty(len(weight), len(rows)), rows.new_empty(size, weight.shape[1])
+    for block, target in zip(weight.split(size), output.split(size), strict=True):
+        target.copy_(linear(wide[: len(block)].copy_(block), rows))
+    return output.T.contiguous()
+
+
+class CpuProducts(TorchFunctionMode):
     """A mode holds for this thread alone, and also reaches layers that adapters have wrapped."""
+
+    def __init__(self, widen: bool) -> None:
+        super().__init__()
+        self.widen = widen
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is F.linear and not kwargs:
-            inputs, weight, bias = (*args, None)[:3]
-            if bias is None and weight.is_cpu and inputs.dtype == weight.dtype != torch.float32:
-                return widened_linear(inputs, weight)
+        if func is F.linear and not kwargs and (len(args) == 2 or args[2] is None):
+            inputs, weight = args[:2]
+            if weight.is_cpu and inputs.dtype == weight.dtype != torch.float32 and not torch.is_grad_enabled():
+                rows = inputs.reshape(-1, inputs.shape[-1])
+                few = len(rows) <= (FEW_ROWS if self.widen else 1)
+                if few or self.widen:
+                    return (row_by_row if few else widened)(rows, weight).view(*inputs.shape[:-1], -1)
         return func(*args, **(kwargs or {}))
 
 
@@ -58,4 +84,4 @@ def widens(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def tuned_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return WidenedProducts() if widens(device, dtype) else nullcontext()
+    return CpuProducts(widens(device, dtype)) if device.type == "cpu" and dtype.itemsize == 2 else nullcontext()

@@ -35,7 +35,9 @@ class FlowMatchMidpointScheduler(SchedulerMixin, ConfigMixin):
         self, model_output: Tensor, timestep: Tensor | float, sample: Tensor, return_dict: bool = True
     ) -> SchedulerOutput | tuple[Tensor]:
         if self._start is None:
-            self._start, moved = sample, sample - model_output * (self.delta / 2)
+            moved = sample - model_output * (self.delta / 2)
+            self._start = sample
         else:
-            self._start, moved = None, self._start - model_output * self.delta
+            moved = self._start - model_output * self.delta
+            self._start = None
         return SchedulerOutput(prev_sample=moved) if return_dict else (moved,)

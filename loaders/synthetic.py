@@ -1,6 +1,5 @@
 """Made-up weights, built in memory, for running offline and for timing."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,15 +39,15 @@ def _filled(kind: Any, config: Any, recipes: Mapping[str, Recipe], dtype: torch.
     config.name_or_path, config.dtype = SYNTHETIC, dtype
     with torch.device("meta"):
         model = kind(config)
-    tensors = {}
+    # All at once: allocated between the blocks, they would pin 2 GB of freed heap.
+    tensors = {name: torch.empty(recipe.shape, dtype=dtype, device=device) for name, recipe in recipes.items()}
     for name, recipe in recipes.items():
-        flat, start = torch.empty(math.prod(recipe.shape), dtype=dtype, device=device), 0
+        flat, start = tensors[name].view(-1), 0
         for values in blocks(name, recipe, seed=0):
             # Through the release's dtype, so that float32 has the values that a file would give.
             stored = torch.from_numpy(values).to(device).to(torch.float32 if kind is Yue2Vae else torch.bfloat16)
             flat[start : start + len(values)] = stored
             start += len(values)
-        tensors[name] = flat.view(recipe.shape)
     model.load_state_dict(tensors, assign=True)
     return model.eval()
 

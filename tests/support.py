@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -51,3 +55,12 @@ def assert_refused(result, *words):
     assert code != 0 and len(lines) == 1 and err.splitlines()[-1] == lines[0], err
     assert "Traceback" not in err and "YUE2_DEBUG" not in err
     assert all(word in lines[0] for word in words), err
+
+
+def run_python(code, *arguments, cwd, **environment):
+    """Run `code` in a new process with its own Hugging Face folders under `cwd`; returns what it printed."""
+    homes = {"HF_HOME": str(cwd / "hf"), "HF_MODULES_CACHE": str(cwd / "hf/modules")}
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | homes | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

@@ -37,9 +37,10 @@ def with_stage(
     execution = {name: value for name, value in song.execution.items() if name not in outdated}
     if path is not None and started is not None:
         timings[stage], execution[stage] = time.perf_counter() - started, path
+    fields = {name: fields.get(name) for later in outdated for name in STAGE_FIELDS[later]} | fields
     return replace(
         song,
-        **{name: None for later in outdated for name in STAGE_FIELDS[later]} | fields,
+        **fields,
         truncated=(*(name for name in song.truncated if name not in outdated), *[stage] * cut),
         timings=timings,
         execution=execution,

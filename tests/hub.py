@@ -1,0 +1,62 @@
+"""A Hugging Face Hub on the loopback address, which serves folders."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+ROUTE = re.compile(r"/(api/models/)?([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+))?/?(.*)")
+
+
+def commit_of(repo, revision):
+    return hashlib.sha1(f"{repo}@{revision}".encode()).hexdigest()
+
+
+@contextmanager
+def serve(repos, tokens=None):
+    """`repos` is {repo: {revision: folder}}, and `tokens` {repo: token}. Yields the URL and the paths asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(path := unquote(urlparse(self.path).path))
+            match = ROUTE.fullmatch(path)
+            if match is None or match[2] not in repos:
+                return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+            api, repo, verb, revision, name = match.groups()
+            if repo in (tokens or {}) and self.headers["Authorization"] != f"Bearer {tokens[repo]}":
+                return self.reply(403, {})
+            known = [one for one in repos[repo] if (revision or "main") in (one, commit_of(repo, one))]
+            if not known:
+                return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+            folder, commit = repos[repo][known[0]], commit_of(repo, known[0])
+            if api:
+                return self.reply(200, {}, json.dumps([] if verb == "tree" else {"id": repo, "sha": commit}).encode())
+            if not (folder / name).is_file():
+                return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            body = (folder / name).read_bytes()
+            return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
+
+        def do_HEAD(self):
+            self.do_GET()
+
+        def reply(self, status, headers, body=b""):
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()

@@ -1,0 +1,59 @@
+"""The examples in the README and the docs run as written, with the tiny checkpoint under the release's names."""
+
+import re
+import shlex
+import shutil
+import tomllib
+
+import hub
+import pytest
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def script_of(page):
+    """A page's Python blocks and `yue2-hf` commands, in order, as one program."""
+    lines = []
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            lines.append(block)
+        elif language == "sh":
+            commands = re.findall(r"(?:^|&& )yue2-hf (.*)", block.replace("\\\n", ""), re.MULTILINE)
+            lines += [f"assert main({shlex.split(command, comments=True)!r}) == 0" for command in commands]
+    return "\n".join(lines)
+
+
+def test_the_readmes_examples_run(checkpoint, tmp_path):
+    clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "tests", "runs", "*.flac*"))
+    repos = {f"m-a-p/{name}": {"main": checkpoint() / name} for name in ("YuE2-3B", "YuE2-Vae")}
+    with hub.serve(repos) as (url, _):
+        printed = run_python(f"from yue2_hf.app.cli import main\n{script_of(PAGES[0])}", cwd=clone, HF_ENDPOINT=url)
+    assert {path.name for path in clone.glob("*.flac")} == {"song.flac", "noise.flac", "ferry.flac"}
+    assert printed.endswith("seconds\n")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if script_of(page)], ids=lambda page: page.stem)
+def test_the_docs_examples_run(page, tmp_path, monkeypatch):
+    from yue2_hf.app.cli import main
+
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    names = {"main": main}
+    exec(script_of(page), names)
+    assert len(names) > 2 or len(list(tmp_path.iterdir())) > 1, "the examples made nothing"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_subpackage_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {"yue2_hf", *(f"yue2_hf.{path.parent.name}" for path in ROOT.glob("*/__init__.py"))}

@@ -1,0 +1,175 @@
+import pytest
+import torch
+from support import LYRICS, SHORT, STYLE
+from transformers import GenerationConfig, SuppressTokensLogitsProcessor
+
+from yue2_hf import protocol_yue2
+from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, EOD, MUSIC_END, MUSIC_START
+from yue2_hf.tokenizer import tokenization_yue2
+
+
+@pytest.fixture
+def generate(model, tokenizer, tuned):
+    def run(style=STYLE, cot="full", abc=None, **options):
+        defaults = {"seed": 1, "tuned": tuned, "return_dict_in_generate": True} | SHORT
+        return model.generate(**tokenizer.encode_song(style, LYRICS, cot, abc), **defaults | options)
+
+    return run
+
+
+class Streamer:
+    def __init__(self):
+        self.parts, self.ends = [], 0
+
+    def put(self, ids):
+        self.parts.append(ids.view(len(ids), -1))
+
+    def end(self):
+        self.ends += 1
+
+
+def test_the_tokenizer_and_the_model_agree_on_ids():
+    for name in ("EOD", "ABC_START", "ABC_END", "MUSIC_START", "CONTEXT"):
+        assert getattr(tokenization_yue2, name) == getattr(protocol_yue2, name)
+
+
+def test_each_row_of_a_padded_batch_is_its_own_single_run(generate):
+    rows = {
+        "style": [STYLE, "jazz", "a far longer style, with strings and a choir", "rock", STYLE],
+        "cot": ["full", "off", "melody", "full", "full"],
+        "abc": [None, None, None, "X:1\nK:C\nCDEF|", None],
+        "seed": [1, 2, 2**64 - 1, 4, 5],
+        "guidance_scale": [1, 2, 1.5, 1, 1],
+        "semantic_sampling": [{"min_tokens": 2, "max_tokens": n} for n in (9, 14, 30, 4, 9)],
+    }
+    batch = generate(**rows)
+    for row in range(5):
+        alone = generate(**{name: values[row] for name, values in rows.items()})
+        for name in ("abc_ids", "codes", "truncated"):
+            assert batch[name][row] == alone[name][0]
+        assert [t for t in batch.sequences[row].tolist() if t != EOD] == alone.sequences[0, 1:].tolist()
+
+
+def test_stages_compose_and_begun_phases_go_on(model, generate, tuned):
+    whole, plan = generate(), generate(stop_after="abc")
+    assert plan.codes == [[]] and plan.sequences[0, -2:].tolist() == [ABC_END, MUSIC_START]
+    assert model.generate(plan.sequences, seed=1, tuned=tuned, **SHORT).tolist() == whole.sequences.tolist()
+    greedy = generate(do_sample=False).sequences
+    for cut in (5, 12 + 2 + 4):
+        assert model.generate(greedy[:, :-cut], do_sample=False, tuned=tuned, **SHORT).tolist() == greedy.tolist()
+
+
+def test_an_empty_score_is_not_cot_off(generate):
+    def end_at_once(ids, scores):
+        return scores.index_fill(1, torch.tensor([ABC_END]), 1e4)
+
+    out = generate(
+        logits_processor=[end_at_once], semantic_sampling={"max_tokens": 1, "top_p": 1e-6}, output_scores=True
+    )
+    assert out.abc_ids == [[]] and out.scores[-1].isfinite().sum() == 1  # cot="off" would keep three.
+
+
+def test_stock_names_mean_the_music_phase(generate):
+    ours = generate(semantic_sampling={"max_tokens": 6, "temperature": 1.4, "top_k": 9, "top_p": 0.8})
+    stock = {"max_new_tokens": 6, "temperature": 1.4, "top_k": 9, "top_p": 0.8}
+    assert generate(semantic_sampling=None, **stock).sequences.tolist() == ours.sequences.tolist()
+    config = GenerationConfig(do_sample=True, **stock)
+    assert generate(semantic_sampling=None, generation_config=config).codes == ours.codes
+    assert ours.abc_ids == generate().abc_ids
+    assert generate(do_sample=False, seed=1).sequences.tolist() == generate(do_sample=False, seed=2).sequences.tolist()
+
+
+def test_a_drawn_seed_is_reported(generate):
+    first = generate(seed=None)
+    assert generate(seed=first.seeds[0]).codes == first.codes
+
+
+def test_only_the_cap_changes_nothing_before_it(generate):
+    short, longer = (generate(semantic_sampling={"max_tokens": n}).codes[0] for n in (8, 25))
+    assert len(short) == 8 and longer[:8] == short
+
+
+def test_a_cap_that_does_not_fit_is_lowered(model, tokenizer, generate, caplog):
+    score = "X:1\nK:C\n" + "CDEF|" * 30
+    model.config.max_position_embeddings = tokenizer.song_budget(STYLE, LYRICS, abc=score).prompt_tokens + 9
+    out = generate(abc=score, semantic_sampling={"min_tokens": 9})
+    assert (len(out.codes[0]), out.truncated) == (9, [("semantic",)])
+    assert "lowered from 9000 to 9" in caplog.text
+    with pytest.raises(ValueError, match="cannot fit"):
+        generate(abc=score, semantic_sampling={"min_tokens": 10})
+
+
+def test_a_cut_off_score_is_flagged(generate, caplog):
+    assert generate(stop_after="abc").truncated == [("abc",)]
+    assert "The score was truncated at 10 tokens" in caplog.text
+
+
+@pytest.mark.parametrize("cap", [10, 4096])
+def test_the_streamer_gets_the_sequence(generate, cap):
+    streamer = Streamer()
+    out = generate(streamer=streamer, abc_sampling={"max_tokens": cap}, semantic_sampling={"min_tokens": 1})
+    assert torch.cat(streamer.parts, dim=1).tolist() == out.sequences.tolist()
+    assert (streamer.ends, out.sequences[0, -1]) == (1, MUSIC_END)
+
+
+def test_processors_and_scores_stay_on_the_chosen_loop(generate, tuned):
+    usual = generate()
+    banned = [usual.abc_ids[0][0], usual.codes[0][0] + CODEC_OFFSET]
+    out = generate(logits_processor=[SuppressTokensLogitsProcessor(banned)], output_scores=True)
+    drawn = out.abc_ids[0] + [code + CODEC_OFFSET for code in out.codes[0]]
+    assert not set(banned) & set(drawn) and set(out.execution.values()) == {"tuned" if tuned else "plain"}
+    assert all(step[0, token].isfinite() for step, token in zip(out.scores, drawn, strict=True))
+    assert out.scores[0].shape == (1, 184704)
+
+
+def test_a_stopping_criterion_stops_its_row_alone(generate):
+    def third_code(ids, scores, **kwargs):
+        return torch.tensor([(ids[0, -3:] >= CODEC_OFFSET).all(), False])
+
+    usual, out = generate([STYLE, "jazz"]), generate([STYLE, "jazz"], stopping_criteria=[third_code])
+    assert out.codes == [usual.codes[0][:3], usual.codes[1]] and out.truncated[0] == ("abc",)
+
+
+def test_the_plain_loop_takes_what_only_it_can_do(generate):
+    for option in ({"use_cache": False}, {"cache_implementation": "static"}):
+        out = generate(**option)
+        assert set(out.execution.values()) == {"plain"} and out.codes == generate().codes
+
+
+def test_broken_weights_are_an_error_not_a_song(model, generate):
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        generate()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seed": -1}, "seed must be from 0"),
+        ({"seed": 2**64}, "seed must be from 0"),
+        ({"seed": 1.5}, "seed must be an integer"),
+        ({"seed": [1, 2]}, "2 entries for 1 prompts"),
+        ({"guidance_scale": float("nan")}, "guidance_scale must be from 0 to 20"),
+        ({"semantic_sampling": {"temprature": 1}}, "did you mean 'temperature'"),
+        ({"semantic_sampling": {"min_tokens": 9, "max_tokens": 8}}, "min_tokens must be from 0 to 8"),
+        ({"abc_sampling": {"top_p": 0}}, "top_p must be above 0"),
+        ({"abc_sampling": 3}, "must be a dict"),
+        ({"max_new_tokens": 5}, "disagree"),
+        ({"num_beams": 2}, "unknown key 'num_beams'"),
+        ({"stop_after": "plan"}, "stop_after"),
+        ({"cot": "off", "abc": "X:1"}, "cannot go with abc"),
+        ({"abc": " \n"}, "blank"),
+        ({"style": "\ud800"}, "not valid Unicode"),
+        ({"style": "a" * 500_001}, "cannot fit"),
+    ],
+)
+def test_bad_arguments(model, tokenizer, options, message):
+    text = {"style": STYLE} | {name: value for name, value in options.items() if name in ("style", "cot", "abc")}
+    with pytest.raises((TypeError, ValueError), match=message):
+        inputs = tokenizer.encode_song(lyrics=LYRICS, **text)
+        model.generate(**inputs, **SHORT | {name: options[name] for name in options.keys() - text.keys()})
+
+
+def test_ordinary_text_is_not_a_prompt(model, tokenizer):
+    with pytest.raises(ValueError, match="encode_song"):
+        model.generate(**tokenizer("sing <abc>", return_tensors="pt"))
