@@ -86,9 +86,9 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         for argument in ("vocab_file", "tokenizer_file"):
             if path := _find(source, cls.vocab_files_names[argument], hub):
                 settings = _settings(source, "tokenizer_config.json", hub) | options
-                tokenizer = cls(
-                    **{name: settings[name] for name in SAVED_SETTINGS if name in settings} | {argument: path}
-                )
+                kept = {name: settings[name] for name in SAVED_SETTINGS if name in settings}
+                kept[argument] = path
+                tokenizer = cls(**kept)
                 tokenizer.name_or_path = source
                 return tokenizer
         if not Path(source).is_dir():
