@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from .modeling_yue2 import Yue2ForCausalLM
     from .pipeline_yue2 import Yue2Pipeline
     from .scheduling_yue2 import FlowMatchMidpointScheduler
+    from .score.score import Score
     from .song.song import Song
     from .tokenizer.tokenization_yue2 import Yue2Tokenizer
 
 __version__ = "0.1.0"
 __all__ = [
     "FlowMatchMidpointScheduler",
+    "Score",
     "Song",
     "Yue2Config",
     "Yue2ForCausalLM",
@@ -26,6 +28,7 @@ __all__ = [
 ]
 _MODULES = {
     "FlowMatchMidpointScheduler": "scheduling_yue2",
+    "Score": "score.score",
     "Song": "song.song",
     "Yue2Config": "configuration_yue2",
     "Yue2ForCausalLM": "modeling_yue2",

@@ -1,0 +1,1 @@
+"""Notation: read, write, check, edit and convert scores. No torch."""

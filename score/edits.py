@@ -1,0 +1,99 @@
+"""Edits on notes and bars, never on text."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from .music import MAX_BARS, Bar, Music, Note, ScoreError
+from .theory import SIGNATURES, is_minor, shifted_chord, tonic, transposed_key
+
+# Where the middle of a model-written vocal line lies.
+VOCAL_BAND = range(60, 83)
+
+
+def _transposed_bar(bar: Bar, semitones: int) -> Bar:
+    def chord(offset: int, symbol: str) -> tuple[int, str]:
+        key = bar.key_at(offset)
+        return offset, shifted_chord(symbol, SIGNATURES[transposed_key(key, semitones)] - SIGNATURES[key])
+
+    return replace(
+        bar,
+        key=transposed_key(bar.key, semitones),
+        chords=tuple(chord(*one) for one in bar.chords),
+        key_changes=tuple((offset, transposed_key(key, semitones)) for offset, key in bar.key_changes),
+    )
+
+
+def transposed(music: Music, semitones: int) -> Music:
+    def moved(notes: Sequence[Note]) -> tuple[Note, ...]:
+        if not all(0 <= note.pitch + semitones <= 127 for note in notes):
+            raise ScoreError(f"{semitones:+} semitones would take a note outside the MIDI range")
+        return tuple(note._replace(pitch=note.pitch + semitones) for note in notes)
+
+    bars = tuple(_transposed_bar(bar, semitones) for bar in music.bars)
+    return replace(music, bars=bars, vocal=moved(music.vocal), ins=moved(music.ins))
+
+
+def middle_pitch(notes: Sequence[Note]) -> int:
+    return sorted(note.pitch for note in notes)[len(notes) // 2]
+
+
+def interval_to(music: Music, key: str) -> int:
+    """Semitones from the opening key to `key`: the short way, unless only the long way keeps the voice in its band."""
+    now = music.bars[0].key
+    if is_minor(now) != is_minor(key):
+        mode = "minor" if is_minor(now) else "major"
+        relative = transposed_key(key.removesuffix("m") + "m" * is_minor(now), -3 if is_minor(now) else 3)
+        raise ScoreError(
+            f"the score is in {now}, and transposing keeps it {mode}, so it cannot be put in {key}; "
+            f"{relative} has the same signature"
+        )
+    short = (tonic(key) - tonic(now) + 6) % 12 - 6
+    ways = (short, short - 12 if short > 0 else short + 12) if short and music.vocal else ()
+    return next((way for way in ways if middle_pitch(music.vocal) + way in VOCAL_BAND), short)
+
+
+def without_chords(music: Music) -> Music:
+    return replace(music, bars=tuple(replace(bar, chords=()) for bar in music.bars))
+
+
+def instrumental(music: Music) -> Music:
+    """The sung line moves to the instrument, which gives way where the two overlap."""
+    kept, ends = [], [note.end for note in music.vocal]
+    for note in music.ins:
+        start, index = note.start, bisect_right(ends, note.start)
+        while start < note.end:
+            sung = music.vocal[index] if index < len(ends) else Note(note.end, 0, 0)
+            if start < min(sung.start, note.end):
+                kept.append(Note(start, min(sung.start, note.end) - start, note.pitch))
+            start, index = sung.end, index + 1
+    return replace(music, vocal=(), ins=tuple(sorted([*kept, *music.vocal])))
+
+
+def section_bars(music: Music) -> list[range]:
+    starts = [index for index, bar in enumerate(music.bars) if bar.labels or index == 0]
+    return [range(*pair) for pair in pairwise([*starts, len(music.bars)])]
+
+
+def joined(music: Music, spans: Iterable[range]) -> Music:
+    """These runs of bars, one after another. A note is cut where its run ends, unless the next goes on from there."""
+    runs: list[range] = []
+    for span in spans:
+        runs.append(range(runs.pop().start, span.stop) if runs and runs[-1].stop == span.start else span)
+    if sum(map(len, runs)) > MAX_BARS:
+        raise ScoreError(f"a score may have at most {MAX_BARS:,} bars")
+
+    def notes_of(voice: Sequence[Note]) -> tuple[Note, ...]:
+        notes, time = [], 0
+        for run in runs:
+            begin, end = music.bar_starts[run.start], music.bar_starts[run.stop]
+            first = bisect_right(voice, begin, key=lambda note: note.end)
+            for note in voice[first : bisect_left(voice, end, key=lambda note: note.start)]:
+                start = max(note.start, begin)
+                notes.append(Note(start - begin + time, min(note.end, end) - start, note.pitch))
+            time += end - begin
+        return tuple(notes)
+
+    bars = tuple(music.bars[index] for run in runs for index in run)
+    return replace(music, bars=bars, vocal=notes_of(music.vocal), ins=notes_of(music.ins))

@@ -1,0 +1,93 @@
+"""What a score holds, apart from how it is written. Time is in ticks."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+WHOLE = 1024  # Ticks in a whole note: the dialect's finest unit is one tick.
+QUARTER = WHOLE // 4
+VOICES = ("Vocal", "Ins")
+DENOMINATORS = (1, 2, 4, 8, 16, 32)
+MAX_BPM = 999
+# A long song has about 200 bars.
+MAX_BARS = 20_000
+MAX_NOTES = 200_000
+LABELS = (
+    *("intro", "verse", "pre-chorus", "chorus", "bridge", "interlude", "outro", "instrumental"),
+    *("silence", "post-chorus", "pre-outro", "fade-out", "solo", "rap", "loop", "theme", "variation"),
+    *("development", "preshot", "irregular", "intro and verse", "verse and pre-chorus", "pre-chorus and chorus"),
+)
+
+
+class ScoreError(ValueError):
+    """A score that cannot be read or made."""
+
+
+class Meter(NamedTuple):
+    beats: int
+    denominator: int
+
+    @classmethod
+    def parse(cls, text: object) -> "Meter":
+        match = re.fullmatch(r"\s*([0-9]{1,2})\s*/\s*([0-9]{1,2})\s*", text) if isinstance(text, str) else None
+        if match is None or not 1 <= int(match[1]) <= 32 or int(match[2]) not in DENOMINATORS:
+            raise ScoreError(f"meter must be 1 to 32 over 1, 2, 4, 8, 16 or 32, such as '3/4'; not {text!r:.40}")
+        return cls(int(match[1]), int(match[2]))
+
+    @property
+    def ticks(self) -> int:
+        return self.beats * WHOLE // self.denominator
+
+    def __str__(self) -> str:
+        return f"{self.beats}/{self.denominator}"
+
+
+class Note(NamedTuple):
+    """One attack, however many tied pieces it is written in."""
+
+    start: int
+    length: int
+    pitch: int  # MIDI.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class Bar:
+    meter: Meter
+    key: str  # At the bar's start.
+    labels: tuple[str, ...] = ()  # Not empty where a section begins. The last one names it.
+    chords: tuple[tuple[int, str], ...] = ()  # (ticks into the bar, symbol); a chord ends with its bar.
+    key_changes: tuple[tuple[int, str], ...] = ()  # (ticks into the bar, above 0; key).
+
+    def key_at(self, offset: int) -> str:
+        return next((key for start, key in reversed(self.key_changes) if start <= offset), self.key)
+
+
+@dataclass(frozen=True)
+class Music:
+    """Each voice's notes are in order, never overlap, and lie within the bars. All times are whole units."""
+
+    bpm: int  # Quarter notes a minute.
+    unit: int  # The shortest length is 1/unit of a whole note.
+    bars: tuple[Bar, ...]
+    vocal: tuple[Note, ...] = ()
+    ins: tuple[Note, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.bars) <= MAX_BARS:
+            raise ScoreError(f"a score must have 1 to {MAX_BARS:,} bars, not {len(self.bars):,}")
+        if len(self.vocal) + len(self.ins) > MAX_NOTES:
+            raise ScoreError(f"a score may have at most {MAX_NOTES:,} notes")
+
+    @cached_property
+    def bar_starts(self) -> tuple[int, ...]:
+        """With the score's end as a last entry."""
+        return tuple(accumulate((bar.meter.ticks for bar in self.bars), initial=0))
+
+    def seconds_at(self, ticks: int) -> float:
+        return ticks / QUARTER * 60 / self.bpm

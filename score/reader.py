@@ -1,0 +1,225 @@
+"""Reads the model's dialect of ABC, strictly. An error names the line, the voice and the bar."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .music import LABELS, MAX_BARS, MAX_BPM, MAX_NOTES, VOICES, WHOLE, Bar, Meter, Music, Note, ScoreError
+from .theory import CHORD, NATURALS, SIGNATURES, key_alteration
+from .writer import ACCIDENTALS, BARS_PER_GROUP, LENGTHS, VOICE_LINES
+
+MAX_CHARACTERS = 2_000_000
+ALTERATIONS = {sign: alteration for alteration, sign in ACCIDENTALS.items()}
+UNITS = [str(2**power) for power in range(11)]
+ITEM = re.compile(
+    r'"(?P<chord>[^"]*)"|\[K:(?P<key>[^\]]*)\]|z(?P<rest>[0-9]*)'
+    r"|(?P<sign>\^\^|\^|=|__|_)?(?P<letter>[A-Ga-g])(?P<octave>,+|'*)(?P<length>[0-9]*)(?P<tie>-?)"
+)
+
+
+class Reading(NamedTuple):
+    music: Music
+    warnings: list[str]
+    mended: bool  # The text was cut off, and the music ends at its last whole group.
+
+
+class CutOffError(ScoreError):
+    """The text ends inside a group."""
+
+
+@dataclass
+class Voice:
+    name: str
+    meter: Meter
+    key: str
+    bars: list[Bar] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    time: int = 0
+    tied: tuple[str, str] | None = None  # The letter and octave marks of the note that a tie leads on from.
+
+
+class Reader:
+    def __init__(self, text: str) -> None:
+        *self.lines, last = text.split("\n")
+        # Without its newline, a last line that ends on a barline may be whole: the bar counts will tell.
+        self.lines += [last] if last.endswith("|") else []
+        self.unfinished, self.unterminated = bool(last) and not last.endswith("|"), last.endswith("|")
+        self.number, self.place, self.unit_ticks = 0, "", 1
+        self.warnings: list[str] = []
+
+    def error(self, message: str) -> ScoreError:
+        return ScoreError(f"line {self.number}{self.place}: {message}")
+
+    def peek(self) -> str:
+        if self.number == len(self.lines):
+            raise CutOffError(f"line {self.number + 1}{self.place}: the score ends before its first whole group")
+        return self.lines[self.number]
+
+    def take(self, start: str = "", whole: bool = False) -> str:
+        """The rest of the next line, which must begin with `start` or be it."""
+        line = self.peek()
+        self.number += 1
+        if not line.startswith(start) or (whole and line != start):
+            raise self.error(f"expected {start + '...' * (not whole)!r}, found {line[:60]!r}")
+        return line[len(start) :]
+
+    def meter(self) -> Meter:
+        text = self.take("M:")
+        try:
+            meter = Meter.parse(text)
+        except ScoreError as error:
+            raise self.error(str(error)) from None
+        if text != str(meter):
+            raise self.error(f"write the meter as {meter}, not {text!r}")
+        return meter
+
+    def key(self, text: str) -> str:
+        if text not in SIGNATURES:
+            raise self.error(f"{text[:20]!r} is not a major or minor key such as G, Bb or F#m")
+        return text
+
+    def read(self) -> Reading:
+        self.take("X:1", whole=True)
+        self.take("T:", whole=True)
+        meter = self.meter()
+        if (unit := self.take("L:1/")) not in UNITS:
+            raise self.error("the unit must be 1 over a power of two, up to 1024")
+        self.unit_ticks = WHOLE // int(unit)
+        if not re.fullmatch("[1-9][0-9]{0,2}", bpm := self.take("Q:1/4=")):
+            raise self.error(f"the tempo must be a whole number from 1 to {MAX_BPM}")
+        for line in VOICE_LINES:
+            self.take(line, whole=True)
+        key = self.key(self.take("K:"))
+        vocal, ins = (Voice(name, meter, key) for name in VOICES)
+
+        whole_bars, whole_lines, mended = 0, 0, False
+        try:
+            while self.number < len(self.lines) or self.unfinished or not whole_bars:
+                self.group(vocal, ins)
+                whole_bars, whole_lines = len(ins.bars), self.number
+        except CutOffError:
+            if not whole_bars:
+                raise
+            mended = True
+            self.warnings.append(
+                f"the score is cut off; it is kept up to line {whole_lines}, the end of its last whole group"
+            )
+        for voice in (vocal, ins):
+            if voice.tied and not mended:
+                self.warnings.append(f"the score is cut off in a tied {voice.name} note; the tie is dropped")
+        bars = tuple(vocal.bars[:whole_bars])
+        end = sum(bar.meter.ticks for bar in bars)
+        notes = [
+            tuple(note._replace(length=min(note.end, end) - note.start) for note in voice.notes if note.start < end)
+            for voice in (vocal, ins)
+        ]
+        return Reading(Music(int(bpm), int(unit), bars, *notes), self.warnings, mended or bool(vocal.tied or ins.tied))
+
+    def group(self, vocal: Voice, ins: Voice) -> None:
+        labels, first, self.place = [], len(vocal.bars), ""
+        while self.peek().startswith("%"):
+            labels.append(self.take("% "))
+            if labels[-1] not in LABELS:
+                self.warnings.append(f"line {self.number}: {labels[-1][:40]!r} is not a section that the model knows")
+        self.block(vocal, tuple(labels))
+        self.block(ins, ())
+        if len(ins.bars) < len(vocal.bars) and self.unterminated and self.number == len(self.lines):
+            raise CutOffError(f"line {self.number}{self.place}: the score ends before its first whole group")
+        if len(vocal.bars) != len(ins.bars):
+            raise self.error(f"this line has {len(ins.bars) - first} bars, and Vocal's has {len(vocal.bars) - first}")
+        for number, (one, other) in enumerate(zip(vocal.bars[first:], ins.bars[first:], strict=True), first + 1):
+            if (one.meter, one.key, one.key_changes) != (other.meter, other.key, other.key_changes):
+                self.place = f", voice Ins, bar {number}"
+                raise self.error("its meter or key is not Vocal's; a change is written in both voices")
+
+    def block(self, voice: Voice, labels: tuple[str, ...]) -> None:
+        first = len(voice.bars)
+        self.place = f", voice {voice.name}, bar {first + 1}"
+        self.take(f"V: {voice.name}", whole=True)
+        if self.peek().startswith("M:"):
+            voice.meter = self.meter()
+        if self.peek().startswith("K:"):
+            voice.key = self.key(self.take("K:"))
+        *texts, after = self.take().split("|")
+        for text in texts:
+            silent = re.fullmatch("Z([2-4]?)", text)
+            for _ in range(int(silent[1] or 1) if silent else 1):
+                self.place = f", voice {voice.name}, bar {len(voice.bars) + 1}"
+                if len(voice.bars) - first == BARS_PER_GROUP:
+                    raise self.error(f"a line may have at most {BARS_PER_GROUP} bars")
+                self.bar(voice, None if silent else text, labels if len(voice.bars) == first else ())
+        if after or not texts:
+            self.place = f", voice {voice.name}, bar {len(voice.bars) + 1}"
+            raise self.error(f"expected bars that each end in '|', found {after[:40]!r}")
+
+    def bar(self, voice: Voice, text: str | None, labels: tuple[str, ...]) -> None:
+        """`text` is None for a silent bar."""
+        if len(voice.bars) == MAX_BARS:
+            raise self.error(f"a score may have at most {MAX_BARS:,} bars")
+        start, size, at = voice.time, voice.meter.ticks, 0
+        chords: dict[int, str] = {}
+        keys, memory = {0: voice.key}, dict[str, int]()
+        if text is None:
+            self.rest(voice, size)
+        while text is not None and at < len(text):
+            item, offset = ITEM.match(text, at), voice.time - start
+            if item is None:
+                raise self.error(f"{text[at : at + 12]!r} is outside the dialect")
+            if offset >= size:
+                raise self.error(f"{text[at : at + 12]!r} comes after the end of a bar of {voice.meter}")
+            at = item.end()
+            if item["chord"] is not None:
+                if voice.name != VOICES[0] or not CHORD.fullmatch(item["chord"]):
+                    known = CHORD.fullmatch(item["chord"])
+                    raise self.error(
+                        f"the chord {item['chord'][:20]!r} "
+                        + ("belongs in Vocal" if known else "is outside the dialect")
+                    )
+                chords[offset] = item["chord"]
+            elif item["key"] is not None:
+                voice.key = keys[offset] = self.key(item["key"])
+                memory.clear()
+            elif item["rest"] is not None:
+                self.rest(voice, self.length(item["rest"]))
+            else:
+                self.note(voice, item, memory)
+        if voice.time - start != size:
+            found, needed = (voice.time - start) / self.unit_ticks, size / self.unit_ticks
+            raise self.error(f"its lengths add up to {found:g} units, and a bar of {voice.meter} has {needed:g}")
+        voice.bars.append(Bar(voice.meter, keys.pop(0), labels, tuple(chords.items()), tuple(keys.items())))
+
+    def length(self, digits: str) -> int:
+        if digits and digits not in map(str, LENGTHS):
+            raise self.error(f"the length {digits[:10]} is not one of {', '.join(map(str, LENGTHS))}; tie two of those")
+        return int(digits or 1) * self.unit_ticks
+
+    def rest(self, voice: Voice, ticks: int) -> None:
+        if voice.tied:
+            raise self.error("a tie leads into a rest")
+        voice.time += ticks
+
+    def note(self, voice: Voice, item: re.Match[str], memory: dict[str, int]) -> None:
+        letter, ticks, written = item["letter"].upper(), self.length(item["length"]), (item["letter"], item["octave"])
+        if item["sign"]:
+            memory[letter] = ALTERATIONS[item["sign"]]
+        octave = item["letter"].islower() + item["octave"].count("'") - item["octave"].count(",")
+        pitch = 60 + 12 * octave + NATURALS[letter] + memory.get(letter, key_alteration(voice.key, letter))
+        if voice.tied:
+            held = voice.notes[-1]
+            if pitch != held.pitch and (item["sign"] or written != voice.tied):
+                raise self.error(f"a tie leads into another pitch, {item[0]!r}")
+            voice.notes[-1] = held._replace(length=held.length + ticks)
+        elif not 0 <= pitch <= 127:
+            raise self.error(f"{item[0][:12]!r} is outside the MIDI range")
+        elif len(voice.notes) == MAX_NOTES:
+            raise self.error(f"a score may have at most {MAX_NOTES:,} notes")
+        else:
+            voice.notes.append(Note(voice.time, ticks, pitch))
+        voice.time += ticks
+        voice.tied = written if item["tie"] else None
+
+
+def read_abc(text: str) -> Reading:
+    if len(text) > MAX_CHARACTERS:
+        raise ScoreError(f"the score has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    return Reader(text).read()

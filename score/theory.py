@@ -1,0 +1,89 @@
+"""Keys, pitch spelling and chord symbols, on the line of fifths: F is -1, C is 0, and a sharp adds 7."""
+
+import re
+from typing import NamedTuple
+
+FIFTHS = "FCGDAEB"
+NATURALS = {"C": 0, "D": 2, "E": 4, "F": 5, "G": 7, "A": 9, "B": 11}
+MAJOR_KEYS = ("C", "Db", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
+MINOR_KEYS = ("Cm", "C#m", "Dm", "D#m", "Em", "Fm", "F#m", "Gm", "G#m", "Am", "Bbm", "Bm")
+QUALITIES = (
+    *("", "m", "dim", "aug", "sus2", "sus4", "6", "m6"),
+    *("7", "maj7", "m7", "m7b5", "dim7", "7sus4", "m(maj7)"),
+)
+NAME = r"[A-G](?:##|bb|#|b)?"
+CHORD = re.compile(rf"({NAME})({'|'.join(map(re.escape, QUALITIES))})(?:/({NAME}))?")
+
+
+class Spelling(NamedTuple):
+    letter: str
+    alteration: int  # In semitones.
+
+    @classmethod
+    def at(cls, fifths: int) -> "Spelling":
+        alteration, index = divmod(fifths + 1, 7)
+        return cls(FIFTHS[index], alteration)
+
+    def __str__(self) -> str:
+        return self.letter + "#" * self.alteration + "b" * -self.alteration
+
+
+def fifths_of(name: str) -> int:
+    return FIFTHS.index(name[0]) - 1 + 7 * (name.count("#") - name[1:].count("b"))
+
+
+def key_with(sharps: int, minor: bool) -> str:
+    """The key whose signature has this many sharps, or flats if negative."""
+    return f"{Spelling.at(sharps + 3)}m" if minor else str(Spelling.at(sharps))
+
+
+# Each of the dialect's thirty keys, and its signature.
+SIGNATURES = {key_with(sharps, minor): sharps for minor in (False, True) for sharps in range(-7, 8)}
+
+
+def is_minor(key: str) -> bool:
+    return key.endswith("m")
+
+
+def tonic(key: str) -> int:
+    """Its pitch class, from 0 for C."""
+    return 7 * fifths_of(key.removesuffix("m")) % 12
+
+
+def transposed_key(key: str, semitones: int) -> str:
+    """Spelled as the model spells it."""
+    return (MINOR_KEYS if is_minor(key) else MAJOR_KEYS)[(tonic(key) + semitones) % 12]
+
+
+def key_alteration(key: str, letter: str) -> int:
+    return (SIGNATURES[key] - FIFTHS.index(letter) + 6) // 7
+
+
+def spell(pitch: int, key: str) -> Spelling:
+    """A pitch's one name between two fifths below the key's signature and nine above."""
+    lowest = SIGNATURES[key] - 2
+    return Spelling.at(lowest + (7 * pitch - lowest) % 12)
+
+
+def parse_key(text: object) -> str:
+    """A key as people name it ("F# minor", "bb", "E♭m"), as the model spells it."""
+    tidy = text.replace("♯", "#").replace("♭", "b").strip() if isinstance(text, str) else ""
+    match = re.fullmatch(r"(?i)([a-g])[ -]?(#|b|sharp|flat|)[ -]?(m|min|minor|maj|major|)", tidy)
+    if match is None:
+        raise ValueError(f"key must be a major or minor key such as 'G', 'Bb' or 'F#m', not {text!r:.40}")
+    sign = {"sharp": "#", "flat": "b"}.get(match[2].lower(), match[2].lower())
+    if match[3] == "M":
+        raise ValueError(f"the key {text!r} is ambiguous: write major or minor")
+    return transposed_key(match[1].upper() + sign + "m" * (match[3].lower() in ("m", "min", "minor")), 0)
+
+
+def shifted_chord(symbol: str, fifths: int) -> str:
+    """The chord moved along the line of fifths, which keeps its spelling relative to a key that moves alike."""
+
+    def moved(name: re.Match[str]) -> str:
+        place = fifths_of(name[0]) + fifths
+        while abs(Spelling.at(place).alteration) > 2:
+            place -= 12 if place > 0 else -12
+        return str(Spelling.at(place))
+
+    return re.sub(NAME, moved, symbol)

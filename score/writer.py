@@ -1,0 +1,99 @@
+"""Writes music as the model spells it."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+
+from .music import VOICES, WHOLE, Bar, Music, Note, ScoreError
+from .theory import NATURALS, key_alteration, spell
+
+LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
+ACCIDENTALS = {-2: "__", -1: "_", 0: "=", 1: "^", 2: "^^"}
+BARS_PER_GROUP = 4
+VOICE_LINES = (
+    'V: Vocal clef=treble name="Vocal Melody" snm="Vocal"',
+    'V: Ins clef=treble name="Ins Melody" snm="Inst."',
+)
+
+
+def written_lengths(units: int) -> Iterator[str]:
+    while units:
+        length = max(one for one in LENGTHS if one <= units)
+        yield str(length) if length > 1 else ""
+        units -= length
+
+
+def written_pitch(pitch: int, key: str, memory: dict[str, int]) -> str:
+    """`memory` holds the bar's accidentals so far, by letter in any octave, and is updated."""
+    letter, alteration = spell(pitch, key)
+    sign = "" if memory.get(letter, key_alteration(key, letter)) == alteration else ACCIDENTALS[alteration]
+    memory[letter] = alteration
+    octave = (pitch - alteration - NATURALS[letter] - 60) // 12
+    return sign + (letter.lower() + "'" * (octave - 1) if octave > 0 else letter + "," * -octave)
+
+
+def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, unit: int) -> str:
+    """`notes` are those that sound in this bar."""
+    chords, keys, size = dict(bar.chords if with_chords else ()), dict(bar.key_changes), bar.meter.ticks
+    if not (notes or chords or keys):
+        return "Z"
+    edges = {min(max(edge - start, 0), size) for note in notes for edge in (note.start, note.end)}
+    memory: dict[str, int] = {}
+    parts, upcoming, key = [], iter(notes), bar.key
+    note = next(upcoming, None)
+    for begin, end in pairwise(sorted({0, size, *edges, *chords, *keys})):
+        units, odd = divmod(end - begin, WHOLE // unit)
+        if odd:
+            raise ScoreError(f"a length of {end - begin}/{WHOLE} cannot be written in units of 1/{unit}")
+        if begin in keys:
+            key, memory = keys[begin], {}
+            parts.append(f"[K:{key}]")
+        if begin in chords:
+            parts.append(f'"{chords[begin]}"')
+        if note is not None and note.end <= start + begin:
+            note = next(upcoming, None)
+        if note is None or note.start > start + begin:
+            parts += [f"z{length}" for length in written_lengths(units)]
+        else:
+            pieces = [written_pitch(note.pitch, key, memory) + length for length in written_lengths(units)]
+            parts.append("-".join(pieces) + "-" * (note.end > start + end))
+    return "".join(parts)
+
+
+def written_voice(music: Music, notes: Sequence[Note], with_chords: bool) -> list[str]:
+    sounding: list[list[Note]] = [[] for _ in music.bars]
+    for note in notes:
+        first, last = (bisect_right(music.bar_starts, tick) - 1 for tick in (note.start, note.end - 1))
+        for index in range(first, last + 1):
+            sounding[index].append(note)
+    columns = zip(music.bars, music.bar_starts, sounding, strict=False)
+    return [written_bar(bar, start, own, with_chords, music.unit) for bar, start, own in columns]
+
+
+def music_line(bars: Sequence[str]) -> str:
+    merged = []
+    for silent, run in groupby(bars, lambda bar: bar == "Z"):
+        texts = list(run)
+        merged += [f"Z{len(texts)}"] if silent and len(texts) > 1 else texts
+    return "|".join(merged) + "|"
+
+
+def changes_before(music: Music, index: int) -> list[str]:
+    bar, before = music.bars[index], music.bars[max(index - 1, 0)]
+    key = before.key_at(before.meter.ticks) if index else bar.key
+    return [f"M:{bar.meter}"] * (bar.meter != before.meter) + [f"K:{bar.key}"] * (bar.key != key)
+
+
+def write_abc(music: Music) -> str:
+    first = music.bars[0]
+    lines = ["X:1", "T:", f"M:{first.meter}", f"L:1/{music.unit}", f"Q:1/4={music.bpm}", *VOICE_LINES, f"K:{first.key}"]
+    voices = written_voice(music, music.vocal, True), written_voice(music, music.ins, False)
+    starts = [0]
+    for index, bar in enumerate(music.bars[1:], 1):
+        if bar.labels or changes_before(music, index) or index - starts[-1] == BARS_PER_GROUP:
+            starts.append(index)
+    for start, stop in pairwise([*starts, len(music.bars)]):
+        lines += [f"% {label}" for label in music.bars[start].labels]
+        for name, bars in zip(VOICES, voices, strict=True):
+            lines += [f"V: {name}", *changes_before(music, start), music_line(bars[start:stop])]
+    return "\n".join(lines) + "\n"
