@@ -1,0 +1,39 @@
+from itertools import pairwise
+
+from yue2_hf.score.music import LABELS, WHOLE, Bar, Meter, Music, Note
+from yue2_hf.score.theory import MAJOR_KEYS, MINOR_KEYS, QUALITIES, SIGNATURES, Spelling
+
+METERS = [Meter(4, 4), Meter(3, 4), Meter(2, 4), Meter(6, 8), Meter(9, 8), Meter(1, 8)]
+KEYS = MAJOR_KEYS + MINOR_KEYS
+
+
+def random_music(random, bars=12):
+    """Valid music with ties over barlines, chords, sections, and changes of meter and key, also inside a bar."""
+    meters = [random.choice(METERS[:4])]
+    for _ in range(random.randrange(bars)):
+        meters.append(random.choice(METERS) if random.random() < 0.15 else meters[-1])
+    unit = 4 * max(meter.denominator for meter in meters)
+    step, key, made = WHOLE // unit, random.choice(KEYS), []
+
+    def other_key():
+        return random.choice([one for one in KEYS if one != key])
+
+    def chord(key):
+        root = SIGNATURES[key] + random.randint(-1, 4)
+        return f"{Spelling.at(root)}{random.choice(QUALITIES)}" + random.choice(["", "", f"/{Spelling.at(root + 1)}"])
+
+    for index, meter in enumerate(meters):
+        key = other_key() if random.random() < 0.1 else key
+        changes = ((random.randrange(step, meter.ticks, step), other_key()),) if random.random() < 0.05 else ()
+        labels = (random.choice(LABELS[:8]),) if index == 0 or random.random() < 0.25 else ()
+        keys = Bar(meter, key, key_changes=changes)
+        offsets = sorted({0, random.randrange(0, meter.ticks, step)})[: random.randrange(3)]
+        made.append(Bar(meter, key, labels, tuple((at, chord(keys.key_at(at))) for at in offsets), changes))
+        key = keys.key_at(meter.ticks)
+
+    def voice(density):
+        end = sum(meter.ticks for meter in meters)
+        edges = [0, *(tick for tick in range(step, end, step) if random.random() < 0.2), end]
+        return tuple(Note(a, b - a, random.randint(55, 84)) for a, b in pairwise(edges) if random.random() < density)
+
+    return Music(random.randint(50, 200), unit, tuple(made), voice(0.8), voice(0.4))
