@@ -1,0 +1,79 @@
+"""Chord symbols, modes and section names as people write them, in the dialect's words."""
+
+import re
+import unicodedata
+
+from .music import LABELS
+from .theory import CHORD, fifths_of, key_with
+
+NO_CHORD = "N.C."
+# How far a mode's signature is from that of the major key on its tonic, and whether its third is minor.
+MODES = {
+    **dict.fromkeys(("", "maj", "ion"), (0, False)),
+    **dict.fromkeys(("m", "min", "aeo"), (-3, True)),
+    **{"lyd": (1, False), "mix": (-1, False), "dor": (-2, True), "phr": (-4, True), "loc": (-5, True)},
+}
+SIGNS = str.maketrans({"♯": "#", "♭": "b", "∆": "Δ", "△": "Δ", "º": "°", "Ø": "ø", "\u2212": "-", " ": None})
+SYMBOL = re.compile(r"([A-G](?:##|bb|#|b)?)(.*?)(?:/([A-Ga-g](?:##|bb|#|b)?))?")
+SUFFIX = re.compile(
+    r"(?P<triad>minor|min|mi|m(?!a(?!d))|-|dim|°|o(?!m)|ø|aug|\+)?(?P<major>major|maj|Maj|MAJ|ma|M|Δ|\^)?"
+    r"(?P<degree>6/?9|13|11|[245679])?(?P<more>(?:(?:add|omit|no)?[#b+-]?(?:13|11|[2-79])|sus|alt|aug|dim|[+,])*)"
+)
+LABEL_WORDS = {
+    **{label.replace("-", "").replace(" ", ""): label for label in LABELS},
+    **{"introduction": "intro", "refrain": "chorus", "hook": "chorus", "middle": "bridge", "middleeight": "bridge"},
+    **{"coda": "outro", "ending": "outro", "break": "interlude", "strophe": "verse", "couplet": "verse"},
+    **{"主歌": "verse", "副歌": "chorus", "前奏": "intro", "间奏": "interlude", "尾奏": "outro", "桥段": "bridge"},
+}
+
+
+def key_of_mode(tonic: str, mode: str) -> str:
+    """The major or minor key on this tonic. `mode` is a name such as "dorian"; an unknown one counts as major."""
+    minor = MODES.get(mode[:3].lower(), MODES[""])[1]
+    sharps = fifths_of(tonic) - 3 * minor
+    return key_with(sharps if abs(sharps) <= 7 else (sharps + 6) % 12 - 6, minor)
+
+
+def is_no_chord(text: str) -> bool:
+    return re.sub(r"[. /()]", "", text).lower() in ("nc", "nochord", "tacet")
+
+
+def _quality(triad: str, major: str, degree: str, more: str) -> str:
+    seventh = degree in ("7", "9", "11", "13") or (major == "Δ" and not degree)
+    sixth = degree.startswith("6")
+    if triad == "ø":
+        return "m7b5"
+    if triad in ("dim", "°", "o") or "dim" in more:
+        return "dim7" if seventh else "dim"
+    if triad in ("aug", "+"):
+        return "aug"
+    if triad:
+        if re.search("[b-]5", more):
+            return "m7b5" if seventh else "dim"
+        return ("m(maj7)" if major else "m7") if seventh else "m6" if sixth else "m"
+    if "sus" in more or degree == "4":
+        return "sus2" if "sus2" in more else "7sus4" if seventh and not major else "sus4"
+    if seventh:
+        return "maj7" if major else "7"
+    return "6" if sixth else "aug" if re.search("[#+]5", more) else ""
+
+
+def reduced_chord(text: str) -> str | None:
+    """The nearest symbol in the vocabulary, or None if the text is no chord."""
+    if CHORD.fullmatch(text):
+        return text
+    symbol = SYMBOL.fullmatch(re.sub("[()]", "", text.translate(SIGNS))) if len(text) <= 24 else None
+    suffix = SUFFIX.fullmatch(symbol[2]) if symbol else None
+    if symbol is None or suffix is None:
+        return None
+    return symbol[1] + _quality(**suffix.groupdict("")) + (f"/{symbol[3].capitalize()}" if symbol[3] else "")
+
+
+def label_of(text: str) -> str | None:
+    """The section that a marker such as "[Verse 2]" names."""
+    plain = unicodedata.normalize("NFKC", text[:80]).lower()
+    for words in (plain, re.split(r"(?<=\w)\s*[:(0-9]|\s-\s|\s(?:[a-d]|[iv]+)\b", plain)[0]):
+        letters = re.sub(r"\b(?:[0-9](?:st|nd|rd|th)|first|second|third|final|last|guitar|piano)\b|[\W\d_]", "", words)
+        if letters in LABEL_WORDS:
+            return LABEL_WORDS[letters]
+    return None
