@@ -1,0 +1,58 @@
+"""Engraves music with Verovio, as one SVG."""
+
+import re
+from importlib.resources import files
+from xml.etree.ElementTree import tostring
+
+from ..extras import require
+from .music import Music, ScoreError
+from .musicxml_writer import musicxml_tree
+
+# Ten times a long song.
+MAX_ENGRAVED_BARS = 2_500
+MAX_ENGRAVED_NOTES = 40_000
+OPTIONS = {
+    **{"pageWidth": 2100, "pageHeight": 6000, "adjustPageHeight": True, "scale": 45, "spacingSystem": 8},
+    **{"header": "none", "footer": "none", "smuflTextFont": "none", "svgFormatRaw": True, "xmlIdChecksum": True},
+}
+# Verovio sets these in a music font, which few viewers of SVG can load. Any text font has the plain signs.
+SIGNS = {
+    **{"\ueca5": "♩", "\ue1d5": "♩", "\uea64": "♭", "\ue260": "♭", "\uea65": "♮", "\ue261": "♮"},
+    **{"\uea66": "♯", "\ue262": "♯", "\uea67": "♯♯", "\ue263": "♯♯", "\ue264": "♭♭", "𝄪": "♯♯", "𝄫": "♭♭"},
+}
+MUSIC_TEXT = re.compile(r'<tspan font-family="Leipzig" font-size="(\d+)px"[^>]*>([^<]*)')
+
+
+def _in_text_font(match: re.Match[str]) -> str:
+    # The music font draws its signs small, and is set larger to make up for it.
+    return f'<tspan font-size="{int(match[1]) * 9 // 16}px">{match[2]}'
+
+
+def engrave(music: Music) -> bytes:
+    if len(music.bars) > MAX_ENGRAVED_BARS or len(music.vocal) + len(music.ins) > MAX_ENGRAVED_NOTES:
+        raise ScoreError(f"at most {MAX_ENGRAVED_BARS:,} bars and {MAX_ENGRAVED_NOTES:,} notes can be engraved")
+    verovio = require("verovio", "score")
+    source = tostring(musicxml_tree(music), encoding="unicode")
+    # Its log goes straight to standard error, and the level cannot be read: the default is put back.
+    verovio.enableLog(verovio.LOG_OFF)
+    try:
+        toolkit = verovio.toolkit(False)
+        toolkit.setResourcePath(str(files(verovio) / "data"))  # The default is known only to the importing thread.
+        toolkit.setOptions(OPTIONS)
+        if not toolkit.loadData(source):
+            raise ScoreError("Verovio could not engrave this score")
+        pages = [toolkit.renderToSVG(number + 1) for number in range(toolkit.getPageCount())]
+    finally:
+        verovio.enableLog(verovio.LOG_WARNING)
+    width, height, stacked = 0, 0, []
+    for page in pages:
+        size = re.search(r'<svg width="(\d+)px" height="(\d+)px"', page)
+        if size is None:
+            raise ScoreError("Verovio could not engrave this score")
+        plain = MUSIC_TEXT.sub(_in_text_font, page).translate(str.maketrans(SIGNS))
+        stacked.append(f'<g transform="translate(0 {height})">{plain}</g>')
+        width, height = int(size[1]), height + int(size[2])
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}">'
+        f'<rect width="100%" height="100%" fill="white"/>{"".join(stacked)}</svg>\n'
+    ).encode()
