@@ -1,6 +1,7 @@
 """Engraves music with Verovio, as one SVG."""
 
 import re
+from dataclasses import replace
 from importlib.resources import files
 from xml.etree.ElementTree import tostring
 
@@ -32,7 +33,11 @@ def engrave(music: Music) -> bytes:
     if len(music.bars) > MAX_ENGRAVED_BARS or len(music.vocal) + len(music.ins) > MAX_ENGRAVED_NOTES:
         raise ScoreError(f"at most {MAX_ENGRAVED_BARS:,} bars and {MAX_ENGRAVED_NOTES:,} notes can be engraved")
     verovio = require("verovio", "score")
-    source = tostring(musicxml_tree(music), encoding="unicode")
+    # Verovio ignores a key change inside a bar, so it waits for the barline and accidentals serve until then.
+    tree = musicxml_tree(replace(music, bars=tuple(replace(bar, key_changes=()) for bar in music.bars)))
+    for harmony in tree.iter("harmony"):  # Verovio would print the hidden degrees after the chord's name.
+        harmony[:] = [child for child in harmony if child.tag != "degree"]
+    source = tostring(tree, encoding="unicode")
     # Its log goes straight to standard error, and the level cannot be read: the default is put back.
     verovio.enableLog(verovio.LOG_OFF)
     try:

@@ -290,10 +290,10 @@ def material_of(root: Element) -> Material:
                     if kind in ("chords", "markers") or not events or events[-1][1] != value:
                         events.append((Fraction(start + offset, GRID), value))
     material.losses += [f"{what} are dropped ({count:,})" for what, count in lost.items() if count]
-    unit = root.findtext(f"identification/miscellaneous/miscellaneous-field[@name='{UNIT_FIELD}']")
+    unit = root.findtext(f"identification/miscellaneous/miscellaneous-field[@name='{UNIT_FIELD}']", "")
     # A notation program keeps the field when it saves the file again, but names itself.
     if root.findtext("identification/encoding/software") == SOFTWARE and unit in map(str, PLAIN):
-        material.unit = int(unit or 0)
+        material.unit = int(unit)
     return material
 
 

@@ -82,7 +82,7 @@ def pieces_of(bar: Bar, start: int, notes: Sequence[Note], cuts: set[int]) -> li
 
 def beams_of(pieces: Sequence[Piece], beat: int) -> dict[int, str]:
     """By offset: short notes are joined within a beat."""
-    beams = {}
+    beams: dict[int, str] = {}
     for group, run in groupby(pieces, lambda one: one.offset // beat if one.note and one.ticks < QUARTER else None):
         offsets = [piece.offset for piece in run]
         if group is not None and len(offsets) > 1:

@@ -30,7 +30,7 @@ def test_check_passes_the_dialect_and_shows_warnings(score):
 
 
 def test_check_names_the_place_and_the_way_out(score):
-    Path("b.abc").write_text(TEXT.replace("A2A6z6F2", "A2A6z6F4"))
+    Path("b.abc").write_text(TEXT.replace("A8z6F2", "A8z6F4"))
     status, printed, errors = score("check b.abc")
     assert (status, printed, errors.count("\n")) == (1, "", 1)
     assert "b.abc: line 16, voice Vocal, bar 4" in errors and "yue2-hf score convert" in errors

@@ -232,6 +232,13 @@ def test_a_label_stays_text_and_signs_need_no_music_font():
     assert texts(svg, "harm") == ["B♭m7b5", "F♯♯/C♯", "A♭♭7sus4"]
 
 
+def test_a_key_change_inside_a_bar_is_engraved_at_the_barline():
+    bars = (Bar(Meter(4, 4), "C", key_changes=((QUARTER, "D"),)), Bar(Meter(4, 4), "D"))
+    svg = engrave(Music(90, 16, bars, (Note(QUARTER, QUARTER, 66), Note(WHOLE, QUARTER, 66))))
+    assert [len(one) for one in classes(svg, "accid")] == [1, 0]
+    assert len(classes(svg, "keyAccid")) == 4
+
+
 def test_too_long_a_score_is_not_engraved():
     with pytest.raises(ScoreError, match="2,500 bars"):
         engrave(replace(EXAMPLE, bars=EXAMPLE.bars * 200))
