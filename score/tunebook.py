@@ -12,6 +12,7 @@ from .music import MAX_BARS, MAX_NOTES, ScoreError
 from .reader import ALTERATIONS
 from .theory import NATURALS
 
+MAX_TUNE = 200_000  # Characters. A long song has about 6,000.
 MAX_VOICES = 64
 MAX_FIELD = 300  # Characters read of a field's value.
 FINEST = 2**12 * 3**3 * 5**2 * 7 * 11 * 13  # Every length is a multiple of 1/FINEST, which keeps sums small.
@@ -40,6 +41,8 @@ TOKEN = re.compile(
         )
     )
 )
+# Tune books give these letters meanings of their own. Three in a row are more likely a word.
+OWN_SYMBOL = re.compile(r"(?P<decoration>[H-Wh-w]{1,2}(?![H-Wh-w]))")
 JUMP = re.compile(r"(?i)\bD\.\s?[CS]\b|da\s?capo|dal\s?segno|dacoda")
 
 
@@ -118,7 +121,6 @@ class TuneReader:
         self.header = self.staff = Staff()
         self.staves: dict[str, Staff] = {}
         self.in_body, self.order, self.line, self.count = False, "", 0, 0
-        self.symbols: dict[int, None] = {}  # Characters that U: fields define as decorations.
         self.losses: dict[str, None] = {}
         # A section named between lines belongs to whichever voice goes on.
         self.markers: list[str] = []
@@ -184,8 +186,6 @@ class TuneReader:
             self.order = read_order(text)
         elif letter == "P" or (letter == "T" and self.in_body and label_of(text)):
             self.markers, self.part = [text], text if len(text) == 1 else ""
-        elif letter == "U" and text[:1].isalpha() and text[0] not in "ABCDEFGabcdefgxyzXZ":
-            self.symbols[ord(text[0])] = None
         elif letter in "wW":
             staff.has_words |= letter == "w"
             self.lose("the words are left out; give them as lyrics")
@@ -262,7 +262,7 @@ class TuneReader:
         staff = self.staff
         if kind in ("note", "stack"):
             inside, _, outside = text[1:].rpartition("]") if kind == "stack" else (text, "", "")
-            inside = re.sub(r'![^!]*!|"[^"]*"|[\s.~()]', "", inside)
+            inside = re.sub(r'![^!]*!|"[^"]*"|[\s.~()]|z[0-9/]*', "", inside)
             notes = list(NOTE.finditer(inside))
             if not 0 < len(notes) <= 32 or sum(len(note[0]) for note in notes) != len(inside):
                 if not label_of(text):
@@ -306,14 +306,15 @@ class TuneReader:
             staff.measure.length, staff.offset = max(staff.measure.length, staff.offset), Fraction(0)
 
     def music(self, line: str, after_gap: bool) -> None:
-        tokens, at = [], 0
+        line = re.sub(r"(?:^|\| +):(?![|:])", "|:", line)
+        tokens, at, has_bars = [], 0, "|" in line
         while at < len(line):
-            if token := TOKEN.match(line, at):
-                tokens.append(token)
-            elif ord(line[at]) not in self.symbols:
+            token = TOKEN.match(line, at) or (OWN_SYMBOL.match(line, at) if has_bars else None)
+            if token is None:
                 break
-            at = token.end() if token else at + 1
-        if "|" not in line and (at < len(line) or (after_gap and not line.startswith("["))):
+            tokens.append(token)
+            at = token.end()
+        if not has_bars and (at < len(line) or (after_gap and not line.startswith("["))):
             if label_of(line):
                 self.markers = [line]
             else:
@@ -336,7 +337,7 @@ class TuneReader:
                     self.field(line[0], line[2:])
                 elif line and self.in_body:
                     self.music(line, after_gap)
-                elif not line and label_of(comment):
+                elif not line and comment and label_of(comment):
                     self.markers = [comment]
                 elif re.match(r"%MIDI\s+channel\s+10\b", comment) and self.staff is not self.header:
                     self.staff.percussion = True
@@ -357,7 +358,10 @@ def read_tune(lines: Sequence[tuple[int, str]]) -> Tune:
     if not keys:
         raise ScoreError("this is not ABC: there is no K: line, which must give the key before the music")
     later = [index for index, (_, line) in enumerate(lines) if index > keys[0] and re.match(r"X:(?![|:])", line)]
-    tune = TuneReader().read(lines[: later[0]] if later else lines)
+    lines = lines[: later[0]] if later else lines
+    if sum(len(line) + 1 for _, line in lines) > MAX_TUNE:
+        raise ScoreError(f"a tune in ordinary ABC may have at most {MAX_TUNE:,} characters")
+    tune = TuneReader().read(lines)
     if later:
         tune.losses.insert(0, f"only the first of {len(later) + 1} tunes is read")
     return tune

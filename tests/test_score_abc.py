@@ -122,6 +122,8 @@ def test_a_tune_book_jig():
         ("|:C4|1D4:|2E4:|3F4|]", "CDCECF"),
         ("|:C4|1D4:|2E4|F4|1G4:|2A4|]", "CDCEFGFA"),
         ("|:C4|1D4:|2E4|F4:|", "CDCEFF"),
+        ("kC4| : UD2 [E2z2]:|", "CDEDE"),
+        ("C4|\n: D4:|", "CDD"),
         ("|:C4::|D4|", "CCCD"),
     ],
 )
@@ -179,6 +181,7 @@ def test_a_chat_answer_with_voices_a_wrong_bar_and_a_second_tune():
         (tune(""), "no pitched notes"),
         (tune("C4|D#4|"), "line 6, bar 2: '#4|' is not ABC"),
         (tune("C4|", key="H"), "line 5: 'H' is not a key"),
+        pytest.param(tune("CDEF|" * 50_000), "200,000 characters", id="huge"),
         (tune("C/0|"), "zero"),
         (tune("c''''''''|"), "MIDI range"),
         (tune("C4|Z999999|"), "20,000 bars"),
