@@ -5,12 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .attention_yue2 import Attend, Attended, folded_attention, tuned_attention
-
-# cuDNN's kernel is left out because its one-token results are not repeatable.
-REPEATABLE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
@@ -77,12 +73,11 @@ class SlotCache:
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             keys, values = self._append(module.layer_idx, positions, key, value)
             keys, values = keys[:, :width].transpose(1, 2), values[:, :width].transpose(1, 2)
-            with sdpa_kernel(REPEATABLE):
-                return folded_attention(query, keys, values, mask), None
+            return folded_attention(query, keys, values, mask), None
 
         return attend
 
-    def flash(self, positions: Tensor) -> Attend:
+    def flash(self, positions: Tensor, width: int) -> Attend:
         """torch's flash kernel, which reads the lengths on the device, but only in its 3-D varlen form."""
         starts = self.row_index[: len(positions) + 1].int()
         key_starts, lengths = starts * self.capacity, (positions + 1).int()
@@ -96,7 +91,7 @@ class SlotCache:
                 starts,
                 key_starts,
                 max_q=1,
-                max_k=self.capacity,
+                max_k=width,
                 dropout_p=0.0,
                 is_causal=False,
                 return_debug_mask=False,

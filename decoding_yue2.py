@@ -1,6 +1,7 @@
 """The tuned loop. Tokens, positions and stop flags stay on the device, and a GPU replays one graph a step."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -22,6 +23,8 @@ STEPS_PER_CHECK = 16
 LENGTH_STEP = 1024
 
 Step = Callable[[], None]
+
+_recording = threading.Lock()
 
 
 def round_up(value: int, step: int) -> int:
@@ -51,13 +54,17 @@ class Graphs:
         """The warm-up that recording needs is the real step. Recording runs nothing, so nothing is undone."""
         stream, graph = _capture_stream(self.device), torch.cuda.CUDAGraph()
         pool = next((earlier.pool() for earlier in self.recorded.values()), None)
-        with torch.cuda.device(self.device):
+        with _recording, torch.cuda.device(self.device):
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 step()
             torch.cuda.current_stream().wait_stream(stream)
-            # In the default mode, another thread that reads memory statistics aborts the capture.
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            # In the default mode, another thread that reads memory statistics aborts the capture. The outer
+            # context puts the stream back, which a failed capture does not.
+            with (
+                torch.cuda.stream(stream),
+                torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"),
+            ):
                 step()
         return graph
 
@@ -93,7 +100,6 @@ class Decoder:
             self.graphs.recorded.clear()
             self.cache.grow(round_up(positions, LENGTH_STEP))
 
-    @torch.no_grad()
     def admit(self, job: TokenJob) -> None:
         """Prefill all but the last token. That one is fed by the first step, which is then like any other."""
         self.reserve(job.positions)
@@ -106,11 +112,10 @@ class Decoder:
                 with tuned_products(self.device, self.dtype):
                     self.model.model.prefill(ids[:, :-1], self.cache.prefill(row))
 
-    @torch.no_grad()
     def advance(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK) -> None:
         """Take a few steps without waiting for the device, then bring the jobs up to date."""
         seats = self.sampler.seats
-        on_host = bool(hooks.adjust or hooks.observe)
+        on_host = bool(hooks.adjust or hooks.observe) or any(job.processor for job in seats)
         left = max(job.sampling.max_tokens - len(job.tokens) for job in seats)
         steps = 1 if on_host or (self.device.type == "cpu" and self.path == EAGER) else min(most_steps, left)
 
@@ -121,8 +126,11 @@ class Decoder:
         for job, seat in seats.items():
             for row, prompt in zip(seat.rows, job.prompts, strict=True):
                 lengths[row] = len(prompt) + len(job.tokens)
-        width = min(self.cache.capacity, round_up(max(lengths) + steps, LENGTH_STEP))
-        shape = (rows, self.sampler.kinds, width if self.path == GRAPH_MASKED else None)
+        # A kernel may split its sums by the width, so that follows from the live length alone: not from the
+        # cap, the capacity or when the host looks.
+        width = round_up(max(lengths), LENGTH_STEP)
+        steps = min(steps, width - max(lengths) + 1)
+        shape = (rows, self.sampler.kinds, width)
         rules = None if on_host else (self.sampler.guided, self.sampler.largest_top_k)
 
         def step() -> None:
@@ -143,7 +151,7 @@ class Decoder:
 
     def _attend(self, positions: Tensor, lengths: list[int], width: int) -> Attend:
         if self.path == GRAPH_FLASH:
-            return self.cache.flash(positions)
+            return self.cache.flash(positions, width)
         if self.path == GRAPH_MASKED:
             return self.cache.masked(positions, width)
         return self.cache.sliced(positions, lengths)

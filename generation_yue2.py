@@ -44,6 +44,7 @@ MUSIC_OPTIONS = {
 # Only the plain loop can honour these.
 PLAIN_OPTIONS = ("cache_implementation", "prefill_chunk_size", "use_cache")
 OTHER_OPTIONS = ("do_sample", "max_time", "output_scores", "return_dict_in_generate")
+UNWANTED_OUTPUTS = (("output_attentions", False), ("output_hidden_states", False), ("output_logits", False))
 # Stock callers pass these out of habit. The model's own markers begin, end and pad a song.
 IGNORED_OPTIONS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
 
@@ -145,7 +146,7 @@ def unpadded(name: str, ids: Any, mask: Any, vocab_size: int) -> list[list[int]]
 def stock_options(generation_config: GenerationConfig | None, options: dict[str, Any]) -> dict[str, Any]:
     configured = generation_config.to_diff_dict() if generation_config is not None else {}
     merged = {name: value for name, value in (configured | options).items() if value is not None}
-    for name, harmless in (("num_beams", 1), ("num_return_sequences", 1), ("use_cache", True)):
+    for name, harmless in (("num_beams", 1), ("num_return_sequences", 1), ("use_cache", True), *UNWANTED_OUTPUTS):
         if merged.get(name) == harmless:
             del merged[name]
     merged = {name: value for name, value in merged.items() if name not in IGNORED_OPTIONS and name[0] != "_"}

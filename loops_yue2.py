@@ -2,13 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 
 from .decoding_yue2 import EAGER, GRAPH_FLASH, GRAPH_MASKED, Decoder, is_bare, weights_signature
@@ -17,6 +19,11 @@ from .sampler_yue2 import Hooks, Kind, Sampler
 from .sampling_yue2 import RUNNING
 from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
 
+# cuDNN's attention is left out because its one-token results are not repeatable.
+REPEATABLE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# One guided song. A batch's cache is too large to hold idle, and a batch hardly notices recording again.
+MOST_KEPT_ROWS = 2
+
 # A decoder in use is not in here, so each thread that generates has its own.
 _idle_decoders: WeakKeyDictionary[Any, Decoder] = WeakKeyDictionary()
 
@@ -24,6 +31,14 @@ _idle_decoders: WeakKeyDictionary[Any, Decoder] = WeakKeyDictionary()
 def release_decoder(model: Any) -> None:
     """Free the cache and graphs that are kept for the model's next song."""
     _idle_decoders.pop(model, None)
+
+
+@contextmanager
+def decoding_modes(device: torch.device) -> Iterator[None]:
+    """The loops keep tensors between calls and round in the model's dtype, whatever modes the caller is in."""
+    kernels = sdpa_kernel(REPEATABLE) if device.type == "cuda" else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), kernels:
+        yield
 
 
 def left_padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -139,7 +154,9 @@ class TokenLoop:
         self.model, self.rows, self.hooks = model, rows, hooks or Hooks()
         self.plain_options = plain_options or {}
         paths = tuned_paths(model) if tuned and not plain_options else []
-        self.path = first_working(model, "token loop", paths, lambda path: check_decoder(model, path))
+        self.device = execution_device(model)
+        with decoding_modes(self.device):
+            self.path = first_working(model, "token loop", paths, lambda path: check_decoder(model, path))
         self.waiting: deque[TokenJob] = deque()
         self.decoder: Decoder | None = None
 
@@ -151,7 +168,7 @@ class TokenLoop:
         if error_type is None and decoder:
             decoder.sampler.release_finished()
             # Only graphs are worth the memory of keeping a cache.
-            if decoder.graphs.recorded and not decoder.sampler.seats:
+            if decoder.graphs.recorded and decoder.rows <= MOST_KEPT_ROWS and not decoder.sampler.seats:
                 _idle_decoders[self.model] = decoder
 
     @property
@@ -163,6 +180,10 @@ class TokenLoop:
 
     def advance(self) -> None:
         """Start the jobs that have room, and go on until the next check (on the plain loop, to their end)."""
+        with decoding_modes(self.device):
+            self._advance()
+
+    def _advance(self) -> None:
         self.waiting = deque(job for job in self.waiting if job.outcome is None)
         if self.path == PLAIN:
             if self.waiting:
@@ -203,9 +224,11 @@ class TokenLoop:
 
     def _reused_or_new_decoder(self) -> Decoder:
         kept = _idle_decoders.pop(self.model, None)
-        if kept and (kept.path, kept.signature) == (self.path, weights_signature(self.model)):
-            long_enough = kept.cache.capacity >= max(job.positions for job in self.waiting)
-            if kept.rows == self.rows or (kept.rows > self.rows and long_enough):
-                return kept
+        if (
+            kept
+            and kept.rows >= self.rows
+            and (kept.path, kept.signature) == (self.path, weights_signature(self.model))
+        ):
+            return kept
         del kept
         return Decoder(self.model, self.rows, self.path)

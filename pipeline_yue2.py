@@ -23,7 +23,7 @@ from .song.song import STAGES, Song
 from .workflows.flow import FlowStep
 from .workflows.progress import Progress
 from .workflows.queue import TOKEN_STAGES, SongQueue, Ticket, rows_of, rows_that_fit
-from .workflows.stages import check_fits
+from .workflows.stages import token_budget
 
 logger = logging.getLogger("yue2_hf")
 
@@ -46,7 +46,6 @@ class Yue2PipelineOutput(BaseOutput):
 class Yue2Pipeline(DiffusionPipeline):
     """Makes songs with YuE2. With `tuned = False`, every stage runs on its plain path."""
 
-    model_cpu_offload_seq = "model->vae"
     _callback_tensor_inputs = ["latents"]
 
     def __init__(self, model: Any, tokenizer: Any, scheduler: Any, vae: Any) -> None:
@@ -76,9 +75,9 @@ class Yue2Pipeline(DiffusionPipeline):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As in diffusers, but a dtype leaves the VAE alone: it loses too much in bfloat16."""
-        dtypes = [one for one in (*args, kwargs.pop("dtype", None)) if isinstance(one, torch.dtype)]
-        if dtypes:
-            self.model.to(dtypes[0])
+        dtype = kwargs.pop("dtype", None) or next((one for one in args if isinstance(one, torch.dtype)), None)
+        if dtype is not None:
+            self.model.to(dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
         super().to(*(one for one in args if not isinstance(one, torch.dtype)), **kwargs)
         return self
 
@@ -114,13 +113,16 @@ class Yue2Pipeline(DiffusionPipeline):
             callback_on_step_end: As in diffusers, after each step of the flow.
             callback_on_tokens: Called with the pipeline, the song's index, the phase and its new tokens.
             request: `cot`, `abc`, `seed`, `generator`, `num_waveforms_per_prompt`, `guidance_scale`,
-                `num_inference_steps`, `abc_sampling` and `semantic_sampling`.
+                `num_inference_steps`, `abc_sampling`, `semantic_sampling`; and to steer the score,
+                `audio_duration`, `bpm`, `key`, `meter`, `instrumental` and `abc_prefix`.
         """
         if output_type not in ("np", "pt", "latent"):
             raise ValueError(f"output_type must be 'np', 'pt' or 'latent', not {output_type!r}")
         check_keys("callback_on_step_end_tensor_inputs", callback_on_step_end_tensor_inputs, ["latents"])
         last = "acoustic" if output_type == "latent" else "vae"
         tickets = [Ticket.to_finish(song, last) for song in self._songs(prompt, lyrics, **request)]
+        if latents is not None and any(ticket.song.has("acoustic") for ticket in tickets):
+            raise ValueError("latents is noise to start from, and this song is already solved; use synthesize()")
         self._run(tickets, callback_on_tokens, callback_on_step_end, latents, tolerant=True)
 
         songs = [ticket.song for ticket in tickets]
@@ -199,7 +201,12 @@ class Yue2Pipeline(DiffusionPipeline):
                 )
             tickets.append(Ticket(replace(song, request=replace(song.request, **changes or {})), [stage]))
         self._run(tickets, **settings)
-        return [ticket.song for ticket in tickets] if many else tickets[0].song
+        # An interrupted song goes back without the changes, which its old results do not have.
+        songs = [
+            song if ticket.stages else ticket.song
+            for song, ticket in zip(given if many else [given], tickets, strict=True)
+        ]
+        return songs if many else songs[0]
 
     def _run(
         self,
@@ -211,10 +218,9 @@ class Yue2Pipeline(DiffusionPipeline):
     ) -> None:
         """Run the tickets to their end. If `tolerant`, a song's error is raised only when all have failed."""
         self._interrupt = False
-        drawing = [one.song.request for one in tickets if set(one.stages) & set(TOKEN_STAGES)]
-        context = self.model.config.max_position_embeddings
-        positions = max((check_fits(self.tokenizer, request, context) for request in drawing), default=1)
-        rows = min(sum(map(rows_of, drawing)), rows_that_fit(self.model, positions))
+        rows = self._rows_for(
+            [one for one in tickets if set(one.stages) & set(TOKEN_STAGES)], tolerant and len(tickets) > 1
+        )
         noises = self._noise_per_song(noise, len(tickets))
 
         def on_step(step: FlowStep) -> Tensor:
@@ -238,6 +244,18 @@ class Yue2Pipeline(DiffusionPipeline):
                     if ticket.error is not None:
                         logger.warning(f"Song {tickets.index(ticket)} of the batch failed: {ticket.error}")
         self.maybe_free_model_hooks()
+
+    def _rows_for(self, tickets: list[Ticket], tolerant: bool) -> int:
+        context, positions = self.model.config.max_position_embeddings, 1
+        for ticket in tickets:
+            try:
+                positions = max(positions, sum(token_budget(self.tokenizer, ticket.song.request, context)))
+            except ValueError as error:
+                if not tolerant:
+                    raise
+                ticket.error = error
+        wanted = sum(rows_of(ticket.song.request) for ticket in tickets)
+        return min(wanted, rows_that_fit(self.model, min(positions, context)))
 
     def _noise_per_song(self, latents: Any, songs: int) -> list[Tensor | None]:
         if latents is None:

@@ -141,6 +141,7 @@ class TokenJob:
     guidance: float = 1.0
     legacy: bool = False  # The music phase of cot="off": it samples in the model's dtype.
     tokens: list[int] = field(default_factory=list)
+    processor: Any = None  # A logits processor for this job alone, called with [tokens] and its scores.
     outcome: Literal["ended", "truncated", "failed", "stopped"] | None = None
     started: float | None = None  # time.perf_counter() when a loop took it up.
     path: str | None = None  # Which loop that was.

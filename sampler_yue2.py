@@ -71,10 +71,16 @@ class HostHook(LogitsProcessor):
             return scores
         rows, columns = [self.leaders[job] for job in jobs], self.scope.columns
         whole = scores.new_full((len(jobs), self.scope.rows.noise.shape[1]), -torch.inf, dtype=torch.float32)
-        whole[:, columns.start : columns.stop] = scores[rows]
+        # Indexing with the list would wait for the device; this way the hook's own work overlaps the forward pass.
+        whole[:, columns.start : columns.stop] = torch.stack([scores[row] for row in rows])
         scores = scores.clone()
-        scores[rows] = self.hook(jobs, whole)[:, columns.start : columns.stop].to(scores.dtype)
+        for row, adjusted in zip(rows, self.hook(jobs, whole), strict=True):
+            scores[row] = adjusted[columns.start : columns.stop]
         return scores
+
+
+def run_own_processors(jobs: list[TokenJob], scores: Tensor) -> Tensor:
+    return torch.cat([job.processor([job.tokens], row[None]) for job, row in zip(jobs, scores, strict=True)])
 
 
 class Sampler:
@@ -129,6 +135,7 @@ class Sampler:
             fixed_shapes,
         )
         leaders = {job: seat.rows[0] for job, seat in self.seats.items() if Kind.of(job) == kind}
+        steered = {job: row for job, row in leaders.items() if job.processor is not None}
         return LogitsProcessorList(
             [
                 *([Guidance(scope)] if self.guided else []),
@@ -137,6 +144,7 @@ class Sampler:
                 MinimumLength(scope),
                 WindowedPenalty(scope),
                 *([HostHook(scope, hooks.adjust, leaders), PhaseMask(scope)] if hooks.adjust else []),
+                *([HostHook(scope, run_own_processors, steered)] if steered else []),
                 Temperature(scope),
                 TopK(scope),
                 TopP(scope),

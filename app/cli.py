@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import bench, decode, doctor, generate
+from . import bench, check, decode, doctor, generate, score
 
-COMMANDS = {"generate": generate, "decode": decode, "doctor": doctor, "bench": bench}
+COMMANDS = {"generate": generate, "check": check, "score": score, "decode": decode, "doctor": doctor, "bench": bench}
 USER_ERRORS = (ArithmeticError, ImportError, OSError, TypeError, ValueError)
 
 

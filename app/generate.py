@@ -38,14 +38,20 @@ def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> "Song":
     from ..song.song import Song
 
     song = Song.load(folder)
-    asked = make_request(vars(song.request) | fields)
+    saved = vars(song.request) | ({"instrumental": None} if song.request.cot == "off" else {})
+    asked = make_request(saved | fields) if fields else song.request
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise ValueError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
-    started = song.weights.get("model", {})
-    if args.dtype and started.get("dtype", args.dtype) != args.dtype:
-        raise ValueError(f"{folder} was started with --dtype {started['dtype']}")
-    args.model, args.dtype = args.model or started.get("name"), args.dtype or started.get("dtype")
-    args.vae = args.vae or song.weights.get("vae", {}).get("name")
+    flags = song.weights.get("flags", {}) | song.weights.get("model", {})
+    for flag in ("dtype", "revision", "plain"):
+        if flag in flags and getattr(args, flag) not in (None, False, flags[flag]):
+            raise ValueError(f"{folder} was started with another setting: --{flag} {flags[flag]}")
+        setattr(args, flag, getattr(args, flag) or flags.get(flag))
+    args.model, vae = args.model or flags.get("name"), song.weights.get("vae", {}).get("name")
+    if args.vae is None:
+        args.vae, args.vae_revision = vae, args.vae_revision or flags.get("vae_revision")
+    elif song.has("vae") and vae not in (args.vae, str(Path(args.vae).resolve())):
+        raise ValueError(f"{folder} is finished; yue2-hf decode renders it with another VAE")
     return song
 
 
@@ -101,7 +107,15 @@ def run_stages(song: "Song", stages: list[str], folder: Path, args: Namespace, k
     now, started = weights_record(pipe.model), song.weights.get("model")
     if started is not None and started != now["model"]:
         raise ValueError(f"{folder} was started with --model {started['name']}, so it cannot go on with another")
-    song = replace(song, weights=song.weights | now | weights_record(pipe.vae))
+    flags = {
+        "device": pipe.device.type,
+        **{name: getattr(args, name) for name in ("revision", "vae_revision", "plain")},
+    }
+    if (before := song.weights.get("flags", flags)["device"]) != flags["device"]:
+        logger.warning(
+            f"This song was started on {before}; on {flags['device']} its remaining stages come out otherwise."
+        )
+    song = replace(song, weights=song.weights | now | weights_record(pipe.vae) | {"flags": flags})
     logger.info(f"Seed {song.request.seed}, on {pipe.device}.")
     # A song being overwritten stays until the first stage of the new one is ready to take its place.
     saved = not (args.overwrite and is_song_folder(folder))
@@ -123,5 +137,6 @@ def run_stages(song: "Song", stages: list[str], folder: Path, args: Namespace, k
         if saved:
             error.add_note(f"The finished stages are in {folder}: add --resume to go on")
         raise
-    logger.info(", ".join(f"{name} {song.timings[name]:.1f} s ({path})" for name, path in song.execution.items()))
+    if song.execution:
+        logger.info(", ".join(f"{name} {song.timings[name]:.1f} s ({path})" for name, path in song.execution.items()))
     return song

@@ -47,12 +47,12 @@ def load_pipeline(args: Namespace, requests: Any = ()) -> Any:
     from ..loaders.pretrained import load_tokenizer
     from ..pipeline_yue2 import Yue2Pipeline
     from ..protocol_yue2 import CONTEXT
-    from ..workflows.stages import check_fits
+    from ..workflows.stages import token_budget
 
     source = args.model or DEFAULT_MODEL
     tokenizer = load_tokenizer(source, args.revision, local_files_only=args.offline)
     for request in requests:
-        check_fits(tokenizer, request, CONTEXT)
+        token_budget(tokenizer, request, CONTEXT)
     pipe = Yue2Pipeline.from_pretrained(
         source,
         tokenizer=tokenizer,

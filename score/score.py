@@ -141,7 +141,7 @@ class Score:
 
     def arrange(self, sections: Iterable[int | str]) -> "Score":
         """These sections, in this order. An upbeat belongs to the section before its phrase, and moves with that."""
-        spans, wanted = edits.section_bars(self._music), list(sections)
+        spans, wanted = edits.section_bars(self._music), [sections] if isinstance(sections, str) else list(sections)
         found = {one: self.find(one) for one in wanted if isinstance(one, str)}
         indices = [
             index

@@ -1,16 +1,14 @@
 """Turns the pipeline's arguments, each one value or a list, into requests."""
 
 import logging
-import os
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..protocol_yue2 import MAX_SEED, MUSIC, check_integer, check_keys
-from .files import read_text
-from .request import NO_LYRICS, Request
+from .request import NO_LYRICS, STEERING_FIELDS, Request
+from .steering import request_warnings, steered, with_scores_as_text
 
 logger = logging.getLogger("yue2_hf")
 
@@ -18,6 +16,7 @@ MAX_SONGS = 10_000
 ARGUMENTS = (
     *("prompt", "lyrics", "cot", "abc", "seed", "guidance_scale", "num_inference_steps"),
     *("abc_sampling", "semantic_sampling"),
+    *STEERING_FIELDS,
 )
 RENAMED = {"prompt": "style", "guidance_scale": "cfg_scale"}
 
@@ -28,13 +27,19 @@ def random_seed() -> int:
 
 
 def make_request(fields: dict[str, Any], draw_seed: Callable[[], int] = random_seed) -> Request:
-    """A request from `Request`'s fields as users give them: None means the default, and `abc` may be a path."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    if isinstance(given.get("abc"), os.PathLike):
-        given["abc"] = read_text(Path(given["abc"]))
+    """A request from `Request`'s fields as users give them: None means the default, and a score may be a path."""
+    given = with_scores_as_text({name: value for name, value in fields.items() if value is not None})
     if "seed" not in given:
         given["seed"] = draw_seed()
-    request = Request(**{"style": None, "lyrics": NO_LYRICS, **given})
+    implied = "instrumental" not in given
+    request = Request(**{"style": None, "lyrics": NO_LYRICS, "instrumental": "lyrics" not in given, **given})
+    if "lyrics" not in given and not request.instrumental:
+        raise ValueError("a song that is not instrumental needs lyrics")
+    if request.instrumental and not implied and request.cot == "off":
+        raise ValueError("instrumental works through the score, and cot='off' writes none")
+    request = steered(request, implied)
+    for warning in request_warnings(request):
+        logger.warning(f"{warning[0].upper()}{warning[1:]}.")
     if request.semantic_sampling.min_tokens > MUSIC.defaults.min_tokens:
         logger.warning(
             "Raising semantic_sampling min_tokens is reported to add a silent tail, not music: "

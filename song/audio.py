@@ -24,6 +24,8 @@ BLOCK_SAMPLES = 2**15
 
 def is_audio_path(path: Path) -> bool:
     suffix = path.suffix.lower()
+    if suffix.strip() in FORMATS and suffix not in FORMATS:
+        raise ValueError(f"the name {path.name!r} ends in a space")
     if suffix in OTHER_FORMATS or (suffix in FORMATS and not soundfile.check_format(*FORMATS[suffix])):
         known = [name for name, kind in FORMATS.items() if soundfile.check_format(*kind)]
         raise ValueError(f"cannot write {suffix} files; use {', '.join(known)}")

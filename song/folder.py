@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import soundfile
 from ..protocol_yue2 import CODEBOOK_SIZE, CONTEXT, EOD, MUSIC_START
 from .audio import FORMATS, SAMPLING_RATE, write_audio
 from .files import check_writable, json_bytes, occupied, read_bytes, read_json, read_text, sync
-from .request import OFFICIAL_FIELDS, Request
+from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
 
 FORMAT_VERSION = 1
 MAX_ARTIFACT_BYTES = 512 * 2**20
@@ -33,13 +34,22 @@ FILE_NAMES = (
     *("plan.json", "semantic.npy", "latent.npy", "audio.flac", "result.json"),
 )
 STAGING_PREFIX = ".yue2-saving-"
+OWN_RECORDS = ("execution", "ranking", "origin")
 OFFICIAL_TIMINGS = {"acoustic": "nar_seconds", "vae": "vae_seconds"}
 
 
 def is_song_folder(folder: Path) -> bool:
-    """Judged by more than one name, since any project may have a request.json or a config.json."""
-    pairs = (("request.json", "config.json"), ("plan.json", "prefix.npy"))
-    return any(all((folder / name).is_file() for name in pair) for pair in pairs)
+    """Judged by content, since a user's own folder may well have a request.json and a config.json."""
+    marks = (
+        ("plan.json", "prefix.npy", "prefix"),
+        ("result.json", "request.json", "artifacts"),
+        ("config.json", "request.json", "generation"),
+    )
+    for name, beside, key in marks:
+        with suppress(OSError, ValueError):
+            if (folder / beside).is_file() and key in read_json(folder / name):
+                return True
+    return False
 
 
 def is_unused(folder: Path) -> bool:
@@ -102,6 +112,7 @@ def _files(song: Any) -> dict[str, bytes]:
         "context": CONTEXT,
     }
     config = {"generation": generation, "cot": request.cot, "cfg_scale": request.guidance}
+    config["steering"] = {name: value for name in STEERING_FIELDS if (value := getattr(request, name))}
     files = {"request.json": json_bytes(request.official_fields()), "config.json": json_bytes(config)}
     if song.prompt_ids is not None:
         files |= _plan_files(song)
@@ -126,7 +137,7 @@ def _files(song: Any) -> dict[str, bytes]:
         "audio_seconds": None if song.audio is None else song.audio.shape[1] / SAMPLING_RATE,
         "weights": song.weights,
         "timing": timing,
-        "execution": song.execution,
+        **{name: getattr(song, name) for name in OWN_RECORDS},
         "artifacts": {name: {"sha256": _sha256(data), "bytes": len(data)} for name, data in sorted(files.items())},
     }
     return files | {"result.json": json_bytes(result)}
@@ -195,7 +206,7 @@ def _read_arrays(folder: Path, artifacts: dict[str, Any]) -> dict[str, Any]:
         fields["latents"] = np.load(_artifact(folder, "latent.npy", record), allow_pickle=False).astype(np.float32)
         if fields["latents"].ndim != 2:
             raise ValueError("latent.npy must be [frames, channels]")
-    if record := artifacts.get("audio.flac"):
+    if (record := artifacts.get("audio.flac")) and (folder / "audio.flac").exists():  # It can be decoded again.
         audio, _ = soundfile.read(_artifact(folder, "audio.flac", record), dtype="float32", always_2d=True)
         fields["audio"] = np.ascontiguousarray(audio.T)
     return fields
@@ -209,14 +220,15 @@ def _read(folder: Path) -> dict[str, Any]:
     result = optional("result.json")
     if result.get("format_version", 0) not in range(FORMAT_VERSION + 1):
         raise ValueError(f"its format version {result['format_version']!r} needs a newer yue2-hf")
+    if not result and (folder / "semantic.npy").exists() and not any(folder.glob(f"{STAGING_PREFIX}*")):
+        raise ValueError("result.json is missing, so its arrays cannot be checked")
     artifacts = result.get("artifacts", {})
     plan = read_json(folder / "plan.json") if "plan.json" in artifacts else {} if result else optional("plan.json")
-    generation, asked = (
-        optional("config.json").get("generation", {}),
-        optional("request.json") or plan["request"],
-    )
+    config, asked = optional("config.json"), optional("request.json") or plan["request"]
+    generation = config.get("generation", {})
     request = Request(
         **{name: asked[name] for name in OFFICIAL_FIELDS if name in asked},
+        **config.get("steering", {}),
         abc_sampling=generation.get("abc"),
         semantic_sampling=generation.get("semantic"),
         num_inference_steps=generation.get("ode_steps", Request.num_inference_steps),
@@ -231,8 +243,7 @@ def _read(folder: Path) -> dict[str, Any]:
         **_read_arrays(folder, artifacts),
         "truncated": tuple(phase for phase in ("abc", "semantic") if truncated.get(phase)),
         "timings": {stage: float(seconds) for stage, seconds in timings.items() if seconds is not None},
-        "execution": dict(result.get("execution", {})),
-        "weights": dict(result.get("weights", {})),
+        **{name: dict(result.get(name, {})) for name in ("weights", *OWN_RECORDS)},
     }
 
 

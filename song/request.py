@@ -1,20 +1,34 @@
 """What a song is made from, checked on construction; and the official request file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..protocol_yue2 import MUSIC, SCORE, Sampling, check_keys, check_seed, check_steps, guidance_for
-from ..tokenizer.prompts_yue2 import check_song_text, request_text
+from ..protocol_yue2 import (
+    MUSIC,
+    SCORE,
+    Sampling,
+    check_integer,
+    check_keys,
+    check_number,
+    check_seed,
+    check_steps,
+    guidance_for,
+)
+from ..score.music import Meter
+from ..score.theory import parse_key
+from ..tokenizer.prompts_yue2 import check_song_text, check_text, request_text
 from .files import read_json, read_text
 
 OFFICIAL_SEED = 831001
 OFFICIAL_FIELDS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
+STEERING_FIELDS = ("audio_duration", "bpm", "key", "meter", "instrumental", "abc_prefix")
 IGNORED_KEYS = ("lang", "eval_index", "clip_id")
 FILE_KEYS = (
     *OFFICIAL_FIELDS,
+    *STEERING_FIELDS,
     "abc_sampling",
     "semantic_sampling",
     "tags",
@@ -22,6 +36,7 @@ FILE_KEYS = (
     "prompt",
     *IGNORED_KEYS,
 )
+IMPORTED_SUFFIXES = (".mid", ".midi", ".musicxml", ".mxl", ".xml")
 # The planner's cue for a song without words.
 NO_LYRICS = "[Intro]\n\n[Verse]\n\n[Chorus]\n\n[Outro]\n"
 
@@ -40,6 +55,12 @@ class Request:
     abc_sampling: Sampling = SCORE.defaults
     semantic_sampling: Sampling = MUSIC.defaults
     num_inference_steps: int = 32
+    audio_duration: float | None = None
+    bpm: int | None = None
+    key: str | None = None
+    meter: str | None = None
+    instrumental: bool = False
+    abc_prefix: str | None = None
 
     def __post_init__(self) -> None:
         check_song_text(self.style, self.lyrics, self.cot, self.abc)
@@ -57,6 +78,32 @@ class Request:
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        self._check_steering()
+
+    def _check_steering(self) -> None:
+        checks: dict[str, Callable[[Any], Any]] = {
+            "audio_duration": lambda value: check_number("audio_duration", value, 10, 360),
+            "bpm": lambda value: check_integer("bpm", value, 20, 400),
+            "key": parse_key,
+            "meter": lambda value: str(Meter.parse(value)),
+            "abc_prefix": lambda value: check_text("abc_prefix", value),
+        }
+        for name, check in checks.items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check(getattr(self, name)))
+                if self.cot == "off":
+                    raise ValueError(f"{name} works through the score, and cot='off' writes none")
+        if not isinstance(self.instrumental, bool):
+            raise TypeError(f"instrumental must be true or false, not {self.instrumental!r:.60}")
+        if self.abc is not None and self.abc_prefix is not None:
+            raise ValueError("abc is a whole score and abc_prefix an opening: give one of them")
+        bounds = [(one.min_tokens, one.max_tokens) for one in (self.semantic_sampling, MUSIC.defaults)]
+        if self.audio_duration is not None and bounds[0] != bounds[1]:
+            raise ValueError("audio_duration sets the music's min_tokens and max_tokens, so they cannot be given too")
+
+    @property
+    def is_steered(self) -> bool:
+        return any(getattr(self, name) for name in STEERING_FIELDS)
 
     @property
     def guidance(self) -> float:
@@ -97,7 +144,9 @@ def request_fields(values: Any, where: str, folder: Path | None) -> dict[str, An
             raise ValueError(f"{where} has both abc and abc_path")
         if not isinstance(abc_path, str):
             raise TypeError(f"abc_path must be a string, not {abc_path!r:.60}")
-        fields["abc"] = read_text(folder / abc_path)
+        # The official package passes the text on as it is; only what is not text has to be imported.
+        path = folder / abc_path
+        fields["abc"] = path if path.suffix.lower() in IMPORTED_SUFFIXES else read_text(path)
     if (prompt := fields.pop("prompt", None)) is not None:
         texts = fields.get("style", ""), fields.get("lyrics", ""), fields.get("cot", "full")
         check_song_text(*texts, None)
@@ -107,7 +156,7 @@ def request_fields(values: Any, where: str, folder: Path | None) -> dict[str, An
 
 
 def require_texts(fields: Mapping[str, Any], where: str) -> None:
-    for name in ("style", "lyrics"):
+    for name in ("style",) if fields.get("instrumental") else ("style", "lyrics"):
         if name not in fields:
             raise ValueError(f"{where} has no {name}")
 

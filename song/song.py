@@ -36,6 +36,8 @@ class Song:
     timings: dict[str, float] = field(default_factory=dict)  # Seconds, by stage.
     execution: dict[str, str] = field(default_factory=dict)  # The path that ran, by stage.
     weights: dict[str, Any] = field(default_factory=dict)
+    ranking: dict[str, Any] = field(default_factory=dict)  # Its place and score among the takes of `best_of`.
+    origin: dict[str, Any] = field(default_factory=dict)  # What it was extended, retaken or streamed from.
 
     sampling_rate: ClassVar[int] = SAMPLING_RATE
 
@@ -45,7 +47,7 @@ class Song:
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write a .flac, .wav, .mp3 or .ogg file; any other path becomes a song folder."""
-        path = Path(path)
+        path = Path(path).expanduser()
         if not is_audio_path(path):
             write_folder(self, path, overwrite)
         elif self.audio is None:
@@ -58,4 +60,4 @@ class Song:
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Song":
         """Open a song folder, written by this package or by the official one."""
-        return cls(**read_folder(Path(folder)))
+        return cls(**read_folder(Path(folder).expanduser()))

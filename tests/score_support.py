@@ -1,4 +1,6 @@
+import os
 from itertools import pairwise
+from pathlib import Path
 
 from yue2_hf.score.music import LABELS, WHOLE, Bar, Meter, Music, Note
 from yue2_hf.score.theory import MAJOR_KEYS, MINOR_KEYS, QUALITIES, SIGNATURES, Spelling
@@ -37,3 +39,41 @@ def random_music(random, bars=12):
         return tuple(Note(a, b - a, random.randint(55, 84)) for a, b in pairwise(edges) if random.random() < density)
 
     return Music(random.randint(50, 200), unit, tuple(made), voice(0.8), voice(0.4))
+
+
+EXAMPLE = """X:1
+T:
+M:4/4
+L:1/16
+Q:1/4=96
+V: Vocal clef=treble name="Vocal Melody" snm="Vocal"
+V: Ins clef=treble name="Ins Melody" snm="Inst."
+K:G
+% intro
+V: Vocal
+Z|"G"z8"D/F#"z6D2|
+V: Ins
+z12B2d2|g4d4f4-fz3|
+% verse
+V: Vocal
+"Em"G2A2B4-"Cmaj7"B2A2G4-|"G/D"G4z4"D7"^c2d2=c4|"G"B8-B2z6|
+V: Ins
+Z2|z12d2e2|
+V: Vocal
+M:2/4
+"E7"z8|
+V: Ins
+M:2/4
+^g4b4|
+% chorus
+V: Vocal
+M:4/4
+K:A
+"A"c4e4a8|"A"z16|
+V: Ins
+M:4/4
+K:A
+Z|A16|
+"""
+# Scores written by the real model, which are not ours to ship: a folder of .abc files, if there is one.
+MODEL_SCORES = sorted(Path(os.environ.get("YUE2_SCORES", Path(__file__).parents[2] / "shared/scores")).glob("*.abc"))

@@ -80,6 +80,26 @@ def test_resume_after_a_fault_gives_the_same_file(cli, expected, tmp_path, monke
     assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
 
 
+def test_resume_keeps_the_plain_path_and_remakes_lost_audio(cli, tmp_path):
+    assert cli(*SONG, "--plain", "--stop-after", "abc", "-o", "out")[0] == 0
+    assert cli("generate", "-o", "out", "--resume")[0] == 0
+    song = Song.load("out")
+    assert set(song.execution.values()) == {"plain"}
+    assert_refused(cli("generate", "-o", "out", "--resume", "--vae", "synthetic"), "yue2-hf decode")
+    (tmp_path / "out/audio.flac").unlink()
+    assert cli("generate", "-o", "out", "--resume")[0] == 0
+    assert_same_song(Song.load("out"), song, atol=0)
+    (tmp_path / "out/result.json").unlink()
+    assert_refused(cli("generate", "-o", "out", "--resume"), "result.json is missing")
+
+
+def test_a_users_own_folder_is_never_taken_for_a_song(cli, tmp_path):
+    (tmp_path / "request.json").write_text('{"style": "pop", "lyrics": ""}')
+    (tmp_path / "config.json").write_text("{}")
+    for flag in ("--resume", "--overwrite"):
+        assert_refused(cli(*SONG, "-o", ".", flag), "holds other files")
+
+
 def test_resume_after_a_kill(cli, checkpoint, expected):
     script = (
         "import os, sys, yue2_hf; from yue2_hf.app.cli import main;"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import DiffusionPipeline, SchedulerMixin
-from support import LYRICS, QUICK, STYLE, assert_same_song
+from support import LYRICS, QUICK, ROOT, STYLE, assert_same_song
 
 from yue2_hf import Song
 from yue2_hf.workflows.flow import song_noise
@@ -34,7 +34,7 @@ def test_the_stages_compose_through_saved_folders(pipe, song, tmp_path):
     assert_same_song(staged, song, atol=0)
     assert pipe.generate_codes(staged).audio is None
     with pytest.raises(ValueError, match=r"run generate_codes\(\) first"):
-        pipe.synthesize(pipe.plan(STYLE, **QUICK))
+        pipe.synthesize(pipe.plan(STYLE, LYRICS, **QUICK))
 
 
 def test_takes_and_batches_equal_their_single_runs(pipe, tuned):
@@ -51,7 +51,7 @@ def test_seeds(pipe):
 
     assert seed() != seed() and seed(seed=2**64 - 1) == 2**64 - 1
     assert seed(generator=torch.Generator().manual_seed(1)) == seed(generator=torch.Generator().manual_seed(1))
-    assert pipe(STYLE, seed=2**64 - 1, **QUICK).audios[0].any()
+    assert pipe(STYLE, LYRICS, seed=2**64 - 1, **QUICK).audios[0].any()
 
 
 def test_output_types_and_given_noise(pipe, song):
@@ -100,11 +100,22 @@ def test_one_songs_failure_leaves_the_rest(pipe, song):
     assert_same_song(out.songs[1], song)
     with pytest.raises(ValueError, match="no codec tokens"):
         pipe(silent)
+    out = pipe(STYLE, ["la " * 30000, LYRICS], seed=1, **QUICK)
+    assert "cannot fit" in str(out.errors[0])
+    assert_same_song(out.songs[1], song)
+
+
+def test_an_edit_that_would_be_ignored_is_refused(pipe, song):
+    with pytest.raises(ValueError, match="pass it as abc="):
+        pipe.generate_codes(replace(song, abc="X:1"))
+    with pytest.raises(ValueError, match="already solved"):
+        pipe(song, latents=torch.zeros(12, 64))
 
 
 def test_a_path_is_a_file_and_a_string_is_a_score(pipe, tmp_path):
-    (tmp_path / "a.abc").write_bytes(b"\xef\xbb\xbfX:1\r\nK:C \r\n")
-    assert pipe.plan(STYLE, LYRICS, abc=tmp_path / "a.abc").abc == "X:1\nK:C \n"
+    text = (ROOT / "examples/score.abc").read_text()
+    (tmp_path / "a.abc").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert pipe.plan(STYLE, LYRICS, abc=tmp_path / "a.abc").abc == text
     assert pipe.plan(STYLE, LYRICS, abc=str(tmp_path / "a.abc")).abc == str(tmp_path / "a.abc")
 
 

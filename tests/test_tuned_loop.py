@@ -10,7 +10,7 @@ from support import LYRICS, QUICK, SHORT, STYLE, assert_same_song
 
 from yue2_hf import loops_yue2, products_yue2
 from yue2_hf.cache_yue2 import SlotCache
-from yue2_hf.decoding_yue2 import EAGER, GRAPH_FLASH, GRAPH_MASKED, is_bare
+from yue2_hf.decoding_yue2 import EAGER, GRAPH_FLASH, GRAPH_MASKED, Graphs, is_bare
 from yue2_hf.modeling_vae import exact_convolutions
 from yue2_hf.sampler_yue2 import Sampler
 
@@ -77,12 +77,30 @@ def test_host_code_between_captured_steps(model, tokenizer, graph_path):
 
 def test_a_kept_decoder_does_not_keep_its_model(load, graph_path):
     pipe = load()
-    pipe.plan(STYLE, **SHORT)
+    pipe.plan(STYLE, LYRICS, **SHORT)
     assert pipe.model in loops_yue2._idle_decoders
     model = weakref.ref(pipe.model)
     del pipe
     gc.collect()
     assert model() is None
+
+
+def test_the_callers_modes_do_not_reach_the_loop(model, tokenizer, graph_path):
+    inputs = dict(tokenizer.encode_song(STYLE, LYRICS), seed=1, **SHORT)
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        first = model.generate(**inputs).tolist()
+    assert first == model.generate(**inputs).tolist() == model.generate(**inputs, tuned=False).tolist()
+
+
+def test_the_attended_width_follows_from_the_live_length_alone(model, tokenizer, graph_path, monkeypatch):
+    monkeypatch.setattr("yue2_hf.decoding_yue2.LENGTH_STEP", 10)
+    inputs, widths, run = tokenizer.encode_song(STYLE, LYRICS, "off"), [], Graphs.run
+    loops_yue2.TokenLoop(model, 1)
+    monkeypatch.setattr(Graphs, "run", lambda self, key, step: (widths.append(key[0][2]), run(self, key, step)))
+    for cap in (25, 7):
+        widths.clear()
+        model.generate(**inputs, seed=1, max_new_tokens=cap)
+        assert widths == [-(-(inputs.input_ids.shape[1] + step) // 10) * 10 for step in range(cap)]
 
 
 def test_hooked_modules_are_never_captured(model):
@@ -114,7 +132,7 @@ def test_a_missing_flash_kernel_leaves_the_next_path(model, monkeypatch, caplog)
 def test_bad_acoustic_and_vae_paths_fall_back(pipe, monkeypatch):
     monkeypatch.setattr("yue2_hf.attention_yue2.folded_attention", lambda query, *_: query.transpose(1, 2))
     monkeypatch.setattr(F, "conv2d", lambda *_, **__: 1 / 0)
-    assert set(pipe(STYLE, **QUICK).songs[0].execution.values()) == {"plain"}
+    assert set(pipe(STYLE, LYRICS, **QUICK).songs[0].execution.values()) == {"plain"}
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 70])
@@ -133,10 +151,10 @@ def test_a_cpu_without_bfloat16_units_widens_only_when_tuned(load, monkeypatch):
     monkeypatch.setattr(products_yue2, "has_bfloat16_units", lambda: False)
     monkeypatch.setattr(products_yue2, "widened", lambda *args: (calls.append(1), widened(*args))[1])
     pipe = load(dtype="bfloat16")
-    assert set(pipe(STYLE, **QUICK).songs[0].execution.values()) == {"tuned"} and calls
+    assert set(pipe(STYLE, LYRICS, **QUICK).songs[0].execution.values()) == {"tuned"} and calls
     calls.clear()
     pipe.tuned = False
-    pipe(STYLE, **QUICK)
+    pipe(STYLE, LYRICS, **QUICK)
     assert not calls
 
 
@@ -158,7 +176,7 @@ def global_state():
 def test_global_state_is_left_alone(load, tuned, capsys):
     before, pipe = global_state(), load()
     pipe.tuned = tuned
-    pipe(STYLE, **QUICK)
+    pipe(STYLE, LYRICS, **QUICK)
     with pytest.raises(KeyError), exact_convolutions(torch.device("cuda")):
         assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.deterministic) == ("ieee", True)
         raise KeyError

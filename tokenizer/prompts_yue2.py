@@ -13,7 +13,7 @@ INSTRUCTIONS = {
 MAX_CHARACTERS = 500_000
 
 
-def check_text(name: str, text: Any) -> None:
+def check_text(name: str, text: Any) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string, not {text!r:.60}")
     if len(text) > MAX_CHARACTERS:
@@ -22,6 +22,7 @@ def check_text(name: str, text: Any) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid Unicode at character {error.start + 1}") from None
+    return text
 
 
 def check_song_text(style: Any, lyrics: Any, cot: Any, abc: Any) -> None:

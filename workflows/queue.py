@@ -17,7 +17,7 @@ from ..selfcheck_yue2 import execution_device
 from ..song.request import Request
 from ..song.song import STAGES, Song
 from .flow import FlowStep, OnStep
-from .stages import decoded, synthesized, token_job, with_given_score, with_tokens
+from .stages import decoded, music_job, score_job, synthesized, with_given_score, with_tokens
 
 MOST_ROWS = 32
 TOKEN_STAGES = STAGES[:2]
@@ -114,7 +114,7 @@ class SongQueue:
             if ticket.job is not None:
                 ticket.job.outcome = "stopped"
         if not any(ticket.stages[0] in TOKEN_STAGES for ticket in self.tickets):
-            self.__exit__(None, None, None)  # The later stages can use the cache's memory.
+            self.__exit__(None, None, None)  # Frees a batch's cache for the later stages.
         return left
 
     def _guarded(self, work: Callable[[Ticket], None], ticket: Ticket) -> None:
@@ -143,7 +143,7 @@ class SongQueue:
             if self._loop is None:
                 loop = TokenLoop(pipe.model, self.rows, Hooks(check=self._check), pipe.tuned)
                 self._loop = self._exits.enter_context(loop)
-            ticket.job = token_job(pipe, song, stage)
+            ticket.job = score_job(pipe, song.request) if stage == "abc" else music_job(pipe, song)
             ticket.total = ticket.job.sampling.max_tokens
             self._loop.add([ticket.job])
         elif stage == "acoustic":

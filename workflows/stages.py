@@ -3,17 +3,29 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..protocol_yue2 import CODEC_OFFSET, MUSIC, SCORE, TokenJob, close_score, fit, room_for
+from ..protocol_yue2 import CODEC_OFFSET, MUSIC, SCORE, TokenJob, fit, room_for
 from ..song.folder import STAGE_FIELDS
 from ..song.request import Request
 from ..song.song import STAGES, Song
 from .flow import OnStep, solve, song_noise
+from .steering import (
+    ScoreSteering,
+    finished_score,
+    grammar_for,
+    music_sampling,
+    music_texts,
+    score_sampling,
+    with_duration,
+)
+
+# Room for a steered score's last edits, and for an instrumental's longer texts.
+EDIT_TOKENS = 512
 
 
 def weights_record(part: Any) -> dict[str, Any]:
@@ -48,45 +60,77 @@ def with_stage(
     )
 
 
-def prompts_of(tokenizer: Any, request: Request, abc: Any) -> Any:
-    return tokenizer.song_prompts(request.style, request.lyrics, request.cot, abc)
+class Budget(NamedTuple):
+    """The prompt's tokens, and the most that each phase may draw."""
+
+    prompt: int
+    score: int
+    music: int
 
 
-def check_fits(tokenizer: Any, request: Request, context: int) -> int:
-    """Refuse a request that cannot fit, without any weights. Returns the most positions it can take."""
-    length = len(prompts_of(tokenizer, request, request.abc).ids)
-    score, music = request.abc_sampling, request.semantic_sampling
-    room_for(SCORE if request.needs_score else MUSIC, length, score, music, context)
-    return min(context, length + music.max_tokens + (score.max_tokens + 2) * request.needs_score)
+def score_prompt(tokenizer: Any, request: Request) -> list[int]:
+    return tokenizer.song_prompts(request.style, request.lyrics, request.cot).ids
+
+
+def music_prompt(tokenizer: Any, request: Request, abc: str | None, abc_ids: list[int]) -> list[int]:
+    return tokenizer.song_prompts(*music_texts(request, abc), request.cot, abc_ids).ids
+
+
+def token_budget(tokenizer: Any, request: Request, context: int) -> Budget:
+    """Needs no weights, and refuses a request that cannot fit."""
+    music, given = music_sampling(request), tokenizer.text_ids(request.abc or request.abc_prefix or "")
+    if not request.needs_score:
+        prompt = len(music_prompt(tokenizer, request, request.abc, given))
+        return Budget(prompt, 0, min(music.max_tokens, room_for(MUSIC, prompt, music, music, context)))
+    prompt, score = len(score_prompt(tokenizer, request)) + len(given), score_sampling(request)
+    # With a duration, the score has to leave room for all of the music.
+    kept = music if request.audio_duration is None else replace(music, min_tokens=music.max_tokens + EDIT_TOKENS)
+    room = room_for(SCORE, prompt, score, kept, context)
+    return Budget(prompt, min(score.max_tokens, room), min(music.max_tokens, context - prompt - 2))
 
 
 def with_given_score(pipe: Any, song: Song) -> Song:
     """The plan of a song that brings its own score, or wants none."""
-    abc = song.request.abc
-    abc_ids = [] if abc is None else pipe.tokenizer.text_ids(abc)
-    prompt = prompts_of(pipe.tokenizer, song.request, abc).ids
+    abc, abc_ids = song.request.abc, pipe.tokenizer.text_ids(song.request.abc or "")
+    prompt = music_prompt(pipe.tokenizer, song.request, abc, abc_ids)
     return with_stage(song, "abc", pipe.model, None, None, abc=abc, abc_ids=abc_ids, prompt_ids=prompt)
 
 
-def token_job(pipe: Any, song: Song, stage: str) -> TokenJob:
-    request, music = song.request, song.request.semantic_sampling
-    if stage == SCORE.name:
-        job = TokenJob(SCORE, prompts_of(pipe.tokenizer, request, None).ids, request.abc_sampling, request.seed)
-    else:
-        assert song.prompt_ids is not None
-        negative = prompts_of(pipe.tokenizer, request, song.abc_ids).negative_ids
-        job = TokenJob(MUSIC, song.prompt_ids, music, request.seed, negative, request.guidance, request.cot == "off")
+def score_job(pipe: Any, request: Request) -> TokenJob:
+    tokenizer, context = pipe.tokenizer, pipe.model.config.max_position_embeddings
+    opening = tokenizer.text_ids(request.abc_prefix or "")
+    job = TokenJob(SCORE, score_prompt(tokenizer, request), request.abc_sampling, request.seed, tokens=opening)
+    if not request.is_steered:
+        return fit(job, request.semantic_sampling, context)
+    sampling = replace(job.sampling, max_tokens=len(opening) + token_budget(tokenizer, request, context).score)
+    return replace(
+        job, sampling=sampling, processor=ScoreSteering(tokenizer, grammar_for(request), sampling, len(opening))
+    )
+
+
+def music_job(pipe: Any, song: Song) -> TokenJob:
+    request, tokenizer, music = song.request, pipe.tokenizer, music_sampling(song.request)
+    assert song.prompt_ids is not None
+    if song.abc_ids != tokenizer.text_ids(song.abc or "") and tokenizer.decode(song.abc_ids) != song.abc:
+        raise ValueError("the song's abc is not what its abc_ids say; to sing an edited score, pass it as abc=")
+    negative = tokenizer.song_prompts("", "", request.cot, song.abc_ids).negative_ids
+    job = TokenJob(MUSIC, song.prompt_ids, music, request.seed, negative, request.guidance, request.cot == "off")
     return fit(job, music, pipe.model.config.max_position_embeddings)
 
 
 def with_tokens(pipe: Any, song: Song, job: TokenJob) -> Song:
+    request = song.request
+    if job.outcome == "ended" and job.processor is not None and job.processor.cut_short:
+        job.outcome = "truncated"
+    elif job.outcome == "truncated" and request.audio_duration and job.sampling == music_sampling(request):
+        job.outcome = "ended"  # It has the length that was asked for.
     job.report()
-    fields: dict[str, Any]
+    fields: dict[str, Any] = {"codes": np.array(job.tokens, dtype=np.int32) - np.int32(CODEC_OFFSET)}
     if job.phase == SCORE:
-        abc = pipe.tokenizer.decode(job.tokens)
-        fields = {"abc": abc, "abc_ids": job.tokens, "prompt_ids": close_score(job.prompt, job.tokens)}
-    else:
-        fields = {"codes": np.array(job.tokens, dtype=np.int32) - np.int32(CODEC_OFFSET)}
+        abc, abc_ids = pipe.tokenizer.decode(job.tokens), job.tokens
+        if request.is_steered and (edited := finished_score(request, abc)) != abc:
+            abc, abc_ids = edited, pipe.tokenizer.text_ids(edited)
+        fields = {"abc": abc, "abc_ids": abc_ids, "prompt_ids": music_prompt(pipe.tokenizer, request, abc, abc_ids)}
     return with_stage(song, job.phase.name, pipe.model, job.path, job.started, job.outcome == "truncated", **fields)
 
 
@@ -105,4 +149,5 @@ def decoded(vae: Any, song: Song, tuned: bool = True, on_tile: Callable[[int], o
     audio = vae.decode_tiled(latents, tuned=tuned, on_tile=on_tile)[0].float()
     if not audio.isfinite().all():
         raise FloatingPointError("the audio is not finite; check the VAE's weights, and keep it in float32")
-    return with_stage(song, "vae", vae, vae.decode_path(tuned), started, audio=audio.clamp_(-1, 1).numpy())
+    samples = with_duration(audio.clamp_(-1, 1).numpy(), song.request.audio_duration)
+    return with_stage(song, "vae", vae, vae.decode_path(tuned), started, audio=samples)

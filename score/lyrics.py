@@ -1,0 +1,82 @@
+"""Lyrics beside a score: their sections and syllables, and how well the two fit."""
+
+import re
+import unicodedata
+from collections import Counter
+from typing import NamedTuple
+
+from .score import Score
+
+TAG = re.compile(r"^[ \t]*\[([^\[\]\n]{1,60})\]", re.MULTILINE)
+# Chinese characters, kana but for the small ones that only colour a syllable, and Hangul.
+ONE_SYLLABLE = re.compile(
+    r"(?![ぁぃぅぇぉゃゅょァィゥェォャュョ])[\u3041-\u3096\u30a1-\u30fa\u3400-\u9fff\uac00-\ud7a3]"
+)
+VOWELS = re.compile("[aeiouyæøœ]+|[аеиоуыэюяіє]|[αεηιουω]+")
+# Sung notes per syllable. Melismas are common, and syllables without a note are not sung.
+FITTING = (0.7, 2.2)
+# Fewer syllables than this say nothing, as they are only estimated.
+ENOUGH_SYLLABLES = 8
+FASTEST_SYLLABLES_PER_SECOND = 6
+
+
+class Stanza(NamedTuple):
+    label: str  # As a score would name it: "[Verse 2]" is "verse". Empty before the first tag.
+    words: str
+
+
+def stanzas(lyrics: str) -> list[Stanza]:
+    before, *parts = TAG.split(lyrics)
+    found = [Stanza("", before)]
+    for tag, words in zip(parts[::2], parts[1::2], strict=True):
+        label = tag.split(":")[0].lower().rstrip("0123456789 ").strip()
+        found.append(Stanza(re.sub(r"^(pre|post)[ _]?(?=[a-z])", r"\1-", label), words))
+    return [stanza for stanza in found if stanza.words.strip()]
+
+
+def count_syllables(text: str) -> int:
+    """An estimate: runs of vowels less English's silent e; in other scripts, a syllable for every two letters."""
+    rest, count = ONE_SYLLABLE.subn(" ", unicodedata.normalize("NFKC", text))
+    bare = "".join(one for one in unicodedata.normalize("NFD", rest.lower()) if not unicodedata.combining(one))
+    for word in re.findall(r"[^\W\d_]+", re.sub("['’]", "", bare)):
+        vowels = len(VOWELS.findall(word)) - bool(re.search("[aeiouy][^aeiouy]e$", word))
+        count += vowels or (1 if word.isascii() else len(word) // 2)
+    return count
+
+
+def instrumental_lyrics(score: Score) -> str:
+    return "\n\n".join(f"[{(section.label or 'instrumental').title()}]" for section in score.sections) + "\n"
+
+
+def _mismatch(what: str, syllables: int, notes: int) -> list[str]:
+    if syllables < ENOUGH_SYLLABLES or FITTING[0] <= notes / syllables <= FITTING[1]:
+        return []
+    return [f"{what} about {syllables} syllables for the score's {notes} sung notes; aim at one for each"]
+
+
+def fit_warnings(lyrics: str, score: Score) -> list[str]:
+    syllables, notes = Counter[str](), Counter[str]()
+    for stanza in stanzas(lyrics):
+        syllables[stanza.label] += count_syllables(stanza.words)
+    for section in score.sections:
+        notes[section.label] += section.vocal_notes
+    if whole := _mismatch("the lyrics have", syllables.total(), notes.total()):
+        return whole
+    if not any(notes) or not any(syllables):
+        return []
+    warnings = []
+    for label, count in syllables.items():
+        if label in notes:
+            warnings += _mismatch(f"the lyrics' {label} has", count, notes[label])
+        elif label:
+            warnings.append(f"the lyrics have a section {label!r}, and the score has none")
+    # An upbeat belongs to the section before its phrase, so a few notes without words are usual.
+    unsung = [label for label, count in notes.items() if label and label not in syllables and count > 16]
+    return warnings + [f"the score's {label} is sung, and the lyrics have no words for it" for label in unsung]
+
+
+def pace_warnings(lyrics: str, seconds: float) -> list[str]:
+    syllables = sum(count_syllables(stanza.words) for stanza in stanzas(lyrics))
+    if syllables <= FASTEST_SYLLABLES_PER_SECOND * seconds:
+        return []
+    return [f"about {syllables} syllables cannot all be sung in {seconds:g} seconds"]

@@ -1,0 +1,107 @@
+"""Works a request's score and steering arguments out, before any model is loaded."""
+
+import logging
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from ..score.fitting import is_on_time, resized, retimed
+from ..score.lyrics import fit_warnings, pace_warnings
+from ..score.music import ScoreError
+from ..score.reader import read_abc
+from ..score.score import Score
+from .request import Request
+
+logger = logging.getLogger("yue2_hf")
+
+CONVERT = "`yue2-hf score convert` turns ordinary ABC into the dialect"
+SCORE_FIELDS = ("abc", "abc_prefix")
+
+
+def parsed(text: str) -> Score:
+    """Like `Score.from_abc`, but silent, for a score that is read more than once."""
+    music, warnings, mended = read_abc(text)
+    return Score(music, None if mended else text, tuple(warnings))
+
+
+def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
+    """A `Score`, or a file's, becomes its text, and sets `cot` by its chords unless that is given."""
+    fields = dict(fields)
+    for name in SCORE_FIELDS:
+        score = Score.load(fields[name]) if isinstance(fields.get(name), os.PathLike) else fields.get(name)
+        if isinstance(score, Score):
+            fields[name] = score.to_abc()
+            fields.setdefault("cot", "full" if score.has_chords else "melody")
+    return fields
+
+
+def _edited(score: Score, request: Request) -> Score:
+    if request.meter not in (None, score.meter):
+        raise ValueError(f"the score is in {score.meter}, and an existing score cannot be put into {request.meter}")
+    score = score if request.key is None else score.with_key(request.key)
+    return score if request.bpm is None else score.with_tempo(request.bpm)
+
+
+def _fitted(score: Score, request: Request) -> Score:
+    seconds = request.audio_duration
+    if seconds is None:
+        return score
+    fitted = retimed(score, seconds) if request.bpm is None else score
+    if is_on_time(fitted, seconds):
+        return fitted
+    if (fitted := resized(score, seconds)) != score:
+        logger.warning(
+            f"The score lasts {score.seconds:.0f} s, so bars are {'cut' if score.seconds > seconds else 'repeated'} "
+            f"to reach {seconds:g} s. To choose which, use Score.cut or Score.repeat."
+        )
+    return fitted
+
+
+def steered(request: Request, instrumental_implied: bool) -> Request:
+    """`request` with its supplied score or opening edited as it asks. Without steering, nothing changes."""
+    name = "abc" if request.abc_prefix is None else "abc_prefix"
+    text = getattr(request, name)
+    if text is None or not request.is_steered:
+        return request
+    try:
+        score = parsed(text)
+    except ScoreError as error:
+        if instrumental_implied and not replace(request, instrumental=False).is_steered:
+            return request
+        raise ScoreError(
+            f"{name} cannot be steered, as it is outside the model's dialect: {error}. {CONVERT}"
+        ) from None
+    if score.to_abc() != text:
+        logger.warning(f"Score: {score.warnings[-1]}.")
+    score = _edited(score, request)
+    if name == "abc":
+        score = _fitted(score, request)
+        return replace(request, abc=(score.instrumental() if request.instrumental else score).to_abc())
+    if request.audio_duration is not None and score.seconds >= request.audio_duration:
+        raise ValueError(f"abc_prefix already lasts {score.seconds:.1f} s, so audio_duration leaves nothing to add")
+    return replace(request, abc_prefix=score.to_abc().removesuffix("\n") + "\n")
+
+
+def request_warnings(request: Request) -> list[str]:
+    """What is likely to make the song disappoint. None of it is refused."""
+    warnings, bpm, sung = [], request.bpm, not request.instrumental
+    if request.abc is not None:
+        try:
+            score = parsed(request.abc)
+        except ScoreError as error:
+            return [f"the score is outside the model's dialect ({error}) and is used as it is; {CONVERT}"]
+        if score.to_abc() != request.abc:
+            warnings.append("the score is cut off and is used as it is; `yue2-hf score convert` mends it")
+        if score.has_chords != (request.cot == "full"):
+            warnings.append(
+                f"a score {'with' if score.has_chords else 'without'} chords does not suit cot={request.cot!r}"
+            )
+        warnings += fit_warnings(request.lyrics, score) if sung else []
+        bpm = score.bpm
+    elif request.audio_duration is not None and sung:
+        warnings += pace_warnings(request.lyrics, request.audio_duration)
+    named = re.search(r"(?i)\b([0-9]{2,3}) ?bpm\b", request.style)
+    if named and bpm is not None and int(named[1]) != bpm:
+        warnings.append(f"the style says {named[0]} and the score {bpm}, which is reported to distort the timing")
+    return warnings
