@@ -1,0 +1,195 @@
+"""The real whisper-tiny, on synthesized speech over chords."""
+
+import random
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from speech import RATE, recording
+from transformers import pipeline
+
+from yue2_hf import Song
+from yue2_hf.song.request import Request
+from yue2_hf.workflows.recognition import Recognizer, Word, language_code
+from yue2_hf.workflows.takes import Judge, lyric_error
+from yue2_hf.workflows.timed_lyrics import Line, TimedLyrics, align, timed
+from yue2_hf.workflows.words import languages_by_script
+
+TINY = "openai/whisper-tiny"
+VERSE = ["The morning light is on the water", "I walk along the empty street"]
+DROPPED, BRIDGE = "My brother sold his yellow bicycle", "The children play behind the school"
+CHORUS = ["Take me home before the winter", "Every window has a story"]
+LYRICS = "\n".join(["[Verse]", *VERSE, "", "[Chorus]", *CHORUS, "[Verse 2]", DROPPED, BRIDGE, "[Chorus]", *CHORUS])
+SUNG = dict(zip([4, 8.5, 14, 18, 28.5, 34, 38.5], [*VERSE, *CHORUS, BRIDGE, *CHORUS], strict=True))
+needs_speech = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    return pipeline("automatic-speech-recognition", TINY, device="cpu")
+
+
+def take(audio, seed=0, lyrics=LYRICS, **fields):
+    return Song(Request("pop", lyrics, seed=seed), audio=audio, **fields)
+
+
+def heard(*lines):
+    """Line n starts at 10 n seconds."""
+    starts = [(word, 10 * n + at / 2) for n, line in enumerate(lines) for at, word in enumerate(line.split())]
+    return [Word(word, start, start + 0.5) for word, start in starts]
+
+
+@needs_speech
+def test_lines_start_within_half_a_second(whisper, tmp_path):
+    attention, state = whisper.model.config._attn_implementation, torch.get_rng_state()
+    result = align(take(recording(SUNG, 44)), recognizer=whisper)
+    assert [line.text for line in result.lines] == list(SUNG.values())
+    assert [line.start for line in result.lines] == pytest.approx(list(SUNG), abs=0.5)
+    assert (result.unsung, result.language) == ([DROPPED], "en")
+    assert whisper.model.config._attn_implementation == attention
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@needs_speech
+def test_the_take_that_sings_the_lyrics_wins(whisper):
+    whole = recording(SUNG, 44)
+    early = recording({at: line for at, line in SUNG.items() if at < 30}, 44)  # The same in the first window.
+    takes = [take(0 * whole, 0), take(whole[:, : 8 * RATE], 1, truncated=("semantic",)), take(early, 2), take(whole, 3)]
+    ranked = Judge(whisper).ranked(takes)
+    assert [song.request.seed for song in ranked] == [3, 2, 1, 0]
+    assert [song.ranking["last_because"] for song in ranked] == [None, None, "truncated", "silent"]
+    assert ranked[0].ranking["error"] < 0.25 < ranked[1].ranking["error"]
+    assert ranked[0].ranking["language"] == "en"
+    assert "morning light" in ranked[0].ranking["transcript"]
+
+
+@needs_speech
+def test_an_instrumental_is_better_without_words(whisper):
+    takes = [take(recording(lines, 6), seed, "[Intro]") for seed, lines in enumerate([{1: VERSE[0]}, {}])]
+    assert [song.request.seed for song in Judge(whisper, "English").ranked(takes)] == [1, 0]
+
+
+@needs_speech
+def test_the_command_times_a_recording_and_a_folder(cli, tmp_path):
+    song = take(recording({2: VERSE[0], 7: VERSE[1]}, 11), lyrics="\n".join([VERSE[0], DROPPED, VERSE[1]]))
+    (words := tmp_path / "words.txt").write_text(song.request.lyrics, "utf-16", newline="\r\n")
+    options = "--recognizer", TINY, "--language", "en", "--device", "cpu"
+    code, _, errors = cli("align", song.save(tmp_path / "a.mp3"), words, *options)
+    assert code == 0 and f"Not sung: {DROPPED}" in errors
+    rows = re.findall(r"\[00:(.*)\](.+)", (tmp_path / "a.lrc").read_text())
+    assert {text: float(at) for at, text in rows} == pytest.approx({VERSE[0]: 2, VERSE[1]: 7}, abs=0.5)
+    assert "already exists" in cli("align", tmp_path / "a.mp3", words, *options)[2]
+    assert "give a file with its lyrics" in cli("align", tmp_path / "a.mp3")[2]
+    assert cli("align", song.save(tmp_path / "song"), "-o", tmp_path / "b.srt", *options)[0] == 0
+    assert (tmp_path / "b.srt").read_text().splitlines()[2::4] == VERSE
+
+
+def test_a_users_function_ranks_and_the_ranking_is_saved(tmp_path):
+    takes = [take(np.full((2, 99), level, np.float32), seed) for seed, level in enumerate([0.5, 0, 0.25, 0.125])]
+    takes[3] = replace(takes[3], truncated=("semantic",))
+    ranked = Judge(rank=lambda song: song.audio.max()).ranked([take(None, 4), *takes])
+    assert [song.request.seed for song in ranked] == [2, 0, 3, 1, 4]
+    assert Song.load(ranked[0].save(tmp_path)).ranking == {"place": 1, "score": 0.25, "last_because": None}
+    for value in (None, "1", float("nan")):
+        with pytest.raises((TypeError, ValueError), match="rank must return"):
+            Judge(rank=lambda song, value=value: value).ranked(takes)
+
+
+def test_bad_settings_are_refused_at_once(checkpoint, tmp_path):
+    for settings, message in [
+        ({"language": "Klingon"}, "no language 'Klingon'"),
+        ({"rank": 3}, "must be a function"),
+        ({"rank": len, "language": "en"}, "rank replaces"),
+        ({"recognizer": 3}, "recognizer must be"),
+        ({"recognizer": tmp_path}, "cannot load the recognizer"),
+        ({"recognizer": checkpoint() / "YuE2-Vae"}, "cannot load the recognizer"),
+    ]:
+        with pytest.raises((OSError, TypeError, ValueError), match=message):
+            Judge(**settings)
+    with pytest.raises(ValueError, match="no words"):
+        align(b"", "[Intro]\n")
+    assert [language_code(name) for name in (" EN ", "Japanese", "zh-CN")] == ["en", "ja", "zh"]
+
+
+def test_pickled_weights_are_not_loaded(whisper, tmp_path):
+    for part in (whisper.model.config, whisper.tokenizer, whisper.feature_extractor):
+        part.save_pretrained(tmp_path)
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(OSError, match="safetensors"):
+        Judge(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lyrics", "transcript", "error", "unit"),
+    [
+        ("[Verse 1]\r\nDon’t go, my LOVE!", "don't go my love", 0, "word"),
+        ("one two three four", "one too four", 0.5, "word"),
+        ("【副歌】\n我们的爱，很远", "我們的愛 很近", 1 / 6, "character"),
+        ("サクラが咲く", "さくらは咲く。", 1 / 6, "character"),
+        ("नमस्ते दुनिया", "नमस्ते", 0.5, "word"),
+    ],
+)
+def test_errors(lyrics, transcript, error, unit):
+    assert lyric_error(lyrics, transcript) == {"error": error, "unit": unit}
+
+
+def test_the_script_narrows_the_language():
+    texts = "[Verse]\n我们的爱", "桜が咲く", "사랑해 오늘 baby", "my love 爱"
+    assert [languages_by_script(text) for text in texts] == [("zh", "yue"), ("ja",), ("ko",), ()]
+
+
+def test_characters_are_put_together_from_their_bytes(whisper):
+    tokens = whisper.tokenizer.encode("鬱蒼的森林 (music) hello", add_special_tokens=False)
+    segment = {"start": 0, "tokens": torch.tensor(tokens), "token_timestamps": torch.arange(len(tokens)) + 1.0}
+    words = Recognizer(whisper)._words_of(segment)
+    assert "".join(word.text for word in words) == "鬱蒼的森林 hello"
+    assert timed(["郁苍", "的森林"], words, "zh", 99).lines[1].start == words[2].start > 2
+
+
+@pytest.mark.parametrize(
+    ("written", "sung", "unsung"),
+    [
+        ([*CHORUS, BRIDGE], [*CHORUS, BRIDGE, *CHORUS, *CHORUS], []),
+        ([*CHORUS, *VERSE, *CHORUS, BRIDGE], [*VERSE, *CHORUS, BRIDGE], CHORUS),
+        ([*VERSE, *CHORUS], [*CHORUS, *VERSE], []),
+        ([CHORUS[0]] * 3, [CHORUS[0]] * 2, [CHORUS[0]]),
+        (["I love you so", "I need you so", "I miss you so"], ["I love you so", "I miss you so"], ["I need you so"]),
+        (VERSE, [], VERSE),
+    ],
+)
+def test_repeated_moved_and_dropped_lines(written, sung, unsung):
+    result = timed(written, heard(*sung), "en", 999)
+    assert [(line.text, line.start) for line in result.lines] == [(line, 10 * n) for n, line in enumerate(sung)]
+    assert result.unsung == unsung
+
+
+def test_other_words_are_not_taken_for_a_line():
+    assert timed(VERSE, heard(BRIDGE, DROPPED, *CHORUS), "en", 99).lines == []
+    assert timed(VERSE[:1], heard("thanks", "morning light is on the water"), "en", 99).lines[0].start == 10
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_lines_may_be_dropped_and_any_word_misheard(seed):
+    draw, written = random.Random(seed), [*VERSE, *CHORUS, DROPPED, BRIDGE, *CHORUS]
+    sung = [line for line in written if draw.random() < 0.7]
+    result = timed(written, heard(*(line.replace(draw.choice(line.split()), "zzz", 1) for line in sung)), "en", 999)
+    assert [(line.text, line.start) for line in result.lines] == [(line, 10 * n) for n, line in enumerate(sung)]
+    assert sorted(result.unsung + sung) == sorted(written)
+
+
+def test_the_files(tmp_path):
+    lyrics = TimedLyrics([Line("月亮", 1.5, 3), Line("<i> --> b", 59.999, 61), Line("c", 62, 63.25)], [], "zh")
+    assert lyrics.save(tmp_path / "a.LRC").read_text("utf-8") == (
+        "[00:01.50]月亮\n[00:03.00]\n[01:00.00]<i> --> b\n[01:02.00]c\n[01:03.25]\n"
+    )
+    assert lyrics.save(tmp_path / "a.srt").read_text("utf-8").split("\n\n")[:2] == [
+        "1\n00:00:01,500 --> 00:00:03,000\n月亮",
+        "2\n00:00:59,999 --> 00:01:01,000\n‹i> → b",
+    ]
+    with pytest.raises(FileExistsError):
+        lyrics.save(tmp_path / "a.srt")
+    with pytest.raises(ValueError, match="lrc or"):
+        lyrics.save(tmp_path / "a.txt")

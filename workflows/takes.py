@@ -1,0 +1,85 @@
+"""Ranks the takes of one prompt, by how well their lyrics are recognized or by the user's function."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+
+from ..song.audio_input import read_audio
+from ..song.song import Song
+from .recognition import RATE, Recognizer, is_silent
+from .words import UNSPACED, lyric_lines, units
+
+
+def lyric_error(lyrics: str, transcript: str) -> dict[str, Any]:
+    """Edits for each word or character of the lyrics; without lyrics, the number of words that were heard."""
+    wanted, heard = units(" ".join(lyric_lines(lyrics))), units(transcript)
+    if not wanted:
+        return {"score": len(heard)}
+    characters = sum(bool(re.match(f"[{UNSPACED}]", one)) for one in wanted)
+    unit = "character" if 2 * characters > len(wanted) else "word"
+    return {"error": Levenshtein.distance(wanted, heard) / len(wanted), "unit": unit}
+
+
+def _flaw(song: Song) -> str | None:
+    if song.audio is None:
+        return "unfinished"
+    return "silent" if is_silent(song.audio) else "truncated" if song.truncated else None
+
+
+class Judge:
+    """Loads the recognizer at once, so that a wrong name costs no song."""
+
+    def __init__(
+        self,
+        recognizer: Any = None,
+        language: str | None = None,
+        rank: Callable[[Song], float] | None = None,
+        device: Any = "cpu",
+    ) -> None:
+        if rank is not None and not callable(rank):
+            raise TypeError(f"rank must be a function of a Song, not {type(rank).__name__}")
+        if rank is not None and (recognizer is not None or language is not None):
+            raise ValueError("rank replaces speech recognition, so recognizer and language cannot go with it")
+        self.measure = Recognizer(recognizer, language, device) if rank is None else rank
+
+    def ranked(self, takes: list[Song]) -> list[Song]:
+        """Copies with `ranking` filled, best first. Equal takes keep their order."""
+        finished = {index: song for index, song in enumerate(takes) if song.audio is not None and song.audio.size}
+        if isinstance(self.measure, Recognizer):
+            found = _recognized(self.measure, finished)
+        else:
+            found = {index: {"score": _score(self.measure(song))} for index, song in finished.items()}
+        records = [{**found.get(index, {}), "last_because": _flaw(song)} for index, song in enumerate(takes)]
+
+        def badness(index: int) -> tuple[int, float]:
+            record = records[index]
+            tier = (None, "truncated", "silent", "unfinished").index(record["last_because"])
+            return tier, record.get("error", record.get("score", 0))
+
+        order = sorted(range(len(takes)), key=badness)
+        return [replace(takes[at], ranking={"place": place, **records[at]}) for place, at in enumerate(order, 1)]
+
+
+def _score(value: Any) -> float:
+    try:
+        score = math.fsum([value])  # Takes numpy's and torch's numbers, and unlike float() no string.
+    except (TypeError, ValueError):
+        raise TypeError(f"rank must return one number, not {value!r:.60}") from None
+    if not math.isfinite(score):
+        raise ValueError(f"rank must return a finite number, not {score}")
+    return score
+
+
+def _recognized(recognizer: Recognizer, songs: dict[int, Song]) -> dict[int, dict[str, Any]]:
+    if not songs:
+        return {}
+    request = next(iter(songs.values())).request
+    lyrics = "" if request.instrumental else request.lyrics
+    audios = {index: read_audio((song.audio, song.sampling_rate), RATE, 1)[0] for index, song in songs.items()}
+    language = recognizer.language_of(list(audios.values()), lyrics)
+    texts = {index: recognizer.text(audio, language) for index, audio in audios.items()}
+    return {at: {**lyric_error(lyrics, text), "transcript": text, "language": language} for at, text in texts.items()}

@@ -1,0 +1,126 @@
+"""The user's own lines, timed by aligning them to what is recognized."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..song.audio_input import AudioSource, read_audio
+from ..song.files import check_file_target, read_text, write_bytes
+from ..song.song import Song
+from .line_matching import match_lines
+from .recognition import RATE, Recognizer, Word
+from .words import lyric_lines, units
+
+MAX_CHARACTERS = 50_000
+# An .lrc line stays up until the next one, so a longer pause gets an empty line.
+PAUSE_SECONDS = 3.0
+SHORTEST_LINE_SECONDS = 0.5
+
+
+class Line(NamedTuple):
+    text: str
+    start: float
+    end: float
+
+
+def check_lyrics_target(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in (".lrc", ".srt"):
+        raise ValueError(f"timed lyrics are written as .lrc or .srt, not as {path.name!r}")
+    check_file_target(path, overwrite)
+
+
+def _lrc_time(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds * 100), 6000)
+    return f"[{minutes:02}:{rest // 100:02}.{rest % 100:02}]"
+
+
+def _srt_time(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02},{rest % 1000:03}"
+
+
+@dataclass(frozen=True)
+class TimedLyrics:
+    lines: list[Line]  # In the order in which they were sung; times in seconds.
+    unsung: list[str]
+    language: str
+
+    def _lrc(self) -> str:
+        rows = []
+        for line, following in zip(self.lines, [*self.lines[1:], None], strict=False):
+            rows.append(f"{_lrc_time(line.start)}{line.text}\n")
+            if following is None or following.start - line.end > PAUSE_SECONDS:
+                rows.append(f"{_lrc_time(line.end)}\n")
+        return "".join(rows)
+
+    def _srt(self) -> str:
+        # Players read "<" as the start of markup, and "-->" as a time line.
+        return "".join(
+            f"{number}\n{_srt_time(start)} --> {_srt_time(end)}\n{text.replace('-->', '→').replace('<', '‹')}\n\n"
+            for number, (text, start, end) in enumerate(self.lines, 1)
+        )
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
+        """Write an .lrc or .srt file, in UTF-8."""
+        path = Path(path).expanduser()
+        check_lyrics_target(path, overwrite)
+        write_bytes(path, (self._lrc() if path.suffix.lower() == ".lrc" else self._srt()).encode(), overwrite)
+        return path
+
+
+def _without_strays(heard: list[Word], first: int, last: int, line: list[str]) -> tuple[int, int]:
+    """A wrong word at a line's edge is the line's own, misheard, unless a pause sets it apart."""
+    own = [at for at in range(first, last + 1) if heard[at].text in line] or [first, last]
+    pauses = [at for at in range(first, last) if heard[at + 1].start - heard[at].start > PAUSE_SECONDS]
+    return (
+        max([first, *(at + 1 for at in pauses if at < own[0])]),
+        min([last, *(at for at in pauses if at >= own[-1])]),
+    )
+
+
+def timed(texts: list[str], words: list[Word], language: str, seconds: float) -> TimedLyrics:
+    heard = [Word(unit, word.start, word.end) for word in words for unit in units(word.text)]
+    matches = match_lines([units(text) for text in texts], [word.text for word in heard])
+    lines: list[Line] = []
+    limit = seconds
+    for number, first, last in reversed(matches):
+        first, last = _without_strays(heard, first, last, units(texts[number]))
+        start = max(0.0, min(heard[first].start, limit - 0.01))
+        end = min(max(heard[last].end, start + SHORTEST_LINE_SECONDS), limit)
+        lines.append(Line(texts[number], round(start, 2), round(end, 2)))
+        limit = start
+    sung = {match.line for match in matches}
+    return TimedLyrics(lines[::-1], [text for number, text in enumerate(texts) if number not in sung], language)
+
+
+def align(
+    audio: AudioSource | Song,
+    lyrics: str | os.PathLike[str] | None = None,
+    recognizer: Any = None,
+    language: str | None = None,
+    device: Any = None,
+) -> TimedLyrics:
+    """Time the lines of `lyrics`, the text or a Path to it, in a recording. A Song brings its own lyrics."""
+    if isinstance(audio, Song):
+        if audio.audio is None:
+            raise ValueError("this song has no audio yet: finish or decode it first")
+        if lyrics is None:
+            lyrics = "" if audio.request.instrumental else audio.request.lyrics
+        audio = (audio.audio, audio.sampling_rate)
+    if isinstance(lyrics, os.PathLike):
+        lyrics = read_text(Path(lyrics).expanduser())
+    if not isinstance(lyrics, str):
+        raise TypeError(f"lyrics must be the text or a Path to it, not {type(lyrics).__name__}")
+    if len(lyrics) > MAX_CHARACTERS:
+        raise ValueError(f"the lyrics are longer than the limit of {MAX_CHARACTERS} characters")
+    if not (texts := lyric_lines(lyrics)):
+        raise ValueError("the lyrics have no words to time")
+    samples = read_audio(audio, RATE, 1)[0]
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    listener = Recognizer(recognizer, language, device)
+    language = listener.language_of([samples], lyrics)
+    return timed(texts, listener.words(samples, language), language, len(samples) / RATE)

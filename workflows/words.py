@@ -1,0 +1,45 @@
+"""Lyrics and transcripts as the units that are compared: words, or characters where a script has no spaces."""
+
+import functools
+import re
+import unicodedata
+from typing import Any
+
+HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+KANA = "\u3041-\u30ff"
+HANGUL = "\uac00-\ud7a3"
+# With Thai, Lao, Burmese and Khmer.
+UNSPACED = f"{HAN}{KANA}\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+UNIT = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
+TAG = re.compile(r"\[[^\[\]\n]{0,200}\]|【[^【】\n]{0,200}】|［[^［］\n]{0,200}］")
+HIRAGANA = {code: code - 0x60 for code in range(0x30A1, 0x30F7)}
+
+
+@functools.cache
+def _simplifier() -> Any:
+    import opencc
+
+    return opencc.OpenCC("t2s")
+
+
+def units(text: str) -> list[str]:
+    """Without case and punctuation. Whisper picks freely between the two Chinese scripts, and the two kana."""
+    text = re.sub("['’‘ʼ`´\u00ad]", "", text)
+    text = unicodedata.normalize("NFKC", text).casefold().translate(HIRAGANA)
+    text = "".join(one if unicodedata.category(one)[0] in "LMN" else " " for one in text)
+    return UNIT.findall(_simplifier().convert(text) if re.search(f"[{HAN}]", text) else text)
+
+
+def lyric_lines(lyrics: str) -> list[str]:
+    """The lines that have something to sing, without section tags."""
+    lines = (" ".join(TAG.sub(" ", line).split()) for line in lyrics.lstrip("\ufeff").splitlines())
+    return [line for line in lines if units(line)]
+
+
+def languages_by_script(lyrics: str) -> tuple[str, ...]:
+    """The Whisper languages that the lyrics' script allows; empty if it says nothing."""
+    found = units(" ".join(lyric_lines(lyrics)))
+    han, kana, hangul = (sum(bool(re.match(f"[{script}]", one)) for one in found) for script in (HAN, KANA, HANGUL))
+    if 2 * (han + kana + hangul) <= len(found):
+        return ()
+    return ("ko",) if hangul > han + kana else ("ja",) if 10 * kana > han else ("zh", "yue")
