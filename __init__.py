@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .score.score import Score
     from .song.song import Song
     from .tokenizer.tokenization_yue2 import Yue2Tokenizer
+    from .workflows.timed_lyrics import align
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,9 +25,11 @@ __all__ = [
     "Yue2Tokenizer",
     "Yue2Vae",
     "Yue2VaeConfig",
+    "align",
     "register",
 ]
 _MODULES = {
+    "align": "workflows.timed_lyrics",
     "FlowMatchMidpointScheduler": "scheduling_yue2",
     "Score": "score.score",
     "Song": "song.song",

@@ -75,6 +75,12 @@ def is_bare(module: nn.Module) -> bool:
     return not hooked and (type(module).__name__.startswith("Yue2") or type(module).__module__.startswith("torch."))
 
 
+def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
+    """The logits of these ids alone, which for the codec tokens is a sixth of the work."""
+    part = slice(columns.start, columns.stop)
+    return F.linear(hidden, head.weight[part]) if type(head) is nn.Linear and is_bare(head) else head(hidden)[:, part]
+
+
 def weights_signature(model: Any) -> Hashable:
     """A graph reads weights by address, so it sees changes in place and is stale after any other."""
     return tuple((weight.data_ptr(), weight.dtype, weight.device) for weight in model.parameters())
@@ -165,12 +171,8 @@ class Decoder:
         with tuned_products(self.device, self.dtype):
             attend = self._attend(positions[:, 0], lengths, width)
             hidden = body.run(body.embed_tokens(self.tokens[:rows]), positions, attend)[:, 0]
-            if type(head) is not nn.Linear or not is_bare(head):
-                self.logits[:rows] = head(hidden)
-                return
             for columns in {kind.phase.columns for kind in self.sampler.kinds}:
-                part = slice(columns.start, columns.stop)
-                self.logits[:rows, part] = F.linear(hidden, head.weight[part])
+                self.logits[:rows, columns.start : columns.stop] = head_columns(head, hidden, columns)
 
     def _draw(self, rows: int, hooks: Hooks) -> None:
         state, tokens = self.sampler.rows.first(rows), self.tokens[:rows]

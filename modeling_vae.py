@@ -230,6 +230,20 @@ class Yue2Vae(CheckedPreTrainedModel):
         noise = torch.randn(mean.shape, generator=generator, device=device, dtype=mean.dtype)
         return noise.to(mean.device) * deviation + mean
 
+    @torch.no_grad()
+    def encode_tiled(self, audio: Tensor, core_frames: int = TUNED_CORE_FRAMES) -> Tensor:
+        """The mean that `encode` gives, in bounded memory, on the device of `audio`."""
+        hop, first, last = self.config.downsampling_ratio, 0, 0
+        self._check_shape("audio", audio, self.config.audio_channels, hop)
+        for conv in reversed(convolutions(self.encoder)):
+            first, last = conv.sources(first, last)
+        halo, core, tiles = max(-first, last) // hop + 1, check_integer("core_frames", core_frames, 1, 2**31), []
+        for start in range(0, audio.shape[2] // hop + 1, core):
+            lead = min(start, halo)
+            tile = self.encode(audio[:, :, (start - lead) * hop : (start + core + halo) * hop])
+            tiles.append(tile[:, :, lead : lead + core].to(audio.device))
+        return torch.cat(tiles, dim=2)
+
     def decode(self, latents: Tensor, tuned: bool = True) -> Tensor:
         """1920 samples a frame, less 64, unclipped. Memory grows with the length: see `decode_tiled`."""
         return self(latents, self.decode_path(tuned) != PLAIN)

@@ -1,9 +1,8 @@
 """The diffusers pipeline: from a style and lyrics to a score, codec tokens, latents and audio."""
 
 import functools
-import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,15 +16,19 @@ from torch import Tensor
 
 from .loaders.pretrained import load_components, save_components
 from .loaders.sources import DEFAULT_MODEL
-from .protocol_yue2 import check_keys
+from .protocol_yue2 import MAX_TAKES, check_integer, check_keys
+from .selfcheck_yue2 import execution_device
+from .song import spans
 from .song.arguments import random_seed, requests_from
+from .song.audio import Floats
+from .song.audio_input import read_audio
 from .song.song import STAGES, Song
-from .workflows.flow import FlowStep
-from .workflows.progress import Progress
-from .workflows.queue import TOKEN_STAGES, SongQueue, Ticket, rows_of, rows_that_fit
-from .workflows.stages import token_budget
-
-logger = logging.getLogger("yue2_hf")
+from .workflows.editing import Extending, Retaking
+from .workflows.queue import Ticket
+from .workflows.run import Run, noise_per_song
+from .workflows.streaming import Streaming
+from .workflows.takes import Judge
+from .workflows.work import Work
 
 Songs = TypeVar("Songs", Song, list[Song])
 StepCallback = Callable[["Yue2Pipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
@@ -41,6 +44,7 @@ class Yue2PipelineOutput(BaseOutput):
     songs: list[Song]
     sampling_rate: int
     errors: list[Exception | None]
+    takes: list[list[Song]]  # With `best_of`, all of them, the best first.
 
 
 class Yue2Pipeline(DiffusionPipeline):
@@ -95,6 +99,10 @@ class Yue2Pipeline(DiffusionPipeline):
         prompt: str | Song | Sequence[str] | Sequence[Song],
         lyrics: str | Sequence[str | None] | None = None,
         *,
+        best_of: int | None = None,
+        recognizer: Any = None,
+        language: str | None = None,
+        rank: Callable[[Song], float] | None = None,
         latents: Any = None,
         output_type: str = "np",
         return_dict: bool = True,
@@ -108,6 +116,9 @@ class Yue2Pipeline(DiffusionPipeline):
         Args:
             prompt: The style. A list, here or for any argument of the request, makes a batch.
             lyrics: The words, under tags such as "[Verse]". None asks for an instrumental.
+            best_of: Make this many takes of each prompt, and return the one whose lyrics are best recognized.
+            recognizer, language: The Whisper model for that, and the lyrics' language; detected if None.
+            rank: Instead of recognition, a function of a `Song`. Lower is better.
             latents: Noise to start from instead of the seed's, [frames, 64], or one such per song.
             output_type: "np" or "pt" for audio, [2, samples]; "latent" for latents, [frames, 64].
             callback_on_step_end: As in diffusers, after each step of the flow.
@@ -120,19 +131,28 @@ class Yue2Pipeline(DiffusionPipeline):
             raise ValueError(f"output_type must be 'np', 'pt' or 'latent', not {output_type!r}")
         check_keys("callback_on_step_end_tensor_inputs", callback_on_step_end_tensor_inputs, ["latents"])
         last = "acoustic" if output_type == "latent" else "vae"
-        tickets = [Ticket.to_finish(song, last) for song in self._songs(prompt, lyrics, **request)]
-        if latents is not None and any(ticket.song.has("acoustic") for ticket in tickets):
+        judge = self._judge(best_of, recognizer, language, rank, last, request)
+        if judge:
+            request["num_waveforms_per_prompt"] = best_of
+        songs = self._songs(prompt, lyrics, **request)
+        if latents is not None and any(song.has("acoustic") for song in songs):
             raise ValueError("latents is noise to start from, and this song is already solved; use synthesize()")
-        self._run(tickets, callback_on_tokens, callback_on_step_end, latents, tolerant=True)
+        noises = noise_per_song(latents, len(songs), self.model.config.latent_dim)
+        tickets = [Ticket.to_finish(song, Work(self, noise), last) for song, noise in zip(songs, noises, strict=True)]
+        Run(self, tickets, callback_on_tokens, callback_on_step_end, tolerant=True).finish()
 
-        songs = [ticket.song for ticket in tickets]
+        groups = [tickets[at : at + (best_of or 1)] for at in range(0, len(tickets), best_of or 1)]
+        takes = [[ticket.song for ticket in group] for group in groups]
+        takes = [judge.ranked(group) for group in takes] if judge else takes
+        songs = [group[0] for group in takes]
+        errors = [group[0].error if all(ticket.error for ticket in group) else None for group in groups]
         empty = np.zeros((0, self.model.config.latent_dim) if last == "acoustic" else (2, 0), dtype=np.float32)
         arrays = [song.latents if last == "acoustic" else song.audio for song in songs]
         audios: list[Any] = [empty if array is None else array for array in arrays]
         audios = audios if output_type == "np" else [torch.from_numpy(array) for array in audios]
         if not return_dict:
             return (audios,)
-        return Yue2PipelineOutput(audios, songs, Song.sampling_rate, [ticket.error for ticket in tickets])
+        return Yue2PipelineOutput(audios, songs, Song.sampling_rate, errors, takes)
 
     def plan(
         self,
@@ -167,6 +187,69 @@ class Yue2Pipeline(DiffusionPipeline):
         """Turn a song's latents into audio."""
         return self._stage("vae", song)
 
+    def extend(
+        self,
+        song: Song,
+        seconds: float,
+        lyrics: str | None = None,
+        *,
+        keep: float | None = None,
+        seed: int | None = None,
+        num_inference_steps: int | None = None,
+    ) -> Song:
+        """Add `seconds` to a song, after its first `keep` seconds or all of it. `lyrics` are the new part's words."""
+        asked = spans.extension(song, seconds, lyrics, keep, seed, num_inference_steps)
+        return self._edit(Ticket.to_finish(Song(asked.request), Extending(self, song, asked)))
+
+    def retake(
+        self,
+        song: Song,
+        start: float | None = None,
+        end: float | None = None,
+        *,
+        section: str | int | None = None,
+        seed: int | None = None,
+        num_inference_steps: int | None = None,
+    ) -> Song:
+        """Make a span again: from `start` to `end` in seconds, or a section of the score such as "chorus 2"."""
+        asked = spans.retake(song, start, end, section, seed, num_inference_steps)
+        plan = replace(song, request=asked.request, codes=None, latents=None, audio=None, origin={})
+        return self._edit(Ticket.to_finish(plan, Retaking(self, song, asked)))
+
+    def stream(self, prompt: str | Song, lyrics: str | None = None, **request: Any) -> Generator[Any, None, None]:
+        """Yield audio, float32 [2, samples], while the codec tokens are being drawn, and last the `Song`."""
+        songs, work = self._songs(prompt, lyrics, **request), Streaming(self)
+        if len(songs) > 1:
+            raise ValueError("stream() makes one song at a time")
+        ticket = Ticket.to_finish(replace(songs[0], latents=None, audio=None), work)
+        run = Run(self, [ticket])
+
+        def chunks() -> Generator[Any, None, None]:
+            with closing(run.__iter__()) as steps:
+                for _ in steps:
+                    while work.chunks:
+                        yield work.chunks.popleft()
+            yield ticket.song
+
+        return chunks()
+
+    def encode_audio(self, audio: Any) -> Floats:
+        """The VAE's latents, [frames, 64], of a file, its bytes, or an `(array, rate)`."""
+        samples = torch.from_numpy(read_audio(audio, Song.sampling_rate, self.vae.config.audio_channels))
+        return self.vae.encode_tiled(samples[None])[0].T.float().numpy()
+
+    def _judge(
+        self, best_of: Any, recognizer: Any, language: Any, rank: Any, last: str, request: dict[str, Any]
+    ) -> Judge | None:
+        if best_of is None:
+            if any(setting is not None for setting in (recognizer, language, rank)):
+                raise ValueError("recognizer, language and rank go with best_of")
+            return None
+        check_integer("best_of", best_of, 1, MAX_TAKES)
+        if last != "vae" or request.get("num_waveforms_per_prompt", 1) != 1:
+            raise ValueError("best_of cannot go with output_type='latent' or num_waveforms_per_prompt")
+        return Judge(recognizer, language, rank, execution_device(self.model))
+
     def _songs(
         self,
         prompt: Any,
@@ -189,83 +272,30 @@ class Yue2Pipeline(DiffusionPipeline):
         arguments = {"prompt": prompt, "lyrics": lyrics, **request}
         return [Song(one) for one in requests_from(arguments, num_waveforms_per_prompt, draw_seed)]
 
-    def _stage(self, stage: str, given: Any, changes: dict[str, Any] | None = None, **settings: Any) -> Any:
+    def _stage(
+        self, stage: str, given: Any, changes: dict[str, Any] | None = None, noise: Any = None, **callbacks: Any
+    ) -> Any:
         many = isinstance(given, list | tuple)
         tickets = []
-        for song in given if many else [given]:
+        songs = list(given) if many else [given]
+        for song, own_noise in zip(songs, noise_per_song(noise, len(songs), self.model.config.latent_dim), strict=True):
             if not isinstance(song, Song):
                 raise TypeError(f"{STAGE_METHODS[stage]}() takes a Song or a list of them, not {type(song).__name__}")
             if stage != "abc" and not song.has(before := STAGES[STAGES.index(stage) - 1]):
                 raise ValueError(
                     f"this song is not ready for {STAGE_METHODS[stage]}(): run {STAGE_METHODS[before]}() first"
                 )
-            tickets.append(Ticket(replace(song, request=replace(song.request, **changes or {})), [stage]))
-        self._run(tickets, **settings)
+            tickets.append(
+                Ticket(replace(song, request=replace(song.request, **changes or {})), Work(self, own_noise), [stage])
+            )
+        Run(self, tickets, **callbacks).finish()
         # An interrupted song goes back without the changes, which its old results do not have.
-        songs = [
-            song if ticket.stages else ticket.song
-            for song, ticket in zip(given if many else [given], tickets, strict=True)
-        ]
+        songs = [song if ticket.stages else ticket.song for song, ticket in zip(songs, tickets, strict=True)]
         return songs if many else songs[0]
 
-    def _run(
-        self,
-        tickets: list[Ticket],
-        callback_on_tokens: TokenCallback | None = None,
-        callback_on_step_end: StepCallback | None = None,
-        noise: Any = None,
-        tolerant: bool = False,
-    ) -> None:
-        """Run the tickets to their end. If `tolerant`, a song's error is raised only when all have failed."""
-        self._interrupt = False
-        rows = self._rows_for(
-            [one for one in tickets if set(one.stages) & set(TOKEN_STAGES)], tolerant and len(tickets) > 1
-        )
-        noises = self._noise_per_song(noise, len(tickets))
-
-        def on_step(step: FlowStep) -> Tensor:
-            changed = callback_on_step_end and callback_on_step_end(
-                self, step.number, step.timestep, {"latents": step.state}
-            )
-            return (changed or {}).get("latents", step.state)
-
-        with (
-            closing(Progress(self, tickets, callback_on_tokens)) as progress,
-            SongQueue(self, rows, lambda: self._interrupt) as queue,
-        ):
-            for ticket, rows_of_noise in zip(tickets, noises, strict=True):
-                ticket.on_progress, ticket.on_stage = progress.on_progress, progress.on_stage
-                ticket.on_step, ticket.noise = on_step, rows_of_noise
-            queue.add(tickets)
-            while queue.tickets:
-                for ticket in queue.advance():
-                    if ticket.error is not None and (not tolerant or all(one.error for one in tickets)):
-                        raise ticket.error
-                    if ticket.error is not None:
-                        logger.warning(f"Song {tickets.index(ticket)} of the batch failed: {ticket.error}")
-        self.maybe_free_model_hooks()
-
-    def _rows_for(self, tickets: list[Ticket], tolerant: bool) -> int:
-        context, positions = self.model.config.max_position_embeddings, 1
-        for ticket in tickets:
-            try:
-                positions = max(positions, sum(token_budget(self.tokenizer, ticket.song.request, context)))
-            except ValueError as error:
-                if not tolerant:
-                    raise
-                ticket.error = error
-        wanted = sum(rows_of(ticket.song.request) for ticket in tickets)
-        return min(wanted, rows_that_fit(self.model, min(positions, context)))
-
-    def _noise_per_song(self, latents: Any, songs: int) -> list[Tensor | None]:
-        if latents is None:
-            return [None] * songs
-        shared = getattr(latents, "ndim", None) == 2
-        noises = [torch.as_tensor(one) for one in ([latents] * songs if shared else latents)]
-        channels = self.model.config.latent_dim
-        if len(noises) != songs or any(one.ndim != 2 or one.shape[1] != channels for one in noises):
-            raise ValueError(f"latents must be [frames, {channels}], or one such for each of the {songs} songs")
-        return list(noises)
+    def _edit(self, ticket: Ticket) -> Song:
+        Run(self, [ticket]).finish()
+        return ticket.song
 
 
 def seed_from(generator: Any) -> int:

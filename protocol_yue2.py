@@ -17,6 +17,7 @@ CODEC_OFFSET, CODEBOOK_SIZE = 151853, 32768
 CONTEXT = 24576
 FRAMES_PER_SECOND = 25
 MAX_PENALTY_WINDOW = 100
+MAX_TAKES = 64
 MAX_SEED = 2**64 - 1
 # One frame takes a code, MUSIC_END and three latent rows in the acoustic stage.
 SHORTEST_MUSIC = 5

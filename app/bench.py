@@ -24,14 +24,14 @@ def table(report: dict[str, Any]) -> str:
     tuned, plain = report["tuned"], report["plain"]
     columns = {"tuned": tuned, "tuned cold": tuned["cold"], "plain": plain, "plain cold": plain["cold"]}
     columns |= {"H100 floor": report["floor"]} if "floor" in report else {}
-    keys = ("abc_s", "semantic_s", "acoustic_s", "vae_s", "total_s", "peak_gib", "times_floor")
+    keys = ("abc_s", "semantic_s", "acoustic_s", "vae_s", "total_s", "peak_gib", "times_floor", "first_audio_s")
     lines = [
         f"{report['workload']} on {report['device']}, {report['dtype']}, {report['size']} synthetic weights",
-        f"{'':12}" + "".join(f"{name:>12}" for name in columns),
+        f"{'':14}" + "".join(f"{name:>12}" for name in columns),
     ]
     for key in filter(tuned.__contains__, keys):
         cells = (f"{run[key]:12.2f}" if key in run else " " * 12 for run in columns.values())
-        lines.append(f"{key:12}{''.join(cells)}".rstrip())
+        lines.append(f"{key:14}{''.join(cells)}".rstrip())
     paths = ", ".join(f"{stage} {path}" for stage, path in tuned["execution"].items())
     return "\n".join([*lines, f"tuned is {report['speedup']:.2f} times as fast ({paths})"])
 

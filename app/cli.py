@@ -8,9 +8,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import bench, check, decode, doctor, generate, score
+from . import align, bench, check, decode, doctor, extend, generate, retake, score
 
-COMMANDS = {"generate": generate, "check": check, "score": score, "decode": decode, "doctor": doctor, "bench": bench}
+COMMANDS = {
+    "generate": generate,
+    "check": check,
+    "score": score,
+    "extend": extend,
+    "retake": retake,
+    "align": align,
+    "decode": decode,
+    "doctor": doctor,
+    "bench": bench,
+}
 USER_ERRORS = (ArithmeticError, ImportError, OSError, TypeError, ValueError)
 
 

@@ -3,7 +3,6 @@
 import logging
 import shutil
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from .options import add_model_options, load_pipeline
 from .request_flags import add_request_flags, asked_fields
 
 if TYPE_CHECKING:
+    from ..song.request import Request
     from ..song.song import Song
 
 logger = logging.getLogger("yue2_hf")
@@ -19,6 +19,12 @@ logger = logging.getLogger("yue2_hf")
 def add_arguments(parser: ArgumentParser) -> None:
     add_request_flags(parser)
     add_model_options(parser)
+    group = parser.add_argument_group("choosing a take")
+    group.add_argument(
+        "--best-of", type=int, metavar="N", help="make N takes and keep the best sung; all go to OUTPUT.takes"
+    )
+    group.add_argument("--recognizer", help="a Whisper model: a Hub id or a folder")
+    group.add_argument("--language", help="of the lyrics (default: detected)")
     group = parser.add_argument_group("output")
     group.add_argument(
         "-o",
@@ -32,29 +38,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     again.add_argument("--overwrite", action="store_true", help="replace the output")
 
 
-def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> "Song":
-    """The saved song. Whatever the command states must agree with it, and the rest is taken from it."""
-    from ..song.arguments import make_request
-    from ..song.song import Song
-
-    song = Song.load(folder)
-    saved = vars(song.request) | ({"instrumental": None} if song.request.cot == "off" else {})
-    asked = make_request(saved | fields) if fields else song.request
-    if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
-        raise ValueError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
-    flags = song.weights.get("flags", {}) | song.weights.get("model", {})
-    for flag in ("dtype", "revision", "plain"):
-        if flag in flags and getattr(args, flag) not in (None, False, flags[flag]):
-            raise ValueError(f"{folder} was started with another setting: --{flag} {flags[flag]}")
-        setattr(args, flag, getattr(args, flag) or flags.get(flag))
-    args.model, vae = args.model or flags.get("name"), song.weights.get("vae", {}).get("name")
-    if args.vae is None:
-        args.vae, args.vae_revision = vae, args.vae_revision or flags.get("vae_revision")
-    elif song.has("vae") and vae not in (args.vae, str(Path(args.vae).resolve())):
-        raise ValueError(f"{folder} is finished; yue2-hf decode renders it with another VAE")
-    return song
-
-
 def work_folder(output: Path) -> Path:
     """Where the stages go while an audio file is being made."""
     return output.with_name(f"{output.name}.partial")
@@ -62,14 +45,28 @@ def work_folder(output: Path) -> Path:
 
 def run(args: Namespace) -> None:
     from ..song.arguments import make_request
-    from ..song.audio import is_audio_path
-    from ..song.files import check_file_target
-    from ..song.folder import check_folder_target, is_song_folder
-    from ..song.song import STAGES, Song
+    from .best_of import run_best_of
 
     fields = asked_fields(args)
     request = make_request(fields) if "style" in fields else None
     output = args.output or Path("runs", request.id if request else "song")
+    if args.best_of is None:
+        make_one(request, fields, output, args)
+    elif request is None:
+        raise ValueError("--best-of needs a request file or --style, also to resume")
+    else:
+        run_best_of(request, fields, output, args)
+
+
+def make_one(request: "Request | None", fields: dict[str, Any], output: Path, args: Namespace) -> None:
+    from ..song.audio import is_audio_path
+    from ..song.files import check_file_target
+    from ..song.folder import check_folder_target, is_song_folder
+    from ..song.song import STAGES, Song
+    from .resuming import resumed
+
+    if args.recognizer or args.language:
+        raise ValueError("--recognizer and --language go with --best-of")
     to_file = is_audio_path(output)
     folder = work_folder(output) if to_file else output
     if to_file and args.stop_after:
@@ -100,22 +97,10 @@ def run(args: Namespace) -> None:
 
 def run_stages(song: "Song", stages: list[str], folder: Path, args: Namespace, keep_audio: bool) -> "Song":
     from ..song.folder import is_song_folder
+    from .resuming import with_weights
 
     pipe = load_pipeline(args, [song.request])
-    from ..workflows.stages import weights_record
-
-    now, started = weights_record(pipe.model), song.weights.get("model")
-    if started is not None and started != now["model"]:
-        raise ValueError(f"{folder} was started with --model {started['name']}, so it cannot go on with another")
-    flags = {
-        "device": pipe.device.type,
-        **{name: getattr(args, name) for name in ("revision", "vae_revision", "plain")},
-    }
-    if (before := song.weights.get("flags", flags)["device"]) != flags["device"]:
-        logger.warning(
-            f"This song was started on {before}; on {flags['device']} its remaining stages come out otherwise."
-        )
-    song = replace(song, weights=song.weights | now | weights_record(pipe.vae) | {"flags": flags})
+    song = with_weights(song, pipe, args, folder)
     logger.info(f"Seed {song.request.seed}, on {pipe.device}.")
     # A song being overwritten stays until the first stage of the new one is ready to take its place.
     saved = not (args.overwrite and is_song_folder(folder))

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import psutil
@@ -20,6 +20,7 @@ from ..song.request import Request
 from ..song.song import Song
 from ..tokenizer.tokenization_yue2 import Prompts, Yue2Tokenizer
 from ..tokenizer.vocabulary_yue2 import build_backend
+from ..workflows.streaming import FIRST_WINDOW
 from .doctor import device_name, version_of
 from .workloads import WORKLOADS, Workload, floor_seconds
 
@@ -97,6 +98,17 @@ def time_song(pipe: Yue2Pipeline, song: Song) -> dict[str, Any]:
     return {f"{stage}_s": seconds for stage, seconds in made.timings.items()} | result | {"execution": made.execution}
 
 
+def time_to_first_audio(pipe: Yue2Pipeline, song: Song) -> float:
+    """From the finished plan to the first chunk of a stream."""
+    with (
+        without_truncation_warnings(),
+        closing(pipe.stream(pipe.plan(song))) as stream,
+        measured(pipe.device) as result,
+    ):
+        next(stream)
+    return result["total_s"]
+
+
 def synthetic_pipeline(size: str, dtype: str, device: torch.device) -> Yue2Pipeline:
     logger.info(f"Making {size} synthetic weights.")
     pipe = Yue2Pipeline(
@@ -130,5 +142,7 @@ def compare(workload: str, size: str, dtype: str, device: torch.device) -> dict[
         report[side] = time_song(pipe, workload_song(work)) | {"cold": cold}
         if "floor" in report:
             report[side]["times_floor"] = report[side]["total_s"] / report["floor"]["total_s"]
+        if side == "tuned" and work.codes > FIRST_WINDOW:
+            report[side]["first_audio_s"] = time_to_first_audio(pipe, workload_song(work))
         release_decoder(pipe.model)
     return report | {"speedup": report["plain"]["total_s"] / report["tuned"]["total_s"]}

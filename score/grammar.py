@@ -120,7 +120,7 @@ class Grammar:
         return max(at.elapsed == 0, min(self.ticks_left(at) / meter.ticks + 0.5, 1e9) // 1)
 
     def outro_ticks(self, at: Point) -> float:
-        return self.ticks(at, min(0.2 * (self.goal.seconds or 0), 12))
+        return min(0.2 * self.ticks_left(at._replace(elapsed=self.start.elapsed)), self.ticks(at, 12))
 
     def may_end(self, at: Point) -> bool:
         if at.mode != "group" or at.labels or at.tied or at.other_tie:
@@ -153,7 +153,9 @@ class Grammar:
             return []
         if left == 1 or self.ticks_left(at) <= self.outro_ticks(at) + at.meter.ticks / 2:
             return ["V: Vocal\n"] if at.ending else ["% outro\n"]
-        too_early = self.goal.seconds is not None and self.ticks_left(at) > 0.4 * self.ticks(at, self.goal.seconds)
+        if at.ending and not (at.groups or at.labels):  # An opening that had ended goes on with a new section.
+            return lines("% ", [label for label in LABELS if label not in ENDINGS])
+        too_early = self.ticks_left(at) > 0.4 * self.ticks_left(at._replace(elapsed=self.start.elapsed))
         labels = [label for label in LABELS if not (too_early and label in ENDINGS)]
         return ["V: Vocal\n", *lines("% ", labels if at.labels < MOST_LABELS else [])]
 

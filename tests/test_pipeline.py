@@ -140,6 +140,6 @@ def test_raising_min_tokens_is_advised_against(pipe, caplog):
     ],
 )
 def test_bad_arguments_are_refused_before_any_work(pipe, monkeypatch, options, message):
-    monkeypatch.setattr("yue2_hf.pipeline_yue2.SongQueue", None)
+    monkeypatch.setattr("yue2_hf.workflows.run.SongQueue", None)
     with pytest.raises((TypeError, ValueError), match=message):
         pipe(**{"prompt": STYLE, "lyrics": LYRICS} | options)

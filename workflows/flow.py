@@ -1,4 +1,4 @@
-"""The acoustic stage: solve the flow from noise to latents, a chunk at a time."""
+"""Solves the flow from noise to latents: a chunk at a time, around any latents that are held."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +17,13 @@ class FlowStep(NamedTuple):
     state: Tensor
 
 
+class Held(NamedTuple):
+    """Latents for the first and the last frames, which come out as they go in. The frames between are solved."""
+
+    before: Tensor
+    after: Tensor
+
+
 # Called after each whole step; returns the state to go on from.
 OnStep = Callable[[FlowStep], Tensor]
 
@@ -29,29 +36,42 @@ def song_noise(seed: int, frames: int, channels: int) -> Tensor:
 
 @torch.no_grad()
 def solve(
-    pipe: Any, prompt: Sequence[int], codes: Sequence[int], noise: Tensor, steps: int, on_step: OnStep
+    pipe: Any,
+    prompt: Sequence[int],
+    codes: Sequence[int],
+    noise: Tensor,
+    steps: int,
+    on_step: OnStep,
+    held: Held | None = None,
 ) -> tuple[Tensor, str]:
     """The latents in float32 on the CPU, and the path that ran."""
     model, device = pipe.model, execution_device(pipe.model)
+    chunks = chunk_ranges(len(codes), len(prompt), model.config.max_position_embeddings)
+    latents = torch.zeros(len(codes), noise.shape[1], dtype=torch.float32, device="cpu")
+    free = torch.ones(len(codes), 1, dtype=torch.bool, device="cpu")
+    if held is not None:
+        first, last = len(held.before), len(codes) - len(held.after)
+        latents[:first], latents[last:], free[:first], free[last:] = held.before, held.after, False, False
+    parts = [slice(chunk.start, chunk.stop) for chunk in chunks if free[chunk.start : chunk.stop].any()]
     # A scheduler keeps state between calls, so concurrent songs cannot share one.
     scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
-    chunks = chunk_ranges(len(codes), len(prompt), model.config.max_position_embeddings)
-    solved, done, path = [], 0, PLAIN
-    for chunk in chunks:
-        part = slice(chunk.start, chunk.stop)
-        prefix = model.acoustic_prefix(acoustic_prefix(prompt, codes[part]), len(chunk), pipe.tuned)
+    done, path = 0, PLAIN
+    for part in parts:
+        prefix = model.acoustic_prefix(acoustic_prefix(prompt, codes[part]), len(codes[part]), pipe.tuned)
         path = "tuned" if prefix.tuned else PLAIN
-        state = noise[part].to(device, model.dtype)
+        start, known, is_free = (rows[part].to(device) for rows in (noise, latents, free))
+        state = start.to(model.dtype)
         scheduler.set_timesteps(steps)
         for timestep in scheduler.timesteps:
-            velocity = model.velocity(state, raw_time(float(timestep)), prefix)
-            state = scheduler.step(velocity, timestep, state).prev_sample
+            time = float(timestep)
+            if held is not None:  # A held frame is always on the straight line from its noise to its latent.
+                state = torch.where(is_free, state, ((1 - time) * known + time * start).to(state.dtype))
+            state = scheduler.step(model.velocity(state, raw_time(time), prefix), timestep, state).prev_sample
             if getattr(scheduler, "state_in_first_order", True):
-                state = on_step(FlowStep(done, steps * len(chunks), timestep, state))
+                state = on_step(FlowStep(done, steps * len(parts), timestep, state))
                 done += 1
-        solved.append(state.float().cpu())
+        latents[part] = torch.where(free[part], state.float().cpu(), latents[part])
         del prefix
-    latents = torch.cat(solved)
     if not latents.isfinite().all():
         raise FloatingPointError("the latents are not finite; check the weights, and use bfloat16 or float32")
     return latents, path

@@ -17,7 +17,7 @@ from ..selfcheck_yue2 import execution_device
 from ..song.request import Request
 from ..song.song import STAGES, Song
 from .flow import FlowStep, OnStep
-from .stages import decoded, music_job, score_job, synthesized, with_given_score, with_tokens
+from .work import Work
 
 MOST_ROWS = 32
 TOKEN_STAGES = STAGES[:2]
@@ -32,11 +32,11 @@ class Ticket:
     """A song in the queue. `song` always holds the stages that have finished."""
 
     song: Song
+    work: Work
     stages: list[str]  # Those still to run, the current one first.
     on_progress: Callable[["Ticket"], None] = lambda ticket: None
     on_stage: Callable[["Ticket"], None] = lambda ticket: None
     on_step: OnStep = lambda step: step.state
-    noise: Tensor | None = None
     cancelled: bool = False  # May be set from any thread.
     error: Exception | None = None
     done: int = 0  # Progress in the current stage: tokens, steps or frames.
@@ -44,10 +44,10 @@ class Ticket:
     job: TokenJob | None = field(default=None, repr=False)
 
     @classmethod
-    def to_finish(cls, song: Song, last: str = STAGES[-1], **settings: Any) -> Self:
+    def to_finish(cls, song: Song, work: Work, last: str = STAGES[-1], **settings: Any) -> Self:
         """For the stages up to `last` that follow the latest one the song has."""
         first = max((index + 1 for index, stage in enumerate(STAGES) if song.has(stage)), default=0)
-        return cls(song, list(STAGES[first : STAGES.index(last) + 1]), **settings)
+        return cls(song, work, list(STAGES[first : STAGES.index(last) + 1]), **settings)
 
     @property
     def finished(self) -> bool:
@@ -106,7 +106,7 @@ class SongQueue:
                 self._guarded(self._start, ticket)
         self._draw_tokens()
         for ticket in self.tickets:
-            if ticket.job is not None and ticket.job.outcome is not None:
+            if ticket.job is not None:
                 self._guarded(self._take_tokens, ticket)
         left = [ticket for ticket in self.tickets if ticket.finished]
         for ticket in left:
@@ -129,7 +129,7 @@ class SongQueue:
             ticket.error = error
 
     def _start(self, ticket: Ticket) -> None:
-        pipe, song, stage = self.pipe, ticket.song, ticket.stages[0]
+        song, work, stage = ticket.song, ticket.work, ticket.stages[0]
         ticket.done = 0
 
         def on_step(step: FlowStep) -> Tensor:
@@ -137,23 +137,19 @@ class SongQueue:
             self._report(ticket, step.number + 1)
             return state
 
-        if stage == "abc" and not song.request.needs_score:
-            ticket.finish_stage(with_given_score(pipe, song))
-        elif stage in TOKEN_STAGES:
-            if self._loop is None:
-                loop = TokenLoop(pipe.model, self.rows, Hooks(check=self._check), pipe.tuned)
-                self._loop = self._exits.enter_context(loop)
-            ticket.job = score_job(pipe, song.request) if stage == "abc" else music_job(pipe, song)
-            ticket.total = ticket.job.sampling.max_tokens
-            self._loop.add([ticket.job])
-        elif stage == "acoustic":
-            ticket.finish_stage(synthesized(pipe, song, ticket.noise, on_step))
+        if stage == "acoustic":
+            ticket.finish_stage(work.synthesize(song, on_step))
+        elif stage == "vae":
+            ticket.total = 0 if song.latents is None else len(song.latents)
+            ticket.finish_stage(work.decode(song, lambda frames: self._report(ticket, ticket.done + frames)))
+        elif isinstance(job := work.plan(song) if stage == "abc" else work.music(song), Song):
+            ticket.finish_stage(job)
         else:
-            assert song.latents is not None
-            ticket.total = len(song.latents)
-            ticket.finish_stage(
-                decoded(pipe.vae, song, pipe.tuned, lambda frames: self._report(ticket, ticket.done + frames))
-            )
+            if self._loop is None:
+                loop = TokenLoop(self.pipe.model, self.rows, Hooks(check=self._check), self.pipe.tuned)
+                self._loop = self._exits.enter_context(loop)
+            ticket.job, ticket.total = job, job.sampling.max_tokens
+            self._loop.add([job])
 
     def _draw_tokens(self) -> None:
         if self._loop is None:
@@ -191,6 +187,14 @@ class SongQueue:
             raise CancelledError
 
     def _take_tokens(self, ticket: Ticket) -> None:
-        job, ticket.job = ticket.job, None
+        def on_step(step: FlowStep) -> Tensor:
+            self._report(ticket, ticket.done)
+            return step.state
+
+        job = ticket.job
         assert job is not None
-        ticket.finish_stage(with_tokens(self.pipe, ticket.song, job))
+        if job.outcome is None:
+            ticket.work.while_drawing(ticket.song, job, on_step)
+        else:
+            ticket.job = None
+            ticket.finish_stage(ticket.work.take_tokens(ticket.song, job))

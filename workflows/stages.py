@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..protocol_yue2 import CODEC_OFFSET, MUSIC, SCORE, TokenJob, fit, room_for
+from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, Sampling, TokenJob, fit, room_for
+from ..song.audio import SAMPLING_RATE, Floats
 from ..song.folder import STAGE_FIELDS
 from ..song.request import Request
 from ..song.song import STAGES, Song
 from .flow import OnStep, solve, song_noise
 from .steering import (
     ScoreSteering,
+    fades_out,
     finished_score,
     grammar_for,
     music_sampling,
@@ -26,6 +28,7 @@ from .steering import (
 
 # Room for a steered score's last edits, and for an instrumental's longer texts.
 EDIT_TOKENS = 512
+HOP = SAMPLING_RATE // FRAMES_PER_SECOND
 
 
 def weights_record(part: Any) -> dict[str, Any]:
@@ -56,6 +59,8 @@ def with_stage(
         truncated=(*(name for name in song.truncated if name not in outdated), *[stage] * cut),
         timings=timings,
         execution=execution,
+        ranking={},
+        origin=song.origin if stage in STAGES[2:] else {},
         weights=song.weights | weights_record(part),
     )
 
@@ -108,8 +113,8 @@ def score_job(pipe: Any, request: Request) -> TokenJob:
     )
 
 
-def music_job(pipe: Any, song: Song) -> TokenJob:
-    request, tokenizer, music = song.request, pipe.tokenizer, music_sampling(song.request)
+def music_job(pipe: Any, song: Song, sampling: Sampling | None = None) -> TokenJob:
+    request, tokenizer, music = song.request, pipe.tokenizer, sampling or music_sampling(song.request)
     assert song.prompt_ids is not None
     if song.abc_ids != tokenizer.text_ids(song.abc or "") and tokenizer.decode(song.abc_ids) != song.abc:
         raise ValueError("the song's abc is not what its abc_ids say; to sing an edited score, pass it as abc=")
@@ -128,7 +133,7 @@ def with_tokens(pipe: Any, song: Song, job: TokenJob) -> Song:
     fields: dict[str, Any] = {"codes": np.array(job.tokens, dtype=np.int32) - np.int32(CODEC_OFFSET)}
     if job.phase == SCORE:
         abc, abc_ids = pipe.tokenizer.decode(job.tokens), job.tokens
-        if request.is_steered and (edited := finished_score(request, abc)) != abc:
+        if job.processor is not None and (edited := finished_score(request, abc)) != abc:
             abc, abc_ids = edited, pipe.tokenizer.text_ids(edited)
         fields = {"abc": abc, "abc_ids": abc_ids, "prompt_ids": music_prompt(pipe.tokenizer, request, abc, abc_ids)}
     return with_stage(song, job.phase.name, pipe.model, job.path, job.started, job.outcome == "truncated", **fields)
@@ -144,10 +149,24 @@ def synthesized(pipe: Any, song: Song, noise: Tensor | None, on_step: OnStep) ->
     return with_stage(song, "acoustic", pipe.model, path, started, latents=latents.numpy())
 
 
-def decoded(vae: Any, song: Song, tuned: bool = True, on_tile: Callable[[int], object] | None = None) -> Song:
-    started, latents = time.perf_counter(), torch.tensor(song.latents, device="cpu").T[None]
-    audio = vae.decode_tiled(latents, tuned=tuned, on_tile=on_tile)[0].float()
+def decode_span(
+    vae: Any, latents: Floats, start: int, stop: int, tuned: bool, on_tile: Callable[[int], object] | None = None
+) -> Floats:
+    """The clipped audio of frames `start` to `stop`, as decoding all of `latents` would give it."""
+    halo = vae.config.decode_halo_frames
+    lead = min(start, halo)
+    window = torch.tensor(latents[start - lead : stop + halo], device="cpu").T[None]
+    audio = vae.decode_tiled(window, tuned=tuned, on_tile=on_tile)[
+        0, :, lead * HOP : (lead + stop - start) * HOP
+    ].float()
     if not audio.isfinite().all():
         raise FloatingPointError("the audio is not finite; check the VAE's weights, and keep it in float32")
-    samples = with_duration(audio.clamp_(-1, 1).numpy(), song.request.audio_duration)
-    return with_stage(song, "vae", vae, vae.decode_path(tuned), started, audio=samples)
+    return audio.clamp_(-1, 1).numpy()
+
+
+def decoded(vae: Any, song: Song, tuned: bool = True, on_tile: Callable[[int], object] | None = None) -> Song:
+    assert song.latents is not None
+    started, audio = time.perf_counter(), decode_span(vae, song.latents, 0, len(song.latents), tuned, on_tile)
+    if fades_out(song):
+        audio = with_duration(audio, song.request.audio_duration or audio.shape[1] / SAMPLING_RATE)
+    return with_stage(song, "vae", vae, vae.decode_path(tuned), started, audio=audio)

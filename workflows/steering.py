@@ -21,6 +21,7 @@ from ..score.theory import QUALITIES
 from ..score.writer import VOICE_LINES
 from ..song.audio import SAMPLING_RATE, Floats
 from ..song.request import Request
+from ..song.song import Song
 from ..song.steering import parsed
 
 # The model writes 7 to 18 tokens a second; the rest is room for dense scores and for a byte-level vocabulary.
@@ -166,6 +167,10 @@ def music_texts(request: Request, abc: str | None) -> tuple[str, str]:
     except ScoreError:
         lyrics = request.lyrics
     return INSTRUMENTAL_STYLE.format(request.style), lyrics
+
+
+def fades_out(song: Song) -> bool:
+    return song.request.audio_duration is not None or bool(song.origin.get("fades_out"))
 
 
 def with_duration(audio: Floats, seconds: float | None) -> Floats:
