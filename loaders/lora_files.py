@@ -1,0 +1,138 @@
+"""Finds an adapter in a folder or on the Hub, and reads its tensors and settings without running code."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import list_repo_files
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..loading_yue2 import find_file
+from ..song.files import read_json
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+USUAL_NAMES = (WEIGHTS, "lora.safetensors", "pytorch_lora_weights.safetensors", "adapter_model.bin")
+PICKLES = (".pt", ".pth", ".bin", ".ckpt")
+SUFFIXES = (".safetensors", *PICKLES)
+# Entries of a .pt file that only group others, and are no part of a tensor's name.
+GROUPS = ("state_dict", "lora", "io", "metadata", "config")
+MAX_BYTES = 6 * 2**30
+MAX_ENTRIES = 20_000
+
+
+class AdapterFile(NamedTuple):
+    source: str
+    sha256: str
+    tensors: dict[str, Tensor]
+    metadata: dict[str, Any]
+    config: dict[str, Any]
+
+
+def _only_adapter(source: str, names: list[str]) -> str:
+    found = sorted(name for name in names if name.lower().endswith(SUFFIXES) and not name.startswith("."))
+    found = [name for name in found if name.lower().endswith(".safetensors")] or found
+    if not found:
+        raise FileNotFoundError(f"{source} holds no .safetensors or .pt file")
+    if len(found) > 1:
+        raise ValueError(f"{source} holds {len(found)} adapters; name one, such as {source}/{found[0]}")
+    return found[0]
+
+
+def _on_hub(repo: str, name: str | None, hub: dict[str, Any]) -> tuple[Path | None, Path | None]:
+    name = name or next((usual for usual in USUAL_NAMES if find_file(repo, usual, hub)), None)
+    if name is None:
+        if hub.get("local_files_only"):
+            return None, None
+        inside = f"{hub['subfolder']}/" if hub.get("subfolder") else ""
+        listed = list_repo_files(repo, revision=hub.get("revision"), token=hub.get("token"))
+        name = _only_adapter(repo, [one.removeprefix(inside) for one in listed if one.startswith(inside)])
+    return find_file(repo, name, hub), find_file(repo, Path(name).with_name(CONFIG).as_posix(), hub)
+
+
+def locate_adapter(source: str | os.PathLike[str], name: str | None, hub: dict[str, Any]) -> tuple[Path, Path | None]:
+    """The weights, and the config beside them if there is one."""
+    text, path = os.fspath(source), Path(source).expanduser()
+    if path.is_dir():
+        folder = path / (hub.get("subfolder") or "")
+        name = name or next((usual for usual in USUAL_NAMES if (folder / usual).is_file()), None)
+        path = folder / (name or _only_adapter(str(folder), [one.name for one in folder.iterdir() if one.is_file()]))
+        if not path.is_file():
+            raise FileNotFoundError(f"{folder} has no {name}")
+    if path.is_file():
+        return path, path.with_name(CONFIG) if path.with_name(CONFIG).is_file() else None
+    parts = text.split("/", 2)
+    is_repo = isinstance(source, str) and len(parts) > 1 and parts[0][:1].isalnum() and ":" not in text
+    if not is_repo or Path(parts[0]).is_dir() or text.lower().endswith(SUFFIXES) != (len(parts) == 3):
+        raise FileNotFoundError(f"there is no LoRA file or folder {text}")
+    try:
+        weights, config = _on_hub("/".join(parts[:2]), parts[2] if len(parts) == 3 else name, hub)
+    except Exception as error:  # The Hub's HTTP client has errors of its own, which are not OSErrors.
+        raise OSError(f"cannot load the LoRA {text} from the Hub: {' '.join(str(error).split())}") from error
+    if weights is None:
+        raise FileNotFoundError(f"the LoRA {name or text} is not in the cache or on the Hub; check the file's name")
+    return weights, config
+
+
+def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged pickle can fail in any way.
+        raise ValueError(f"{path} is damaged, or holds objects that only running its code could load") from error
+    if not isinstance(stored, dict):
+        raise ValueError(f"{path} must hold named tensors, not a {type(stored).__name__}")
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, Any] = {}
+    entries = [(str(key), value) for key, value in stored.items()]
+    for name, value in entries:
+        if len(entries) > MAX_ENTRIES or len(name) > 1000:
+            raise ValueError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries, or nests them too deeply")
+        if isinstance(value, dict):
+            entries += [(str(key) if name in GROUPS else f"{name}.{key}", item) for key, item in value.items()]
+        elif name in tensors:
+            raise ValueError(f"{path} holds {name!r:.200} twice")
+        elif isinstance(value, Tensor):
+            if name == "alpha" and value.numel() == 1:
+                metadata[name] = value.item()
+            else:
+                tensors[name] = value.detach()
+        elif name.endswith(".alpha") and isinstance(value, int | float):
+            tensors[name] = torch.tensor(float(value))
+        elif isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+            raise ValueError(f"{path}: {name!r:.200} is a list of tensors without names")
+        else:
+            metadata[name] = value
+    return tensors, metadata
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            if len(names := file.keys()) > MAX_ENTRIES:
+                raise ValueError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries")
+            # Copies, because a trainer may write the file again while the adapter is in use.
+            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is cut off, damaged or not a safetensors file ({error})") from error
+
+
+def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: dict[str, Any]) -> AdapterFile:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"a LoRA's source is a file, a folder or a Hub repository, not {type(source).__name__}")
+    if not os.fspath(source):
+        raise ValueError("the LoRA's source is empty")
+    path, config = locate_adapter(source, name, hub)
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 2**30} GiB for a LoRA")
+    tensors, metadata = (_read_pickle if path.suffix.lower() in PICKLES else _read_safetensors)(path)
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    label = os.fspath(source) + (f"/{name}" if name else "")
+    settings = [{key.strip().lower(): value for key, value in one.items()} for one in (metadata, _config(config))]
+    return AdapterFile(label, digest, tensors, *settings)
+
+
+def _config(path: Path | None) -> dict[str, Any]:
+    return {} if path is None else read_json(path)
