@@ -1,6 +1,5 @@
 """Convert a LoRA of any known layout to a PEFT adapter."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,8 +34,8 @@ def parse_lora(value: str) -> tuple[str, dict[str, float]]:
     from ..loaders.lora import strengths_of
 
     source, _, ending = value.rpartition(":")
-    drive = len(source) == 1 and source.isalpha() and not os.path.exists(source)
-    if not source or drive or os.path.exists(value) or "/" in ending or "\\" in ending:
+    drive = len(source) == 1 and source.isalpha() and not Path(source).exists()
+    if not source or drive or Path(value).exists() or "/" in ending or "\\" in ending:
         return value, strengths_of(1)
     try:
         numbers = [float(part) for part in ending.split(",")]
@@ -60,7 +59,7 @@ def check_loras(values: Sequence[str] | None) -> None:
 
 
 def apply_loras(pipe: Any, values: Sequence[str] | None) -> None:
-    """Load and fuse for good: a command never changes its adapters, and the originals would double its memory."""
+    """Load the adapters under their files' names, and set their strengths."""
     chosen: dict[str, dict[str, float]] = {}
     for source, strengths in map(parse_lora, values or ()):
         name = Path(source).stem or "lora"
@@ -70,8 +69,6 @@ def apply_loras(pipe: Any, values: Sequence[str] | None) -> None:
         chosen[name] = strengths
     if chosen:
         pipe.set_adapters(list(chosen), list(chosen.values()))
-        pipe.fuse_lora()
-        pipe.unload_lora_weights()
 
 
 def run(args: Namespace) -> None:

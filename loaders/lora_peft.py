@@ -69,7 +69,7 @@ def save_as_peft(
     """PEFT has no deltas, so a module with any change that is not low-rank is saved whole."""
     whole = sorted({change.module for change in adapter.changes if change.kind != "low rank"})
     low_rank = [change for change in adapter.low_rank if change.module not in whole]
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for change in low_rank:
         tensors |= {f"{change.module}.lora_A.weight": change.down, f"{change.module}.lora_B.weight": change.value}
     for name in (name for name in shapes if name.rpartition(".")[0] in whole):
