@@ -99,7 +99,8 @@ def make(layout, base, folder):
 
 
 def merged(base, *uses):
-    result = {name: value.double() for name, value in base.items()}
+    """Only the parameters that change."""
+    result = {name: base[name].double() for added, *_ in uses for name in added}
     for added, token, acoustic in uses:
         for name, delta in added.items():
             result[name] = result[name] + delta * (acoustic if re.search("nar_|vae|time", name) else token)
@@ -120,7 +121,7 @@ def holding(load, values):
 
 
 def assert_identical(model, base):
-    assert list(weights(model)) == list(base)
+    assert list(dict(model.named_parameters())) == list(base)
     assert all(torch.equal(value, base[name]) for name, value in model.named_parameters())
 
 
@@ -134,9 +135,12 @@ def test_a_layout_equals_weights_merged_by_hand(layout, pipe, load, tmp_path, cl
     assert (full - before).abs().max() > 1e-3
     pipe.set_adapters("one.v2", {"token": 0.5, "acoustic": 1.25})
     beside = outputs(pipe.model)
-    torch.testing.assert_close(beside, outputs(holding(load, wanted).model), atol=1e-4, rtol=0)
+    reference = holding(load, wanted).model
+    torch.testing.assert_close(beside, outputs(reference), atol=1e-4, rtol=0)
+    reference.load_state_dict({name: base[name] for name in wanted}, strict=False)
     pipe.fuse_lora()
-    torch.testing.assert_close(weights(pipe.model), wanted, atol=1e-6, rtol=0)
+    fused = {name: value for name, value in pipe.model.named_parameters() if not torch.equal(value, base[name])}
+    torch.testing.assert_close(fused, wanted, atol=1e-6, rtol=0)
     pipe.unfuse_lora()
     assert torch.equal(outputs(pipe.model), beside)
     pipe.unload_lora_weights()
@@ -144,7 +148,7 @@ def test_a_layout_equals_weights_merged_by_hand(layout, pipe, load, tmp_path, cl
     assert torch.equal(outputs(pipe.model), before) and not pipe.model.adapters_in_use
 
     assert cli("lora", "convert", source, tmp_path / "out", "--model", "TINY")[0] == 0
-    theirs = peft.PeftModel.from_pretrained(load().model, tmp_path / "out").base_model.model
+    theirs = peft.PeftModel.from_pretrained(reference, tmp_path / "out").base_model.model
     pipe.load_lora_weights(tmp_path / "out")
     for model in (theirs, pipe.model):
         torch.testing.assert_close(outputs(model), full, atol=1e-4, rtol=0)
