@@ -26,6 +26,7 @@ from .loading_yue2 import CheckedPreTrainedModel
 from .loops_yue2 import release_decoder
 from .products_yue2 import tuned_products
 from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
+from .training_yue2 import Yue2TrainingOutput, training_losses
 
 # transformers renamed this argument and output between 5.17 and 5.27.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -115,7 +116,12 @@ class Yue2DecoderLayer(GradientCheckpointingLayer):
             return self.nar_input_layernorm, self.nar_self_attn, self.nar_pre_mlp_layernorm, self.nar_mlp
         return self.input_layernorm, self.self_attn, self.post_attention_layernorm, self.mlp
 
-    def forward(self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool = False) -> Tensor:
+    def forward(self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool = False, *latent: Any) -> Any:
+        """Training adds the latent rows and their rotary tables, so that both paths are checkpointed as one."""
+        hidden = self._path(hidden, rotary, attend, acoustic)
+        return (hidden, self._path(latent[0], latent[1], attend, True)) if latent else hidden
+
+    def _path(self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool) -> Tensor:
         attention_norm, attention, mlp_norm, mlp = self.parts(acoustic)
         hidden = hidden + attention(attention_norm(hidden), rotary, attend)[0]
         return hidden + mlp(mlp_norm(hidden))
@@ -212,6 +218,9 @@ class Yue2Model(Yue2PreTrainedModel):
 class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2GenerationMixin):
     """YuE2-3B. `forward` and `generate` are the token path; `velocity` is the acoustic one."""
 
+    # The flow loss is a mean over one batch, so Trainer has to divide by its accumulation steps itself.
+    accepts_loss_kwargs = False
+
     def __init__(self, config: Yue2Config) -> None:
         super().__init__(config)
         self.model = Yue2Model(config)
@@ -234,16 +243,28 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         cache: Cache | None = None,
+        latents: Tensor | None = None,
+        latents_mask: Tensor | None = None,
+        noise: Tensor | None = None,
+        time: Tensor | float | None = None,
         **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
+    ) -> CausalLMOutputWithPast | Yue2TrainingOutput:
+        """`labels` give the token loss. `latents` add the flow loss, after ids that end with MUSIC_END."""
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
         cache = past_key_values if cache is None else cache
+        hidden = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if latents is not None:
+            if cache is not None or position_ids is not None:
+                raise ValueError("latents go with a song's whole ids, so not with a cache or position_ids")
+            flow = (latents, latents_mask, noise, time)
+            return training_losses(self, rotary_tables, hidden, attention_mask, labels, *flow, **kwargs)
+        if any(part is not None for part in (latents_mask, noise, time)):
+            raise ValueError("latents_mask, noise and time go with latents")
         use_cache = self.config.use_cache and not self.training if use_cache is None else use_cache
         # A checkpointed layer runs twice, and would append to a cache twice.
         if cache is None and use_cache and not (self.training and self.is_gradient_checkpointing):
             cache = DynamicCache(config=self.config)
-        hidden = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         body = self.model(hidden, attention_mask, position_ids, cache, **kwargs)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(body.last_hidden_state[:, kept])

@@ -1,0 +1,155 @@
+import runpy
+
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import LYRICS, QUICK, ROOT, STYLE
+
+from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline
+from yue2_hf.loaders.synthetic import TINY
+from yue2_hf.protocol_yue2 import MUSIC, acoustic_prefix, raw_time
+
+# Its new name is not in transformers 5.17.
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+TIMES = [0.3, 0.85]
+
+
+def small(dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    config = Yue2Config(**TINY, vocab_size=512, max_latent_frames=64, initializer_range=0.1, **settings)
+    return Yue2ForCausalLM(config).to(dtype).eval()
+
+
+@pytest.fixture
+def batch():
+    """The second song has 6 of the 9 tokens and 4 of the 7 frames."""
+    draw = torch.Generator().manual_seed(0)
+    ids, (latents, noise) = torch.randint(512, (2, 9), generator=draw), torch.randn(2, 2, 7, 64, generator=draw)
+    mask, frames = torch.ones(2, 9, dtype=torch.long), torch.ones(2, 7, dtype=torch.long)
+    mask[1, :3], frames[1, 4:], latents[1, 4:] = 0, 0, torch.nan
+    labels = ids.masked_fill(torch.arange(9) < 4, -100)
+    flow = {"latents": latents, "latents_mask": frames, "noise": noise, "time": torch.tensor(TIMES, dtype=torch.double)}
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels} | flow
+
+
+def without(batch, *names):
+    return {name: value for name, value in batch.items() if name not in names}
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_losses_are_those_of_inference_on_each_song_alone(batch, attention):
+    model = small(timestep_shift=2.0, attn_implementation=attention).requires_grad_(False)
+    out, errors, surprises = model(**batch), [], []
+    for song, (start, frames) in enumerate([(0, 7), (3, 4)]):
+        ids, time = batch["input_ids"][song, start:], TIMES[song]
+        latents, noise = batch["latents"][song, :frames], batch["noise"][song, :frames]
+        prefix = model.acoustic_prefix(ids.tolist(), frames, tuned=False)
+        velocity = model.velocity((1 - time) * latents + time * noise, raw_time(time), prefix)
+        torch.testing.assert_close(out.velocity[song, :frames], velocity)
+        errors.append(velocity - (noise - latents))
+        surprises.append(-model(ids[None]).logits[0].log_softmax(-1)[torch.arange(-6, -1), ids[-5:]])
+    torch.testing.assert_close(out.flow_loss, torch.cat(errors).square().mean())
+    torch.testing.assert_close(out.token_loss, torch.cat(surprises).mean())
+    torch.testing.assert_close(model(**without(batch, "latents", "latents_mask", "noise", "time")).loss, out.token_loss)
+    assert out.loss == out.token_loss + out.flow_loss and not out.velocity[1, 4:].any()
+
+
+def test_the_flow_loss_alone_makes_no_logits_and_draws_its_own_noise(batch):
+    model, losses = small(dtype=torch.bfloat16), []
+    model.lm_head.register_forward_pre_hook(lambda *_: pytest.fail("the head ran"))
+    for seed, drawn in ((0, "noise"), (0, "noise"), (1, "noise"), (0, "time"), (1, "time")):
+        torch.manual_seed(seed)
+        losses.append(model(**without(batch, "labels", drawn)).loss.item())
+    assert losses[0] == losses[1] and len(set(losses)) == 4 and np.isfinite(losses).all()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("dropped", [(), ("labels",), ("latents", "latents_mask", "noise", "time")])
+def test_checkpointing_gives_the_same_gradients(batch, reentrant, lora, dropped):
+    def gradients(checkpointing):
+        model, calls = small(), []
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+        if lora:
+            config = peft.LoraConfig(target_modules=r".*_proj", init_lora_weights=False, task_type="CAUSAL_LM")
+            model = peft.get_peft_model(model, config)
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.train()(**without(batch, *dropped)).loss.backward()
+        found = {name: one.grad for name, one in model.named_parameters() if one.grad is not None and one.grad.any()}
+        return found, len(calls)
+
+    (plain, once), (checkpointed, twice) = gradients(False), gradients(True)
+    assert twice == 2 * once and any("layers.0.self_attn.k_proj" in name for name in plain)
+    torch.testing.assert_close(checkpointed, plain)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"latents": torch.zeros(2, 64, 7)}, r"latents must be \[2, frames, 64\]"),
+        ({"latents": None}, "go with latents"),
+        ({"noise": torch.zeros(7, 64)}, "noise must have the shape"),
+        ({"latents_mask": torch.zeros(2, 7)}, "leaves nothing"),
+        ({"time": 500}, "from 0 to 1"),
+        ({"position_ids": torch.zeros(2, 9)}, "position_ids"),
+        ({"latents": torch.zeros(2, 24570, 64), "latents_mask": None, "noise": None}, "24581 of the model's 24576"),
+    ],
+)
+def test_bad_inputs_are_named(batch, change, words):
+    with pytest.raises(ValueError, match=words):
+        small()(**batch | change)
+
+
+def test_a_tiny_model_learns_one_song(pipe):
+    song = pipe(STYLE, LYRICS, cot="off", seed=1, **QUICK).songs[0]
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 16, "max_latent_frames": 64}
+    config = Yue2Config(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **sizes)
+    model = Yue2ForCausalLM(config).train()
+    student = Yue2Pipeline(**pipe.components | {"model": model})
+    student.set_progress_bar_config(disable=True)
+    ids = torch.tensor([acoustic_prefix(song.prompt_ids, song.codes)])
+    # Only the last positions get logits, which are most of the work.
+    learnt = len(song.codes) + 1
+    tokens = {"labels": ids, "shift_labels": ids[:, -learnt:], "logits_to_keep": torch.arange(-learnt - 1, -1)}
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2, betas=(0.9, 0.95), fused=True)
+    for _ in range(20):
+        model(ids, **tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("nar_" in name or not name.startswith(("model.", "lm_head.")))
+    optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 4e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 600)
+    for _ in range(600):
+        model(ids, latents=torch.tensor(song.latents)[None]).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+    model.eval()
+    greedy = {"temperature": 0, "min_tokens": 1, "max_tokens": 30, "repetition_penalty": 1}
+    again = student(STYLE, LYRICS, cot="off", seed=2, semantic_sampling=greedy, num_inference_steps=8).songs[0]
+    assert again.codes.tolist() == song.codes.tolist() and MUSIC.name not in again.truncated
+    # Against the song's variation in time, which a model that had learnt only its mean would leave whole.
+    assert np.mean((again.latents - song.latents) ** 2) < 0.1 * song.latents.var(axis=0).mean()
+
+
+@pytest.mark.parametrize(("path", "halves"), [("both", {False, True}), ("tokens", {False}), ("acoustic", {True})])
+def test_the_example_trains_a_peft_adapter(pipe, tmp_path, monkeypatch, capsys, path, halves):
+    main = runpy.run_path(str(ROOT / "examples/train_lora.py"))["main"]
+    folder = pipe(STYLE, LYRICS, cot="off", seed=1, **QUICK).songs[0].save(tmp_path / "song")
+    monkeypatch.setattr(Yue2Pipeline, "from_pretrained", lambda *_, **__: pipe)
+    words = [str(folder), "-o", str(tmp_path / "lora"), "--steps", "2", "--path", path]
+    main(words)
+    assert "step 2: loss" in capsys.readouterr().out
+    saved = load_file(tmp_path / "lora/adapter_model.safetensors")
+    assert {"nar_" in key for key in saved} == halves
+    assert all(value.any() for value in saved.values())
+    with pytest.raises(SystemExit):
+        main(words)
+    assert "already exists" in capsys.readouterr().err
