@@ -109,9 +109,10 @@ def model_card(pipe: Any, adapted: bool, has_licence: bool) -> str:
 def code_licence() -> str:
     """A clone has the text beside the code, and an installed wheel in its metadata."""
     beside = Path(__file__).parent.parent / "LICENSE"
-    text = beside.read_text("utf-8") if beside.is_file() else None
-    text = text or metadata.distribution("yue2-hf").read_text("licenses/LICENSE")
-    return text or "Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n"
+    if beside.is_file():
+        return beside.read_text("utf-8")
+    texts = (found.read_text("licenses/LICENSE") for found in metadata.distributions(name="yue2-hf"))
+    return next(filter(None, texts), "Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n")
 
 
 def copy_notices(source: str, target: Path, hub: dict[str, Any]) -> None:

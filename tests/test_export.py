@@ -96,7 +96,10 @@ def test_other_weights_are_not_called_synthetic(pipe):
 
 def test_an_installed_wheel_has_the_codes_licence(monkeypatch, tmp_path):
     monkeypatch.setattr(exporting, "__file__", str(tmp_path / "yue2_hf/loaders/export.py"))
-    assert exporting.code_licence() == (ROOT / "LICENSE").read_text()
+    (tmp_path / "yue2_hf-0.1.0.dist-info/licenses").mkdir(parents=True)
+    (tmp_path / "yue2_hf-0.1.0.dist-info/licenses/LICENSE").write_text("the wheel's text")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert exporting.code_licence() == "the wheel's text"
 
 
 def test_overwriting_loses_nothing(pipe, tmp_path, monkeypatch):
