@@ -1,5 +1,6 @@
 """How a layer attends. The layer makes queries, keys and values; an `Attend` function does the rest."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,21 @@ QUERY_BLOCK = 256
 BLOCKWISE_DEVICES = ("mps",)
 
 
-def _blockwise(module: Any, query: Tensor) -> bool:
-    return module.config._attn_implementation == "eager" or query.device.type in BLOCKWISE_DEVICES
+@functools.cache
+def cuda_kernels(device: torch.device, dtype: torch.dtype, size: int) -> tuple[bool, bool]:
+    """Whether torch has a flash kernel for such heads, and whether it has any fused one. A T4 has none for bfloat16."""
+    heads = torch.empty(1, 2, 8, size, dtype=dtype, device=device)
+    params = torch.backends.cuda.SDPAParams(heads, heads, heads, None, 0.0, False, False)
+    flash = torch.backends.cuda.can_use_flash_attention(params)
+    return flash, flash or torch.backends.cuda.can_use_efficient_attention(params)
+
+
+def _blockwise(module: Any, query: Tensor, shares_keys: bool) -> bool:
+    """Whether attention would build the whole score matrix. Only the flash kernel takes heads that share keys."""
+    backend = module.config._attn_implementation
+    if backend == "sdpa" and query.is_cuda and query.shape[2] > QUERY_BLOCK:
+        return not cuda_kernels(query.device, query.dtype, query.shape[3])[0 if shares_keys else 1]
+    return backend == "eager" or query.device.type in BLOCKWISE_DEVICES
 
 
 def configured_attention(
@@ -28,7 +42,7 @@ def configured_attention(
     """Attention through the model's `attn_implementation`."""
     backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention_forward)
     kwargs |= {"scaling": module.scaling, "dropout": 0.0}
-    if mask is not None or not _blockwise(module, query):
+    if mask is not None or not _blockwise(module, query, shares_keys=True):
         mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
         return backend(module, query, key, value, mask, is_causal=causal, **kwargs)
 
@@ -50,7 +64,7 @@ def folded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
 
 def tuned_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
     """The same result without `enable_gqa`, which is slow or quadratic in memory without a flash kernel."""
-    if module.config._attn_implementation != "sdpa" or _blockwise(module, query):
+    if module.config._attn_implementation != "sdpa" or _blockwise(module, query, shares_keys=False):
         return configured_attention(module, query, key, value, None, causal)
     if not causal:
         return folded_attention(query, key, value), None

@@ -12,15 +12,19 @@ from torch import Tensor, nn
 
 from .attention_yue2 import Attend
 from .cache_yue2 import SlotCache
+from .offload_yue2 import offload_of
 from .products_yue2 import tuned_products
-from .protocol_yue2 import TokenJob
+from .protocol_yue2 import MUSIC_START, Phase, TokenJob
 from .sampler_yue2 import Hooks, Sampler
 from .sampling_yue2 import RUNNING
+from .selfcheck_yue2 import execution_device
 
 GRAPH_FLASH, GRAPH_MASKED, EAGER = "tuned-graph-flash", "tuned-graph", "tuned"
 STEPS_PER_CHECK = 16
 # Capacities and masked widths are multiples of this, so that songs of like length share their graphs.
 LENGTH_STEP = 1024
+
+KNOWN_MODULES = ("torch.nn.", "peft.tuners.lora.layer")
 
 Step = Callable[[], None]
 
@@ -70,20 +74,43 @@ class Graphs:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether nothing on the host, such as a hook or an adapter, has a say in what `module` computes."""
+    """Whether a graph can stand for `module`: no hook, and no code that `weights_signature` does not follow."""
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return not hooked and (type(module).__name__.startswith("Yue2") or type(module).__module__.startswith("torch."))
+    known = type(module).__name__.startswith("Yue2") or type(module).__module__.startswith(KNOWN_MODULES)
+    return not hooked and known and not (module.training and isinstance(module, nn.Dropout))
 
 
 def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
     """The logits of these ids alone, which for the codec tokens is a sixth of the work."""
     part = slice(columns.start, columns.stop)
-    return F.linear(hidden, head.weight[part]) if type(head) is nn.Linear and is_bare(head) else head(hidden)[:, part]
+    if type(head) is not nn.Linear or not is_bare(head):
+        return head(hidden)[:, part]
+    return F.linear(hidden.to(head.weight.device), head.weight[part])
 
 
 def weights_signature(model: Any) -> Hashable:
-    """A graph reads weights by address, so it sees changes in place and is stale after any other."""
-    return tuple((weight.data_ptr(), weight.dtype, weight.device) for weight in model.parameters())
+    """A graph reads weights by address, so it sees changes in place. It is stale after any other, or an adapter's."""
+    adapters = tuple(
+        (tuple(layer.active_adapters), tuple(layer.scaling.items()), layer.disable_adapters, layer.merged)
+        for layer in model.modules()
+        if hasattr(layer, "lora_A")
+    )
+    return adapters, tuple((weight.data_ptr(), weight.dtype, weight.device) for weight in model.parameters())
+
+
+class OffloadedTables:
+    """With offload, the device holds only one phase's rows of the embedding and of the head."""
+
+    def __init__(self, model: Any, phase: Phase, device: torch.device) -> None:
+        # The marker that opens a phase is fed, but never drawn.
+        self.first, columns = min(phase.columns.start, MUSIC_START), phase.columns
+        self.embedding = model.model.embed_tokens.weight[self.first : columns.stop].to(device, copy=True)
+        self.head = model.lm_head.weight[columns.start : columns.stop].to(device, copy=True)
+
+    def embed(self, tokens: Tensor, otherwise: Tensor | None) -> Tensor:
+        rows = (tokens - self.first).clamp(0, len(self.embedding) - 1)
+        found = F.embedding(rows, self.embedding)
+        return found if otherwise is None else torch.where((rows + self.first == tokens)[..., None], found, otherwise)
 
 
 class Decoder:
@@ -93,7 +120,9 @@ class Decoder:
         # Kept between songs under a weak key, which a strong reference from here would keep alive.
         self.model = weakref.proxy(model)
         self.rows, self.path, self.signature = rows, path, weights_signature(model)
-        self.device, self.dtype = model.device, model.dtype
+        self.device, self.dtype = execution_device(model), model.dtype
+        self.offload, self.moves = offload_of(model), 0
+        self.tables: dict[Phase, OffloadedTables] = {}
         self.cache = SlotCache(model.config, rows, self.device, self.dtype)
         self.sampler = Sampler(rows, model.config.vocab_size, self.device, self.dtype)
         self.graphs = Graphs(self.device)
@@ -121,6 +150,7 @@ class Decoder:
     def advance(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK) -> None:
         """Take a few steps without waiting for the device, then bring the jobs up to date."""
         seats = self.sampler.seats
+        self._follow_offload()
         on_host = bool(hooks.adjust or hooks.observe) or any(job.processor for job in seats)
         left = max(job.sampling.max_tokens - len(job.tokens) for job in seats)
         steps = 1 if on_host or (self.device.type == "cpu" and self.path == EAGER) else min(most_steps, left)
@@ -155,6 +185,20 @@ class Decoder:
                 self._draw(rows, hooks)
         self.sampler.collect()
 
+    def _follow_offload(self) -> None:
+        phases = {kind.phase for kind in self.sampler.kinds}
+        if self.offload is not None and (self.offload.moves, phases) != (self.moves, set(self.tables)):
+            self.graphs.recorded.clear()
+            self.tables.clear()
+            self.tables = {phase: OffloadedTables(self.model, phase, self.device) for phase in phases}
+            self.moves = self.offload.moves
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        hidden = None
+        for tables in self.tables.values():
+            hidden = tables.embed(tokens, hidden)
+        return self.model.model.embed_tokens(tokens) if hidden is None else hidden
+
     def _attend(self, positions: Tensor, lengths: list[int], width: int) -> Attend:
         if self.path == GRAPH_FLASH:
             return self.cache.flash(positions, width)
@@ -170,9 +214,14 @@ class Decoder:
         positions = (self.first_positions[:rows] + state.count) * (state.status == RUNNING)
         with tuned_products(self.device, self.dtype):
             attend = self._attend(positions[:, 0], lengths, width)
-            hidden = body.run(body.embed_tokens(self.tokens[:rows]), positions, attend)[:, 0]
-            for columns in {kind.phase.columns for kind in self.sampler.kinds}:
-                self.logits[:rows, columns.start : columns.stop] = head_columns(head, hidden, columns)
+            hidden = body.run(self._embedded(self.tokens[:rows]), positions, attend)[:, 0]
+            for phase in {kind.phase for kind in self.sampler.kinds}:
+                logits = (
+                    F.linear(hidden, self.tables[phase].head)
+                    if self.tables
+                    else head_columns(head, hidden, phase.columns)
+                )
+                self.logits[:rows, phase.columns.start : phase.columns.stop] = logits
 
     def _draw(self, rows: int, hooks: Hooks) -> None:
         state, tokens = self.sampler.rows.first(rows), self.tokens[:rows]

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 
-from .decoding_yue2 import EAGER, GRAPH_FLASH, GRAPH_MASKED, Decoder, is_bare, weights_signature
+from .decoding_yue2 import EAGER, GRAPH_FLASH, GRAPH_MASKED, Decoder, head_columns, is_bare, weights_signature
+from .offload_yue2 import needs, offload_of
 from .protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC, MUSIC_END, MUSIC_START, TokenJob
 from .sampler_yue2 import Hooks, Kind, Sampler
 from .sampling_yue2 import RUNNING
@@ -93,13 +94,14 @@ def run_plain(model: Any, jobs: Sequence[TokenJob], hooks: Hooks, options: dict[
 
 def tuned_paths(model: Any) -> list[str]:
     """The tuned paths that could serve this model as it is placed now, fastest first."""
-    device = model.device
-    if device.type == "meta" or any(weight.device != device for weight in model.parameters()):
+    device, offloaded = execution_device(model), offload_of(model) is not None
+    tables = (model.model.embed_tokens, model.lm_head)
+    if offloaded and (type(tables[0]), type(tables[1])) != (torch.nn.Embedding, torch.nn.Linear):
         return []
-    if device != execution_device(model):
+    if not offloaded and any(weight.device != device for weight in model.parameters()):
         return []
     backend = model.config._attn_implementation
-    inner = (module for module in model.modules() if module is not model)
+    inner = (module for module in model.modules() if module is not model and not (offloaded and module in tables))
     if device.type != "cuda" or backend == "eager" or not all(map(is_bare, inner)):
         return [EAGER]
     flash = (
@@ -119,7 +121,7 @@ def check_decoder(model: Any, path: str) -> None:
     twin = replace(job, tokens=[])
     decoder, columns = Decoder(model, 2, path), MUSIC.columns
     part = slice(columns.start, columns.stop)
-    reference = Sampler(2, model.config.vocab_size, model.device, model.dtype)
+    reference = Sampler(2, model.config.vocab_size, decoder.device, model.dtype)
     reference.seat(twin)
     rules = reference.stack(Kind.of(twin), 2, columns, Hooks(), fixed_shapes=True)
 
@@ -134,10 +136,11 @@ def check_decoder(model: Any, path: str) -> None:
     if job.tokens != twin.tokens:
         raise ArithmeticError("it draws other tokens than the plain rules")
     fed = job.tokens[: len(logits) - 1]
-    ids, mask = left_padded([prompt + fed for prompt in prompts], model.device)
+    ids, mask = left_padded([prompt + fed for prompt in prompts], decoder.device)
     positions = (mask.cumsum(1) - 1).clamp_min(0)
-    plain = model(ids, mask, positions, use_cache=False, logits_to_keep=len(logits)).logits
-    require_close(torch.stack(logits, dim=1), plain[..., part])
+    hidden = model.model(model.model.embed_tokens(ids), mask, positions, None).last_hidden_state[:, -len(logits) :]
+    plain = head_columns(model.lm_head, hidden.flatten(0, 1), columns)
+    require_close(torch.stack(logits, dim=1).flatten(0, 1), plain.to(decoder.device))
 
 
 class TokenLoop:
@@ -155,6 +158,7 @@ class TokenLoop:
         self.plain_options = plain_options or {}
         paths = tuned_paths(model) if tuned and not plain_options else []
         self.device = execution_device(model)
+        needs(model, "tokens" if paths else "plain tokens")
         with decoding_modes(self.device):
             self.path = first_working(model, "token loop", paths, lambda path: check_decoder(model, path))
         self.waiting: deque[TokenJob] = deque()
@@ -165,7 +169,8 @@ class TokenLoop:
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         decoder, self.decoder = self.decoder, None
-        if error_type is None and decoder:
+        needs(self.model, None)
+        if error_type is None and decoder and not decoder.offload:
             decoder.sampler.release_finished()
             # Only graphs are worth the memory of keeping a cache.
             if decoder.graphs.recorded and decoder.rows <= MOST_KEPT_ROWS and not decoder.sampler.seats:
@@ -180,6 +185,7 @@ class TokenLoop:
 
     def advance(self) -> None:
         """Start the jobs that have room, and go on until the next check (on the plain loop, to their end)."""
+        needs(self.model, "plain tokens" if self.path == PLAIN else "tokens")
         with decoding_modes(self.device):
             self._advance()
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, initialization
 
 from .loading_yue2 import CheckedPreTrainedModel
+from .offload_yue2 import needs
 from .protocol_yue2 import check_integer
 from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
 
@@ -216,6 +217,7 @@ class Yue2Vae(CheckedPreTrainedModel):
     def posterior(self, audio: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the latents."""
         self._check_shape("audio", audio, self.config.audio_channels, self.config.downsampling_ratio)
+        needs(self, "vae")
         device = execution_device(self)
         with exact_convolutions(device):
             mean, scale = self.encoder(audio.to(device, self.dtype)).chunk(2, dim=1)
@@ -250,6 +252,7 @@ class Yue2Vae(CheckedPreTrainedModel):
 
     def forward(self, latents: Tensor, channels_last: bool = False) -> Tensor:
         self._check_shape("latents", latents, self.config.latent_dim, 1)
+        needs(self, "vae")
         device = execution_device(self)
         latents = latents.to(device, self.dtype)
         with exact_convolutions(device):

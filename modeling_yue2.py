@@ -74,7 +74,10 @@ class Yue2MLP(nn.Module):
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
+        gate = F.silu(self.gate_proj(hidden))
+        # In place where no gradient needs it: over a whole song, each of these is the largest activation.
+        gate = gate * self.up_proj(hidden) if torch.is_grad_enabled() else gate.mul_(self.up_proj(hidden))
+        return self.down_proj(gate)
 
 
 class Yue2Attention(nn.Module):
@@ -205,7 +208,16 @@ class Yue2Model(Yue2PreTrainedModel):
         if position_ids is None:
             seen = 0 if cache is None else cache.get_seq_length()
             position_ids = torch.arange(hidden.shape[1], device=hidden.device)[None] + seen
-        mask = create_causal_mask(self.config, hidden, attention_mask, position_ids=position_ids, **{CACHE: cache})
+        mask = None
+        # Eager attention needs a whole mask only for padding, a fixed cache or its weights; else it goes in blocks.
+        in_blocks = (
+            self.config._attn_implementation == "eager"
+            and (attention_mask is None or (attention_mask.ndim == 2 and bool(attention_mask.all())))
+            and not (getattr(cache, "is_compileable", False) or self.training)
+            and not kwargs.get("output_attentions", self.config.output_attentions)
+        )
+        if not in_blocks:
+            mask = create_causal_mask(self.config, hidden, attention_mask, position_ids=position_ids, **{CACHE: cache})
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             if cache is not None:

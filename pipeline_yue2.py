@@ -14,10 +14,13 @@ from diffusers import DiffusionPipeline
 from diffusers.utils import BaseOutput
 from torch import Tensor
 
+from .loaders.lora import LoraMixin, check_saveable
+from .loaders.placement import PlacementMixin
 from .loaders.pretrained import load_components, save_components
+from .loaders.single_file import load_single_file
 from .loaders.sources import DEFAULT_MODEL
+from .offload_yue2 import needs
 from .protocol_yue2 import MAX_TAKES, check_integer, check_keys
-from .selfcheck_yue2 import execution_device
 from .song import spans
 from .song.arguments import random_seed, requests_from
 from .song.audio import Floats
@@ -47,7 +50,7 @@ class Yue2PipelineOutput(BaseOutput):
     takes: list[list[Song]]  # With `best_of`, all of them, the best first.
 
 
-class Yue2Pipeline(DiffusionPipeline):
+class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     """Makes songs with YuE2. With `tuned = False`, every stage runs on its plain path."""
 
     _callback_tensor_inputs = ["latents"]
@@ -73,17 +76,15 @@ class Yue2Pipeline(DiffusionPipeline):
         """
         return cls(**load_components(pretrained_model_name_or_path, **options))
 
+    @classmethod
+    def from_single_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """Load ComfyUI's bfloat16 file. Takes `dtype`, `device_map`, `attn_implementation`, `vae` and `tokenizer`."""
+        return cls(**load_single_file(path, **options))
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], overwrite: bool = False, **options: Any) -> None:
         """Write all four parts into one folder. `options`, such as `max_shard_size`, go to both models."""
+        check_saveable(self.model)
         save_components(self.components, Path(save_directory), overwrite, options)
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """As in diffusers, but a dtype leaves the VAE alone: it loses too much in bfloat16."""
-        dtype = kwargs.pop("dtype", None) or next((one for one in args if isinstance(one, torch.dtype)), None)
-        if dtype is not None:
-            self.model.to(dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-        super().to(*(one for one in args if not isinstance(one, torch.dtype)), **kwargs)
-        return self
 
     @property
     def interrupt(self) -> bool:
@@ -236,7 +237,10 @@ class Yue2Pipeline(DiffusionPipeline):
     def encode_audio(self, audio: Any) -> Floats:
         """The VAE's latents, [frames, 64], of a file, its bytes, or an `(array, rate)`."""
         samples = torch.from_numpy(read_audio(audio, Song.sampling_rate, self.vae.config.audio_channels))
-        return self.vae.encode_tiled(samples[None])[0].T.float().numpy()
+        try:
+            return self.vae.encode_tiled(samples[None])[0].T.float().numpy()
+        finally:
+            needs(self.vae, None)
 
     def _judge(
         self, best_of: Any, recognizer: Any, language: Any, rank: Any, last: str, request: dict[str, Any]
@@ -248,7 +252,7 @@ class Yue2Pipeline(DiffusionPipeline):
         check_integer("best_of", best_of, 1, MAX_TAKES)
         if last != "vae" or request.get("num_waveforms_per_prompt", 1) != 1:
             raise ValueError("best_of cannot go with output_type='latent' or num_waveforms_per_prompt")
-        return Judge(recognizer, language, rank, execution_device(self.model))
+        return Judge(recognizer, language, rank, self.device)
 
     def _songs(
         self,

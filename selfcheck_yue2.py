@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from .offload_yue2 import offload_of
+
 logger = logging.getLogger("yue2_hf")
 
 PLAIN = "plain"
@@ -16,10 +18,12 @@ _verdicts: WeakKeyDictionary[Any, dict[Hashable, str]] = WeakKeyDictionary()
 
 def execution_device(model: Any) -> torch.device:
     """Where a model computes. Offloaded weights rest elsewhere, and their hooks know the place."""
+    if offload := offload_of(model):
+        return offload.device
     for module in model.modules():
         device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
         if device is not None:
-            return torch.device(device)
+            return torch.empty(0, device=device).device
     return model.device
 
 

@@ -41,7 +41,7 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
     from ..workflows.takes import Judge
     from ..workflows.work import Work
 
-    judge = Judge(args.recognizer, args.language, device=pipe.device)
+    judge = Judge(args.recognizer, args.language, device=pipe.device, offline=args.offline)
     tickets = [Ticket.to_finish(with_weights(song, pipe, args, takes), Work(pipe)) for song in songs]
     saved: dict[Ticket, Song] = {}
     try:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import align, bench, check, decode, doctor, extend, generate, retake, score
+from . import align, bench, check, decode, doctor, export, extend, generate, lora, retake, score
+from .memory import advice
 
 COMMANDS = {
     "generate": generate,
@@ -18,6 +19,8 @@ COMMANDS = {
     "retake": retake,
     "align": align,
     "decode": decode,
+    "lora": lora,
+    "export": export,
     "doctor": doctor,
     "bench": bench,
 }
@@ -43,7 +46,7 @@ def build_parser() -> Parser:
     return parser
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, args: argparse.Namespace) -> str:
     text = " ".join(str(error).split("\n"))
     if isinstance(error, OSError) and error.filename is not None and error.strerror:
         return f"{error.filename}: {error.strerror}"
@@ -54,7 +57,9 @@ def describe(error: BaseException) -> str:
     from ..selfcheck_yue2 import is_out_of_memory
 
     if is_out_of_memory(error):
-        return "out of memory; close other programs, or use a shorter song or a larger device"
+        on_card = "offload" in args and "allocate memory" not in text and not isinstance(error, MemoryError)
+        elsewhere = "close other programs, or try a smaller --tile-frames"
+        return f"out of memory; {advice(args.offload, args.int8) if on_card else elsewhere}"
     return f"{type(error).__name__}: {text} (set YUE2_DEBUG=1 for the traceback)"
 
 
@@ -70,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get("YUE2_DEBUG"):
             raise
-        print("yue2-hf: error:", ". ".join([describe(error), *getattr(error, "__notes__", ())]), file=sys.stderr)
+        print("yue2-hf: error:", ". ".join([describe(error, args), *getattr(error, "__notes__", ())]), file=sys.stderr)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     finally:
         logger.removeHandler(handler)

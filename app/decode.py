@@ -28,4 +28,6 @@ def run(args: Namespace) -> None:
     from ..workflows.stages import decoded
 
     vae = load_vae(args.vae or args.model or DEFAULT_VAE, args.vae_revision, local_files_only=args.offline)
+    if args.tile_frames is not None:
+        vae.config.decode_core_frames = args.tile_frames
     print(decoded(vae.to(device), song).save(args.output, args.overwrite))

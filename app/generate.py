@@ -101,7 +101,7 @@ def run_stages(song: "Song", stages: list[str], folder: Path, args: Namespace, k
 
     pipe = load_pipeline(args, [song.request])
     song = with_weights(song, pipe, args, folder)
-    logger.info(f"Seed {song.request.seed}, on {pipe.device}.")
+    logger.info(f"Seed {song.request.seed}, on {pipe._execution_device}.")
     # A song being overwritten stays until the first stage of the new one is ready to take its place.
     saved = not (args.overwrite and is_song_folder(folder))
     if saved:

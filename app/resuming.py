@@ -19,9 +19,9 @@ def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> Song:
     asked = make_request(saved | fields) if fields else song.request
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise ValueError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
-    flags = song.weights.get("flags", {}) | song.weights.get("model", {})
-    for flag in ("dtype", "revision", "plain"):
-        if flag in flags and getattr(args, flag) not in (None, False, flags[flag]):
+    flags = song.weights.get("model", {}) | song.weights.get("flags", {"int8": None})
+    for flag in ("dtype", "revision", "plain", "int8", "lora"):
+        if flag in flags and getattr(args, flag) not in (None, False, [], flags[flag]):
             raise ValueError(f"{folder} was started with another setting: --{flag} {flags[flag]}")
         setattr(args, flag, getattr(args, flag) or flags.get(flag))
     args.model, vae = args.model or flags.get("name"), song.weights.get("vae", {}).get("name")
@@ -37,10 +37,12 @@ def with_weights(song: Song, pipe: Any, args: Namespace, folder: Path) -> Song:
 
     now, started = weights_record(pipe.model), song.weights.get("model")
     if started is not None and started != now["model"]:
-        raise ValueError(f"{folder} was started with --model {started['name']}, so it cannot go on with another")
+        raise ValueError(
+            f"{folder} was started with --model {started['name']}, and these are other weights or adapters"
+        )
     flags = {
-        "device": pipe.device.type,
-        **{name: getattr(args, name) for name in ("revision", "vae_revision", "plain")},
+        "device": pipe._execution_device.type,
+        **{name: getattr(args, name) for name in ("revision", "vae_revision", "plain", "int8", "lora")},
     }
     if (before := song.weights.get("flags", flags)["device"]) != flags["device"]:
         logger.warning(

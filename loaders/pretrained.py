@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..int8_yue2 import int8_paths
 from ..loading_yue2 import ACCESS_OPTIONS, find_file
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
@@ -80,7 +81,7 @@ def place_of(source: str | os.PathLike[str], revision: str | None, access: dict[
 
 
 def locate(source: str | os.PathLike[str], revision: str | None, access: dict[str, Any]) -> dict[str, Place]:
-    """Where each part is. A plain model has no VAE or scheduler of its own."""
+    """Where each part is. A plain model has no scheduler, and a VAE only if it was exported with one."""
     place = place_of(source, revision, access)
     if place.source == SYNTHETIC:
         return dict.fromkeys(("model", "tokenizer", "vae"), place)
@@ -94,7 +95,8 @@ def locate(source: str | os.PathLike[str], revision: str | None, access: dict[st
     if Path(place.source, "YuE2-3B").is_dir():  # As the official package saves a pipeline.
         vae = {"vae": place.inside("YuE2-Vae")} if Path(place.source, "YuE2-Vae").is_dir() else {}
         return dict.fromkeys(("model", "tokenizer"), place.inside("YuE2-3B")) | vae
-    return dict.fromkeys(("model", "tokenizer"), place)
+    own_vae = {"vae": place.inside("vae")} if find_file(place.source, "vae/config.json", place.hub) else {}
+    return dict.fromkeys(("model", "tokenizer"), place) | own_vae
 
 
 def load_tokenizer(source: str | os.PathLike[str], revision: str | None = None, **options: Any) -> Any:
@@ -169,6 +171,8 @@ def load_components(
 def save_components(parts: dict[str, Any], folder: Path, overwrite: bool, options: dict[str, Any]) -> None:
     """Written aside and then moved in, which also makes it safe to save over the files that are loaded."""
     check_keys("save_pretrained()", options, ("max_shard_size", "safe_serialization"))
+    if int8_paths(parts["model"]):
+        raise ValueError("8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading")
     check_writable(folder)
     if any(os.path.lexists(folder / name) for name in (*PARTS, INDEX)):
         if not (folder / INDEX).is_file():

@@ -63,7 +63,7 @@ def test_plan_then_resume(cli, expected):
     [
         ("plan", KeyboardInterrupt(), "interrupted"),
         ("generate_codes", KeyboardInterrupt(), "interrupted"),
-        ("synthesize", torch.OutOfMemoryError("CUDA out of memory.\nTried"), "out of memory"),
+        ("synthesize", torch.OutOfMemoryError("CUDA out of memory.\nTried"), "out of memory; try --offload model"),
         ("decode", MemoryError(), "out of memory"),
     ],
 )

@@ -3,6 +3,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import cuda_stand_in
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -66,6 +67,18 @@ def test_graphs_never_use_stale_weights(model, tokenizer, graph_path, change):
         layer.weight.data.neg_()
     after = model.generate(**inputs)
     assert after.tolist() == model.generate(**inputs, tuned=False).tolist() != before.tolist()
+
+
+def test_graphs_follow_an_adapters_strength(model, tokenizer, graph_path):
+    config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False, lora_dropout=0.1)
+    layers = [one for one in peft.inject_adapter_in_model(config, model).eval().modules() if hasattr(one, "lora_A")]
+    assert all(map(is_bare, model.modules()))
+    inputs, songs = dict(tokenizer.encode_song(STYLE, LYRICS), seed=1, **SHORT), []
+    for strength in (0, 9):
+        for layer in layers:
+            layer.set_scale("default", strength)
+        songs.append(model.generate(**inputs).tolist())
+    assert songs[0] != songs[1] == model.generate(**inputs, tuned=False).tolist()
 
 
 def test_host_code_between_captured_steps(model, tokenizer, graph_path):

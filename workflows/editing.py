@@ -12,6 +12,7 @@ import torch
 from transformers import DynamicCache
 
 from ..decoding_yue2 import head_columns
+from ..offload_yue2 import needs
 from ..products_yue2 import tuned_products
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, TokenJob, fit
 from ..score import edits
@@ -202,6 +203,7 @@ def continuation_fits(
     def run(ids: list[int]) -> torch.Tensor:
         return body(body.embed_tokens(torch.tensor([ids], device=device)), None, None, cache).last_hidden_state[0]
 
+    needs(model, "plain tokens")
     with tuned_products(device, model.dtype):
         run(prompt + tokens[: ends[-1] - 1])
         for end in reversed(ends):

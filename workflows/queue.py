@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..cache_yue2 import bytes_per_position
 from ..loops_yue2 import TokenLoop
+from ..offload_yue2 import needs, offload_of
 from ..protocol_yue2 import TokenJob
 from ..sampler_yue2 import Hooks
 from ..selfcheck_yue2 import execution_device
@@ -90,6 +91,10 @@ class SongQueue:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        self._close_loop(*error)
+        needs(self.pipe.model, None)
+
+    def _close_loop(self, *error: Any) -> None:
         self._loop = None
         self._exits.__exit__(*error)
 
@@ -101,7 +106,9 @@ class SongQueue:
 
         Returns the tickets that have left the queue.
         """
-        for ticket in self.tickets:
+        # With offload, songs side by side would each need another part of the weights.
+        one_by_one = offload_of(self.pipe.model) is not None
+        for ticket in self.tickets[:1] if one_by_one else self.tickets:
             if ticket.job is None:
                 self._guarded(self._start, ticket)
         self._draw_tokens()
@@ -113,8 +120,8 @@ class SongQueue:
             self.tickets.remove(ticket)
             if ticket.job is not None:
                 ticket.job.outcome = "stopped"
-        if not any(ticket.stages[0] in TOKEN_STAGES for ticket in self.tickets):
-            self.__exit__(None, None, None)  # Frees a batch's cache for the later stages.
+        if not any(ticket.job if one_by_one else ticket.stages[0] in TOKEN_STAGES for ticket in self.tickets):
+            self._close_loop(None, None, None)  # Frees the cache for the later stages.
         return left
 
     def _guarded(self, work: Callable[[Ticket], None], ticket: Ticket) -> None:
@@ -165,7 +172,7 @@ class SongQueue:
                 ticket.error = error
             for ticket in waiting:
                 ticket.job = None
-            self.__exit__(type(error), error, error.__traceback__)
+            self._close_loop(type(error), error, error.__traceback__)
 
     def _check(self) -> None:
         for ticket in self.tickets:

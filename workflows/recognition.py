@@ -48,15 +48,17 @@ def language_code(language: Any) -> str | None:
     return code
 
 
-def _load(source: str, device: Any) -> tuple[Any, Any, Any]:
+def _load(source: str, device: Any, offline: bool) -> tuple[Any, Any, Any]:
     source = str(folder) if (folder := Path(source).expanduser()).is_dir() else source
     try:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
         if config.model_type != "whisper":
             raise ValueError(f"it is a {config.model_type!r} model, not Whisper")
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
         dtype = torch.float16 if torch.device(device).type == "cuda" else torch.float32
-        model = WhisperForConditionalGeneration.from_pretrained(source, use_safetensors=True, dtype=dtype)
+        model = WhisperForConditionalGeneration.from_pretrained(
+            source, use_safetensors=True, dtype=dtype, local_files_only=offline
+        )
     except (OSError, ValueError) as error:
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"cannot load the recognizer {source!r}: {str(error).strip().splitlines()[0]}") from error
@@ -66,11 +68,13 @@ def _load(source: str, device: Any) -> tuple[Any, Any, Any]:
 class Recognizer:
     """`source` is a Hub id, a folder or a transformers pipeline, which is not moved. Audio is mono at RATE."""
 
-    def __init__(self, source: Any = None, language: str | None = None, device: Any = "cpu") -> None:
+    def __init__(
+        self, source: Any = None, language: str | None = None, device: Any = "cpu", offline: bool = False
+    ) -> None:
         self.language = language_code(language)
         source = DEFAULT_RECOGNIZER if source is None else source
         if isinstance(source, str | os.PathLike):
-            self.model, self.extractor, self.tokenizer = _load(os.fspath(source), device)
+            self.model, self.extractor, self.tokenizer = _load(os.fspath(source), device, offline)
         elif getattr(source, "type", None) == "seq2seq_whisper":
             self.model, self.extractor, self.tokenizer = source.model, source.feature_extractor, source.tokenizer
         else:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..offload_yue2 import offload_of
 from .flow import FlowStep
 from .progress import Progress
 from .queue import TOKEN_STAGES, SongQueue, Ticket, rows_of, rows_that_fit
@@ -48,7 +49,8 @@ class Run:
                 if not self.tolerant:
                     raise
                 ticket.error = error
-        wanted = sum(rows_of(ticket.song.request) for ticket in drawing)
+        rows = [rows_of(ticket.song.request) for ticket in drawing]
+        wanted = max(rows, default=1) if offload_of(pipe.model) else sum(rows)
         self.rows = min(wanted, rows_that_fit(pipe.model, min(positions, context)))
 
     def _on_step(self, step: FlowStep) -> Tensor:
@@ -77,7 +79,6 @@ class Run:
                     if ticket.error is not None:
                         logger.warning(f"Song {tickets.index(ticket)} of the batch failed: {ticket.error}")
                 yield
-        pipe.maybe_free_model_hooks()
 
     def finish(self) -> None:
         for _ in self:

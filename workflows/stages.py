@@ -1,5 +1,6 @@
 """What each stage takes from a song, and what it puts back."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..int8_yue2 import int8_paths
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, Sampling, TokenJob, fit, room_for
 from ..song.audio import SAMPLING_RATE, Floats
 from ..song.folder import STAGE_FIELDS
@@ -33,8 +35,11 @@ HOP = SAMPLING_RATE // FRAMES_PER_SECOND
 
 def weights_record(part: Any) -> dict[str, Any]:
     """What a song notes about the model or the VAE."""
-    name = "vae" if part.config.model_type == "yue2_vae" else "model"
-    return {name: {"name": str(part.config.name_or_path), "dtype": str(part.dtype).removeprefix("torch.")}}
+    record: dict[str, Any] = {"name": str(part.config.name_or_path), "dtype": str(part.dtype).removeprefix("torch.")}
+    if part.config.model_type == "yue2_vae":
+        return {"vae": record}
+    changes = {"int8": int8_paths(part), "adapters": copy.deepcopy(getattr(part, "adapters_in_use", None))}
+    return {"model": record | {name: value for name, value in changes.items() if value}}
 
 
 def with_stage(

@@ -39,12 +39,13 @@ class Judge:
         language: str | None = None,
         rank: Callable[[Song], float] | None = None,
         device: Any = "cpu",
+        offline: bool = False,
     ) -> None:
         if rank is not None and not callable(rank):
             raise TypeError(f"rank must be a function of a Song, not {type(rank).__name__}")
         if rank is not None and (recognizer is not None or language is not None):
             raise ValueError("rank replaces speech recognition, so recognizer and language cannot go with it")
-        self.measure = Recognizer(recognizer, language, device) if rank is None else rank
+        self.measure = Recognizer(recognizer, language, device, offline) if rank is None else rank
 
     def ranked(self, takes: list[Song]) -> list[Song]:
         """Copies with `ranking` filled, best first. Equal takes keep their order."""

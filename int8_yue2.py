@@ -1,0 +1,49 @@
+"""8-bit weights with a scale for each output row. Activations and sums keep their precision."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+PATHS = {"token": False, "acoustic": True}
+
+
+class Yue2Int8Linear(nn.Module):
+    """Not stored as `weight`, so that a save of it is refused on loading rather than read as plain numbers."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight = linear.weight.detach()
+        scale = (weight.abs().amax(dim=1).float() / 127).clamp_min(1e-7).to(weight.dtype)
+        levels = (weight.float() / scale.float()[:, None]).round_().clamp_(-127, 127)
+        self.levels = nn.Parameter(levels.to(torch.int8), requires_grad=False)
+        self.scale = nn.Parameter(scale, requires_grad=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype == torch.float16:  # The unscaled sums would overflow.
+            return F.linear(inputs, self.levels.to(inputs.dtype).mul_(self.scale[:, None]))
+        return F.linear(inputs, self.levels.to(inputs.dtype)).mul_(self.scale)
+
+
+def _projections(model: Any, path: str) -> list[tuple[nn.Module, str]]:
+    blocks = [block for layer in model.model.layers for block in layer.parts(PATHS[path])[1::2]]
+    return [(block, name) for block in blocks for name, _ in block.named_children() if name.endswith("_proj")]
+
+
+def int8_paths(model: Any) -> list[str]:
+    return [
+        path for path, acoustic in PATHS.items() if hasattr(model.model.layers[0].parts(acoustic)[3].up_proj, "levels")
+    ]
+
+
+def quantize(model: Any, paths: list[str]) -> None:
+    """Replace the layers' projections on these paths. The original weights are gone afterwards."""
+    places = [place for path in paths if path not in int8_paths(model) for place in _projections(model, path)]
+    for block, name in places:
+        if type(linear := getattr(block, name)) is not nn.Linear:
+            raise ValueError("8-bit weights cannot be made under an adapter: call fuse_lora() first")
+        if linear.weight.is_meta:
+            raise ValueError("8-bit weights have to be made before sequential offload or a device_map moves them")
+    for block, name in places:
+        setattr(block, name, Yue2Int8Linear(getattr(block, name)))

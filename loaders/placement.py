@@ -1,0 +1,72 @@
+"""The pipeline's ways to fit a small card."""
+
+from typing import Any
+
+import accelerate
+import torch
+
+from ..int8_yue2 import quantize
+from ..loops_yue2 import release_decoder
+from ..offload_yue2 import StageOffload, needs
+from ..selfcheck_yue2 import execution_device
+
+
+class PlacementMixin:
+    """Comes before `DiffusionPipeline`, whose model offload would move the whole transformer, and only in `forward`."""
+
+    model: Any
+    vae: Any
+
+    def enable_model_cpu_offload(self, gpu_id: int | None = None, device: torch.device | str | None = None) -> None:
+        """Keep on the device only the half of the transformer that a stage needs, or the VAE."""
+        place = self._on_cpu_for(gpu_id, device)
+        self.model.stage_offload = self.vae.stage_offload = StageOffload(self.model, self.vae, place)
+
+    def enable_sequential_cpu_offload(
+        self, gpu_id: int | None = None, device: torch.device | str | None = None
+    ) -> None:
+        """Bring each module's weights over for its own forward: the least memory, and very slow."""
+        place = self._on_cpu_for(gpu_id, device)
+        for part in (self.model, self.vae):
+            accelerate.cpu_offload(part, place)
+
+    def _on_cpu_for(self, gpu_id: int | None, device: torch.device | str | None) -> torch.device:
+        """Undo any earlier placement, and name the device that will compute, with its index."""
+        device = device or torch.accelerator.current_accelerator(check_available=True)
+        if device is None:
+            raise RuntimeError("offload needs a GPU, and there is none")
+        place = torch.empty(0, device=device if gpu_id is None else f"{torch.device(device).type}:{gpu_id}").device
+        self.remove_all_hooks()
+        for part in (self.model, self.vae):
+            part.to("cpu")
+        return place
+
+    def enable_int8(self, token: bool = True, acoustic: bool = True) -> None:
+        """Store these paths' layer weights in 8 bits. It changes the result, and only reloading undoes it."""
+        needs(self.model, None)
+        release_decoder(self.model)
+        quantize(self.model, ["token"] * token + ["acoustic"] * acoustic)
+
+    def remove_all_hooks(self) -> None:
+        self._end_stage_offload()
+        super().remove_all_hooks()  # type: ignore[misc]
+
+    def _end_stage_offload(self) -> None:
+        for part in (self.model, self.vae):
+            needs(part, None)
+            vars(part).pop("stage_offload", None)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """As in diffusers, but a dtype spares the VAE, which loses too much in bfloat16. A device ends offload."""
+        dtype = kwargs.pop("dtype", None) or next((one for one in args if isinstance(one, torch.dtype)), None)
+        places = [one for one in args if one is not None and not isinstance(one, torch.dtype)]
+        if dtype is not None:
+            self.model.to(dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        if places or kwargs.get("device") is not None:
+            self._end_stage_offload()
+            super().to(*places, **kwargs)  # type: ignore[misc]
+        return self
+
+    @property
+    def _execution_device(self) -> torch.device:
+        return execution_device(self.model)

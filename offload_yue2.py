@@ -1,0 +1,80 @@
+"""Stage offload: the weights rest on the CPU, and only what the running stage needs is copied to the device."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+# "layers" brings each layer over for its own forward, which suits a single pass.
+Part = Literal["tokens", "plain tokens", "layers", "acoustic", "vae"]
+
+
+def offload_of(model: Any) -> "StageOffload | None":
+    return vars(model).get("stage_offload")
+
+
+def needs(model: Any, part: Part | None) -> None:
+    """Put `part` on the device and everything else off it; None clears the device. Nothing without offload."""
+    if offload := offload_of(model):
+        offload.place(part)
+
+
+class StageOffload:
+    """The CPU keeps the originals, so taking a part off the device copies nothing."""
+
+    def __init__(self, model: Any, vae: Any, device: torch.device) -> None:
+        self.model, self.vae, self.device = model, vae, device
+        self.part: Part | None = None
+        self.moves = 0  # Whoever remembers addresses on the device watches this.
+        self.originals: dict[Tensor, Tensor] = {}
+        self.hooks: list[Any] = []
+
+    def place(self, part: Part | None) -> None:
+        if part == self.part:
+            return
+        self.part, self.moves = None, self.moves + 1
+        while self.hooks:
+            self.hooks.pop().remove()
+        self._drop(list(self.originals))
+        if part is None:
+            return
+        model, body = self.model, self.model.model
+        if part == "vae":
+            self._bring([self.vae])
+        elif part == "layers":
+            self._bring([body.norm])
+            for layer in body.layers:
+                self.hooks += [layer.register_forward_pre_hook(self._enter), layer.register_forward_hook(self._leave)]
+        else:
+            self._bring([body.norm, *(one for layer in body.layers for one in layer.parts(part == "acoustic"))])
+        if part == "acoustic":
+            self._bring([model.vae2llm, model.llm2vae, model.time_embedder])
+            self._look_up_on_cpu(model.latent_pos_embed)
+        elif part == "plain tokens":
+            self._bring([body.embed_tokens, model.lm_head])
+        elif part != "vae":
+            self._look_up_on_cpu(body.embed_tokens)
+        self.part = part
+
+    def _bring(self, modules: Iterable[nn.Module]) -> None:
+        with torch.inference_mode(False):
+            for weight in (weight for module in modules for weight in module.parameters()):
+                original = weight.data
+                weight.data = original.to(self.device, copy=True)
+                self.originals[weight] = original
+
+    def _drop(self, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
+            weight.data = self.originals.pop(weight)
+
+    def _enter(self, layer: Any, arguments: tuple[Any, ...]) -> None:
+        self._bring(layer.parts(acoustic=len(arguments) > 3 and arguments[3]))
+
+    def _leave(self, layer: Any, *_: Any) -> None:
+        self._drop([weight for weight in layer.parameters() if weight in self.originals])
+
+    def _look_up_on_cpu(self, table: nn.Module) -> None:
+        """A table is large and few of its rows are wanted."""
+        self.hooks.append(table.register_forward_pre_hook(lambda _, arguments: (arguments[0].cpu(),)))
+        self.hooks.append(table.register_forward_hook(lambda _, arguments, rows: rows.to(self.device)))
