@@ -1,0 +1,1 @@
+"""The HTTP server behind `yue2-hf serve`."""

@@ -1,0 +1,239 @@
+import gc
+import io
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import soundfile
+from server_support import ENDLESS, SPEECH, alone, assert_audio, assert_error, job, serving, speech, until
+from support import LYRICS, STYLE
+
+from yue2_hf.app.server import bodies
+from yue2_hf.app.server.speech import SpeechResponse
+from yue2_hf.song.request import STEERING_FIELDS
+from yue2_hf.song.song import Song
+from yue2_hf.workflows import streaming
+from yue2_hf.workflows.queue import SongQueue, Ticket
+from yue2_hf.workflows.work import Work
+
+JSON = {"Content-Type": "application/json"}
+
+
+@pytest.fixture(scope="module")
+def pipe(load):
+    return load()
+
+
+@pytest.fixture(scope="module")
+def client(pipe, tmp_path_factory):
+    with serving(pipe, tmp_path_factory.mktemp("jobs")) as client:
+        yield client
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    for name, frames in {"FIRST_WINDOW": 20, "WINDOW": 20, "HELD": 2, "AHEAD": 2}.items():
+        monkeypatch.setattr(streaming, name, frames)
+
+
+def test_the_openai_client_gets_songs_and_errors(pipe, tmp_path):
+    expected = alone(pipe, 5)
+    with serving(pipe, tmp_path, key="sesame") as client:
+        api = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="sesame", max_retries=0)
+        asked = {"model": "m-a-p/YuE2-3B", "input": LYRICS, "instructions": STYLE, "voice": "default"}
+        extra = {"seed": 5, "max_new_tokens": 6, "extra_params": {"num_inference_steps": 1}}
+        reply = api.audio.speech.with_raw_response.create(**asked, extra_body=extra)
+        assert (reply.headers["x-audio-truncated"], reply.headers["x-seed"]) == ("true", "5")
+        assert soundfile.info(io.BytesIO(reply.content)).subtype == "PCM_16"
+        assert_audio(reply.content, expected.audio)
+        with pytest.raises(openai.BadRequestError, match="speed must be 1") as refused:
+            api.audio.speech.create(**asked, speed=1.5)
+        assert (refused.value.type, refused.value.code) == ("invalid_request_error", "invalid_request")
+        with pytest.raises(openai.AuthenticationError):
+            api.with_options(api_key="sesam").audio.speech.create(**asked)
+        for path, methods in client.get("/openapi.json").json()["paths"].items():
+            for method in methods:
+                assert client.request(method, path).status_code == (200 if path == "/health" else 401)
+
+
+def test_speech_plans_and_takes_guidance_and_steering(pipe, client):
+    extra = {"cot": "full", "cfg_scale": 1.5, "bpm": 91, "abc_sampling": {"max_tokens": 90}}
+    expected = alone(pipe, cot="full", guidance_scale=1.5, bpm=91, abc_sampling={"max_tokens": 90})
+    assert_audio(client.post(SPEECH, json=speech(**extra)).content, expected.audio)
+    assert set(STEERING_FIELDS) <= set(bodies.SETTINGS)
+
+
+def test_every_format_is_readable(client):
+    path = client.submit(job(cot="off"))
+    client.ended(path)
+    samples = soundfile.read(io.BytesIO(client.get(f"{path}/audio").content), dtype="int16")[0]
+    assert client.get(f"{path}/audio?response_format=pcm").content == samples.tobytes()
+    for name, subtype in {"flac": "PCM_24", "mp3": "MPEG_LAYER_III", "opus": "OPUS", "ogg": "VORBIS"}.items():
+        info = soundfile.info(io.BytesIO(client.get(f"{path}/audio?response_format={name}").content))
+        assert (info.subtype, info.samplerate, info.channels) == (subtype, 48000, 2)
+    assert client.post(SPEECH, json=speech() | {"response_format": "flac"}).content[:4] == b"fLaC"
+    assert_error(client.get(f"{path}/audio?response_format=aac"), 400, "wav", "aac")
+
+
+def test_a_stream_is_the_pipelines_stream(pipe, client, small_windows):
+    settings = {"cot": "off", "seed": 1, "num_inference_steps": 1, "semantic_sampling": {"max_tokens": 30}}
+    *chunks, song = pipe.stream(STYLE, LYRICS, **settings)
+    reply = client.post(SPEECH, json=speech(frames=30) | {"stream": True})
+    assert len(chunks) == 2 and reply.headers["transfer-encoding"] == "chunked"
+    assert_audio(reply.content, song.audio)
+
+
+def test_a_stream_starts_early_and_leaving_it_cancels(client, small_windows):
+    body = speech(frames=None, **ENDLESS) | {"stream_format": "audio", "response_format": "pcm"}
+    with client.stream("POST", SPEECH, json=body) as reply:
+        parts = reply.iter_bytes()
+        assert next(parts)
+        (ticket,) = client.worker.running
+        assert ticket.stages[0] == "semantic"
+    until(lambda: client.songs() == (0, 0))
+    assert ticket.cancelled and ticket.song.codes is None
+
+
+def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypatch):
+    monkeypatch.setattr(streaming.Streaming, "decode", lambda *_: 1 / 0)
+    with pytest.raises(httpx.RemoteProtocolError):
+        client.post(SPEECH, json=speech(frames=30) | {"stream": True})
+    assert_error(client.post(SPEECH, json=speech() | {"stream": True}), 500, "division")
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"ref_audio": "voice.wav"}, "ref_audio is not supported"),
+        ({"ref_text": "la"}, "ref_text is not supported"),
+        ({"voice": "alloy"}, "voice must be"),
+        ({"response_format": "aac"}, "wav, pcm"),
+        ({"response_format": "mp3", "stream": True}, "wav or pcm"),
+        ({"stream_format": "sse"}, "stream_format"),
+        ({"instructions": None}, "style"),
+        ({"max_new_tokens": 9001}, "max_new_tokens"),
+        ({"sead": 1}, "'seed'"),
+        ({"input": "la " * 30000}, "cannot fit"),
+        ({"extra_params": {"bpm": 90}}, "cot='off'"),
+        ({"extra_params": {"abc_path": "score.abc"}}, "abc_path"),
+        ({"extra_params": {"cot": "full", "audio_duration": 20}}, "only one of"),
+    ],
+)
+def test_bad_speech_requests_are_named(client, change, word):
+    assert_error(client.post(SPEECH, json=speech() | change), 400, word)
+
+
+def test_odd_values_raise_only_what_becomes_a_400():
+    values = [None, True, -1, 2, 1e400, 10**400, float("nan"), "", "\ud800", "x\0", [], [1], {}, {"a": 1}, "X:1"]
+    draw, refused = random.Random(0), 0
+    for _ in range(1500):
+        extra = {"cot": "full", draw.choice(list(bodies.SETTINGS)): draw.choice(values)}
+        top = {draw.choice(list(bodies.SPEECH_FIELDS)): draw.choice(values)}
+        for read, body in [(bodies.speech_request, speech() | top), (bodies.job_request, job(**extra))]:
+            try:
+                read(body)
+            except (TypeError, ValueError) as error:
+                refused += 1
+                assert "\n" not in str(error)
+    assert 1500 < refused < 3000
+
+
+def test_bodies_are_limited_and_must_be_json(client):
+    large = b" " * (2**20 + 1)
+    for route in (SPEECH, "/v1/jobs"):
+        assert_error(client.post(route, content=large, headers=JSON), 413, "1 MiB")
+        assert_error(client.post(route, content=iter([large[:9], large[9:]]), headers=JSON), 413, "1 MiB")
+        assert_error(client.post(route, content=b"[" * 10**5, headers=JSON), 400, "not valid JSON")
+        assert_error(client.post(route, content=b"\xff", headers=JSON), 400, "UTF-8")
+        assert_error(client.post(route, json=[]), 400, "JSON object")
+        assert_error(client.post(route, content=b"{}"), 415, "application/json")
+    assert_error(client.get("/v1/jobs/x", headers={"Host": "songs.example"}), 403, "localhost")
+    assert_error(client.get("/v2"), 404, "/docs")
+    assert "/openapi.json" in client.get("/docs").text
+
+
+def test_a_body_may_be_saved_in_any_usual_way(client):
+    text = json.dumps(speech(), indent=1)
+    saved = [text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")]
+    (audio,) = {client.post(SPEECH, content=data, headers=JSON).content for data in saved}
+    assert audio[:4] == b"RIFF"
+
+
+def test_songs_share_steps_a_full_queue_refuses_and_a_disconnect_cancels(pipe, tmp_path):
+    with serving(pipe, tmp_path, capacity=3) as client:
+        connections = [client.open_speech(speech(seed, None, **ENDLESS)) for seed in range(3)]
+        until(lambda: client.songs() == (2, 1))
+        tickets = [*client.worker.running, *client.worker.waiting]
+        until(lambda: all(ticket.done for ticket in tickets[:2]))
+        for reply in (client.post(SPEECH, json=speech()), client.post("/v1/jobs", json=job())):
+            assert_error(reply, 429, "full")
+            assert reply.headers["retry-after"]
+        assert not list(tmp_path.glob("job_*"))
+        for connection in connections:
+            connection.close()
+        until(lambda: client.songs() == (0, 0))
+        assert all(ticket.cancelled and ticket.song.codes is None for ticket in tickets)
+        assert client.post(SPEECH, json=speech()).status_code == 200
+
+
+def test_one_failure_is_one_error(client, monkeypatch):
+    def decode(self, song, on_tile, real=Work.decode):
+        if song.request.seed == 13:
+            raise OSError("/private/weights")
+        return real(self, song, on_tile)
+
+    monkeypatch.setattr(Work, "decode", decode)
+    with ThreadPoolExecutor() as pool:
+        bad, good = pool.map(lambda seed: client.post(SPEECH, json=speech(seed)), (13, 14))
+    assert_error(bad, 500, "OSError")
+    assert good.status_code == 200 and "private" not in bad.text
+    state = client.ended(client.submit(job(13, cot="off")))
+    assert (state["status"], state["error"]["code"]) == ("failed", "song_failed")
+    with monkeypatch.context() as patch:
+        patch.setattr(SongQueue, "advance", lambda self: 1 / 0)
+        assert_error(client.post(SPEECH, json=speech()), 500)
+    assert client.post(SPEECH, json=speech()).status_code == 200
+
+
+def crowd_member(client, number, expected):
+    seed = number % len(expected)
+    match number % 10:
+        case 0:
+            assert_error(client.post(SPEECH, content=b'{"input": ', headers=JSON), 400, "JSON")
+        case 1:
+            assert_error(client.post("/v1/jobs", json=job(bpm="fast")), 400, "bpm")
+        case 2:
+            with client.open_speech(speech(seed, None, **ENDLESS)):
+                client.songs()
+        case 3:
+            path = client.submit(job(seed, cot="off", **ENDLESS))
+            assert client.post(f"{path}/cancel").json()["status"] == "cancelled"
+        case 4:
+            path = client.submit(job(seed, cot="off", num_inference_steps=1, semantic_sampling={"max_tokens": 6}))
+            assert client.ended(path)["status"] == "completed"
+            assert_audio(client.get(f"{path}/audio").content, expected[seed])
+        case _:
+            assert_audio(client.post(SPEECH, json=speech(seed)).content, expected[seed])
+
+
+def crowd(client, expected):
+    with ThreadPoolExecutor(50) as pool:
+        list(pool.map(lambda number: crowd_member(client, number, expected), range(50)))
+    until(lambda: client.songs() == (0, 0))
+
+
+def test_fifty_clients_get_their_own_songs_and_leave_nothing(pipe, tmp_path):
+    def alive():
+        gc.collect()
+        return {id(one) for one in gc.get_objects() if type(one) in (Ticket, Song, Work, SongQueue, SpeechResponse)}
+
+    expected = [alone(pipe, seed).audio for seed in range(13)]
+    assert min(np.abs(one - expected[0]).max() for one in expected[1:]) > 1e-2
+    before = alive()
+    with serving(pipe, tmp_path, rows=8) as client:
+        crowd(client, expected)
+        until(lambda: alive() <= before)
