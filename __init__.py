@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .modeling_vae import Yue2Vae, Yue2VaeConfig
     from .modeling_yue2 import Yue2ForCausalLM
     from .pipeline_yue2 import Yue2Pipeline
-    from .scheduling_yue2 import FlowMatchMidpointScheduler
+    from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
     from .score.score import Score
     from .song.song import Song
     from .tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "FlowMatchAdamsBashforthScheduler",
     "FlowMatchMidpointScheduler",
     "Score",
     "Song",
@@ -29,6 +30,7 @@ __all__ = [
     "register",
 ]
 _MODULES = {
+    "FlowMatchAdamsBashforthScheduler": "scheduling_yue2",
     "align": "workflows.timed_lyrics",
     "FlowMatchMidpointScheduler": "scheduling_yue2",
     "Score": "score.score",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
 
@@ -15,6 +16,8 @@ Attended = tuple[Tensor, Tensor | None]
 Attend = Callable[[Any, Tensor, Tensor, Tensor], Attended]
 
 QUERY_BLOCK = 256
+# Over many rows, cuDNN is reported to take half the time of the flash kernel on Hopper, and longer elsewhere.
+ON_HOPPER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Apple's kernel builds the whole score matrix, and up to torch 2.12 its is_causal leaks future keys.
 BLOCKWISE_DEVICES = ("mps",)
 
@@ -66,6 +69,14 @@ def tuned_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, caus
     """The same result without `enable_gqa`, which is slow or quadratic in memory without a flash kernel."""
     if module.config._attn_implementation != "sdpa" or _blockwise(module, query, shares_keys=False):
         return configured_attention(module, query, key, value, None, causal)
+    if (
+        not causal
+        and query.is_cuda
+        and query.shape[2] > QUERY_BLOCK
+        and torch.cuda.get_device_capability(query.device)[0] == 9
+    ):
+        with sdpa_kernel(ON_HOPPER, set_priority=True):
+            return folded_attention(query, key, value), None
     if not causal:
         return folded_attention(query, key, value), None
     key, value = (part.repeat_interleave(module.num_key_value_groups, dim=1) for part in (key, value))

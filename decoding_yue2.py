@@ -12,14 +12,16 @@ from torch import Tensor, nn
 
 from .attention_yue2 import Attend
 from .cache_yue2 import SlotCache
+from .drafting_yue2 import DRAFT_TOKENS, Drafter, Guesser
+from .fused_yue2 import run_head, run_layers
 from .offload_yue2 import offload_of
 from .products_yue2 import tuned_products
-from .protocol_yue2 import MUSIC_START, Phase, TokenJob
+from .protocol_yue2 import MUSIC_START, SCORE, Phase, TokenJob
 from .sampler_yue2 import Hooks, Sampler
 from .sampling_yue2 import RUNNING
 from .selfcheck_yue2 import execution_device
 
-GRAPH_FLASH, GRAPH_MASKED, EAGER = "tuned-graph-flash", "tuned-graph", "tuned"
+TRITON, GRAPH_FLASH, GRAPH_MASKED, EAGER = "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned"
 STEPS_PER_CHECK = 16
 # Capacities and masked widths are multiples of this, so that songs of like length share their graphs.
 LENGTH_STEP = 1024
@@ -129,8 +131,11 @@ class Decoder:
         self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=self.device)
         self.first_positions = torch.zeros_like(self.tokens)
         self.logits = torch.zeros(rows, model.config.vocab_size, dtype=self.dtype, device=self.device)
+        self.drafter: Drafter | None = None
+        self.drafted: tuple[TokenJob, Guesser] | None = None  # The job that the rows on the device lag behind.
 
     def reserve(self, positions: int) -> None:
+        positions += DRAFT_TOKENS * (self.path == TRITON)
         if positions > self.cache.capacity:
             self.graphs.recorded.clear()
             self.cache.grow(round_up(positions, LENGTH_STEP))
@@ -147,11 +152,13 @@ class Decoder:
                 with tuned_products(self.device, self.dtype):
                     self.model.model.prefill(ids[:, :-1], self.cache.prefill(row))
 
-    def advance(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK) -> None:
+    def advance(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK, guesser: type[Guesser] | None = None) -> None:
         """Take a few steps without waiting for the device, then bring the jobs up to date."""
         seats = self.sampler.seats
         self._follow_offload()
         on_host = bool(hooks.adjust or hooks.observe) or any(job.processor for job in seats)
+        if self._draft(None if on_host else guesser):
+            return
         left = max(job.sampling.max_tokens - len(job.tokens) for job in seats)
         steps = 1 if on_host or (self.device.type == "cpu" and self.path == EAGER) else min(most_steps, left)
 
@@ -185,6 +192,37 @@ class Decoder:
                 self._draw(rows, hooks)
         self.sampler.collect()
 
+    def _draft(self, guesser: type[Guesser] | None) -> bool:
+        """Take a drafted pass if the only job is a score. Beside other songs a step is no longer idle."""
+        job, *others = self.sampler.seats
+        wanted = self.path == TRITON and not others and job.phase == SCORE
+        if self.drafted is not None and not (guesser and wanted and self.drafted[0] is job):
+            behind, self.drafted = self.drafted[0], None
+            if behind in self.sampler.seats:
+                self.sampler.catch_up(behind)
+                self.tokens[self.sampler.seats[behind].rows[0]] = behind.tokens[-1]
+        if guesser is None or not wanted:
+            return False
+        self.drafter = self.drafter or Drafter(self.logits.shape[1], self.device, self.dtype)
+        self.drafted = self.drafted or (job, guesser())
+        width = round_up(len(job.prompt) + len(job.tokens) + DRAFT_TOKENS, LENGTH_STEP)
+        self.drafter.advance(self, *self.drafted, width)
+        self.sampler.release_finished()
+        return True
+
+    def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None:
+        """`_forward` on the Triton kernels, for rows that may share a row of the cache."""
+        body = self.model.model
+        hidden = run_layers(body, self.cache, self._embedded(tokens)[:, 0], slots, positions, width)
+        for phase in {kind.phase for kind in self.sampler.kinds}:
+            part = slice(phase.columns.start, phase.columns.stop)
+            run_head(
+                body,
+                hidden,
+                self.tables[phase].head if self.tables else self.model.lm_head.weight[part],
+                logits[:, part],
+            )
+
     def _follow_offload(self) -> None:
         phases = {kind.phase for kind in self.sampler.kinds}
         if self.offload is not None and (self.offload.moves, phases) != (self.moves, set(self.tables)):
@@ -212,6 +250,9 @@ class Decoder:
         state = self.sampler.rows.first(rows)
         # A row that is not running computes on at position 0 of its own cache, where it costs nothing.
         positions = (self.first_positions[:rows] + state.count) * (state.status == RUNNING)
+        if self.path == TRITON:
+            self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], width, self.logits[:rows])
+            return
         with tuned_products(self.device, self.dtype):
             attend = self._attend(positions[:, 0], lengths, width)
             hidden = body.run(self._embedded(self.tokens[:rows]), positions, attend)[:, 0]

@@ -150,7 +150,7 @@ def stock_options(generation_config: GenerationConfig | None, options: dict[str,
         if merged.get(name) == harmless:
             del merged[name]
     merged = {name: value for name, value in merged.items() if name not in IGNORED_OPTIONS and name[0] != "_"}
-    ours = ("abc_sampling", "semantic_sampling", "guidance_scale", "seed", "stop_after", "tuned")
+    ours = ("abc_sampling", "semantic_sampling", "guidance_scale", "seed", "stop_after", "tuned", "draft")
     check_keys("generate()", merged, (*MUSIC_OPTIONS, *PLAIN_OPTIONS, *OTHER_OPTIONS, *ours))
     return merged
 
@@ -182,6 +182,7 @@ class Yue2GenerationMixin(GenerationMixin):
         guidance_scale: float | list[float] | None = None,
         stop_after: str | None = None,
         tuned: bool = True,
+        draft: bool = True,
         logits_processor: Any = None,
         stopping_criteria: Any = None,
         streamer: Any = None,
@@ -224,12 +225,12 @@ class Yue2GenerationMixin(GenerationMixin):
         criteria += [MaxTimeCriteria(options["max_time"])] if "max_time" in options else []
         watchers = Watchers(count, logits_processor, criteria, streamer, options.get("output_scores", False))
         plain_options = {name: options[name] for name in PLAIN_OPTIONS if name in options}
-        execution = {}
+        loop_options, execution = {"tuned": tuned, "draft": draft, "plain_options": plain_options}, {}
         try:
             if streamer is not None:
                 streamer.put(input_ids.cpu())
             for kind in (Kind(SCORE, False), Kind(MUSIC, False), Kind(MUSIC, True)):
-                if path := self._run_kind(kind, rows, watchers, tuned, plain_options):
+                if path := self._run_kind(kind, rows, watchers, loop_options):
                     execution[kind.phase.name] = path
                 if stop_after == SCORE.name:
                     break
@@ -252,9 +253,7 @@ class Yue2GenerationMixin(GenerationMixin):
             execution=execution,
         )
 
-    def _run_kind(
-        self, kind: Kind, rows: list[Row], watchers: Watchers, tuned: bool, plain_options: dict[str, Any]
-    ) -> str | None:
+    def _run_kind(self, kind: Kind, rows: list[Row], watchers: Watchers, loop_options: dict[str, Any]) -> str | None:
         """Run the rows that are due for this kind of phase, and say on which loop."""
         due = {index: row for index, row in enumerate(rows) if (row.phase, row.legacy) == kind and not row.stopped}
         if not due:
@@ -262,7 +261,7 @@ class Yue2GenerationMixin(GenerationMixin):
         jobs = {index: row.job(self.config.max_position_embeddings) for index, row in due.items()}
         hooks = PhaseWatch(watchers, jobs, execution_device(self)).hooks()
         width = sum(len(job.prompts) for job in jobs.values())
-        with TokenLoop(self, width, hooks, tuned, plain_options) as loop:
+        with TokenLoop(self, width, hooks, **loop_options) as loop:
             loop.add(jobs.values())
             loop.finish()
         for index, job in jobs.items():

@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 
-from .decoding_yue2 import EAGER, GRAPH_FLASH, GRAPH_MASKED, Decoder, head_columns, is_bare, weights_signature
+from .decoding_yue2 import EAGER, GRAPH_FLASH, GRAPH_MASKED, TRITON, Decoder, head_columns, is_bare, weights_signature
+from .drafting_yue2 import Guesser
+from .fused_yue2 import can_fuse
+from .int8_yue2 import int8_paths
 from .offload_yue2 import needs, offload_of
-from .protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC, MUSIC_END, MUSIC_START, TokenJob
+from .protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC, MUSIC_END, MUSIC_START, SCORE, TokenJob
 from .sampler_yue2 import Hooks, Kind, Sampler
 from .sampling_yue2 import RUNNING
 from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
@@ -110,12 +113,15 @@ def tuned_paths(model: Any) -> list[str]:
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(device) >= (8, 0)
     )
-    return [*([GRAPH_FLASH] if flash else []), GRAPH_MASKED, EAGER]
+    fused = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0) and can_fuse(model)
+    return [*[TRITON] * fused, *[GRAPH_FLASH] * flash, GRAPH_MASKED, EAGER]
 
 
 def check_decoder(model: Any, path: str) -> None:
     """Draw a few guided tokens on `path`; the plain model must give their logits, and the rules each token."""
-    prompts = [[EOD, 11, 12, 13, ABC_START, 55, ABC_END, MUSIC_START], [EOD, 14, MUSIC_START]]
+    # On a card the prompt is long enough for a kernel to split it.
+    words = range(11, 311 if execution_device(model).type == "cuda" else 14)
+    prompts = [[EOD, *words, ABC_START, 55, ABC_END, MUSIC_START], [EOD, 14, MUSIC_START]]
     sampling = replace(MUSIC.defaults, min_tokens=3, max_tokens=3)
     job = TokenJob(MUSIC, prompts[0], sampling, seed=1, negative_prompt=prompts[1], guidance=1.5)
     twin = replace(job, tokens=[])
@@ -141,6 +147,20 @@ def check_decoder(model: Any, path: str) -> None:
     hidden = model.model(model.model.embed_tokens(ids), mask, positions, None).last_hidden_state[:, -len(logits) :]
     plain = head_columns(model.lm_head, hidden.flatten(0, 1), columns)
     require_close(torch.stack(logits, dim=1).flatten(0, 1), plain.to(decoder.device))
+    if path == TRITON:
+        check_drafting(decoder)
+
+
+def check_drafting(decoder: Decoder) -> None:
+    scores = []
+    for guesser in (None, Guesser):
+        job = TokenJob(SCORE, [EOD, 11, ABC_START], replace(SCORE.defaults, min_tokens=2, max_tokens=2), seed=1)
+        decoder.admit(job)
+        while job.outcome is None:
+            decoder.advance(Hooks(), guesser=guesser)
+        scores.append(job.tokens)
+    if scores[0] != scores[1]:
+        raise ArithmeticError("drafting changes its tokens")
 
 
 class TokenLoop:
@@ -153,14 +173,21 @@ class TokenLoop:
         hooks: Hooks | None = None,
         tuned: bool = True,
         plain_options: dict[str, Any] | None = None,
+        draft: bool | type[Guesser] = True,
     ) -> None:
         self.model, self.rows, self.hooks = model, rows, hooks or Hooks()
         self.plain_options = plain_options or {}
+        self.guesser = Guesser if draft is True else draft or None
         paths = tuned_paths(model) if tuned and not plain_options else []
         self.device = execution_device(model)
         needs(model, "tokens" if paths else "plain tokens")
         with decoding_modes(self.device):
-            self.path = first_working(model, "token loop", paths, lambda path: check_decoder(model, path))
+            self.path = first_working(
+                model,
+                "8-bit token loop" if "token" in int8_paths(model) else "token loop",
+                paths,
+                lambda path: check_decoder(model, path),
+            )
         self.waiting: deque[TokenJob] = deque()
         self.decoder: Decoder | None = None
 
@@ -208,7 +235,7 @@ class TokenLoop:
         for job in starting:
             self.decoder.admit(job)
         if sampler.seats:
-            self.decoder.advance(self.hooks)
+            self.decoder.advance(self.hooks, guesser=self.guesser)
         self.hooks.check()
 
     def finish(self) -> None:

@@ -68,7 +68,8 @@ class Conv(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
     def forward(self, signal: Tensor) -> Tensor:
-        weight = self.weight_v * (self.weight_g / self.weight_v.norm(dim=(1, 2), keepdim=True))
+        direction = self.weight_v.float()
+        weight = (direction * (self.weight_g / direction.norm(dim=(1, 2), keepdim=True))).to(signal.dtype)
         if signal.ndim == 3:
             convolve = F.conv_transpose1d if self.transposed else F.conv1d
             return convolve(signal, weight, self.bias, self.stride, self.padding, dilation=self.dilation)

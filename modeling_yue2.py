@@ -185,6 +185,9 @@ class Yue2Model(Yue2PreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
 
+    def rotary(self, positions: Tensor, dtype: torch.dtype) -> Rotary:
+        return rotary_tables(self.config, positions, dtype)
+
     def run(self, hidden: Tensor, positions: Tensor, attend: Attend, acoustic: bool = False) -> Tensor:
         """Every layer of one path, and the final norm that the two share."""
         rotary = rotary_tables(self.config, positions.to(hidden.device), hidden.dtype)
@@ -306,11 +309,15 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         """The flow's velocity at `state`, [frames, 64], and the time whose logit is `raw_time`."""
         rows = torch.arange(len(state) + 2, device=state.device)
         time = self.shifted_time(torch.tensor([raw_time], dtype=torch.float64, device="cpu")).to(state.device)
-        with self._products(prefix.tuned):
+
+        def embedded() -> Tensor:
             hidden = self.vae2llm(F.pad(state, (0, 0, 1, 1)))
             hidden = hidden + self.time_embedder(time).to(hidden.device)
-            hidden = hidden + self.latent_pos_embed(rows).to(hidden.device)
-            hidden = self.model.run(hidden[None], rows[None] + prefix.length, prefix.attend, acoustic=True)
+            return (hidden + self.latent_pos_embed(rows).to(hidden.device))[None]
+
+        with self._products(prefix.tuned):
+            # Passed without a name, so that its memory is free after the first layer.
+            hidden = self.model.run(embedded(), rows[None] + prefix.length, prefix.attend, acoustic=True)
             return self.llm2vae(hidden)[0, 1:-1].to(state.device)
 
     def _products(self, tuned: bool) -> AbstractContextManager[Any]:

@@ -21,6 +21,7 @@ from .loaders.single_file import load_single_file
 from .loaders.sources import DEFAULT_MODEL
 from .offload_yue2 import needs
 from .protocol_yue2 import MAX_TAKES, check_integer, check_keys
+from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler
 from .song import spans
 from .song.arguments import random_seed, requests_from
 from .song.audio import Floats
@@ -51,7 +52,10 @@ class Yue2PipelineOutput(BaseOutput):
 
 
 class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
-    """Makes songs with YuE2. With `tuned = False`, every stage runs on its plain path."""
+    """Makes songs with YuE2. With `tuned = False`, every stage runs on its plain path.
+
+    `draft = False` turns off the drafting of the score, which changes only the time it takes.
+    """
 
     _callback_tensor_inputs = ["latents"]
 
@@ -63,6 +67,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
                 raise TypeError(f"{name} must be a {wanted!r} model, not {found!r}")
         self.register_modules(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
         self.tuned = True
+        self.draft: Any = True
         self._interrupt = False
 
     @classmethod
@@ -71,15 +76,24 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     ) -> Self:
         """Load from the Hub, a model folder or a saved pipeline; "synthetic" makes small made-up weights.
 
-        Takes `vae`, `revision`, `vae_revision`, `dtype`, `device_map`, `attn_implementation`, the Hub's usual
+        Takes `vae`, `revision`, `vae_revision`, `dtype`, `device_map`, `attn_implementation`, `fast`, the Hub's
         options, and a ready `model`, `tokenizer`, `scheduler` or `vae`. `dtype` does not apply to the VAE.
         """
-        return cls(**load_components(pretrained_model_name_or_path, **options))
+        fast, pipe = options.pop("fast", False), cls(**load_components(pretrained_model_name_or_path, **options))
+        if fast:
+            pipe.enable_fast()
+        return pipe
 
     @classmethod
     def from_single_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """Load ComfyUI's bfloat16 file. Takes `dtype`, `device_map`, `attn_implementation`, `vae` and `tokenizer`."""
         return cls(**load_single_file(path, **options))
+
+    def enable_fast(self) -> None:
+        """Trade exactness for speed: 8-bit token weights, the Adams-Bashforth scheduler and a float16 VAE."""
+        self.enable_int8(acoustic=False)
+        self.scheduler = FlowMatchAdamsBashforthScheduler()
+        self.vae.to(torch.float16)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], overwrite: bool = False, **options: Any) -> None:
         """Write all four parts into one folder. `options`, such as `max_shard_size`, go to both models."""
@@ -262,6 +276,10 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         num_waveforms_per_prompt: int = 1,
         **request: Any,
     ) -> list[Song]:
+        if "fast" in request:
+            raise ValueError(
+                "fast mode changes the weights: pass fast=True to from_pretrained(), or call enable_fast()"
+            )
         given = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
         if given and all(isinstance(one, Song) for one in given):
             if lyrics is not None or request or generator is not None or num_waveforms_per_prompt != 1:

@@ -110,18 +110,26 @@ class Sampler:
         rows = self.free_rows()[: len(job.prompts)]
         generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu").manual_seed(job.seed)
         self.seats[job] = Seat(rows, generator)
-        recent = torch.tensor(([-1] * MAX_PENALTY_WINDOW + job.tokens)[-MAX_PENALTY_WINDOW:])
-        values = asdict(job.sampling) | {
-            "guidance": job.guidance,
-            "end": job.phase.end,
-            "legacy": int(job.legacy),
-        }
-        values |= {"leader": rows[0], "negative": rows[-1], "count": len(job.tokens), "status": RUNNING}
-        for row in rows:
-            self.rows.recent[row] = recent
-            for name, value in values.items():
-                getattr(self.rows, name)[row] = value
+        self.catch_up(job)
         return rows
+
+    def seat_copies(self, job: TokenJob) -> None:
+        """Give every row the settings of `job`, each with a draw of its own. The caller supplies the noise."""
+        self.seats = {job: Seat([0], torch.Generator())}
+        for row in range(len(self.rows.status)):
+            self._fill(row, job, leader=row, negative=row)
+
+    def catch_up(self, job: TokenJob) -> None:
+        """Take over the tokens that `job` has got from elsewhere."""
+        rows = self.seats[job].rows
+        for row in rows:
+            self._fill(row, job, leader=rows[0], negative=rows[-1])
+
+    def _fill(self, row: int, job: TokenJob, **values: Any) -> None:
+        values |= asdict(job.sampling) | {"guidance": job.guidance, "end": job.phase.end, "legacy": int(job.legacy)}
+        self.rows.recent[row] = torch.tensor(([-1] * MAX_PENALTY_WINDOW + job.tokens)[-MAX_PENALTY_WINDOW:])
+        for name, value in (values | {"count": len(job.tokens), "status": RUNNING}).items():
+            getattr(self.rows, name)[row] = value
 
     def stack(self, kind: Kind, rows: int, columns: range, hooks: Hooks, fixed_shapes: bool) -> LogitsProcessorList:
         """The rules, in their order, for the first `rows` rows."""

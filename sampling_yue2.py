@@ -155,7 +155,11 @@ class TopP(Rule):
     def cut(self, scores: Tensor, applies: Tensor) -> Tensor:
         ranked, order = scores.sort(descending=True, stable=True)
         probabilities = ranked.softmax(-1)
-        beyond = (probabilities.cumsum(-1) - probabilities > self.rows.top_p.to(scores.dtype)) & applies
+        # As a CPU does. CUDA's own order of summing depends on the number of rows.
+        wide = torch.float64 if scores.is_cuda and scores.dtype == torch.float32 else None
+        beyond = (
+            probabilities.cumsum(-1, dtype=wide).to(scores.dtype) - probabilities > self.rows.top_p.to(scores.dtype)
+        ) & applies
         beyond[:, : 3 if self.scope.legacy else 1].fill_(False)
         return scores.scatter(1, order, ranked.masked_fill(beyond, -torch.inf))
 

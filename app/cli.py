@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import align, bench, check, decode, doctor, export, extend, generate, lora, retake, score
+from . import align, batch, bench, check, decode, doctor, export, extend, generate, lora, retake, score, serve, studio
 from .memory import advice
 
 COMMANDS = {
@@ -19,6 +19,9 @@ COMMANDS = {
     "retake": retake,
     "align": align,
     "decode": decode,
+    "batch": batch,
+    "serve": serve,
+    "studio": studio,
     "lora": lora,
     "export": export,
     "doctor": doctor,

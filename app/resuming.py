@@ -20,7 +20,7 @@ def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> Song:
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise ValueError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
     flags = song.weights.get("model", {}) | song.weights.get("flags", {"int8": None})
-    for flag in ("dtype", "revision", "plain", "int8", "lora"):
+    for flag in ("dtype", "revision", "plain", "int8", "lora", "fast"):
         if flag in flags and getattr(args, flag) not in (None, False, [], flags[flag]):
             raise ValueError(f"{folder} was started with another setting: --{flag} {flags[flag]}")
         setattr(args, flag, getattr(args, flag) or flags.get(flag))
@@ -42,7 +42,7 @@ def with_weights(song: Song, pipe: Any, args: Namespace, folder: Path) -> Song:
         )
     flags = {
         "device": pipe._execution_device.type,
-        **{name: getattr(args, name) for name in ("revision", "vae_revision", "plain", "int8", "lora")},
+        **{name: getattr(args, name) for name in ("revision", "vae_revision", "plain", "int8", "lora", "fast")},
     }
     if (before := song.weights.get("flags", flags)["device"]) != flags["device"]:
         logger.warning(

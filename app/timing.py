@@ -1,17 +1,21 @@
 """Runs the benchmark's workloads through the real pipeline."""
 
 import logging
+import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import takewhile
 from typing import Any
 
 import psutil
 import torch
 
+from ..decoding_yue2 import TRITON
+from ..drafting_yue2 import Guesser
 from ..loaders.synthetic import byte_vocabulary, synthetic_model, synthetic_vae
-from ..loops_yue2 import release_decoder
+from ..loops_yue2 import TokenLoop, release_decoder
 from ..pipeline_yue2 import Yue2Pipeline
 from ..products_yue2 import widens
 from ..protocol_yue2 import ABC_START, EOD, MUSIC, SCORE, close_score
@@ -118,10 +122,49 @@ def synthetic_pipeline(size: str, dtype: str, device: torch.device) -> Yue2Pipel
         synthetic_vae(size, device),
     )
     pipe.set_progress_bar_config(disable=True)
+    pipe.draft = False
     return pipe
 
 
-def compare(workload: str, size: str, dtype: str, device: torch.device) -> dict[str, Any]:
+def songs_per_hour(pipe: Yue2Pipeline, work: Workload, count: int) -> float:
+    """Lengths run evenly from half the workload's to one and a half times it, in a shuffled order."""
+    scales = [0.5 + (index + 0.5) / count for index in range(count)]
+    random.Random(0).shuffle(scales)
+    sized = [work._replace(score=round(work.score * scale), codes=round(work.codes * scale)) for scale in scales]
+    with without_truncation_warnings(), measured(pipe.device) as result:
+        out: Any = pipe([workload_song(one, seed) for seed, one in enumerate(sized)])
+    if error := next(filter(None, out.errors), None):
+        raise error
+    return count * 3600 / result["total_s"]
+
+
+def time_drafting(pipe: Yue2Pipeline, work: Workload, score: list[int]) -> dict[str, float]:
+    """Random weights repeat nothing, so the draws are replaced by a real score's tokens."""
+    guesser, done, passes = Guesser(), 0, 0
+    while done < len(score):
+        agreeing = takewhile(
+            lambda pair: pair[0] == pair[1], zip(guesser.guess(score[:done]), score[done:], strict=False)
+        )
+        done, passes = done + len(list(agreeing)) + 1, passes + 1
+    report = {"tokens": len(score), "tokens_per_pass": len(score) / passes}
+    if TokenLoop(pipe.model, 1).path != TRITON:
+        return report
+
+    class Forced(Guesser):
+        def drawn(self, tokens: Sequence[int], draws: list[int]) -> list[int]:
+            return score[len(tokens) : len(tokens) + len(draws)]
+
+    for name, pipe.draft in (("drafted_s", Forced), ("undrafted_s", False)):
+        with without_truncation_warnings():
+            report[name] = [pipe.plan(workload_song(work._replace(score=len(score)))).timings["abc"] for _ in range(2)][
+                1
+            ]
+    return report
+
+
+def compare(
+    workload: str, size: str, dtype: str, device: torch.device, fast: bool, songs: int | None, score: list[int] | None
+) -> dict[str, Any]:
     """Tuned runs first, so its cold run also pays for whatever torch sets up once in a process."""
     work, pipe = WORKLOADS[workload], synthetic_pipeline(size, dtype, device)
     report: dict[str, Any] = {
@@ -135,14 +178,20 @@ def compare(workload: str, size: str, dtype: str, device: torch.device) -> dict[
     }
     if device.type == "cuda":
         report["floor"] = floor_seconds(pipe.model.config, work)
-    for side in ("tuned", "plain"):
+    for side in ("tuned", "plain", *["fast"] * fast):
         logger.info(f"Timing {side}, cold and then warm.")
-        pipe.tuned = side == "tuned"
+        pipe.tuned = side != "plain"
+        if side == "fast":
+            pipe.enable_fast()
         cold = time_song(pipe, workload_song(work))
         report[side] = time_song(pipe, workload_song(work)) | {"cold": cold}
         if "floor" in report:
             report[side]["times_floor"] = report[side]["total_s"] / report["floor"]["total_s"]
-        if side == "tuned" and work.codes > FIRST_WINDOW:
+        if pipe.tuned and work.codes > FIRST_WINDOW:
             report[side]["first_audio_s"] = time_to_first_audio(pipe, workload_song(work))
+        if pipe.tuned and songs:
+            report[side]["songs_per_hour"] = songs_per_hour(pipe, work, songs)
+        if side == "tuned" and score:
+            report["drafting"] = time_drafting(pipe, work, score)
         release_decoder(pipe.model)
     return report | {"speedup": report["plain"]["total_s"] / report["tuned"]["total_s"]}

@@ -16,7 +16,7 @@ from ..loading_yue2 import ACCESS_OPTIONS, find_file
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..protocol_yue2 import check_keys
-from ..scheduling_yue2 import FlowMatchMidpointScheduler
+from ..scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
 from ..selfcheck_yue2 import execution_device
 from ..song.files import check_writable, json_bytes, occupied, read_json
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -28,7 +28,7 @@ logger = logging.getLogger("yue2_hf")
 FORMAT_VERSION = 1
 INDEX = "model_index.json"
 PARTS = ("model", "tokenizer", "scheduler", "vae")
-SCHEDULERS = {kind.__name__: kind for kind in (FlowMatchMidpointScheduler,)}
+SCHEDULERS = {kind.__name__: kind for kind in (FlowMatchMidpointScheduler, FlowMatchAdamsBashforthScheduler)}
 MODEL_OPTIONS = ("attn_implementation", "max_memory", "offload_folder", "weights_repo", "weights_revision")
 # Habits from other pipelines that change nothing here: only safetensors are read, and no code is run.
 IGNORED_OPTIONS = ("low_cpu_mem_usage", "trust_remote_code", "use_safetensors")

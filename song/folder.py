@@ -108,7 +108,7 @@ def _files(song: Any) -> dict[str, bytes]:
         "abc": asdict(request.abc_sampling),
         "semantic": asdict(request.semantic_sampling),
         "ode_steps": request.num_inference_steps,
-        "ode_method": "midpoint",
+        "ode_method": "adams-bashforth" if "Bashforth" in song.weights.get("scheduler", "") else "midpoint",
         "context": CONTEXT,
     }
     config = {"generation": generation, "cot": request.cot, "cfg_scale": request.guidance}

@@ -1,10 +1,13 @@
 import os
+import shutil
 import tempfile
 from importlib import metadata
 from pathlib import Path
 
 # Before transformers is imported: remote code is copied into this folder.
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="yue2-modules-")
+# And before Triton is, which decides then.
+os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 
 import pytest
 import torch

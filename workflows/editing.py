@@ -25,7 +25,7 @@ from ..song.song import Song
 from ..song.spans import Extension, Retake
 from ..song.steering import parsed
 from .flow import Held, OnStep, solve, song_noise
-from .stages import HOP, decode_span, music_job, music_prompt, score_prompt, with_stage, with_tokens
+from .stages import HOP, decode_span, music_job, music_prompt, score_prompt, with_latents, with_stage, with_tokens
 from .steering import FADE_SECONDS, LEAST_TOKENS, TOKENS_PER_SECOND, ScoreSteering, fades_out, with_duration
 from .work import OnTile, Work
 
@@ -73,7 +73,7 @@ class Edit(Work):
         latents, path = solve(
             self.pipe, song.prompt_ids, song.codes.tolist(), noise, request.num_inference_steps, on_step, held
         )
-        return with_stage(song, "acoustic", self.pipe.model, path, started, latents=latents.numpy())
+        return with_latents(self.pipe, song, latents, path, started)
 
     def decode(self, song: Song, on_tile: OnTile) -> Song:
         assert song.latents is not None

@@ -153,7 +153,9 @@ class SongQueue:
             ticket.finish_stage(job)
         else:
             if self._loop is None:
-                loop = TokenLoop(self.pipe.model, self.rows, Hooks(check=self._check), self.pipe.tuned)
+                loop = TokenLoop(
+                    self.pipe.model, self.rows, Hooks(check=self._check), self.pipe.tuned, draft=self.pipe.draft
+                )
                 self._loop = self._exits.enter_context(loop)
             ticket.job, ticket.total = job, job.sampling.max_tokens
             self._loop.add([job])

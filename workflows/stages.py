@@ -144,6 +144,11 @@ def with_tokens(pipe: Any, song: Song, job: TokenJob) -> Song:
     return with_stage(song, job.phase.name, pipe.model, job.path, job.started, job.outcome == "truncated", **fields)
 
 
+def with_latents(pipe: Any, song: Song, latents: Tensor, path: str, started: float) -> Song:
+    song = with_stage(song, "acoustic", pipe.model, path, started, latents=latents.numpy())
+    return replace(song, weights=song.weights | {"scheduler": type(pipe.scheduler).__name__})
+
+
 def synthesized(pipe: Any, song: Song, noise: Tensor | None, on_step: OnStep) -> Song:
     assert song.codes is not None and song.prompt_ids is not None
     started, frames, request = time.perf_counter(), len(song.codes), song.request
@@ -151,7 +156,7 @@ def synthesized(pipe: Any, song: Song, noise: Tensor | None, on_step: OnStep) ->
     if len(noise) < frames:
         raise ValueError(f"latents has {len(noise)} rows of noise, and the song has {frames} frames")
     latents, path = solve(pipe, song.prompt_ids, song.codes.tolist(), noise, request.num_inference_steps, on_step)
-    return with_stage(song, "acoustic", pipe.model, path, started, latents=latents.numpy())
+    return with_latents(pipe, song, latents, path, started)
 
 
 def decode_span(

@@ -13,7 +13,7 @@ from ..protocol_yue2 import CODEC_OFFSET, MUSIC, TokenJob
 from ..song.audio import Floats
 from ..song.song import Song
 from .flow import Held, OnStep, solve, song_noise
-from .stages import HOP, decode_span, with_stage
+from .stages import HOP, decode_span, with_latents, with_stage
 from .steering import with_duration
 from .work import OnTile, Work
 
@@ -75,7 +75,7 @@ class Streaming(Work):
         self._render_windows(song, song.codes.tolist(), on_step)
         self._solve(song, song.codes.tolist(), len(song.codes), on_step)
         started = time.perf_counter() - self.seconds["acoustic"]
-        return with_stage(song, "acoustic", self.pipe.model, self.path, started, latents=self.latents.numpy())
+        return with_latents(self.pipe, song, self.latents, self.path, started)
 
     def decode(self, song: Song, on_tile: OnTile) -> Song:
         self._emit(with_duration(self._decoded(len(self.latents)), song.request.audio_duration))

@@ -1,0 +1,31 @@
+"""What users have stored with a release keeps opening. The samples in released/ are never changed."""
+
+import shutil
+
+import pytest
+from support import LYRICS, QUICK, ROOT, STYLE
+
+from yue2_hf import Score, Song, Yue2Pipeline
+
+RELEASED = ROOT / "tests/released"
+
+
+def test_a_song_folder_of_version_1():
+    song = Song.load(RELEASED / "song-v1")
+    request = song.request
+    assert (request.style, request.seed, request.cfg_scale, request.bpm) == ("slow folk", 5, 1.5, 100)
+    assert (request.num_inference_steps, request.semantic_sampling.max_tokens) == (2, 3)
+    assert (Score.from_abc(song.abc).bpm, len(song.abc_ids), song.codes.tolist()) == (100, 544, [17920, 29696, 21504])
+    assert (song.latents.sum(), abs(song.audio).sum()) == pytest.approx((12.2764, 2029.66), abs=0.01)
+    assert (song.truncated, song.ranking["place"], song.execution["vae"]) == (("semantic",), 1, "tuned")
+
+
+def test_a_saved_pipeline_of_version_1(checkpoint, tokenizer, load, tmp_path):
+    """The sample leaves out the weights and the vocabulary, whose formats are not ours."""
+    folder = shutil.copytree(RELEASED / "pipeline-v1", tmp_path / "saved")
+    for part, name in (("model", "YuE2-3B"), ("vae", "YuE2-Vae")):
+        shutil.copy(checkpoint() / name / "model.safetensors", folder / part)
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer/tokenizer.json"))
+    pipes = Yue2Pipeline.from_pretrained(folder), load(dtype="bfloat16")
+    saved, usual = (pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0] for pipe in pipes)
+    assert saved.codes.tolist() == usual.codes.tolist() and abs(saved.audio - usual.audio).max() < 1e-4
