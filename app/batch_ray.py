@@ -22,6 +22,14 @@ CALLS_AHEAD = 2
 PATIENCE_SECONDS = 60
 
 
+class RayWorker(Worker):
+    def load(self) -> Ready:
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()  # Ray would print each of its updates as a line.
+        return super().load()
+
+
 @dataclass(eq=False)
 class Member:
     actor: Any
@@ -77,7 +85,7 @@ class RayCrew:
             ray.init(args.ray or None, logging_level=logging.WARNING, **own)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count, resources = plan_workers(nodes, args.workers, args.device)
-        self.actor_class = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
+        self.actor_class = ray.remote(RayWorker).options(**resources, scheduling_strategy="SPREAD")
         # Or the first worker to load would take all of a small batch.
         self.share = math.ceil(rows / count) if rows else math.inf
         logger.info(f"Starting {count} Ray workers.")

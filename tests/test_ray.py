@@ -7,13 +7,16 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from support import LYRICS, STYLE, assert_same_song
 
 from yue2_hf import Song
-from yue2_hf.app.batch_ray import plan_workers
+from yue2_hf.app import batch_ray
+from yue2_hf.app.batch_ray import RayCrew, plan_workers
+from yue2_hf.app.batch_worker import Job, Outcome, Ready
 
 HEAD = """
 import sys, ray
@@ -53,7 +56,7 @@ def working(head):
     found = []
     for process in head.children(recursive=True):
         with suppress(psutil.Error):
-            if "ray::Worker.step" in " ".join(process.cmdline()):
+            if "ray::RayWorker.step" in " ".join(process.cmdline()):
                 found.append(process)
     return found
 
@@ -95,3 +98,56 @@ def test_one_worker_for_each_gpu():
         plan_workers(nodes, 4, "auto")
     with pytest.raises(ValueError, match="--workers N"):
         plan_workers(nodes[:1], None, "auto")
+
+
+class DeathError(Exception):
+    pass
+
+
+def scripted_crew(monkeypatch, load):
+    """For faults that would take many real workers. A call runs when it is fetched, and the song "fatal" kills."""
+
+    def actor(args):
+        held = []
+
+        def step(jobs):
+            held.extend(jobs)
+            if any(job.request == "fatal" for job in held):
+                raise DeathError
+            return [Outcome(held.pop(0).number, "song", None)] if held else []
+
+        return SimpleNamespace(
+            load=SimpleNamespace(remote=lambda: lambda: load()),
+            step=SimpleNamespace(remote=lambda jobs: lambda: step(jobs)),
+        )
+
+    ray = SimpleNamespace(
+        is_initialized=lambda: True,
+        nodes=lambda: [{"Alive": True, "Resources": {"GPU": 2}}],
+        remote=lambda kind: SimpleNamespace(options=lambda **options: SimpleNamespace(remote=actor)),
+        wait=lambda calls, timeout: (calls[:1], calls[1:]),
+        get=lambda call: call(),
+        kill=lambda actor: None,
+        exceptions=SimpleNamespace(RayTaskError=(), RayError=DeathError),
+    )
+    monkeypatch.setattr(batch_ray, "require", lambda *names: ray)
+    return RayCrew(SimpleNamespace(model=None, vae=None, lora=[], workers=None, device="auto"), None)
+
+
+@pytest.mark.parametrize("fatal", [{0}, {4, 5}, {11}])
+def test_a_song_that_kills_workers_fails_alone(monkeypatch, fatal):
+    jobs = (Job(number, number + 1, "fatal" if number in fatal else "fine") for number in range(12))
+    outcomes = [outcome for _, outcome in scripted_crew(monkeypatch, lambda: Ready("same", 3)).make(jobs)]
+    assert sorted(outcome.number for outcome in outcomes) == list(range(12))
+    assert {outcome.number for outcome in outcomes if outcome.error} == fatal
+
+
+def test_workers_that_cannot_serve_stop_the_run(monkeypatch):
+    def die():
+        raise DeathError
+
+    with pytest.raises(OSError, match="die as they start"):
+        scripted_crew(monkeypatch, die)
+    weights = iter("ab")
+    with pytest.raises(ValueError, match="different weights"):
+        list(scripted_crew(monkeypatch, lambda: Ready(next(weights), 3)).make(iter([Job(0, 1, "fine")])))
