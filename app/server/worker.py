@@ -73,13 +73,16 @@ class Worker:
     def _run(self) -> None:
         while self._wait_for_work():
             try:
-                with SongQueue(self.pipe, self.rows, lambda: self._stopping) as queue:
-                    while self.running or (self.waiting and not self._stopping):
-                        queue.add(self._admit())
-                        self._release(queue.advance())
+                self._work_until_idle()
             except Exception as error:
                 # The queue itself broke. Its songs fail, and the waiting ones get a new queue.
                 self._release(list(self.running), error)
+
+    def _work_until_idle(self) -> None:
+        with SongQueue(self.pipe, self.rows, lambda: self._stopping) as queue:
+            while self.running or (self.waiting and not self._stopping):
+                queue.add(self._admit())
+                self._release(queue.advance())
 
     def _wait_for_work(self) -> bool:
         with self._changed:
