@@ -167,6 +167,7 @@ def test_the_main_flow_in_chromium(studio, tmp_path):
             expect(status).to_contain_text(words)
 
         expect(page.get_by_text("Synthetic weights.")).to_be_visible()
+        expect(page.get_by_label("Tempo (bpm)")).to_have_value("")
         press("Plan a new score", "Describe a style first")
         page.get_by_label("Style").fill(MARKUP)
         page.get_by_label("Lyrics").first.fill(LYRICS)
@@ -186,11 +187,13 @@ def test_the_main_flow_in_chromium(studio, tmp_path):
         page.get_by_label("2", exact=True).check()
         press("Render", "Saved take-001, take-002")
         expect(sheet).to_contain_text("120 bpm")
+        expect(page.locator("#audio-B")).to_contain_text("0:02")
         with page.expect_download() as download:
             page.locator("#files a[download$='.mid']").click()
         assert Score.load(shutil.copy(download.value.path(), tmp_path / "got.mid")).bpm == 120
 
-        page.get_by_label("From (seconds)").fill("1")
+        expect(page.get_by_label("To (seconds)")).to_have_value("")
+        page.get_by_label("From (seconds)", exact=True).fill("1")
         press("Retake", "Saved take-003")
         page.get_by_label("Seconds to add").fill("1")
         press("Extend", "Saved take-004")

@@ -1,6 +1,8 @@
 """What the page's buttons do, without the page."""
 
+import hashlib
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -20,6 +22,7 @@ from ...score.score import Score
 from ...selfcheck_yue2 import execution_device
 from ...song import spans
 from ...song.arguments import make_request
+from ...song.files import write_bytes
 from ...song.request import NO_LYRICS, Request
 from ...song.song import Song
 from ...song.steering import parsed
@@ -70,6 +73,11 @@ def import_score(upload: Path) -> str:
         return Score.load(upload).to_abc()
     except ValueError as error:
         raise ValueError(str(error).replace(str(upload), f"the file {upload.name}")) from None
+
+
+def _check_style(form: Form) -> None:
+    if not form.style.strip():
+        raise ValueError("describe a style first, such as 'warm piano pop, female vocal'")
 
 
 def _seed(text: str) -> int | None:
@@ -157,8 +165,7 @@ class Studio:
             return score, score.save(Path(folder, "score.svg")).read_bytes()
 
     def plan(self, job: Job, form: Form) -> Song:
-        if not form.style.strip():
-            raise ValueError("describe a style first, such as 'warm piano pop, female vocal'")
+        _check_style(form)
         request = self._request(form._replace(score=""))
         if self.is_synthetic and not request.is_steered:
             raise ValueError("synthetic weights can write a score only if you set a length, a tempo or a key")
@@ -169,8 +176,7 @@ class Studio:
     def render(self, job: Job, form: Form, takes: int = 1) -> None:
         """Takes of one score, which is planned first if the form has none."""
         takes = check_integer("the number of takes", takes, 1, MOST_TAKES)
-        if not form.style.strip():
-            raise ValueError("describe a style first, such as 'warm piano pop, female vocal'")
+        _check_style(form)
         first = Song(self._request(form)) if form.score.strip() else self.plan(job, form)
         seeds = [(first.request.seed + take) % (MAX_SEED + 1) for take in range(takes)]
         songs = [replace(first, request=replace(first.request, seed=seed)) for seed in seeds]
@@ -178,7 +184,7 @@ class Studio:
 
     def retake(self, job: Job, name: str, section: int | None, start: float | None, end: float | None) -> None:
         song = self.library.open(name)
-        times = (start or None, end or None) if section is None else (None, None)
+        times = (start, end or None) if section is None else (None, None)
         asked = spans.retake(song, *times, section, None, None)
         plan = replace(song, request=asked.request, codes=None, latents=None, audio=None, origin={})
         self._make(job, [Ticket.to_finish(plan, Retaking(self.pipe, song, asked))])
@@ -210,8 +216,9 @@ class Studio:
         return [timed.save(self._export(name, suffix), overwrite=True) for suffix in (".lrc", ".srt")]
 
     def _export(self, name: str, suffix: str) -> Path:
-        stem = re.sub(r"[^\w-]+", "_", self.library.path(name).name)[:60]
-        return Path(tempfile.mkdtemp(dir=self.scratch), stem + suffix)
+        """The same path each time, so that opening a take again takes no more space."""
+        stem = re.sub(r"[^\w-]+", "_", name)[:60]
+        return self.scratch / hashlib.sha256(os.fsencode(name)).hexdigest() / (stem + suffix)
 
     def take(self, name: str) -> Take:
         song = self.library.open(name)
@@ -220,11 +227,11 @@ class Studio:
         if song.audio is None:
             facts.append("no audio yet: open it in the editor and render it")
         else:
-            audio = Path(shutil.copyfile(self.library.path(name) / "audio.flac", self._export(name, ".flac")))
-            downloads.append(audio)
+            downloads.append(audio := self._export(name, ".flac"))
+            write_bytes(audio, (self.library.path(name) / "audio.flac").read_bytes(), overwrite=True)
         if score is not None:
             facts.insert(0, f"{score.key}, {score.meter}, {score.bpm} bpm")
-            downloads += [score.save(self._export(name, suffix)) for suffix in (".mid", ".musicxml")]
+            downloads += [score.save(self._export(name, suffix), overwrite=True) for suffix in (".mid", ".musicxml")]
             for index, one in enumerate(score.sections):
                 sections.append((f"{one.label or 'opening'} ({clock(one.start)} to {clock(one.end)})", index))
         if "semantic" in song.truncated:

@@ -42,7 +42,10 @@ class Page:
                     self._song_fields()
                 with gr.Column(scale=3):
                     self._score_fields()
-            self._take_fields()
+            gr.HTML("<h2>3. Listen and compare</h2>")
+            self.no_takes = gr.HTML("Your takes appear here once you press Render.")
+            with gr.Column(visible=False) as self.with_takes:
+                self._take_fields()
             with gr.Row(elem_id="bar"):
                 self.status = gr.HTML(markup.status("Describe a song, then plan its score."), elem_id="status")
                 self.stop = gr.Button("Stop", variant="stop", scale=0, interactive=False)
@@ -52,7 +55,7 @@ class Page:
         gr.HTML("<h2>1. Describe the song</h2>")
         self.style = gr.Textbox(label="Style", placeholder="English, warm piano pop, female vocal")
         info = "Leave empty for an instrumental."
-        self.lyrics = gr.Textbox(label="Lyrics", info=info, placeholder=LYRICS_HINT, lines=9, max_lines=9)
+        self.lyrics = gr.Textbox(label="Lyrics", info=info, placeholder=LYRICS_HINT, lines=12, max_lines=12)
         with gr.Row():
             length = SYNTHETIC_LENGTH if self.studio.is_synthetic else None
             self.length = gr.Number(length, label="Length (seconds)", placeholder="Any", min_width=110)
@@ -77,7 +80,6 @@ class Page:
             self.render = gr.Button("Render", variant="primary")
 
     def _take_fields(self) -> None:
-        gr.HTML("<h2>3. Listen and compare</h2>")
         with gr.Row():
             with gr.Column():
                 self.a = Player("A", "The newest take, or any earlier song.")
@@ -100,7 +102,7 @@ class Page:
                 self.more_lyrics = gr.Textbox(label="Words for the new part", placeholder="[Chorus] ...", max_lines=6)
                 with gr.Row():
                     self.seconds = gr.Number(20, label="Seconds to add", min_width=100)
-                    self.keep = gr.Number(None, label="After (seconds)", placeholder="The end", min_width=100)
+                    self.keep = gr.Number(None, label="Go on from (seconds)", placeholder="The end", min_width=100)
                 self.extend = gr.Button("Extend")
 
     def _connect(self) -> None:
@@ -108,8 +110,9 @@ class Page:
         self.slow = [self.plan, self.render, self.retake, self.extend, self.time_lyrics]
         players = [part for player in (self.a, self.b) for part in (player.name, player.audio, player.summary)]
         of_a = [self.downloads, self.timed, self.section]
-        outputs = [*self.form, *self.slow, *players, *of_a, self.tabs, self.sheet, self.upload, self.status, self.stop]
         edits = [self.section, self.start, self.end, self.seconds, self.more_lyrics, self.keep]
+        shown = [self.tabs, self.sheet, self.upload, self.no_takes, self.with_takes, self.status, self.stop]
+        outputs = {*self.form, *self.slow, *players, *of_a, *edits, *shown}
         inputs = {*self.form, *edits, self.takes, self.a.name, self.b.name}
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
         for event, handler in (
@@ -182,7 +185,12 @@ class Page:
     def _compared(self, a: str | None, b: str | None) -> list[Callable[[], Updates]]:
         def lists() -> Updates:
             songs = self.studio.library.listing()
-            return {self.a.name: gr.update(choices=songs, value=a), self.b.name: gr.update(choices=songs, value=b)}
+            return {
+                self.a.name: gr.update(choices=songs, value=a),
+                self.b.name: gr.update(choices=songs, value=b),
+                self.no_takes: gr.update(visible=not songs),
+                self.with_takes: gr.update(visible=bool(songs)),
+            }
 
         return [lists, *self._chosen(self.a, a), *self._chosen(self.b, b)]
 
@@ -220,7 +228,10 @@ class Page:
         """Shows the newest song, and follows work that was started before the page was opened."""
         newest = next((name for _, name in self.studio.library.listing()), None)
         running = self.studio.running()
-        yield self._answer("Describe a song, then plan its score.", *self._compared(newest, None))
+        # Gradio first shows an empty number as 0.
+        numbers = (self.length, self.bpm, self.start, self.end, self.keep)
+        emptied = {number: None for number in numbers if not values[number]}
+        yield emptied | self._answer("Describe a song, then plan its score.", *self._compared(newest, None))
         if running:
             yield from self._followed(values, "Done.", *running)
 

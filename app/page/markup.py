@@ -13,17 +13,20 @@ CSS = """
   background: var(--background-fill-secondary); border-top: 1px solid var(--border-color-primary); }
 #status { max-height: 130px; overflow-y: auto !important; overflow-wrap: anywhere; }
 #status p { margin: 0; }
-#status progress { width: 100%; display: block; }
+#status progress { width: 100%; display: block; height: 8px; accent-color: var(--color-accent); }
 #status .error, #status .note, .banner { padding: 4px 10px; border-radius: 4px; color: #422006; background: #fef3c7; }
 #status .note { margin-top: 3px; font-size: 0.9em; }
 #status .error { color: #7f1d1d; background: #fee2e2; }
-.sheet { height: 400px; overflow-y: auto; background: white; border: 1px solid var(--border-color-primary);
+.sheet { height: 460px; overflow-y: auto; background: white; border: 1px solid var(--border-color-primary);
   border-radius: 6px; }
 .sheet img { width: 100%; margin: 0; }
-.sheet p { color: #57534e; text-align: center; margin-top: 170px; }
+.sheet p { color: #57534e; text-align: center; margin-top: 200px; }
 #score textarea { font-family: var(--font-mono); }
 """
-BANNER = '<p class="banner"><b style="color: inherit">Synthetic weights.</b> Every take will be noise, not music.</p>'
+BANNER = (
+    '<p class="banner"><b style="color: inherit">Synthetic weights.</b> '
+    "Every take will be noise, not music, and may run for six minutes unless you set a length.</p>"
+)
 
 
 def text(words: str) -> str:
