@@ -89,7 +89,9 @@ class Page:
         with gr.Row():
             with gr.Column():
                 self.downloads = gr.File(label="Download", file_count="multiple", interactive=False, elem_id="files")
-                self.timed = gr.File(label="Timed lyrics", file_count="multiple", interactive=False, visible=False)
+                self.timed = gr.File(
+                    label="Timed lyrics", file_count="multiple", visible=False, interactive=False, elem_id="timed"
+                )
                 self.time_lyrics = gr.Button("Make timed lyrics")
                 self.reopen = gr.Button("Open its words and score in the editor")
             with gr.Column():

@@ -21,6 +21,7 @@ CSS = """
   border-radius: 6px; }
 .sheet img { width: 100%; margin: 0; }
 .sheet p { color: #57534e; text-align: center; margin-top: 200px; }
+#files .label-clear-button, #timed .label-clear-button { display: none; }
 #score textarea { font-family: var(--font-mono); }
 """
 BANNER = (
