@@ -8,6 +8,7 @@ import httpx
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from speech import recording
 from support import LYRICS, ROOT, STYLE, run_python
 
 from yue2_hf import Score, Song
@@ -16,6 +17,7 @@ from yue2_hf.app.page import markup
 from yue2_hf.app.page.actions import Form, Studio, import_score
 from yue2_hf.app.page.jobs import Job, StoppedError, explain
 from yue2_hf.app.page.serving import serving
+from yue2_hf.song.request import Request
 
 SCORE = (ROOT / "examples/score.abc").read_text()
 FORM = Form(STYLE, LYRICS, seed="7", score=SCORE)
@@ -117,12 +119,9 @@ def test_names_are_not_paths_and_text_is_not_markup(studio, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
 def test_timed_lyrics_and_stopping_them(studio):
-    from speech import recording
-
-    from yue2_hf.song.request import Request
-
     line, studio.recognizer = "The morning light is on the water", "openai/whisper-tiny"
-    name = studio.library.add(Song(Request(STYLE, line), audio=recording({1: line}, 5)))
+    sung = {1: line, 4: "I walk along the empty street"}
+    name = studio.library.add(Song(Request(STYLE, "\n".join(sung.values())), audio=recording(sung, 8)))
     lrc, srt = studio.time_lyrics(job := Job(), name)
     assert lrc.read_text().startswith(("[00:00.", "[00:01.")) and line in lrc.read_text() and line in srt.read_text()
     job.stop()
@@ -188,6 +187,7 @@ def test_the_main_flow_in_chromium(studio, tmp_path):
         press("Render", "Saved take-001, take-002")
         expect(sheet).to_contain_text("120 bpm")
         expect(page.locator("#audio-B")).to_contain_text("0:02")
+        expect(page.locator("#files").get_by_role("button", name="Remove")).to_have_count(0)
         with page.expect_download() as download:
             page.locator("#files a[download$='.mid']").click()
         assert Score.load(shutil.copy(download.value.path(), tmp_path / "got.mid")).bpm == 120

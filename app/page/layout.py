@@ -114,8 +114,8 @@ class Page:
         of_a = [self.downloads, self.timed, self.section]
         edits = [self.section, self.start, self.end, self.seconds, self.more_lyrics, self.keep]
         shown = [self.tabs, self.sheet, self.upload, self.no_takes, self.with_takes, self.status, self.stop]
-        outputs = {*self.form, *self.slow, *players, *of_a, *edits, *shown}
-        inputs = {*self.form, *edits, self.takes, self.a.name, self.b.name}
+        outputs: Any = {*self.form, *self.slow, *players, *of_a, *edits, *shown}
+        inputs: set[Any] = {*self.form, *edits, self.takes, self.a.name, self.b.name}
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "concurrency_limit": None}
         for event, handler in (
             (self.blocks.load, self.on_load),
@@ -141,7 +141,8 @@ class Page:
 
     def _answer(self, message: str, *steps: Callable[[], Updates], notes: list[str] | None = None) -> Updates:
         """The steps' updates, and a status with their warnings. One that fails does not hold back the others."""
-        updates, notes, failed = {}, notes or [], False
+        updates: Updates = {}
+        notes, failed = notes or [], False
         for step in steps:
             try:
                 with collecting(notes):
