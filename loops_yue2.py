@@ -178,6 +178,7 @@ class TokenLoop:
         self.model, self.rows, self.hooks = model, rows, hooks or Hooks()
         self.plain_options = plain_options or {}
         self.guesser = Guesser if draft is True else draft or None
+        needs(model, None)  # Another stage's offload hooks would count against the graphs.
         paths = tuned_paths(model) if tuned and not plain_options else []
         self.device = execution_device(model)
         needs(model, "tokens" if paths else "plain tokens")

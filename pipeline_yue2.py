@@ -266,7 +266,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         check_integer("best_of", best_of, 1, MAX_TAKES)
         if last != "vae" or request.get("num_waveforms_per_prompt", 1) != 1:
             raise ValueError("best_of cannot go with output_type='latent' or num_waveforms_per_prompt")
-        return Judge(recognizer, language, rank, self.device)
+        return Judge(recognizer, language, rank, self._recognizer_device)
 
     def _songs(
         self,

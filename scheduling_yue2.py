@@ -34,48 +34,29 @@ class FlowMatchMidpointScheduler(SchedulerMixin, ConfigMixin):
     def step(
         self, model_output: Tensor, timestep: Tensor | float, sample: Tensor, return_dict: bool = True
     ) -> SchedulerOutput | tuple[Tensor]:
-        if self._start is None:
-            moved = sample - model_output * (self.delta / 2)
-            self._start = sample
-        else:
-            moved = self._start - model_output * self.delta
-            self._start = None
+        moved = self._move(model_output, sample)
         return SchedulerOutput(prev_sample=moved) if return_dict else (moved,)
 
+    def _move(self, velocity: Tensor, sample: Tensor) -> Tensor:
+        start = self._start
+        self._start = sample if start is None else None
+        return sample - velocity * (self.delta / 2) if start is None else start - velocity * self.delta
 
-class FlowMatchAdamsBashforthScheduler(SchedulerMixin, ConfigMixin):
+
+class FlowMatchAdamsBashforthScheduler(FlowMatchMidpointScheduler):
     """Second-order Adams-Bashforth after one midpoint step: n + 1 evaluations for n steps, against 2n."""
 
     order = 1
 
-    @register_to_config
-    def __init__(self) -> None:
-        self.set_timesteps(1)
-
     def set_timesteps(self, num_inference_steps: int, device: torch.device | str | None = None) -> None:
-        self.num_inference_steps = check_steps(num_inference_steps)
-        self.delta = 1 / num_inference_steps
-        times = [1, 1 - self.delta / 2, *(1 - index * self.delta for index in range(1, num_inference_steps))]
-        self.timesteps = torch.tensor(times, dtype=torch.float64, device="cpu")
-        self._start: Tensor | None = None
+        super().set_timesteps(num_inference_steps)
+        self.timesteps = torch.cat([self.timesteps[:2], self.timesteps[2::2]])
         self._velocity: Tensor | None = None  # At the start of the latest step.
 
-    @property
-    def state_in_first_order(self) -> bool:
-        """Whether the last call finished a step."""
-        return self._start is None
-
-    def step(
-        self, model_output: Tensor, timestep: Tensor | float, sample: Tensor, return_dict: bool = True
-    ) -> SchedulerOutput | tuple[Tensor]:
-        if self._velocity is None:
-            moved = sample - model_output * (self.delta / 2)
-            self._start, self._velocity = sample, model_output
-        elif self._start is not None:
-            moved = self._start - model_output * self.delta
-            self._start = None
-        else:
-            slope = 1.5 * model_output.float() - 0.5 * self._velocity.float()
-            moved = (sample - slope * self.delta).to(sample.dtype)
-            self._velocity = model_output
-        return SchedulerOutput(prev_sample=moved) if return_dict else (moved,)
+    def _move(self, velocity: Tensor, sample: Tensor) -> Tensor:
+        if not self.state_in_first_order:
+            return super()._move(velocity, sample)
+        before, self._velocity = self._velocity, velocity
+        if before is None:
+            return super()._move(velocity, sample)
+        return (sample - (1.5 * velocity.float() - 0.5 * before.float()) * self.delta).to(sample.dtype)

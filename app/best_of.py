@@ -16,10 +16,12 @@ from .resuming import resumed, with_weights
 logger = logging.getLogger("yue2_hf")
 
 
-def saved_seed(takes: Path) -> int | None:
-    """The first take's seed, for resuming a run that drew its own."""
-    seeds = [Song.load(folder).request.seed for folder in takes.glob("seed-*") if is_song_folder(folder)]
-    return min(seeds, default=None)
+def saved_seed(takes: Path, count: int) -> int | None:
+    """The first seed of the latest run, for resuming one that drew its own. Earlier runs' takes may lie beside it."""
+    folders = [folder for folder in takes.glob("seed-*") if is_song_folder(folder)]
+    folders.sort(key=lambda folder: (folder / "request.json").stat().st_mtime_ns)
+    seeds = [Song.load(folder).request.seed for folder in folders]
+    return min((seed for seed in seeds if 0 <= seeds[-1] - seed < count), default=None)
 
 
 def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Namespace) -> None:
@@ -27,7 +29,7 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
     if args.stop_after:
         raise ValueError("--best-of ranks finished takes, so it cannot go with --stop-after")
     check_target(output, args.overwrite)
-    first = saved_seed(takes) if args.resume and "seed" not in fields else None
+    first = saved_seed(takes, count) if args.resume and "seed" not in fields else None
     seeds = [((request.seed if first is None else first) + take) % (MAX_SEED + 1) for take in range(count)]
     folders, songs = {seed: takes / f"seed-{seed}" for seed in seeds}, []
     for seed, folder in folders.items():
@@ -41,7 +43,7 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
     from ..workflows.takes import Judge
     from ..workflows.work import Work
 
-    judge = Judge(args.recognizer, args.language, device=pipe.device, offline=args.offline)
+    judge = Judge(args.recognizer, args.language, device=pipe._recognizer_device, offline=args.offline)
     tickets = [Ticket.to_finish(with_weights(song, pipe, args, takes), Work(pipe)) for song in songs]
     saved: dict[Ticket, Song] = {}
     try:

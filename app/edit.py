@@ -24,6 +24,7 @@ def add_edit_arguments(parser: ArgumentParser) -> None:
 def run_edit(args: Namespace, check: Callable[[Any], Any], edit: Callable[[Any, Any], Any]) -> None:
     """`check` takes the song and raises if the edit is impossible; `edit` takes the pipeline and the song."""
     from ..song.song import Song, check_target
+    from .resuming import default_to_recorded, flags_of, recorded_flags
 
     song = Song.load(args.song)
     if args.output.resolve().is_relative_to(args.song.resolve()):
@@ -31,10 +32,11 @@ def run_edit(args: Namespace, check: Callable[[Any], Any], edit: Callable[[Any, 
     check(song)
     check_target(args.output, args.overwrite)
     # The old latents and the new ones have to come from the same weights.
-    args.model = args.model or song.weights.get("model", {}).get("name")
-    if args.model == song.weights.get("model", {}).get("name"):
-        args.vae = args.vae or song.weights.get("vae", {}).get("name")
-    edited = edit(load_pipeline(args), song)
+    if args.model in (None, recorded_flags(song)["model"]):
+        default_to_recorded(song, args)
+    pipe = load_pipeline(args)
+    edited = edit(pipe, song)
+    edited = replace(edited, weights=edited.weights | {"flags": flags_of(pipe, args)})
     logger.info(f"Seed {edited.request.seed}.")
     origin = edited.origin | {"from": edited.origin["from"] | {"folder": args.song.resolve().name}}
     print(replace(edited, origin=origin).save(args.output, args.overwrite))

@@ -33,9 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a .flac, .wav, .mp3 or .ogg file, or a song folder (default: runs/ID)",
     )
     group.add_argument("--stop-after", choices=("abc", "semantic", "acoustic"), help="abc only plans the score")
-    again = group.add_mutually_exclusive_group()
-    again.add_argument("--resume", action="store_true", help="go on from the stages that the output already has")
-    again.add_argument("--overwrite", action="store_true", help="replace the output")
+    group.add_argument("--resume", action="store_true", help="go on from the stages that the output already has")
+    group.add_argument("--overwrite", action="store_true", help="replace the output")
 
 
 def work_folder(output: Path) -> Path:
@@ -103,7 +102,7 @@ def run_stages(song: "Song", stages: list[str], folder: Path, args: Namespace, k
     song = with_weights(song, pipe, args, folder)
     logger.info(f"Seed {song.request.seed}, on {pipe._execution_device}.")
     # A song being overwritten stays until the first stage of the new one is ready to take its place.
-    saved = not (args.overwrite and is_song_folder(folder))
+    saved = args.resume or not is_song_folder(folder)
     if saved:
         song.save(folder, overwrite=True)
     methods = {

@@ -68,5 +68,10 @@ class PlacementMixin:
         return self
 
     @property
+    def _recognizer_device(self) -> torch.device:
+        """The model's, unless that is offloaded: then the card has no room to spare."""
+        return torch.device("cpu") if self.model.device.type == "meta" else self.model.device
+
+    @property
     def _execution_device(self) -> torch.device:
         return execution_device(self.model)

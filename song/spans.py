@@ -1,9 +1,12 @@
 """What an edit asks for, checked against the song before any model is loaded."""
 
+from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ..protocol_yue2 import FRAMES_PER_SECOND, check_number
+from ..score.lyrics import TAG, count_syllables
 from ..score.music import ScoreError
 from ..tokenizer.prompts_yue2 import check_text
 from .arguments import random_seed
@@ -44,6 +47,22 @@ def _request(song: Song, seed: int | None, steps: int | None, **changes: Any) ->
     return replace(song.request, seed=seed, num_inference_steps=steps, audio_duration=None, **changes)
 
 
+def _sung_by(song: Song, seconds: float) -> str:
+    """The lines that are probably sung by then: their share of the syllables is that of the score's sung notes."""
+    share = seconds * FRAMES_PER_SECOND / editable_frames(song)
+    with suppress(ScoreError, ZeroDivisionError):
+        music = parsed(song.abc or "")._music
+        share = sum(music.seconds_at(note.start) < seconds for note in music.vocal) / len(music.vocal)
+    lines = song.request.lyrics.split("\n")
+    counts = [count_syllables(TAG.sub("", line)) for line in lines]
+    begun = [
+        at
+        for at, before in enumerate(accumulate(counts[:-1], initial=0))
+        if counts[at] and before < share * sum(counts)
+    ]
+    return "\n".join(lines[: begun[-1] + 1]) if begun else ""
+
+
 def extension(
     song: Song, seconds: Any, lyrics: str | None, keep: Any, seed: int | None, steps: int | None
 ) -> Extension:
@@ -53,6 +72,7 @@ def extension(
         kept = max(1, round(keep * FRAMES_PER_SECOND))
     words = song.request.lyrics
     if lyrics is not None and check_text("lyrics", lyrics):
+        words = words if keep is None else _sung_by(song, keep)
         words = lyrics if song.request.instrumental or not words.strip() else f"{words.rstrip()}\n\n{lyrics}"
     instrumental = song.request.instrumental and not lyrics
     request = _request(song, seed, steps, lyrics=words, instrumental=instrumental, abc=None, abc_prefix=None)

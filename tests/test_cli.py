@@ -75,7 +75,8 @@ def test_resume_after_a_fault_gives_the_same_file(cli, expected, tmp_path, monke
         patch.setattr(Yue2Pipeline, stage, fail)
         assert_refused(cli(*SONG, "-o", "a.wav"), words, "--resume")
     seed = Song.load("a.wav.partial").request.seed
-    assert cli(*SONG, "-o", "a.wav", "--resume")[0] == 0
+    (tmp_path / "a.wav").write_text("to be replaced")
+    assert cli(*SONG, "-o", "a.wav", "--resume", "--overwrite")[0] == 0
     assert np.array_equal(soundfile.read("a.wav", dtype="float32")[0].T, expected(seed).audio)
     assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
 

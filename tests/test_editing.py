@@ -127,6 +127,24 @@ def test_the_length_is_chosen_by_the_likelihood_of_what_follows(model, song):
         )
 
 
+def test_new_words_follow_those_that_are_kept(song):
+    two = replace(song, request=replace(song.request, lyrics="[Verse]\nla la la la\n\n[Chorus]\noh oh oh oh"))
+    words = [spans.extension(two, 2, "new", keep, 1, None).request.lyrics for keep in (0.1, 1.5, None)]
+    assert words == ["new", "[Verse]\nla la la la\n\nnew", two.request.lyrics + "\n\nnew"]
+
+
+def test_an_edit_uses_the_songs_own_settings(cli, pipe, tmp_path, caplog):
+    flags = ["--model", "TINY", "--style", STYLE, "--lyrics", LYRICS, "--cot", "off", *QUICK_FLAGS, "--fast"]
+    assert (
+        cli("generate", *flags, "-o", tmp_path / "a")[0]
+        == cli("extend", tmp_path / "a", "--seconds", "1", "-o", tmp_path / "b")[0]
+        == 0
+    )
+    assert Song.load(tmp_path / "b").weights == Song.load(tmp_path / "a").weights and "other weights" not in caplog.text
+    pipe.extend(Song.load(tmp_path / "a"), 1)
+    assert "other weights" in caplog.text
+
+
 def test_sections_and_impossible_edits(pipe, song):
     assert spans.retake(song, None, None, "Verse", 1, None)[1:] == (30, 82)
     twice = replace(song, abc=SHORT_SCORE.repeat("intro").to_abc())

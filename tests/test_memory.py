@@ -15,6 +15,7 @@ from yue2_hf.app import options
 from yue2_hf.app.memory import GIB, plan_memory
 from yue2_hf.app.timing import CountingTokenizer, workload_song
 from yue2_hf.app.workloads import WORKLOADS
+from yue2_hf.decoding_yue2 import is_bare
 from yue2_hf.int8_yue2 import Yue2Int8Linear
 from yue2_hf.loaders.synthetic import byte_vocabulary, synthetic_vae
 from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
@@ -103,10 +104,33 @@ def test_offload_with_graphs_batches_streams_and_edits(pipe, offloaded, monkeypa
     assert not hasattr(offloaded.to("cpu").model, "stage_offload")
 
 
+def test_offloads_own_hooks_never_cost_a_song_its_graphs(offloaded, monkeypatch):
+    bare = []
+    monkeypatch.setattr(
+        "yue2_hf.loops_yue2.tuned_paths", lambda model: bare.append(all(map(is_bare, model.modules()))) or ["tuned"]
+    )
+    offloaded([STYLE, "jazz"], LYRICS, output_type="latent", **QUICK)
+    assert bare == [True] * 4
+
+
+def test_a_song_that_ran_out_of_memory_leaves_none_held(pipe, monkeypatch):
+    prefixes, velocity = [], pipe.model.velocity
+
+    def fails_once(state, time, prefix):
+        prefixes.append(weakref.ref(prefix))
+        if len(prefixes) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return velocity(state, time, prefix)
+
+    monkeypatch.setattr(pipe.model, "velocity", fails_once)
+    out = pipe([STYLE, "jazz"], LYRICS, seed=1, **QUICK)
+    assert [bool(error) for error in out.errors] == [True, False] and prefixes[0]() is None
+
+
 def test_sequential_offload(pipe, load):
     offloaded = load()
     offloaded.enable_sequential_cpu_offload(device="cpu")
-    assert offloaded.model.lm_head.weight.is_meta
+    assert offloaded.model.lm_head.weight.is_meta and offloaded._recognizer_device.type == "cpu"
     assert_same_song(*(one(STYLE, LYRICS, seed=1, **QUICK).songs[0] for one in (offloaded, pipe)))
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from transformers import DynamicCache
 
 from ..decoding_yue2 import head_columns
-from ..offload_yue2 import needs
+from ..offload_yue2 import needs, offload_of
 from ..products_yue2 import tuned_products
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, TokenJob, fit
 from ..score import edits
@@ -25,7 +26,17 @@ from ..song.song import Song
 from ..song.spans import Extension, Retake
 from ..song.steering import parsed
 from .flow import Held, OnStep, solve, song_noise
-from .stages import HOP, decode_span, music_job, music_prompt, score_prompt, with_latents, with_stage, with_tokens
+from .stages import (
+    HOP,
+    decode_span,
+    music_job,
+    music_prompt,
+    score_prompt,
+    weights_record,
+    with_latents,
+    with_stage,
+    with_tokens,
+)
 from .steering import FADE_SECONDS, LEAST_TOKENS, TOKENS_PER_SECOND, ScoreSteering, fades_out, with_duration
 from .work import OnTile, Work
 
@@ -56,6 +67,9 @@ class Edit(Work):
         parent = {"id": old.request.id, "seed": old.request.seed, "origin": old.origin}
         self.record = record | {"from": parent | {"codes_sha256": hashlib.sha256(old.codes.tobytes()).hexdigest()}}
         self.fades = fades_out(old)
+        now = weights_record(pipe.model)["model"]
+        if old.weights.get("model", now) != now:
+            logger.warning("This song was made with other weights or adapters, so the new part may not sound like it.")
 
     def forced_job(self, song: Song, kept: int, frames: int) -> TokenJob:
         """Goes on from the first `kept` codes to exactly `frames`, with the end token barred."""
@@ -203,11 +217,13 @@ def continuation_fits(
     def run(ids: list[int]) -> torch.Tensor:
         return body(body.embed_tokens(torch.tensor([ids], device=device)), None, None, cache).last_hidden_state[0]
 
-    needs(model, "plain tokens")
+    needs(model, "tokens")
+    rows = model.lm_head.weight[MUSIC.columns.start : MUSIC.columns.stop].to(device) if offload_of(model) else None
     with tuned_products(device, model.dtype):
         run(prompt + tokens[: ends[-1] - 1])
         for end in reversed(ends):
-            logits = head_columns(model.lm_head, run([tokens[end - 1], *following[:-1]]), MUSIC.columns)
+            hidden = run([tokens[end - 1], *following[:-1]])
+            logits = head_columns(model.lm_head, hidden, MUSIC.columns) if rows is None else F.linear(hidden, rows)
             fits[end] = float(logits.to(device).float().log_softmax(-1).gather(1, targets).sum())
             cache.crop(-len(following) - 1)
     return fits

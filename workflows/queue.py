@@ -1,5 +1,6 @@
 """Takes many songs through the stages. Their token phases share one batch, refilled as they end."""
 
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from ..loops_yue2 import TokenLoop
 from ..offload_yue2 import needs, offload_of
 from ..protocol_yue2 import TokenJob
 from ..sampler_yue2 import Hooks
-from ..selfcheck_yue2 import execution_device
+from ..selfcheck_yue2 import execution_device, is_out_of_memory
 from ..song.request import Request
 from ..song.song import STAGES, Song
 from .flow import FlowStep, OnStep
@@ -53,6 +54,11 @@ class Ticket:
     @property
     def finished(self) -> bool:
         return not self.stages or self.cancelled or self.error is not None
+
+    def fail(self, error: Exception) -> None:
+        """A traceback holds its frames' tensors, which the other songs need the room of."""
+        traceback.clear_frames(error.__traceback__)
+        self.error = error.with_traceback(None) if is_out_of_memory(error) else error
 
     def finish_stage(self, song: Song) -> None:
         self.song = song
@@ -133,7 +139,7 @@ class SongQueue:
         except CancelledError:
             pass
         except Exception as error:
-            ticket.error = error
+            ticket.fail(error)
 
     def _start(self, ticket: Ticket) -> None:
         song, work, stage = ticket.song, ticket.work, ticket.stages[0]
@@ -171,7 +177,7 @@ class SongQueue:
             started = [one for one in self.tickets if one.job and one.job.started and not one.job.outcome]
             waiting = [one for one in self.tickets if one.job and not one.job.started]
             for ticket in started or waiting[:1]:
-                ticket.error = error
+                ticket.fail(error)
             for ticket in waiting:
                 ticket.job = None
             self._close_loop(type(error), error, error.__traceback__)
@@ -206,4 +212,6 @@ class SongQueue:
             ticket.work.while_drawing(ticket.song, job, on_step)
         else:
             ticket.job = None
+            if offload_of(self.pipe.model):
+                self._close_loop(None, None, None)  # The next phase, or a retake's own cache, needs the room.
             ticket.finish_stage(ticket.work.take_tokens(ticket.song, job))

@@ -1,6 +1,7 @@
 """One call of the pipeline: its tickets, taken through a queue with progress bars and callbacks."""
 
 import logging
+from collections import deque
 from collections.abc import Generator
 from contextlib import closing
 from typing import Any
@@ -71,8 +72,11 @@ class Run:
                     progress.on_stage,
                     self._on_step,
                 )
-            queue.add(tickets)
-            while queue.tickets:
+            waiting = deque(tickets)
+            while waiting or queue.tickets:
+                # The queue looks at each of its tickets at every check, so it gets only enough to keep the rows full.
+                while waiting and len(queue.tickets) <= 2 * self.rows:
+                    queue.add([waiting.popleft()])
                 for ticket in queue.advance():
                     if ticket.error is not None and (not self.tolerant or all(one.error for one in tickets)):
                         raise ticket.error
