@@ -1,11 +1,14 @@
 """What users have stored with a release keeps opening. The samples in released/ are never changed."""
 
+import json
 import shutil
+from contextlib import closing
 
 import pytest
 from support import LYRICS, QUICK, ROOT, STYLE
 
 from yue2_hf import Score, Song, Yue2Pipeline
+from yue2_hf.app.server.store import JobStore
 
 RELEASED = ROOT / "tests/released"
 
@@ -29,3 +32,15 @@ def test_a_saved_pipeline_of_version_1(checkpoint, tokenizer, load, tmp_path):
     pipes = Yue2Pipeline.from_pretrained(folder), load(dtype="bfloat16")
     saved, usual = (pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0] for pipe in pipes)
     assert saved.codes.tolist() == usual.codes.tolist() and abs(saved.audio - usual.audio).max() < 1e-4
+
+
+def test_a_batch_of_version_1_is_still_done(cli, tmp_path):
+    folder = shutil.copytree(RELEASED / "batch-v1", tmp_path / "batch")
+    assert cli("batch", folder / "songs.jsonl", "-o", folder / "out", "--model", "synthetic", "--steps", "1")[0] == 0
+    assert json.loads((folder / "out/_summary.jsonl").read_bytes())["status"] == "kept"
+
+
+def test_a_servers_job_of_version_1_is_still_waiting(tmp_path):
+    with closing(JobStore(shutil.copytree(RELEASED / "jobs-v1", tmp_path / "jobs"), 2**30)) as store:
+        (job,) = store.jobs.values()
+        assert (job.status, job.seed, Song.load(store.folder(job)).request.bpm) == ("queued", 5, 100)
