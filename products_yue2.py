@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # Widened, a block of this many weights stays in the processor's cache while it is used.
-BLOCK_VALUES = 2**20
+BLOCK_VALUES = 2**21
 # Up to here, reading the weight once per input row is cheaper than widening it.
 FEW_ROWS = 3
 ISAS_WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
@@ -34,12 +34,17 @@ def has_bfloat16_units() -> bool:
 
 
 def row_by_row(rows: Tensor, weight: Tensor) -> Tensor:
-    """torch's own kernel reads the weight at the memory's speed, and oneDNN's at half that."""
+    """Without bfloat16 units, `torch.mv` reads the weight at the memory's speed, and `F.linear` at about half that."""
+    return torch.stack([torch.mv(weight, row) for row in rows])
+
+
+def row_by_row_in_torch(rows: Tensor, weight: Tensor) -> Tensor:
+    """With those units oneDNN picks another kernel, which takes twice as long as torch's own."""
     onednn: Any = torch.backends.mkldnn
     with _onednn_flag:
         enabled, onednn.enabled = onednn.enabled, False
         try:
-            return torch.stack([torch.mv(weight, row) for row in rows])
+            return row_by_row(rows, weight)
         finally:
             onednn.enabled = enabled
 
@@ -72,10 +77,14 @@ class CpuProducts(TorchFunctionMode):
             inputs, weight = args[:2]
             if weight.is_cpu and inputs.dtype == weight.dtype != torch.float32 and not torch.is_grad_enabled():
                 rows = inputs.reshape(-1, inputs.shape[-1])
-                few = len(rows) <= (FEW_ROWS if self.widen else 1)
-                if few or self.widen:
-                    return (row_by_row if few else widened)(rows, weight).view(*inputs.shape[:-1], -1)
+                if product := self._product(len(rows), weight.dtype):
+                    return product(rows, weight).view(*inputs.shape[:-1], -1)
         return func(*args, **(kwargs or {}))
+
+    def _product(self, rows: int, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
+        if rows > (FEW_ROWS if self.widen else 1):
+            return widened if self.widen else None
+        return row_by_row if self.widen and dtype == torch.bfloat16 else row_by_row_in_torch
 
 
 def widens(device: torch.device, dtype: torch.dtype) -> bool:

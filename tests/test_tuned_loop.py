@@ -148,13 +148,13 @@ def test_bad_acoustic_and_vae_paths_fall_back(pipe, monkeypatch):
     assert set(pipe(STYLE, LYRICS, **QUICK).songs[0].execution.values()) == {"plain"}
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 70])
-def test_widened_products_round_once(rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "widen"), [(1, False), (1, True), (2, True), (3, True), (4, True), (70, True)])
+def test_cpu_products_round_once(rows, widen, monkeypatch):
     generator = torch.Generator().manual_seed(rows)
     inputs, weight = (torch.randn(size, generator=generator).bfloat16() for size in ((1, rows, 96), (1100, 96)))
     exact = F.linear(inputs.double(), weight.double())
     monkeypatch.setattr(products_yue2, "BLOCK_VALUES", 96 * 500)
-    with torch.no_grad(), products_yue2.CpuProducts(widen=True):
+    with torch.no_grad(), products_yue2.CpuProducts(widen):
         torch.testing.assert_close(F.linear(inputs, weight).double(), exact, rtol=2**-8, atol=1e-5)
     assert torch.backends.mkldnn.enabled
 
