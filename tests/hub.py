@@ -30,6 +30,9 @@ def serve(repos, tokens=None):
             if repo in (tokens or {}) and self.headers["Authorization"] != f"Bearer {tokens[repo]}":
                 return self.reply(403, {})
             known = [one for one in repos[repo] if (revision or "main") in (one, commit_of(repo, one))]
+            if not known and revision == "main" and not api:
+                # Every real repository has this branch, and transformers 5.17 looks there for an adapter.
+                return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit_of(repo, "main")})
             if not known:
                 return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
             folder, commit = repos[repo][known[0]], commit_of(repo, known[0])
