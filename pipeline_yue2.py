@@ -214,7 +214,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     ) -> Song:
         """Add `seconds` to a song, after its first `keep` seconds or all of it. `lyrics` are the new part's words."""
         asked = spans.extension(song, seconds, lyrics, keep, seed, num_inference_steps)
-        return self._edit(Ticket.to_finish(Song(asked.request), Extending(self, song, asked)))
+        return self._edit(Extending(self, song, asked).ticket())
 
     def retake(
         self,
@@ -228,8 +228,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     ) -> Song:
         """Make a span again: from `start` to `end` in seconds, or a section of the score such as "chorus 2"."""
         asked = spans.retake(song, start, end, section, seed, num_inference_steps)
-        plan = replace(song, request=asked.request, codes=None, latents=None, audio=None, origin={})
-        return self._edit(Ticket.to_finish(plan, Retaking(self, song, asked)))
+        return self._edit(Retaking(self, song, asked).ticket())
 
     def stream(self, prompt: str | Song, lyrics: str | None = None, **request: Any) -> Generator[Any, None, None]:
         """Yield audio, float32 [2, samples], while the codec tokens are being drawn, and last the `Song`."""

@@ -26,6 +26,7 @@ from ..song.song import Song
 from ..song.spans import Extension, Retake
 from ..song.steering import parsed
 from .flow import Held, OnStep, solve, song_noise
+from .queue import Ticket
 from .stages import (
     HOP,
     decode_span,
@@ -131,6 +132,9 @@ class Extending(Edit):
         super().__init__(pipe, old, record)
         self.extension, self.head, self.fades = extension, extension.kept, True
 
+    def ticket(self) -> Ticket:
+        return Ticket.to_finish(Song(self.extension.request), self)
+
     @property
     def lead(self) -> int:
         return CROSSFADE
@@ -189,6 +193,10 @@ class Retaking(Edit):
         self.span = span
         self.head, self.tail = max(0, span.start - MARGIN), max(0, len(self.codes) - span.stop - MARGIN)
         self.following = (self.codes[span.stop :] + CODEC_OFFSET).tolist()
+
+    def ticket(self) -> Ticket:
+        plan = replace(self.old, request=self.span.request, codes=None, latents=None, audio=None, origin={})
+        return Ticket.to_finish(plan, self)
 
     def music(self, song: Song) -> TokenJob:
         return self.forced_job(song, self.span.start, self.span.stop + LEEWAY * bool(self.following))

@@ -186,13 +186,12 @@ class Studio:
         song = self.library.open(name)
         times = (start, end or None) if section is None else (None, None)
         asked = spans.retake(song, *times, section, None, None)
-        plan = replace(song, request=asked.request, codes=None, latents=None, audio=None, origin={})
-        self._make(job, [Ticket.to_finish(plan, Retaking(self.pipe, song, asked))])
+        self._make(job, [Retaking(self.pipe, song, asked).ticket()])
 
     def extend(self, job: Job, name: str, seconds: float | None, lyrics: str = "", keep: float | None = None) -> None:
         song = self.library.open(name)
         asked = spans.extension(song, seconds or 0, lyrics if lyrics.strip() else None, keep or None, None, None)
-        self._make(job, [Ticket.to_finish(Song(asked.request), Extending(self.pipe, song, asked))])
+        self._make(job, [Extending(self.pipe, song, asked).ticket()])
 
     def _make(self, job: Job, tickets: list[Ticket]) -> None:
         for song in job.songs(self.pipe, tickets):
