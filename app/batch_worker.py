@@ -89,7 +89,7 @@ class Worker:
         number = self.numbers.pop(ticket)
         if ticket.error is not None:
             return Outcome(number, None, describe(ticket.error, self.args))
-        return Outcome(number, replace(ticket.song, weights=self.weights), None)
+        return Outcome(number, replace(ticket.song, weights=ticket.song.weights | self.weights), None)
 
 
 class LocalCrew:

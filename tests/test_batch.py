@@ -52,6 +52,14 @@ def test_songs_equal_the_pipelines_with_the_official_seed(cli, pipe, tmp_path):
         assert_same_song(Song.load(tmp_path / name), alone)
 
 
+def test_a_song_keeps_the_record_of_its_scheduler(batch, pipe, tmp_path):
+    pipe.enable_fast()
+    assert statuses(batch([row("a")], "--fast")) == ["made"]
+    weights = Song.load(tmp_path / "out/a").weights
+    assert weights["scheduler"] == "FlowMatchAdamsBashforthScheduler" and weights["flags"]["fast"]
+    assert json.loads((tmp_path / "out/a/config.json").read_text())["generation"]["ode_method"] == "adams-bashforth"
+
+
 def test_bad_rows_fail_alone_with_their_lines(batch, pipe, tmp_path, monkeypatch):
     real = Work.synthesize
     monkeypatch.setattr(Work, "synthesize", lambda s, song, on: 1 / 0 if song.request.id == "z" else real(s, song, on))
