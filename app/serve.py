@@ -1,10 +1,8 @@
 """Serve songs over HTTP: an OpenAI-style speech route, and jobs that survive a restart."""
 
-import ipaddress
 import logging
 import os
 import re
-import socket
 from argparse import ArgumentParser, Namespace
 from contextlib import closing, suppress
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 from ..extras import require
 from ..protocol_yue2 import check_integer, check_number
 from .memory import GIB
+from .network import is_loopback, listen
 from .options import add_model_options, load_pipeline
 
 logger = logging.getLogger("yue2_hf")
@@ -46,16 +45,9 @@ def api_key(args: Namespace) -> str | None:
     return key and key.strip()
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}; change --host or --port") from None
-
-
 def is_local(address: str, key: str | None) -> bool:
     """Warns of a server that is open to others."""
-    local = ipaddress.ip_address(address).is_loopback
+    local = is_loopback(address)
     if not local and key is None:
         logger.warning(f"Anyone who can reach {address} can use this server: set --api-key or {KEY_VARIABLE}.")
     return local

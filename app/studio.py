@@ -9,6 +9,7 @@ from pathlib import Path
 from ..extras import require
 from ..protocol_yue2 import check_integer
 from ..song.files import check_writable
+from .network import is_loopback, listen
 from .options import add_model_options, load_pipeline
 
 logger = logging.getLogger("yue2_hf")
@@ -33,9 +34,9 @@ def run(args: Namespace) -> None:
     for module in ("gradio", "mido", "verovio"):
         require(module, "studio")
     from .page.actions import Studio
-    from .page.serving import check_address, is_loopback, serving
+    from .page.serving import serving
 
-    check_address(args.host, args.port)
+    listen(args.host, args.port).close()
     if not is_loopback(args.host):
         logger.warning(f"The page has no password: anyone who can reach {args.host} can use it and hear its songs.")
     studio = Studio(load_pipeline(args), songs, args.recognizer, args.offline)

@@ -1,9 +1,7 @@
 """Serves the page, with all that Gradio would send out or hand out turned off."""
 
-import ipaddress
 import os
 import re
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,28 +12,13 @@ from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 
 from ...score.formats import MAX_MUSICXML_BYTES
+from ..network import is_loopback
 from .actions import Studio
 from .layout import Page
 from .markup import CSS
 
 # The browser then loads nothing from another host, whatever Gradio's own page asks for.
 POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
-def check_address(host: str, port: int) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host.strip("[]"), port), family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise OSError(f"cannot listen on {host} port {port} ({reason}); choose another --port or --host") from None
 
 
 class Guard:

@@ -1,13 +1,13 @@
 """What a request has to pass before its body is looked at."""
 
 import hashlib
-import ipaddress
 import secrets
 from urllib.parse import urlsplit
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from ..network import is_loopback
 from .errors import ApiError
 
 MAX_BODY_BYTES = 2**20
@@ -22,8 +22,7 @@ def check_key(sent: str, key: str) -> None:
 def check_local_host(header: str) -> None:
     """A web page can point its own domain at loopback, and would then be allowed to read the replies."""
     try:
-        name = urlsplit(f"//{header}").hostname or ""
-        local = name == "localhost" or ipaddress.ip_address(name).is_loopback
+        local = is_loopback(urlsplit(f"//{header}").hostname or "")
     except ValueError:
         local = False
     if not local:
