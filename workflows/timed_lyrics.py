@@ -121,6 +121,6 @@ def align(
     samples = read_audio(audio, RATE, 1)[0]
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    listener = Recognizer(recognizer, language, device)
+    listener = recognizer if isinstance(recognizer, Recognizer) else Recognizer(recognizer, language, device)
     language = listener.language_of([samples], lyrics)
     return timed(texts, listener.words(samples, language), language, len(samples) / RATE)

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ...loaders.sources import SYNTHETIC
@@ -19,7 +18,6 @@ from ...protocol_yue2 import MAX_SEED, check_integer
 from ...score.formats import read_any_abc
 from ...score.music import ScoreError
 from ...score.score import Score
-from ...selfcheck_yue2 import execution_device
 from ...song import spans
 from ...song.arguments import make_request
 from ...song.files import write_bytes
@@ -202,12 +200,11 @@ class Studio:
         if song.audio is None or song.request.instrumental or not lyric_lines(song.request.lyrics):
             raise ValueError("this take has no sung words to time")
         job.doing = "Loading the speech recognizer, which is downloaded the first time"
-        whisper = Recognizer(self.recognizer, None, execution_device(self.pipe.model), self.offline)
+        whisper = Recognizer(self.recognizer, None, self.pipe._recognizer_device, self.offline)
         job.doing = "Listening for the words"
-        parts = {"model": whisper.model, "feature_extractor": whisper.extractor, "tokenizer": whisper.tokenizer}
         # The recognizer has no way to be stopped but from inside its own steps.
         with whisper.model.register_forward_pre_hook(lambda *_: job.check()):
-            timed = align(song, recognizer=SimpleNamespace(type="seq2seq_whisper", **parts))
+            timed = align(song, recognizer=whisper)
         if not timed.lines:
             raise ValueError("no line of the lyrics was heard in this take")
         for line in timed.unsung:
