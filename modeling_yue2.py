@@ -273,7 +273,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             if cache is not None or position_ids is not None:
                 raise ValueError("latents go with a song's whole ids, so not with a cache or position_ids")
             flow = (latents, latents_mask, noise, time)
-            return training_losses(self, rotary_tables, hidden, attention_mask, labels, *flow, **kwargs)
+            return training_losses(self, hidden, attention_mask, labels, *flow, **kwargs)
         if any(part is not None for part in (latents_mask, noise, time)):
             raise ValueError("latents_mask, noise and time go with latents")
         use_cache = self.config.use_cache and not self.training if use_cache is None else use_cache
@@ -307,18 +307,18 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
 
     def velocity(self, state: Tensor, raw_time: float, prefix: AcousticPrefix) -> Tensor:
         """The flow's velocity at `state`, [frames, 64], and the time whose logit is `raw_time`."""
-        rows = torch.arange(len(state) + 2, device=state.device)
-        time = self.shifted_time(torch.tensor([raw_time], dtype=torch.float64, device="cpu")).to(state.device)
-
-        def embedded() -> Tensor:
-            hidden = self.vae2llm(F.pad(state, (0, 0, 1, 1)))
-            hidden = hidden + self.time_embedder(time).to(hidden.device)
-            return (hidden + self.latent_pos_embed(rows).to(hidden.device))[None]
-
+        positions = torch.arange(len(state) + 2, device=state.device)[None] + prefix.length
         with self._products(prefix.tuned):
             # Passed without a name, so that its memory is free after the first layer.
-            hidden = self.model.run(embedded(), rows[None] + prefix.length, prefix.attend, acoustic=True)
+            hidden = self.model.run(self._latent_rows(state, raw_time)[None], positions, prefix.attend, acoustic=True)
             return self.llm2vae(hidden)[0, 1:-1].to(state.device)
+
+    def _latent_rows(self, state: Tensor, raw_time: float) -> Tensor:
+        """The acoustic path's input: a row for each frame, and one more at each end."""
+        time = self.shifted_time(torch.tensor([raw_time], dtype=torch.float64, device="cpu")).to(state.device)
+        hidden = self.vae2llm(F.pad(state, (0, 0, 1, 1)))
+        hidden = hidden + self.time_embedder(time).to(hidden.device)
+        return hidden + self.latent_pos_embed(torch.arange(len(hidden), device=state.device)).to(hidden.device)
 
     def _products(self, tuned: bool) -> AbstractContextManager[Any]:
         return tuned_products(execution_device(self), self.dtype) if tuned else nullcontext()

@@ -1,6 +1,5 @@
 """The flow-matching loss. The official training recipe is unpublished, so this one is ours."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +10,6 @@ from transformers.utils import ModelOutput
 
 from .attention_yue2 import Attend, Attended, tuned_attention
 from .protocol_yue2 import raw_time
-
-Rotary = tuple[Tensor, Tensor]
-RotaryTables = Callable[[Any, Tensor, torch.dtype], Rotary]
 
 
 @dataclass
@@ -41,15 +37,11 @@ def _joint_attention() -> Attend:
     return attend
 
 
-def _one_song(model: Any, tables: RotaryTables, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
+def _one_song(model: Any, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
     """The token path's last hidden states, before the norm, and the velocity at `state`."""
-    indices = torch.arange(len(state) + 2, device=state.device)
-    shifted = model.shifted_time(torch.tensor([raw_time(time)], dtype=torch.float64, device="cpu"))
-    rows = model.vae2llm(F.pad(state, (0, 0, 1, 1)))
-    rows = rows + model.time_embedder(shifted.to(state.device)).to(rows.device)
-    rows = rows + model.latent_pos_embed(indices).to(rows.device)
+    rows = model._latent_rows(state, raw_time(time))
     positions = torch.arange(len(tokens) + len(rows), device=tokens.device)[None]
-    rotaries = [tables(model.config, part, tokens.dtype) for part in positions.split([len(tokens), len(rows)], dim=1)]
+    rotaries = [model.model.rotary(part, tokens.dtype) for part in positions.split([len(tokens), len(rows)], dim=1)]
     tokens, rows = tokens[None], rows[None]
     for layer in model.model.layers:
         tokens, rows = layer(tokens, rotaries[0], _joint_attention(), False, rows, rotaries[1])
@@ -71,7 +63,6 @@ def _kept(name: str, mask: Tensor | None, padded: Tensor) -> Tensor:
 
 def training_losses(
     model: Any,
-    tables: RotaryTables,
     embeddings: Tensor,
     attention_mask: Tensor | None,
     labels: Tensor | None,
@@ -102,7 +93,7 @@ def training_losses(
     results = []
     for song, at in enumerate(times.tolist()):
         state = ((1 - at) * latents[song] + at * noise[song])[real_frames[song]].to(model.dtype)
-        results.append(_one_song(model, tables, embeddings[song, real_tokens[song]], state, at))
+        results.append(_one_song(model, embeddings[song, real_tokens[song]], state, at))
     hidden, predicted = (torch.cat(parts).to(latents.device) for parts in zip(*results, strict=True))
     flow_loss = F.mse_loss(predicted.float(), (noise - latents)[real_frames])
     velocity = predicted.new_zeros(latents.shape).index_put((real_frames,), predicted)
