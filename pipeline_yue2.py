@@ -79,7 +79,8 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         Takes `vae`, `revision`, `vae_revision`, `dtype`, `device_map`, `attn_implementation`, `fast`, the Hub's
         options, and a ready `model`, `tokenizer`, `scheduler` or `vae`. `dtype` does not apply to the VAE.
         """
-        fast, pipe = options.pop("fast", False), cls(**load_components(pretrained_model_name_or_path, **options))
+        fast = options.pop("fast", False)
+        pipe = cls(**load_components(pretrained_model_name_or_path, **options))
         if fast:
             pipe.enable_fast()
         return pipe
