@@ -10,7 +10,11 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, MaxTimeCriteria
 from transformers.utils import ModelOutput
 
-from .loops_yue2 import TokenLoop
+from .common.checks import check_keys
+from .engine.batch_state import Kind
+from .engine.callbacks import PhaseWatch, Watchers
+from .engine.selfcheck import execution_device
+from .engine.token_engine import TokenLoop
 from .protocol_yue2 import (
     ABC_END,
     ABC_START,
@@ -22,15 +26,11 @@ from .protocol_yue2 import (
     Phase,
     Sampling,
     TokenJob,
-    check_keys,
     check_seed,
     close_score,
     fit,
     guidance_for,
 )
-from .sampler_yue2 import Kind
-from .selfcheck_yue2 import execution_device
-from .watching_yue2 import PhaseWatch, Watchers
 
 # transformers' names for the settings of the music phase.
 MUSIC_OPTIONS = {

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, initialization
 
-from .loading_yue2 import CheckedPreTrainedModel
-from .offload_yue2 import needs
-from .protocol_yue2 import check_integer
-from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
+from .common.checks import check_integer
+from .engine.loading import CheckedPreTrainedModel
+from .engine.offload import needs
+from .engine.selfcheck import PLAIN, execution_device, first_working, require_close
 
 DILATIONS = (1, 3, 9)
 TUNED_CORE_FRAMES = 512

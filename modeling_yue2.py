@@ -19,14 +19,14 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
 
-from .attention_yue2 import AcousticPrefix, Attend, Attended, configured_attention
 from .configuration_yue2 import Yue2Config
+from .engine.attention import AcousticPrefix, Attend, Attended, configured_attention
+from .engine.cpu.matmul import tuned_products
+from .engine.loading import CheckedPreTrainedModel
+from .engine.selfcheck import PLAIN, execution_device, first_working, require_close
+from .engine.token_engine import release_decoder
+from .engine.training import Yue2TrainingOutput, training_losses
 from .generation_yue2 import Yue2GenerationMixin
-from .loading_yue2 import CheckedPreTrainedModel
-from .loops_yue2 import release_decoder
-from .products_yue2 import tuned_products
-from .selfcheck_yue2 import PLAIN, execution_device, first_working, require_close
-from .training_yue2 import Yue2TrainingOutput, training_losses
 
 # transformers renamed this argument and output between 5.17 and 5.27.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"

@@ -14,13 +14,14 @@ from diffusers import DiffusionPipeline
 from diffusers.utils import BaseOutput
 from torch import Tensor
 
+from .common.checks import check_integer, check_keys
+from .engine.offload import needs
 from .loaders.lora import LoraMixin, check_saveable
 from .loaders.placement import PlacementMixin
 from .loaders.pretrained import load_components, save_components
 from .loaders.single_file import load_single_file
 from .loaders.sources import DEFAULT_MODEL
-from .offload_yue2 import needs
-from .protocol_yue2 import MAX_TAKES, check_integer, check_keys
+from .protocol_yue2 import MAX_TAKES
 from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler
 from .song import spans
 from .song.arguments import random_seed, requests_from

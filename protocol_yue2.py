@@ -1,12 +1,12 @@
 """The model's token ids, sampling settings and length rules. No torch, so requests are checked at once."""
 
-import difflib
 import logging
 import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
+
+from .common.checks import check_integer, check_keys, check_number
 
 logger = logging.getLogger("yue2_hf")
 
@@ -21,34 +21,6 @@ MAX_TAKES = 64
 MAX_SEED = 2**64 - 1
 # One frame takes a code, MUSIC_END and three latent rows in the acoustic stage.
 SHORTEST_MUSIC = 5
-
-
-def check_integer(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r:.60}")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {value!s:.60}")
-    return int(value)
-
-
-def check_number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
-    """`above` leaves out `low` itself."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r:.60}")
-    given: Any = value
-    if not low <= given <= high or (above and given == low):
-        bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
-        raise ValueError(f"{name} must be {bounds}, not {value!s:.60}")
-    return float(value)
-
-
-def check_keys(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
-    names = sorted(known)
-    for key in given:
-        if key not in names:
-            near = difflib.get_close_matches(str(key)[:60].strip().lower(), names, n=1)
-            hint = f"did you mean {near[0]!r}?" if near else f"known: {', '.join(names)}"
-            raise ValueError(f"unknown key {key!r:.60} in {where}; {hint}")
 
 
 def check_seed(seed: Any) -> int:

@@ -8,7 +8,22 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import align, batch, bench, check, decode, doctor, export, extend, generate, lora, retake, score, serve, studio
+from .commands import (
+    align,
+    batch,
+    bench,
+    check,
+    decode,
+    doctor,
+    export,
+    extend,
+    generate,
+    lora,
+    retake,
+    score,
+    serve,
+    studio,
+)
 from .memory import advice
 
 COMMANDS = {
@@ -57,7 +72,7 @@ def describe(error: BaseException, args: argparse.Namespace) -> str:
         return "interrupted"
     if isinstance(error, USER_ERRORS):
         return text
-    from ..selfcheck_yue2 import is_out_of_memory
+    from ..engine.selfcheck import is_out_of_memory
 
     if is_out_of_memory(error):
         on_card = "offload" in args and "allocate memory" not in text and not isinstance(error, MemoryError)

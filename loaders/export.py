@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..loading_yue2 import find_file
-from ..song.files import check_writable, occupied
+from ..common.files import check_writable, occupied
+from ..engine.loading import find_file
 from .recipes import blocks, model_tensors, vae_tensors
 from .sources import DEFAULT_MODEL, SYNTHETIC
 

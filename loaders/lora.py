@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..extras import require
-from ..loops_yue2 import release_decoder
-from ..protocol_yue2 import check_keys
+from ..common.checks import check_keys
+from ..common.extras import require
+from ..engine.token_engine import release_decoder
 from .lora_layouts import ACOUSTIC, TOKEN, Adapter, Change, changed, fitted, parameter_shapes, read_adapter
 from .lora_peft import is_wrapper, unwrap, wrap, wrappers
 

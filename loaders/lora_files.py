@@ -10,8 +10,8 @@ from huggingface_hub import list_repo_files
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..loading_yue2 import find_file
-from ..song.files import read_json
+from ..common.files import read_json
+from ..engine.loading import find_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 USUAL_NAMES = (WEIGHTS, "lora.safetensors", "pytorch_lora_weights.safetensors", "adapter_model.bin")

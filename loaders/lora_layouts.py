@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..loading_yue2 import ACCESS_OPTIONS, LOCATION_OPTIONS
+from ..common.checks import check_keys
+from ..common.files import parse_json
+from ..engine.loading import ACCESS_OPTIONS, LOCATION_OPTIONS
 from ..modeling_yue2 import Yue2ForCausalLM
-from ..protocol_yue2 import check_keys
-from ..song.files import parse_json
 from .lora_files import AdapterFile, read_adapter_file
 
 TOKEN, ACOUSTIC = "token", "acoustic"

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..extras import require
-from ..song.files import atomic_file, json_bytes
+from ..common.extras import require
+from ..common.files import atomic_file, json_bytes
 from .lora_files import CONFIG, WEIGHTS
 from .lora_layouts import Adapter, Change, Shapes, changed
 

@@ -5,10 +5,10 @@ from typing import Any
 import accelerate
 import torch
 
-from ..int8_yue2 import quantize
-from ..loops_yue2 import release_decoder
-from ..offload_yue2 import StageOffload, needs
-from ..selfcheck_yue2 import execution_device
+from ..engine.int8 import quantize
+from ..engine.offload import StageOffload, needs
+from ..engine.selfcheck import execution_device
+from ..engine.token_engine import release_decoder
 
 
 class PlacementMixin:

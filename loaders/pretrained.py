@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..int8_yue2 import int8_paths
-from ..loading_yue2 import ACCESS_OPTIONS, find_file
+from ..common.checks import check_keys
+from ..common.files import check_writable, json_bytes, occupied, read_json
+from ..engine.int8 import int8_paths
+from ..engine.loading import ACCESS_OPTIONS, find_file
+from ..engine.selfcheck import execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
-from ..protocol_yue2 import check_keys
 from ..scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
-from ..selfcheck_yue2 import execution_device
-from ..song.files import check_writable, json_bytes, occupied, read_json
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from .synthetic import synthetic_model, synthetic_tokenizer, synthetic_vae

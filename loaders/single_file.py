@@ -15,11 +15,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..configuration_yue2 import Yue2Config
-from ..loading_yue2 import stored_shapes
+from ..engine.loading import stored_shapes
+from ..engine.selfcheck import execution_device
 from ..modeling_vae import Yue2Vae, Yue2VaeConfig
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..scheduling_yue2 import FlowMatchMidpointScheduler
-from ..selfcheck_yue2 import execution_device
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from ..tokenizer.vocabulary_yue2 import ORDINARY_TOKENS, STAND_INS, build_backend
 from .pretrained import load_vae

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from ..common.files import json_bytes
 from ..protocol_yue2 import CONTEXT, EOD, MUSIC, MUSIC_END, SCORE
-from ..song.files import json_bytes
 from .recipes import Config, Recipe, blocks, model_tensors, vae_tensors
 from .synthetic import SIZES, byte_vocabulary
 

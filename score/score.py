@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..protocol_yue2 import check_integer
+from ..common.checks import check_integer
 from . import edits
 from .music import MAX_BARS, MAX_BPM, Music, ScoreError
 from .reader import read_abc
@@ -46,7 +46,7 @@ class Score:
     @classmethod
     def load(cls, path: str | os.PathLike[str], track: int | str | None = None) -> "Score":
         """Read ABC, MIDI or MusicXML, by suffix. `track` picks the melody, by number from 1 or by name."""
-        from .formats import read_score
+        from .formats.reading import read_score
 
         music, text, warnings = read_score(Path(path), track)
         return cls(music, text, tuple(warnings))._logged()
@@ -61,7 +61,7 @@ class Score:
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write ABC, MIDI, MusicXML or engraved SVG, by suffix."""
-        from .formats import write_score
+        from .formats.reading import write_score
 
         write_score(self._music, self.to_abc(), Path(path), overwrite)
         return Path(path)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..protocol_yue2 import MAX_SEED, MUSIC, check_integer, check_keys
+from ..common.checks import check_integer, check_keys
+from ..protocol_yue2 import MAX_SEED, MUSIC
 from .request import NO_LYRICS, STEERING_FIELDS, Request
 from .steering import request_warnings, steered, with_scores_as_text
 

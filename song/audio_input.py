@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from ..protocol_yue2 import check_integer
+from ..common.checks import check_integer
 from .audio import SAMPLING_RATE, Floats
 
 MAX_SECONDS = 30 * 60

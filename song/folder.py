@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from ..common.files import check_writable, json_bytes, occupied, read_bytes, read_json, read_text, sync
 from ..protocol_yue2 import CODEBOOK_SIZE, CONTEXT, EOD, MUSIC_START
 from .audio import FORMATS, SAMPLING_RATE, write_audio
-from .files import check_writable, json_bytes, occupied, read_bytes, read_json, read_text, sync
 from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
 
 FORMAT_VERSION = 1

@@ -6,21 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..protocol_yue2 import (
-    MUSIC,
-    SCORE,
-    Sampling,
-    check_integer,
-    check_keys,
-    check_number,
-    check_seed,
-    check_steps,
-    guidance_for,
-)
+from ..common.checks import check_integer, check_keys, check_number
+from ..common.files import read_json, read_text
+from ..protocol_yue2 import MUSIC, SCORE, Sampling, check_seed, check_steps, guidance_for
 from ..score.music import Meter
 from ..score.theory import parse_key
 from ..tokenizer.prompts_yue2 import check_song_text, check_text, request_text
-from .files import read_json, read_text
 
 OFFICIAL_SEED = 831001
 OFFICIAL_FIELDS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")

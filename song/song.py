@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
+from ..common.files import atomic_file, check_file_target
 from .audio import FORMATS, SAMPLING_RATE, Floats, is_audio_path, write_audio
-from .files import atomic_file, check_file_target
 from .folder import STAGE_FIELDS, check_folder_target, read_folder, write_folder
 from .request import Request
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ..protocol_yue2 import FRAMES_PER_SECOND, check_number
+from ..common.checks import check_number
+from ..protocol_yue2 import FRAMES_PER_SECOND
 from ..score.lyrics import TAG, count_syllables
 from ..score.music import ScoreError
 from ..tokenizer.prompts_yue2 import check_text

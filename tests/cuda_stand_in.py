@@ -65,7 +65,7 @@ def varlen_flash(query, key, value, starts, key_starts, max_q, max_k, dropout, c
 
 @contextmanager
 def installed(monkeypatch, paths):
-    monkeypatch.setattr("yue2_hf.loops_yue2.tuned_paths", lambda model: paths)
+    monkeypatch.setattr("yue2_hf.engine.token_engine.tuned_paths", lambda model: paths)
     fakes = {"CUDAGraph": Graph, "graph": capture, "Stream": Mock(), "current_stream": Mock()}
     for name, fake in (fakes | dict.fromkeys(("device", "stream"), lambda _: nullcontext())).items():
         monkeypatch.setattr(torch.cuda, name, fake)

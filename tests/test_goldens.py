@@ -8,19 +8,10 @@ import torch
 from support import CHECKPOINTS, ROOT, assert_golden, cases
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2Vae
+from yue2_hf.engine.batch_state import Hooks, Kind, Sampler
 from yue2_hf.loaders.synthetic_files import model_config, vae_config
 from yue2_hf.modeling_yue2 import rotary_tables, rotate
-from yue2_hf.protocol_yue2 import (
-    ABC_END,
-    CODEC_OFFSET,
-    MUSIC,
-    SCORE,
-    TokenJob,
-    acoustic_prefix,
-    chunk_ranges,
-    raw_time,
-)
-from yue2_hf.sampler_yue2 import Hooks, Kind, Sampler
+from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, MUSIC, SCORE, TokenJob, acoustic_prefix, chunk_ranges, raw_time
 from yue2_hf.song.request import Request
 from yue2_hf.tokenizer.prompts_yue2 import request_text
 from yue2_hf.workflows.flow import solve, song_noise

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache
 
-from ..decoding_yue2 import head_columns
-from ..offload_yue2 import needs, offload_of
-from ..products_yue2 import tuned_products
+from ..engine.cpu.matmul import tuned_products
+from ..engine.model_runner import head_columns
+from ..engine.offload import needs, offload_of
+from ..engine.selfcheck import execution_device
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, TokenJob, fit
 from ..score import edits
 from ..score.grammar import Goal, Grammar
 from ..score.music import ScoreError
 from ..score.score import Score
-from ..selfcheck_yue2 import execution_device
 from ..song.audio import SAMPLING_RATE, Floats
 from ..song.song import Song
 from ..song.spans import Extension, Retake

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..offload_yue2 import needs
+from ..engine.offload import needs
+from ..engine.selfcheck import PLAIN, execution_device
 from ..protocol_yue2 import acoustic_prefix, chunk_ranges, raw_time
-from ..selfcheck_yue2 import PLAIN, execution_device
 
 
 class FlowStep(NamedTuple):

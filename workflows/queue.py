@@ -10,12 +10,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..cache_yue2 import bytes_per_position
-from ..loops_yue2 import TokenLoop
-from ..offload_yue2 import needs, offload_of
+from ..engine.batch_state import Hooks
+from ..engine.cache import bytes_per_position
+from ..engine.offload import needs, offload_of
+from ..engine.selfcheck import execution_device, is_out_of_memory
+from ..engine.token_engine import TokenLoop
 from ..protocol_yue2 import TokenJob
-from ..sampler_yue2 import Hooks
-from ..selfcheck_yue2 import execution_device, is_out_of_memory
 from ..song.request import Request
 from ..song.song import STAGES, Song
 from .flow import FlowStep, OnStep

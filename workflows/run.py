@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..offload_yue2 import offload_of
+from ..engine.offload import offload_of
 from .flow import FlowStep
 from .progress import Progress
 from .queue import TOKEN_STAGES, SongQueue, Ticket, rows_of, rows_that_fit

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..int8_yue2 import int8_paths
+from ..engine.int8 import int8_paths
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, Sampling, TokenJob, fit, room_for
 from ..song.audio import SAMPLING_RATE, Floats
 from ..song.folder import STAGE_FIELDS

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..common.files import check_file_target, read_text, write_bytes
 from ..song.audio_input import AudioSource, read_audio
-from ..song.files import check_file_target, read_text, write_bytes
 from ..song.song import Song
 from .line_matching import match_lines
 from .recognition import RATE, Recognizer, Word

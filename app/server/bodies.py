@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ...protocol_yue2 import MUSIC, check_integer, check_keys
+from ...common.checks import check_integer, check_keys
+from ...protocol_yue2 import MUSIC
 from ...song.arguments import make_request
 from ...song.request import Request, request_fields, require_texts
 from .formats import COMPRESSED, MEDIA_TYPES, check_format

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from ...selfcheck_yue2 import is_out_of_memory
+from ...engine.selfcheck import is_out_of_memory
 
 logger = logging.getLogger("yue2_hf")
 

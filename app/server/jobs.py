@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from ...song.files import read_bytes
+from ...common.files import read_bytes
 from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
 from ...song.song import Song

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from ... import __version__
-from ...song.files import decode_text, parse_json
+from ...common.files import decode_text, parse_json
 from ...workflows.stages import token_budget
 from .bodies import JOB_SCHEMA, SPEECH_SCHEMA, job_request, speech_request
 from .errors import HEADERS, ApiError

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ...song.files import check_writable, json_bytes, read_json, write_bytes
+from ...common.files import check_writable, json_bytes, read_json, write_bytes
 from ...song.folder import FILE_NAMES, STAGING_PREFIX
 from ...song.song import Song
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...offload_yue2 import offload_of
+from ...engine.offload import offload_of
 from ...workflows.queue import SongQueue, Ticket, rows_of, rows_that_fit
 from .errors import ApiError
 

@@ -1,0 +1,1 @@
+"""Makes a file of requests into song folders."""

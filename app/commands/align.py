@@ -1,0 +1,42 @@
+"""Time the lines of the lyrics in a recording, as .lrc or .srt."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from .options import add_device, pick_device
+
+logger = logging.getLogger("yue2_hf")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("audio", type=Path, help="an audio file, or a song folder")
+    parser.add_argument("lyrics", type=Path, nargs="?", help="a text file (default: a song folder's own lyrics)")
+    parser.add_argument("-o", "--output", type=Path, help="an .lrc or .srt file (default: an .lrc beside AUDIO)")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output")
+    parser.add_argument("--recognizer", help="a Whisper model's Hub id or folder (default: whisper-large-v3-turbo)")
+    parser.add_argument("--language", help="a code or a name, such as en or Chinese (default: detected)")
+    add_device(parser)
+
+
+def run(args: Namespace) -> None:
+    from ...song.song import Song
+
+    args.audio.stat()
+    if args.audio.is_dir():
+        audio, folder = Song.load(args.audio), args.audio.resolve()
+        output = args.output or folder.with_name(f"{folder.name}.lrc")
+    elif args.lyrics is None:
+        raise ValueError(f"{args.audio} is not a song folder, so give a file with its lyrics after it")
+    else:
+        audio, output = args.audio, args.output or args.audio.with_suffix(".lrc")
+
+    from ...workflows.timed_lyrics import align, check_lyrics_target
+
+    check_lyrics_target(output, args.overwrite)
+    timed = align(audio, args.lyrics, args.recognizer, args.language, pick_device(args.device))
+    if not timed.lines:
+        raise ValueError(f"no line of the lyrics was heard in {args.audio} (language: {timed.language})")
+    for line in timed.unsung:
+        logger.warning(f"Not sung: {line}")
+    print(timed.save(output, args.overwrite))

@@ -1,0 +1,70 @@
+"""Make a song for each row of a file, on one device or on a Ray cluster."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from itertools import chain
+from pathlib import Path
+
+from ...common.checks import check_integer
+from ...common.extras import require
+from ...protocol_yue2 import check_steps
+from .options import add_model_options
+
+logger = logging.getLogger("yue2_hf")
+
+MOST_SLOTS, MOST_WORKERS = 256, 4096
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("requests", type=Path, metavar="REQUESTS", help="JSON lines or a JSON array; each has an id")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="gets a folder for each song")
+    parser.add_argument("--overwrite", action="store_true", help="remake songs whose row or weights have changed")
+    parser.add_argument("--steps", type=int, metavar="N", help="flow steps of every song (default: 32)")
+    parser.add_argument("--slots", type=int, metavar="N", help="rows decoded together (default: by the free memory)")
+    add_model_options(parser)
+    group = parser.add_argument_group("several GPUs or machines")
+    group.add_argument("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: on this machine)")
+    group.add_argument("--workers", type=int, metavar="N", help="with --ray (default: one for each GPU)")
+
+
+def _check_flags(args: Namespace) -> None:
+    for flag, most in (("slots", MOST_SLOTS), ("workers", MOST_WORKERS)):
+        if getattr(args, flag) is not None:
+            check_integer(f"--{flag}", getattr(args, flag), 1, most)
+    if args.steps is not None:
+        check_steps(args.steps)
+    if args.ray is not None:
+        require("ray", "ray")
+    elif args.workers is not None:
+        raise ValueError("--workers goes with --ray")
+
+
+def run(args: Namespace) -> None:
+    from tqdm import tqdm
+
+    from ..batch.output import SUMMARY, open_output
+    from ..batch.rows import read_rows
+
+    _check_flags(args)
+    total = sum(1 for _ in read_rows(args.requests)) if args.requests.is_file() else None  # A pipe is read once.
+    rows = read_rows(args.requests)
+    if (first := next(rows, None)) is None:
+        raise ValueError(f"{args.requests} has no requests")
+    with (
+        open_output(args.output, args.overwrite) as output,
+        tqdm(total=total, desc="Songs", unit="song", disable=None) as bar,
+    ):
+        from ..batch.run import BatchRun
+
+        try:
+            BatchRun(args, output, bar).finish(chain([first], rows), total)
+        except BaseException as error:
+            if output.counts["made"]:
+                error.add_note(f"The finished songs are in {args.output}: run the same command to go on")
+            raise
+        output.write_summary()
+    made, kept, failed = output.counts.values()
+    logger.info(f"{made} made, {kept} already done, {failed} failed.")
+    print(args.output)
+    if failed:
+        raise ValueError(f"{failed} of {made + kept + failed} rows failed; see {args.output / SUMMARY}")

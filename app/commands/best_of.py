@@ -1,0 +1,66 @@
+"""`generate --best-of`: the takes are made as one batch, and each has a folder that it can be resumed from."""
+
+import logging
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...common.checks import check_integer
+from ...protocol_yue2 import MAX_SEED, MAX_TAKES
+from ...song.folder import check_folder_target, is_song_folder
+from ...song.request import Request
+from ...song.song import Song, check_target
+from .options import load_pipeline
+from .resuming import resumed, with_weights
+
+logger = logging.getLogger("yue2_hf")
+
+
+def saved_seed(takes: Path, count: int) -> int | None:
+    """The first seed of the latest run, for resuming one that drew its own. Earlier runs' takes may lie beside it."""
+    folders = [folder for folder in takes.glob("seed-*") if is_song_folder(folder)]
+    folders.sort(key=lambda folder: (folder / "request.json").stat().st_mtime_ns)
+    seeds = [Song.load(folder).request.seed for folder in folders]
+    return min((seed for seed in seeds if 0 <= seeds[-1] - seed < count), default=None)
+
+
+def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Namespace) -> None:
+    count, takes = check_integer("--best-of", args.best_of, 1, MAX_TAKES), output.with_name(f"{output.name}.takes")
+    if args.stop_after:
+        raise ValueError("--best-of ranks finished takes, so it cannot go with --stop-after")
+    check_target(output, args.overwrite)
+    first = saved_seed(takes, count) if args.resume and "seed" not in fields else None
+    seeds = [((request.seed if first is None else first) + take) % (MAX_SEED + 1) for take in range(count)]
+    folders, songs = {seed: takes / f"seed-{seed}" for seed in seeds}, []
+    for seed, folder in folders.items():
+        check_folder_target(folder, args.resume or args.overwrite)
+        goes_on = args.resume and is_song_folder(folder)
+        songs.append(resumed(folder, fields | {"seed": seed}, args) if goes_on else Song(replace(request, seed=seed)))
+
+    pipe = load_pipeline(args, [request])
+    from ...workflows.queue import Ticket
+    from ...workflows.run import Run
+    from ...workflows.takes import Judge
+    from ...workflows.work import Work
+
+    judge = Judge(args.recognizer, args.language, device=pipe._recognizer_device, offline=args.offline)
+    tickets = [Ticket.to_finish(with_weights(song, pipe, args, takes), Work(pipe)) for song in songs]
+    saved: dict[Ticket, Song] = {}
+    try:
+        for _ in Run(pipe, tickets, tolerant=True):
+            for ticket in tickets:
+                if saved.get(ticket) is not ticket.song:
+                    ticket.song.save(folders[ticket.song.request.seed], overwrite=True)
+                    saved[ticket] = ticket.song
+        ranked = judge.ranked([ticket.song for ticket in tickets])
+    except BaseException as error:
+        error.add_note(f"The finished stages are in {takes}: add --resume to go on")
+        raise
+    for song in ranked:
+        song.save(folders[song.request.seed], overwrite=True)
+        measure, flaw = song.ranking.get("error", song.ranking.get("score", 0)), song.ranking["last_because"]
+        logger.info(
+            f"{song.ranking['place']}. seed {song.request.seed}: {measure:.2f}" + (f" ({flaw})" if flaw else "")
+        )
+    print(ranked[0].save(output, args.overwrite))

@@ -1,0 +1,32 @@
+"""Report a request's token budget and warnings, without loading the model."""
+
+from argparse import ArgumentParser, Namespace
+
+from ...loaders.sources import DEFAULT_MODEL
+from ...protocol_yue2 import CONTEXT, FRAMES_PER_SECOND
+from .request_flags import add_request_flags, asked_fields
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_request_flags(parser)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="whose vocabulary to count with; only that is fetched")
+    parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
+    parser.add_argument("--offline", action="store_true", help="use only files that are already downloaded")
+
+
+def run(args: Namespace) -> None:
+    from ...song.arguments import make_request
+
+    fields = asked_fields(args)
+    if "style" not in fields:
+        raise ValueError("a song needs a request file or --style")
+    request = make_request(fields)
+
+    from ...loaders.pretrained import load_tokenizer
+    from ...workflows.stages import token_budget
+
+    budget = token_budget(load_tokenizer(args.model, args.revision, local_files_only=args.offline), request, CONTEXT)
+    print(f"prompt  {budget.prompt} tokens of {CONTEXT}; {CONTEXT - budget.prompt} remain")
+    if request.needs_score:
+        print(f"score   up to {budget.score} tokens")
+    print(f"music   up to {budget.music} tokens, or {budget.music / FRAMES_PER_SECOND:.0f} s")

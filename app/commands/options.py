@@ -1,0 +1,136 @@
+"""The flags that choose weights and a device, which several commands share."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from ...common.checks import check_integer
+from ...loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
+from ...protocol_yue2 import CONTEXT
+from ..memory import GIB, OFFLOADS, TILES, MemoryPlan, plan_memory
+from .lora import add_lora_flag, apply_loras, check_loras
+
+logger = logging.getLogger("yue2_hf")
+
+DTYPES = ("bfloat16", "float32", "float16")
+
+
+def add_device(parser: Any) -> None:
+    parser.add_argument("--device", default="auto", help="cuda, cuda:1, mps or cpu (default: the best there is)")
+
+
+def add_vae_options(parser: Any) -> None:
+    parser.add_argument("--vae", help=f"a Hub id, a folder or '{SYNTHETIC}' (default: {DEFAULT_VAE})")
+    parser.add_argument("--vae-revision", metavar="REV", help="a branch, tag or commit of the VAE")
+    parser.add_argument("--offline", action="store_true", help="use only files that are already downloaded")
+    parser.add_argument("--tile-frames", type=int, metavar="N", help="decoded at once (default: by the free memory)")
+    add_device(parser)
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("weights")
+    group.add_argument(
+        "--model", help=f"a Hub id, a folder, or '{SYNTHETIC}' for made-up weights (default: {DEFAULT_MODEL})"
+    )
+    group.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
+    add_vae_options(group)
+    group.add_argument("--dtype", choices=DTYPES, help="of the transformer (default: bfloat16)")
+    group.add_argument("--plain", action="store_true", help="run every stage on its untuned path")
+    group.add_argument("--fast", action="store_true", help="8-bit token weights, fewer evaluations, a float16 VAE")
+    add_lora_flag(group)
+    group.add_argument("--offload", choices=OFFLOADS, help="what rests on the CPU (default: by the free memory)")
+    group.add_argument("--int8", choices=("token", "acoustic", "both"), help="8-bit weights: less memory, another song")
+
+
+def pick_device(name: str) -> Any:
+    import torch
+
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name.lower()).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}") from error
+
+
+def safe_dtype(name: str | None, device: Any) -> str:
+    """bfloat16 where it runs, if only by emulation; else float32. float16 may overflow, so it has to be asked for."""
+    import torch
+
+    try:
+        ones = torch.ones(8, 8, dtype=getattr(torch, name or "bfloat16"), device=device)
+        works = float((ones @ ones).softmax(-1).sum()) == 8
+    except (RuntimeError, TypeError):
+        works = False
+    if name is not None and not works:
+        raise ValueError(f"{device} cannot compute in {name}; use --dtype float32")
+    if not works:
+        logger.info(f"{device} cannot compute in bfloat16, so float32 is used.")
+    return name or ("bfloat16" if works else "float32")
+
+
+def chosen_memory_plan(args: Namespace, device: Any, dtype: str) -> MemoryPlan:
+    from ...workflows.queue import free_memory
+
+    free, int8 = free_memory(device), {None: 0, "both": 2}.get(args.int8, 1)
+    plan = plan_memory(
+        free, 4 if dtype == "float32" else 2, int8, args.offload or (None if device.type == "cuda" else "none")
+    )
+    tile = plan.tile_frames if device.type == "cuda" else TILES[0]
+    plan = MemoryPlan(
+        plan.offload, tile if args.tile_frames is None else check_integer("--tile-frames", args.tile_frames, 1, 512)
+    )
+    if device.type == "cuda":
+        logger.info(
+            f"{free / GIB:.1f} GiB free on {device}: --offload {plan.offload} --tile-frames {plan.tile_frames}."
+        )
+    return plan
+
+
+def load_pipeline(args: Namespace, requests: Any = ()) -> Any:
+    """The pipeline that the flags ask for. `requests` that cannot fit are refused before the weights load."""
+    device = pick_device(args.device)
+    dtype = safe_dtype(args.dtype, device)
+    from ...loaders.pretrained import load_tokenizer, load_vae
+    from ...loaders.single_file import single_file_tokenizer
+    from ...pipeline_yue2 import Yue2Pipeline
+    from ...workflows.stages import token_budget
+
+    plan, source, hub = (
+        chosen_memory_plan(args, device, dtype),
+        args.model or DEFAULT_MODEL,
+        {"local_files_only": args.offline},
+    )
+    args.offload = plan.offload  # For the advice after running out of memory.
+    single = Path(source).is_file()
+    tokenizer = single_file_tokenizer(source) if single else load_tokenizer(source, args.revision, **hub)
+    for request in requests:
+        token_budget(tokenizer, request, CONTEXT)
+    check_loras(args.lora)
+    vae = args.vae and args.vae != source and load_vae(args.vae, args.vae_revision, **hub)
+    straight = plan.offload == "none" and not args.int8
+    options = {"tokenizer": tokenizer, "vae": vae or None, "dtype": dtype, "device_map": device if straight else None}
+    if single:
+        pipe = Yue2Pipeline.from_single_file(source, **options)
+    else:
+        pipe = Yue2Pipeline.from_pretrained(
+            source, revision=args.revision, vae_revision=args.vae_revision, **options, **hub
+        )
+    if args.lora:
+        apply_loras(pipe, args.lora)
+        pipe.fuse_lora()
+        pipe.unload_lora_weights()  # The fused weights stay; the copies for unfusing go.
+    if args.int8:
+        pipe.enable_int8(token=args.int8 != "acoustic", acoustic=args.int8 != "token")
+    if args.fast:
+        pipe.enable_fast()
+    if plan.offload == "model":
+        pipe.enable_model_cpu_offload(device=device)
+    elif plan.offload == "sequential":
+        pipe.enable_sequential_cpu_offload(device=device)
+    elif not straight:
+        pipe.to(device)
+    pipe.tuned, pipe.vae.config.decode_core_frames = not args.plain, plan.tile_frames
+    pipe.set_progress_bar_config(disable=None)  # Only on a terminal.
+    return pipe

@@ -1,0 +1,137 @@
+"""Check, convert, edit or summarise a score."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ...common.files import check_file_target, read_text
+from ...score.music import ScoreError
+from ...score.score import Score
+
+MAX_TIMES = 99
+INPUTS = "ABC, MIDI or MusicXML"
+OUTPUTS = "an .abc, .mid, .musicxml or .svg file"
+SECTION = 'a label (every section that has it), a label and a count ("chorus 2"), or a number from `score show`'
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> ArgumentParser:
+        one = actions.add_parser(name, help=summary, description=summary)
+        one.add_argument("file", type=Path, help=INPUTS)
+        one.add_argument("--track", help="the melody's track or part, by name or by number from 1")
+        return one
+
+    action("check", "Say whether an ABC file is in the model's dialect, or whether another file can be imported.")
+    convert = action("convert", "Write a score in another format, and say what was lost.")
+    convert.add_argument("target", type=Path, nargs="?", metavar="OUT", help=OUTPUTS)
+    convert.add_argument("-o", "--output", type=Path, help="the same as OUT")
+    edit = action("edit", "Change a score's sections, key, tempo, chords or voices.")
+    edit.add_argument("-o", "--output", type=Path, help=f"{OUTPUTS} (default: ABC on standard output)")
+    pitch = edit.add_mutually_exclusive_group()
+    pitch.add_argument("--transpose", type=int, metavar="SEMITONES", help="move every note, chord and key")
+    pitch.add_argument("--key", help="transpose to this opening key, such as Bb or F#m")
+    edit.add_argument("--bpm", type=int, help="quarter notes a minute")
+    edit.add_argument("--strip-chords", action="store_true", help="remove the chord symbols")
+    edit.add_argument("--instrumental", action="store_true", help="give the sung line to the instrument")
+    edit.add_argument("--cut", action="append", default=[], metavar="SECTION", help=f"remove {SECTION}")
+    edit.add_argument(
+        "--repeat", action="append", default=[], metavar="SECTION[:TIMES]", help="play it twice, or TIMES times"
+    )
+    edit.add_argument("--arrange", metavar="SECTION,...", help="play these sections in this order")
+    for writer in (convert, edit):
+        writer.add_argument("--overwrite", action="store_true", help="replace the output")
+    action("show", "Summarise a score by section.")
+
+
+def load(args: Namespace) -> Score:
+    return Score.load(args.file, int(args.track) if args.track and args.track.isdecimal() else args.track)
+
+
+def summary(score: Score) -> str:
+    bars, chords = score.sections[-1].bars.stop, "with chords" if score.has_chords else "no chords"
+    return f"{score.key}, {score.meter}, {score.bpm} bpm, {bars} bar{'s' * (bars > 1)}, {score.seconds:.1f} s, {chords}"
+
+
+def check(args: Namespace) -> None:
+    if args.file.suffix.lower() == ".abc" and args.track is None:
+        try:
+            score = Score.from_abc(read_text(args.file))
+        except ScoreError as error:
+            raise ScoreError(f"{args.file}: {error}. `yue2-hf score convert` rewrites ordinary ABC") from None
+    else:
+        score = load(args)
+    print(f"{args.file}: {summary(score)}")
+
+
+def convert(args: Namespace) -> None:
+    if (args.target is None) == (args.output is None):
+        raise ValueError("name one output, as OUT or with --output")
+    check_file_target(target := args.target or args.output, args.overwrite)
+    print(load(args).save(target, args.overwrite))
+
+
+def sections_named(score: Score, name: str) -> list[int]:
+    if not name.strip().isdecimal():
+        return score.find(name)
+    if not 1 <= int(name) <= len(score.sections):
+        raise ScoreError(f"the score's sections are numbered 1 to {len(score.sections)}, not {name.strip():.20}")
+    return [int(name) - 1]
+
+
+def rearranged(score: Score, args: Namespace) -> Score:
+    """Every name and number means a section of the score as it was read, so the order of the flags plays no part."""
+    times = [1] * len(score.sections)
+    for value in args.repeat:
+        name, _, count = value.rpartition(":") if ":" in value else (value, "", "2")
+        if not count.strip().isdecimal() or not 1 <= int(count) <= MAX_TIMES:
+            raise ValueError(f"--repeat takes SECTION or SECTION:TIMES, from 1 to {MAX_TIMES}; not {value!r:.40}")
+        for index in sections_named(score, name):
+            times[index] = int(count)
+    for index in (index for name in args.cut for index in sections_named(score, name)):
+        if times[index] > 1:
+            raise ValueError(f"section {index + 1} is named by both --cut and --repeat")
+        times[index] = 0
+    order = list(range(len(times)))
+    if args.arrange is not None:
+        order = [index for name in args.arrange.split(",") for index in sections_named(score, name)]
+    if not any(times[index] for index in order):
+        raise ValueError("--cut would leave no section")
+    return score.arrange(index for index in order for _ in range(times[index]))
+
+
+def edit(args: Namespace) -> None:
+    if args.output is not None:
+        check_file_target(args.output, args.overwrite)
+    score = rearranged(load(args), args)
+    score = score.transpose(args.transpose or 0) if args.key is None else score.with_key(args.key)
+    score = score if args.bpm is None else score.with_tempo(args.bpm)
+    score = score.without_chords() if args.strip_chords else score
+    score = score.instrumental() if args.instrumental else score
+    if args.output is None:
+        sys.stdout.write(score.to_abc())
+    else:
+        print(score.save(args.output, args.overwrite))
+
+
+def clock(seconds: float) -> str:
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    return f"{minutes}:{tenths / 10:04.1f}"
+
+
+def show(args: Namespace) -> None:
+    score = load(args)
+    rows = [("#", "section", "bars", "start", "seconds", "sung notes")]
+    for number, (label, bars, start, end, sung) in enumerate(score.sections, 1):
+        name = label if label.isprintable() else ascii(label)
+        span = f"{bars.start + 1}-{bars.stop}" if len(bars) > 1 else str(bars.stop)
+        rows.append((str(number), name[:40] or "-", span, clock(start), f"{end - start:.1f}", str(sung)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(summary(score))
+    for row in rows:
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "><>>>>", widths, strict=True)))
+
+
+def run(args: Namespace) -> None:
+    {"check": check, "convert": convert, "edit": edit, "show": show}[args.action](args)

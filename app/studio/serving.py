@@ -1,0 +1,88 @@
+"""Serves the page, with all that Gradio would send out or hand out turned off."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from starlette.middleware import Middleware
+from starlette.responses import PlainTextResponse
+
+from ...score.formats.reading import MAX_MUSICXML_BYTES
+from ..network import is_loopback
+from .actions import Studio
+from .layout import Page
+from .markup import CSS
+
+# The browser then loads nothing from another host, whatever Gradio's own page asks for.
+POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
+
+
+class Guard:
+    """Refuses files from outside `folder`, URLs among them, and on loopback a request under another site's name."""
+
+    def __init__(self, app: Any, folder: Path, local: bool) -> None:
+        self.app, self.folder, self.local = app, folder.resolve(), local
+
+    def _allows(self, scope: Any) -> bool:
+        host = re.sub(r":[0-9]+$", "", dict(scope["headers"]).get(b"host", b"").decode("latin-1"))
+        if self.local and not is_loopback(host):
+            return False
+        asked = re.search(r"/gradio_api/(?:file[=/]|proxy=)(.*)", scope["path"], re.DOTALL)
+        return not asked or Path(os.path.normpath(asked[1])).is_relative_to(self.folder)
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        async def send_with_policy(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"content-security-policy", POLICY)]
+            await send(message)
+
+        refused = scope["type"] == "http" and not self._allows(scope)
+        await (PlainTextResponse("Not allowed.", 403) if refused else self.app)(scope, receive, send_with_policy)
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def serving(studio: Studio, host: str, port: int) -> Iterator[str]:
+    """Yields the page's URL."""
+    # Gradio serves all of its cache, which by default it shares with every other Gradio app.
+    cache = studio.scratch.resolve()
+    with _environment(GRADIO_TEMP_DIR=str(cache), GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1"):
+        blocks = Page(studio).blocks
+        try:
+            _, url, _ = blocks.launch(
+                server_name=f"[{host.strip('[]')}]" if ":" in host else host,
+                server_port=port,
+                theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
+                css=CSS,
+                footer_links=[],
+                max_file_size=MAX_MUSICXML_BYTES,
+                app_kwargs={"middleware": [Middleware(Guard, folder=cache, local=is_loopback(host))]},
+                prevent_thread_lock=True,
+                quiet=True,
+                share=False,
+                ssr_mode=False,
+                mcp_server=False,
+                run_history=False,
+                enable_monitoring=False,
+            )
+            yield url
+        finally:
+            studio.stop()
+            blocks.close(verbose=False)

@@ -1,0 +1,13 @@
+"""Imports an optional library, or says which extra installs it."""
+
+from importlib import import_module
+from typing import Any
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"this needs {error.name}, from the '{extra}' extra: in a clone of yue2-hf, run pip install \".[{extra}]\""
+        ) from error

@@ -1,0 +1,1 @@
+"""What makes the model fast. It knows ids and tensors, never a Song."""

@@ -1,0 +1,103 @@
+"""The tuned loop's preallocated keys and values, and three ways to read them up to their live length."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .attention import Attend, Attended, folded_attention, tuned_attention
+
+
+def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
+    return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
+
+
+class SlotCache:
+    """For each layer a tensor [2, rows, capacity, heads, size]: the keys, then the values."""
+
+    def __init__(self, config: Any, rows: int, device: torch.device, dtype: torch.dtype) -> None:
+        shape = (2, rows, 0, config.num_key_value_heads, config.head_dim)
+        self.layers = [torch.empty(shape, device=device, dtype=dtype) for _ in range(config.num_hidden_layers)]
+        self.row_index = torch.arange(rows + 1, device=device)
+
+    @property
+    def capacity(self) -> int:
+        # The last layer grows last, so a growth that ran out of memory does not count.
+        return self.layers[-1].shape[2]
+
+    def grow(self, capacity: int) -> None:
+        """A layer at a time, so that the old and the new cache never both exist whole."""
+        kept = self.capacity
+        for index, old in enumerate(self.layers):
+            self.layers[index] = old.new_zeros(*old.shape[:2], capacity, *old.shape[3:])
+            self.layers[index][:, :, :kept] = old[:, :, :kept]
+
+    def clear(self, row: int) -> None:
+        """A mask cannot hide a NaN that an earlier song left behind."""
+        for layer in self.layers:
+            layer[:, row].zero_()
+
+    def prefill(self, row: int) -> Attend:
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+            self.layers[module.layer_idx][:, row, : key.shape[2]] = torch.cat([key, value]).transpose(1, 2)
+            return tuned_attention(module, query, key, value, causal=True)
+
+        return attend
+
+    def _append(self, layer: int, positions: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        rows = len(positions)
+        keys, values = self.layers[layer][:, :rows]
+        keys.index_put_((self.row_index[:rows], positions), key[:, :, 0])
+        values.index_put_((self.row_index[:rows], positions), value[:, :, 0])
+        return keys, values
+
+    def sliced(self, positions: Tensor, lengths: Sequence[int]) -> Attend:
+        """Each row alone, over exactly its length. The lengths come from the host, so no graph can hold it."""
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+            keys, values = (part.transpose(1, 2) for part in self._append(module.layer_idx, positions, key, value))
+            outputs = [
+                tuned_attention(module, one[None], keys[None, row, :, :n], values[None, row, :, :n], False)[0]
+                for row, (one, n) in enumerate(zip(query, lengths, strict=True))
+            ]
+            return torch.cat(outputs), None
+
+        return attend
+
+    def masked(self, positions: Tensor, width: int) -> Attend:
+        """All rows over the first `width` positions, with each row's future masked."""
+        future = torch.arange(width, device=positions.device) > positions[:, None, None, None]
+        mask = torch.zeros_like(future, dtype=self.layers[0].dtype).masked_fill_(future, -torch.inf)
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+            keys, values = self._append(module.layer_idx, positions, key, value)
+            keys, values = keys[:, :width].transpose(1, 2), values[:, :width].transpose(1, 2)
+            return folded_attention(query, keys, values, mask), None
+
+        return attend
+
+    def flash(self, positions: Tensor, width: int) -> Attend:
+        """torch's flash kernel, which reads the lengths on the device, but only in its 3-D varlen form."""
+        starts = self.row_index[: len(positions) + 1].int()
+        key_starts, lengths = starts * self.capacity, (positions + 1).int()
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+            keys, values = self._append(module.layer_idx, positions, key, value)
+            output = torch.ops.aten._flash_attention_forward(
+                query[:, :, 0].contiguous(),
+                keys.flatten(0, 1),
+                values.flatten(0, 1),
+                starts,
+                key_starts,
+                max_q=1,
+                max_k=width,
+                dropout_p=0.0,
+                is_causal=False,
+                return_debug_mask=False,
+                scale=module.scaling,
+                seqused_k=lengths,
+            )[0]
+            return output[:, None], None
+
+        return attend

@@ -1,0 +1,1 @@
+"""Ordinary ABC, MIDI and MusicXML."""

@@ -1,0 +1,88 @@
+"""The values of ordinary ABC's fields: keys, meters, lengths, tempos and the order of parts."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from ..chords import MODES, key_of_mode
+from ..music import MAX_BARS, ScoreError
+from ..reader import ALTERATIONS
+from ..theory import FIFTHS, fifths_of
+
+RATIO = r"([1-9][0-9]{0,3})\s*/\s*([1-9][0-9]{0,3})(?![0-9])"
+TEMPO_WORDS = {"largo": 50, "adagio": 70, "andante": 90, "moderato": 110, "allegro": 130, "vivace": 160, "presto": 180}
+
+
+class Key(NamedTuple):
+    name: str  # The nearest major or minor key.
+    alterations: dict[str, int]  # By letter.
+    modal: bool = False
+
+
+def read_key(text: str) -> Key | None:
+    """None if the field only sets a clef or the like."""
+    text = re.sub(r'\b[a-z]{2,}=("[^"]*"|\S*)', "", text).replace("♯", "#").replace("♭", "b")
+    text = re.sub(r"(?i)\b(treble|bass|alto|tenor|perc|none)\S*", "", text).strip()
+    if not text:
+        return None
+    pipes = text[:2] in ("HP", "Hp")
+    match = re.match(r"([A-Ga-g])([#b]?)\s*([A-Za-z]*)(.*)", "Amix" if pipes else text)
+    mode = match[3][:3].lower() if match else ""
+    if match is None or mode not in (*MODES, "exp"):
+        raise ScoreError(f"{text[:20]!r} is not a key such as G, F#m or Ddor")
+    tonic, explicit = match[1].upper() + match[2], "exp" in text.lower()
+    mode = "" if mode == "exp" or match[3] == "M" else mode
+    sharps = 0 if explicit else fifths_of(tonic) + MODES[mode][0]
+    alterations = {letter: (sharps - index + 6) // 7 for index, letter in enumerate(FIFTHS)}
+    for sign, letter in re.findall(r"(\^\^|\^|=|__|_)([A-Ga-g])", match[4]):
+        alterations[letter.upper()] = ALTERATIONS[sign]
+    return Key(key_of_mode(tonic, mode), alterations, MODES[mode][0] not in (0, -3))
+
+
+def read_meter(text: str) -> tuple[int, int] | None:
+    """None for free meter."""
+    tidy = re.sub(r"[\s()]", "", text).upper()
+    named = {"C": (4, 4), "C|": (2, 2), "NONE": None, "": None}
+    if tidy in named:
+        return named[tidy]
+    match = re.fullmatch(r"((?:[1-9][0-9]?\+){0,15}[1-9][0-9]?)/([1-9][0-9]?)", tidy)
+    if match is None:
+        raise ScoreError(f"{text[:20]!r} is not a meter such as 3/4, C or C|")
+    return sum(map(int, match[1].split("+"))), int(match[2])
+
+
+def read_unit(text: str) -> Fraction:
+    match = re.fullmatch(RATIO, "1/1" if text == "1" else text)
+    if match is None or 3072 % int(match[2]):
+        raise ScoreError(f"{text[:20]!r} is not a note length such as 1/8")
+    return Fraction(int(match[1]), int(match[2]))
+
+
+def read_tempo(text: str, unit: Fraction) -> Fraction | None:
+    """In quarter notes a minute. A bare number counts quarter notes, as today's programs and writers mean it."""
+    beat, equals, count = re.sub(r'"[^"]*"', "", text).rpartition("=")
+    number = re.search(r"[0-9]{1,4}(?:\.[0-9]{1,3})?", count)
+    if number is None or not Fraction(number[0]):
+        return next((Fraction(bpm) for word, bpm in TEMPO_WORDS.items() if word in text.lower()), None)
+    length = sum(Fraction(int(top), int(bottom)) for top, bottom in re.findall(RATIO, beat)[:4])
+    if equals and (old := re.fullmatch(r"\s*[CL]([1-9]?)\s*", beat)):
+        length = unit * int(old[1] or 1)
+    return Fraction(number[0]) * (4 * length or 1)
+
+
+def read_order(text: str) -> str:
+    """The parts' letters as played: "A2(BC)2" is "AABCBC". Empty if the field is prose."""
+    tidy, stack, last = re.sub(r"[.\s]", "", text), [""], ""
+    if not re.fullmatch(r"[A-Z(][A-Z()0-9]*", tidy) or tidy.count("(") != tidy.count(")"):
+        return ""
+    for token in re.findall(r"[0-9]{1,3}|.", tidy):
+        if token == "(":
+            stack.append("")
+        elif token.isdigit():
+            stack[-1] += last * (int(token) - 1)
+        else:
+            last = stack.pop() if token == ")" and len(stack) > 1 else token
+            stack[-1] += last
+        if len(stack[-1]) > MAX_BARS:
+            raise ScoreError(f"the order of parts unrolls to more than the limit of {MAX_BARS:,} bars")
+    return stack[0]

@@ -1,0 +1,190 @@
+"""Standard MIDI files, in and out. Sections are markers, and chord symbols are text events."""
+
+import io
+import re
+from collections import defaultdict, deque
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+from ...common.extras import require
+from ..chords import NO_CHORD, is_no_chord, reduced_chord
+from ..music import MAX_BARS, MAX_NOTES, QUARTER, VOICES, Music, ScoreError
+from .reduction import Material, Part, Tone
+
+MAX_BYTES = 2 * 2**20  # A dense arrangement of a song has about 100 kB.
+DRUM_CHANNEL = 9
+SCALE = 3  # MIDI ticks in one of ours, so that triplets can be added in an editor.
+MICROSECONDS = 60_000_000  # In a minute.
+MAX_DELTA = 2**28 - 1
+PROGRAMS = (53, 0)  # General MIDI's voice and piano.
+UNIT_NOTE = "YuE2 score, L:1/"
+UNITS = {f"{UNIT_NOTE}{2**power}": 2**power for power in range(11)}
+
+
+def _decoded(text: str) -> str:
+    """MIDI names no encoding. mido takes text as Latin-1, and most programs now write UTF-8."""
+    with suppress(UnicodeError):
+        text = text.encode("latin-1").decode()
+    return text.strip("\0")
+
+
+def _encoded(text: str) -> str:
+    return text.encode().decode("latin-1")
+
+
+def _parsed(data: bytes, name: str) -> Any:
+    mido = require("mido", "score")
+    if data.startswith(b"RIFF") and data[8:12] == b"RMID":
+        data = data[20:]
+    if not data.startswith(b"MThd"):
+        raise ScoreError(f"{name} is not a MIDI file")
+    # mido would read such a run as one number, in quadratic time.
+    if re.search(rb"(?<![\x80-\xff])[\x80-\xff]{2048}", data):
+        raise ScoreError(f"{name} is a damaged MIDI file: it has a number that never ends")
+    try:
+        file = mido.MidiFile(file=io.BytesIO(data), clip=True)
+    except EOFError:
+        raise ScoreError(f"{name} is a damaged MIDI file: it is cut off") from None
+    except (OSError, ValueError, LookupError, TypeError, mido.KeySignatureError) as error:
+        raise ScoreError(f"{name} is a damaged MIDI file: {str(error)[:100]}") from None
+    if file.ticks_per_beat <= 0:
+        raise ScoreError(f"{name} is not timed in beats; export it with bars and beats instead of SMPTE time")
+    if file.type == 2 and len(file.tracks) > 1:
+        raise ScoreError(f"{name} holds separate sequences (MIDI type 2); export it as type 0 or 1")
+    return file
+
+
+def _read_meta(message: Any, time: Fraction, material: Material) -> None:
+    if message.type == "set_tempo" and message.tempo:
+        material.tempos.append((time, Fraction(MICROSECONDS, message.tempo)))
+    elif message.type == "time_signature":
+        material.meters.append((time, (message.numerator, message.denominator)))
+    elif message.type == "key_signature":
+        material.keys.append((time, message.key))
+    elif message.type == "marker":
+        material.markers.append((time, _decoded(message.text)))
+    elif message.type == "text":
+        text = _decoded(message.text)
+        if text in UNITS:
+            material.unit = UNITS[text]
+        else:
+            material.chords.append((time, text))
+
+
+def _read_track(track: Any, whole: int, material: Material) -> tuple[Fraction, set[Fraction]]:
+    """Adds a part for each channel. Returns the track's end and the times of its lyrics."""
+    tones: defaultdict[int, list[Tone]] = defaultdict(list)
+    held: defaultdict[tuple[int, int], deque[int]] = defaultdict(deque)
+    now, syllables, losses = 0, set(), {}
+
+    def release(channel: int, pitch: int) -> None:
+        if (start := held[channel, pitch].popleft()) < now:
+            tones[channel].append(Tone(Fraction(start, whole), Fraction(now - start, whole), pitch))
+
+    for message in track:
+        now += message.time
+        if now > 32 * MAX_BARS * whole:
+            raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
+        if message.type == "note_on" and message.velocity:
+            if message.channel == DRUM_CHANNEL:
+                losses["percussion is left out"] = True
+            else:
+                held[message.channel, message.note].append(now)
+        elif message.type in ("note_on", "note_off") and held[message.channel, message.note]:
+            release(message.channel, message.note)
+        elif message.type == "pitchwheel" and message.pitch:
+            losses["pitch bends are left out"] = True
+        elif message.type == "lyrics":
+            syllables.add(Fraction(now, whole))
+        elif message.is_meta:
+            _read_meta(message, Fraction(now, whole), material)
+    for place, starts in held.items():
+        while starts:
+            losses["notes that are never released end with their track"] = True
+            release(*place)
+    name = _decoded(track.name).strip()
+    for channel in sorted(tones):
+        material.parts.append(
+            Part(name if len(tones) == 1 else f"{name} channel {channel + 1}".strip(), tones[channel])
+        )
+    if not tones and name in VOICES:
+        material.parts.append(Part(name))
+    material.losses += losses
+    return Fraction(now, whole), syllables
+
+
+def _tidy_foreign(material: Material) -> None:
+    """Undoes other programs' habits."""
+
+    def is_chord(text: str) -> bool:
+        return is_no_chord(text) or reduced_chord(text.strip()) is not None
+
+    chords = [event for event in material.chords if is_chord(event[1])]
+    # In a karaoke file the text events are syllables, and a few of them look like chords.
+    material.chords = chords if 4 * len(chords) >= len(material.chords) else []
+    marked = [event for event in material.markers if is_chord(event[1])]
+    if any(len(text.strip()) > 1 for _, text in marked):
+        material.chords += marked
+        material.markers = [event for event in material.markers if not is_chord(event[1])]
+    # Notation programs give an upbeat a meter of its own.
+    meters = sorted(dict(material.meters).items())
+    if len(meters) > 1 and meters[0][0] == 0 and meters[1][0] == Fraction(*meters[0][1]) < Fraction(*meters[1][1]):
+        material.pickup, material.meters = meters[1][0], [(Fraction(0), meters[1][1]), *meters[1:]]
+
+
+def read_midi(data: bytes, name: str) -> Material:
+    file, material = _parsed(data, name), Material()
+    tracks = [_read_track(track, 4 * file.ticks_per_beat, material) for track in file.tracks]
+    if sum(len(part.tones) for part in material.parts) > MAX_NOTES:
+        raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
+    if material.tempos and min(time for time, _ in material.tempos) > 0:
+        material.tempos.append((Fraction(0), Fraction(120)))  # MIDI's tempo until one is set.
+    if syllables := {time for _, times in tracks for time in times}:
+        material.losses.append("the words are left out; give them as lyrics")
+        for part in material.parts:
+            starts = {tone.start for tone in part.tones}
+            part.has_words = len(starts & syllables) > 0.6 * max(len(starts), len(syllables))
+    if material.unit is None:
+        _tidy_foreign(material)
+    else:
+        # Only here are trailing silent bars meant: other programs leave a track open long after its last note.
+        material.end = max(end for end, _ in tracks)
+    return material
+
+
+def write_midi(music: Music) -> bytes:
+    mido = require("mido", "score")
+    meta, tempo = mido.MetaMessage, round(MICROSECONDS / music.bpm)
+    if tempo >= 2**24:
+        raise ScoreError(f"MIDI cannot hold a tempo below 4 bpm, and the score has {music.bpm}")
+    conductor = [(0, meta("text", text=f"{UNIT_NOTE}{music.unit}")), (0, meta("set_tempo", tempo=tempo))]
+    meter, key, chord_sounds = None, None, False
+    for start, bar in zip(music.bar_starts, music.bars, strict=False):
+        if bar.meter != meter:
+            signature = meta("time_signature", numerator=bar.meter.beats, denominator=bar.meter.denominator)
+            conductor.append((start, signature))
+        keys = [(0, bar.key)] * (bar.key != key) + list(bar.key_changes)
+        chords = [(0, NO_CHORD)] * (chord_sounds and 0 not in dict(bar.chords)) + list(bar.chords)
+        conductor += [(start + offset, meta("key_signature", key=one)) for offset, one in keys]
+        conductor += [(start, meta("marker", text=_encoded(label))) for label in bar.labels]
+        conductor += [(start + offset, meta("text", text=symbol)) for offset, symbol in chords]
+        meter, key, chord_sounds = bar.meter, bar.key_at(bar.meter.ticks), bool(bar.chords)
+    tracks = [conductor]
+    for channel, (name, notes) in enumerate(zip(VOICES, (music.vocal, music.ins), strict=True)):
+        program = mido.Message("program_change", channel=channel, program=PROGRAMS[channel])
+        tracks.append([(0, meta("track_name", name=name)), (0, program)])
+        for note in notes:
+            for time, kind in ((note.start, "note_on"), (note.end, "note_off")):
+                tracks[-1].append((time, mido.Message(kind, channel=channel, note=note.pitch, velocity=80)))
+    file = mido.MidiFile(type=1, ticks_per_beat=QUARTER * SCALE)
+    for events in tracks:
+        track, now = file.add_track(), 0
+        for time, message in sorted([*events, (music.bar_starts[-1], meta("end_of_track"))], key=lambda one: one[0]):
+            message.time, now = (time - now) * SCALE, time
+            if message.time > MAX_DELTA:
+                raise ScoreError("the score has a note or a silence too long for MIDI")
+            track.append(message)
+    buffer = io.BytesIO()
+    file.save(file=buffer)
+    return buffer.getvalue()

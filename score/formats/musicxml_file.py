@@ -1,0 +1,80 @@
+"""Opens a MusicXML file, plain or compressed, within limits. Nothing that it refers to is fetched."""
+
+import io
+import zipfile
+import zlib
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+from ...common.files import decode_text, encoding_of
+from ..music import ScoreError
+
+# A long song for a band has about 2 MiB and 60,000 elements.
+MAX_XML_BYTES = 32 * 2**20
+MAX_ELEMENTS = 1_000_000
+CONTAINER = "META-INF/container.xml"
+TOO_LARGE = f"its XML is larger than the limit of {MAX_XML_BYTES // 2**20} MiB"
+
+
+def parse_xml(data: bytes) -> Element:
+    if len(data) > MAX_XML_BYTES:
+        raise ScoreError(TOO_LARGE)
+    if data.count(b"<") - data.count(b"</") > MAX_ELEMENTS * (1 if encoding_of(data) == "utf-8-sig" else 2):
+        raise ScoreError(f"it has more than the limit of {MAX_ELEMENTS:,} XML elements")
+
+    def check_doctype(name: str, system: str | None, public: str | None, has_declarations: int) -> None:
+        if has_declarations:
+            raise ScoreError("it declares XML entities or types of its own, which MusicXML does not need")
+
+    builder, parser = TreeBuilder(), expat.ParserCreate()
+    parser.buffer_text = True
+    parser.StartDoctypeDeclHandler = check_doctype
+    parser.StartElementHandler = builder.start
+    parser.EndElementHandler = builder.end
+    parser.CharacterDataHandler = builder.data
+    try:
+        # An editor that saves in another encoding leaves the declaration as it was, so a byte-order mark wins.
+        marked = encoding_of(data) != "utf-8-sig" or data.startswith(b"\xef\xbb\xbf")
+        parser.Parse(decode_text(data, "the text").lstrip() if marked else data.lstrip(), True)
+    except ScoreError:
+        raise
+    except (expat.ExpatError, LookupError, ValueError) as error:
+        raise ScoreError(f"it is not readable XML ({error!s:.120})") from None
+    return builder.close()
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    entry = archive.getinfo(name)
+    if entry.file_size > MAX_XML_BYTES:
+        raise ScoreError(TOO_LARGE)
+    # Python unpacks the other methods without regard to the size asked for.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ScoreError("it is not compressed with Deflate, as .mxl files are")
+    with archive.open(entry) as file:
+        return file.read(MAX_XML_BYTES + 1)
+
+
+def unpacked(data: bytes) -> bytes:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            names = archive.namelist()
+            if CONTAINER in names:
+                listed = parse_xml(_member(archive, CONTAINER)).iter("rootfile")
+                scores = [entry.get("full-path", "") for entry in listed][:1]
+            else:
+                scores = [name for name in names if name.lower().endswith((".xml", ".musicxml"))]
+                scores = [name for name in scores if not name.startswith("__MACOSX/")]
+            if len(scores) != 1 or scores[0] not in names:
+                raise ScoreError("the archive does not hold one MusicXML score")
+            return _member(archive, scores[0])
+    except ScoreError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError) as error:
+        raise ScoreError(f"it is a damaged or encrypted archive ({error!s:.120})") from None
+
+
+def open_musicxml(data: bytes) -> Element:
+    root = parse_xml(unpacked(data) if data.startswith(b"PK") else data)
+    if root.tag not in ("score-partwise", "score-timewise"):
+        raise ScoreError(f"it is XML, but not a MusicXML score: it begins with {root.tag!r:.40}")
+    return root

@@ -1,0 +1,149 @@
+"""Reads and writes scores by file suffix. Only ABC needs no library, so the other formats are imported late."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from ...common import files
+from ..music import VOICES, Music, ScoreError
+from ..reader import MAX_CHARACTERS, read_abc
+from .performance import perform
+from .reduction import Part, find_track, reduce
+from .tunebook import read_tune
+
+ABC_SUFFIXES = (".abc", ".txt")
+MIDI_SUFFIXES = (".mid", ".midi")
+MUSICXML_SUFFIXES = (".musicxml", ".xml", ".mxl")
+READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES)
+WRITABLE = (*READABLE, ".svg")
+MAX_MUSICXML_BYTES = 32 * 2**20
+# The music, its text if that can reach the model as it is, and what was mended or lost.
+Loaded = tuple[Music, str | None, list[str]]
+Lines = list[tuple[int, str]]  # With their numbers in the file.
+
+
+def _suffix(path: Path, known: tuple[str, ...], verb: str) -> str:
+    if path.suffix.lower() not in known:
+        raise ScoreError(f"cannot {verb} {path} as a score: its suffix must be one of {', '.join(known)}")
+    return path.suffix.lower()
+
+
+def _unfenced(lines: Lines) -> Lines:
+    """The first markdown block that holds a tune, or else everything."""
+    fences = [index for index, (_, line) in enumerate(lines) if line.startswith(("```", "~~~"))]
+    blocks = [lines[start + 1 : stop] for start, stop in zip(fences[::2], [*fences[1::2], len(lines)], strict=False)]
+    tunes = [block for block in blocks if any(line.startswith("K:") for _, line in block)]
+    if not tunes:
+        return [(number, line) for number, line in lines if not line.startswith(("```", "~~~"))]
+    # Later tunes stay, so that the report can count them.
+    return tunes[0] + [line for block in tunes[1:] if any(one.startswith("X:") for _, one in block) for line in block]
+
+
+def _read_dialect(lines: Lines, terminated: bool) -> Loaded:
+    def tidy(line: str) -> str:
+        if line.startswith("%"):
+            return f"% {line[1:].strip()}"
+        if line.startswith("V:"):
+            return " ".join(["V:", *line[2:].split()])
+        return "".join(line.split())
+
+    kept = [(number, tidy(line)) for number, line in lines if line]
+
+    def renumbered(message: str) -> str:
+        return re.sub(r"(?<=line )[0-9]+", lambda at: str(kept[min(int(at[0]), len(kept)) - 1][0]), message, count=1)
+
+    text = "\n".join(line for _, line in kept)
+    try:
+        music, warnings, mended = read_abc(text + "\n" * terminated)
+    except ScoreError as error:
+        raise ScoreError(renumbered(str(error))) from None
+    return music, None if mended else text + "\n", [renumbered(warning) for warning in warnings]
+
+
+def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreError | None = None) -> Loaded:
+    """`strict_error` is why the text is not the dialect that it claims to be: its faults are then not forgiven."""
+    try:
+        material, faults = perform(read_tune(lines))
+    except ScoreError as error:
+        material, faults = None, [str(error)]
+    if material is None or (strict_error and faults):
+        same_line = faults[0].split(",")[0] == str(strict_error).split(",")[0]
+        structural = strict_error and not faults[0].startswith("line")
+        raise strict_error if strict_error and (same_line or structural) else ScoreError(faults[0])
+    music, report = reduce(material, track)
+    if strict_error:
+        report.insert(0, f"read as ordinary ABC, since it is outside the model's dialect ({strict_error})")
+    return music, None, report
+
+
+def read_any_abc(text: str, track: int | str | None = None) -> Loaded:
+    if len(text) > MAX_CHARACTERS:
+        raise ScoreError(f"the score has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    every = [(number, line.strip()) for number, line in enumerate(re.split(r"\r*\n|\r", text.lstrip("\ufeff")), 1)]
+    lines = _unfenced(every)
+    if not all(any(re.match(rf"V:\s*{name}\s+clef=", line) for _, line in lines) for name in VOICES):
+        return _read_ordinary(lines, track)
+    try:
+        music, clean, warnings = _read_dialect(lines, terminated=not lines[-1][1] or lines[-1] != every[-1])
+    except ScoreError as error:
+        # Ordinary ABC lets voices differ in these ways, but here they would put the two out of step.
+        if re.search("and Vocal's has|is not Vocal's", str(error)):
+            raise
+        return _read_ordinary(lines, track, error)
+    if track is None or find_track([Part(name) for name in VOICES], track) == 0:
+        return music, clean, warnings
+    if not music.ins:
+        raise ScoreError("track 2 'Ins' has no notes")
+    return replace(music, vocal=music.ins, ins=()), None, warnings + ["tracks left out: 1 'Vocal'"] * bool(music.vocal)
+
+
+def read_score(path: Path, track: int | str | None = None) -> Loaded:
+    suffix = _suffix(path, READABLE, "read")
+    try:
+        if suffix in ABC_SUFFIXES:
+            return read_any_abc(files.read_text(path), track)
+        if suffix in MIDI_SUFFIXES:
+            from .midi import MAX_BYTES, read_midi
+
+            material = read_midi(files.read_bytes(path, MAX_BYTES), str(path))
+        else:
+            from .musicxml import read_musicxml
+
+            material = read_musicxml(files.read_bytes(path, MAX_MUSICXML_BYTES), str(path))
+        music, report = reduce(material, track)
+    except ScoreError as error:
+        raise ScoreError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+    return music, None, report
+
+
+def _compressed(musicxml: bytes) -> bytes:
+    import io
+    import zipfile
+
+    container = '<container><rootfiles><rootfile full-path="score.musicxml"/></rootfiles></container>'
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("mimetype"), "application/vnd.recordare.musicxml")
+        archive.writestr(zipfile.ZipInfo("META-INF/container.xml"), container, zipfile.ZIP_DEFLATED)
+        archive.writestr(zipfile.ZipInfo("score.musicxml"), musicxml, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> None:
+    suffix = _suffix(path, WRITABLE, "write")
+    files.check_file_target(path, overwrite)
+    if suffix in ABC_SUFFIXES:
+        data = abc_text.encode()
+    elif suffix in MIDI_SUFFIXES:
+        from .midi import write_midi
+
+        data = write_midi(music)
+    elif suffix in MUSICXML_SUFFIXES:
+        from .musicxml_writer import write_musicxml
+
+        data = _compressed(write_musicxml(music)) if suffix == ".mxl" else write_musicxml(music)
+    else:
+        from ..engraving import engrave
+
+        data = engrave(music)
+    files.write_bytes(path, data, overwrite)

@@ -1,0 +1,323 @@
+"""Reduces any imported piece to what a score can hold, and says what was lost."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from ..chords import is_no_chord, label_of, reduced_chord
+from ..edits import VOCAL_BAND, middle_pitch
+from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, WHOLE, Bar, Meter, Music, Note, ScoreError
+from ..theory import MAJOR_KEYS, MINOR_KEYS, transposed_key
+
+COMMON_TIME = Meter(4, 4)
+DEFAULT_BPM = 120
+MELODY_WORDS = ("melod", "vocal", "voice", "vox", "voix", "sing", "soprano", "gesang", "canto", "旋律", "人声")
+BACKING_WORDS = ("back", "bass", "harmon", "chord", "accomp")
+REHEARSAL_LETTERS = {"A": "verse", "B": "chorus", "C": "bridge"}
+# How much each semitone above the tonic speaks for a key: the triad most, then the scale.
+MAJOR_WEIGHTS = (6, 0, 3, 0, 4, 3, 0, 5, 0, 3, 0, 3)
+MINOR_WEIGHTS = (6, 0, 3, 4, 0, 3, 0, 5, 3, 0, 2, 1)
+
+
+class Tone(NamedTuple):
+    """One attack, with its ties joined."""
+
+    start: Fraction
+    length: Fraction
+    pitch: int  # MIDI, at concert pitch.
+
+
+@dataclass
+class Part:
+    name: str  # May be empty.
+    tones: list[Tone] = field(default_factory=list)  # In any order; they may overlap.
+    has_words: bool = False  # Which marks it out as the melody.
+
+
+@dataclass
+class Material:
+    """A piece as played: repeats unrolled, no percussion or grace notes. Times are in WHOLE notes from its start.
+
+    Events are (time, value), in any order. Of two meters, keys, tempos or chords at one time the later wins.
+    """
+
+    parts: list[Part] = field(default_factory=list)
+    # (beats, denominator). Each begins a bar, and so cuts short the bar before: restate the meter after an odd bar.
+    meters: list[tuple[Fraction, tuple[int, int]]] = field(default_factory=list)
+    # As theory.key_with or chords.key_of_mode names them. With none, the key is guessed from the notes.
+    keys: list[tuple[Fraction, str]] = field(default_factory=list)
+    tempos: list[tuple[Fraction, Fraction]] = field(default_factory=list)  # Quarter notes a minute.
+    # Free text, such as "Cadd9/E". A chord lasts until the next; "N.C." ends it.
+    chords: list[tuple[Fraction, str]] = field(default_factory=list)
+    markers: list[tuple[Fraction, str]] = field(default_factory=list)  # Free text, such as "Verse 2".
+    pickup: Fraction = Fraction(0)  # The length of an incomplete first bar, which begins at time 0.
+    end: Fraction = Fraction(0)  # Where the piece ends, if that is after its last note.
+    # Only a file that we wrote states its unit. Its labels, keys and octave are then kept as they are.
+    unit: int | None = None
+    losses: list[str] = field(default_factory=list)  # Short lower-case phrases without a full stop.
+
+
+def listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:24]) + f" and {len(distinct) - 24} more" * (len(distinct) > 24)
+
+
+def meter_for(length: Fraction, denominator: int) -> Meter | None:
+    """The meter of a bar of this many whole notes, in beats of 1/denominator if they fit."""
+    for one in (*(one for one in DENOMINATORS if one >= denominator), *reversed(DENOMINATORS)):
+        if (beats := length * one).denominator == 1 and 1 <= beats <= 32:
+            return Meter(int(beats), one)
+    return None
+
+
+def _title(parts: Sequence[Part], index: int) -> str:
+    return f"{index + 1} {parts[index].name[:40]!r}" if parts[index].name else str(index + 1)
+
+
+def find_track(parts: Sequence[Part], track: int | str) -> int:
+    if isinstance(track, bool) or not isinstance(track, int | str):
+        raise TypeError(f"track must be a number from 1 or a name, not {type(track).__name__}")
+    wanted = str(track).strip().casefold()
+    found = [index for index in range(len(parts)) if str(index + 1) == wanted]
+    found = found or [index for index, part in enumerate(parts) if part.name.strip().casefold() == wanted]
+    if len(found) != 1:
+        tracks = listed(_title(parts, index) for index in range(len(parts)))
+        problem = "more than one track is named" if found else "there is no track"
+        raise ScoreError(f"{problem} {track!r:.40}; the tracks are {tracks}")
+    return found[0]
+
+
+def _melody_rank(part: Part, most_attacks: int) -> tuple[bool, bool, float]:
+    name, attacks = part.name.casefold(), len({tone.start for tone in part.tones})
+    named = any(word in name for word in MELODY_WORDS) and not any(word in name for word in BACKING_WORDS)
+    # A melody is a single line, lies high without being shrill, and is there for much of the piece.
+    height = min(sum(tone.pitch for tone in part.tones) / len(part.tones), 76) / 12
+    return part.has_words, named, attacks / len(part.tones) + height + 2 * min(4 * attacks / most_attacks, 1)
+
+
+def _voices(parts: Sequence[Part], track: int | str | None, report: list[str]) -> tuple[list[Tone], list[Tone]]:
+    names = [part.name.strip().casefold().removesuffix(" melody") for part in parts]
+    vocal, ins = (names.index(name) if name in names else None for name in ("vocal", "ins"))
+    others = [index for index, part in enumerate(parts) if part.tones and index != ins]
+    if track is not None:
+        vocal = find_track(parts, track)
+        if not parts[vocal].tones:
+            raise ScoreError(f"track {_title(parts, vocal)} has no notes")
+    elif others and (vocal is None or (ins is None and vocal not in others)):
+        most_attacks = max(len({tone.start for tone in parts[index].tones}) for index in others)
+        vocal = max(others, key=lambda index: _melody_rank(parts[index], most_attacks))
+        if len(others) > 1:
+            report.append(f"track {_title(parts, vocal)} is taken as the melody; choose another with track (--track)")
+    elif not others and ins is None:
+        raise ScoreError("there are no pitched notes")
+    if left_out := [_title(parts, index) for index in others if index != vocal]:
+        report.append(f"tracks left out: {listed(left_out)}")
+    return [] if vocal is None else parts[vocal].tones, [] if ins is None or ins == vocal else parts[ins].tones
+
+
+def _unit(material: Material, voices: Sequence[Sequence[Tone]], denominator: int) -> int:
+    tones = [tone for voice in voices for tone in voice]
+    grids = {time.denominator for tone in tones for time in (tone.start, tone.length)}
+    if material.unit and all(material.unit % grid == 0 for grid in grids):
+        return material.unit
+    usual = max(4 * denominator, 16)
+    if all(32 % grid == 0 for grid in grids):
+        return max(usual, *grids, 1)
+    # Played notes miss every grid a little, which is no reason for a finer one. Triplets and fast runs are.
+    starts = [tone.start.denominator for tone in tones]
+    written = sum(96 % grid == 0 for grid in starts) >= 0.9 * len(starts)
+    finer = written and any(96 % grid == 0 and 16 % grid for grid in starts)
+    crowded = any(
+        after - before >= Fraction(1, 40) and round(before * 16) == round(after * 16)
+        for voice in voices
+        for before, after in pairwise(sorted(tone.start for tone in voice))
+    )
+    return max(usual, 32) if finer or crowded else usual
+
+
+def _line(tones: Sequence[Tone], ticks: Callable[[Fraction], int], step: int) -> list[Note]:
+    """The top line. A note too short for the unit stays only if no longer one begins with it."""
+    rounded = [(ticks(tone.start), ticks(tone.start + tone.length), tone.pitch) for tone in tones]
+    notes: list[Note] = []
+    for start, end, pitch in sorted(rounded, key=lambda one: (one[0], one[0] == one[1], -one[2], -one[1])):
+        if notes and start < (held := notes[-1]).end:
+            if start == held.start or (pitch < held.pitch and end <= held.end):
+                continue
+            notes[-1] = held._replace(length=start - held.start)
+        notes.append(Note(start, max(end - start, step), pitch))
+    return notes
+
+
+def _in_band(notes: list[Note], report: list[str]) -> list[Note]:
+    middle = middle_pitch(notes) if notes else VOCAL_BAND[0]
+    octaves = min(range(-6, 7), key=lambda one: (middle + 12 * one not in VOCAL_BAND, abs(one)))
+    if not octaves or not all(0 <= note.pitch + 12 * octaves <= 127 for note in notes):
+        return notes
+    way = f"{'up' if octaves > 0 else 'down'} {abs(octaves)} octave{'s' * (abs(octaves) > 1)}"
+    report.append(f"the melody is moved {way}, to where the model writes a voice")
+    return [note._replace(pitch=note.pitch + 12 * octaves) for note in notes]
+
+
+def _meters(material: Material, report: list[str]) -> dict[Fraction, Meter]:
+    meters, refused = {Fraction(0): COMMON_TIME}, []
+    for time, (beats, denominator) in sorted(material.meters, key=lambda event: event[0]):
+        meter = meter_for(Fraction(beats, denominator), denominator) if denominator > 0 else None
+        refused += [f"{beats}/{denominator}"[:12]] * (meter is None)
+        meters[time] = meter or COMMON_TIME
+    if refused:
+        report.append(f"meters written as 4/4: {listed(refused)}")
+    return meters
+
+
+def _bar_meters(changes: dict[int, Meter], end: int) -> list[Meter]:
+    bars: list[Meter] = []
+    for start, stop in pairwise([*(time for time in changes if time < end), end]):
+        meter = changes[start]
+        count, rest = divmod(stop - start, meter.ticks)
+        if len(bars) + count > MAX_BARS:
+            raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
+        bars += [meter] * count
+        if rest and stop == end:
+            bars.append(meter)
+        elif rest:
+            odd = meter_for(Fraction(rest, WHOLE), meter.denominator)
+            pieces = [Fraction(rest // WHOLE), Fraction(rest % WHOLE, WHOLE)]
+            bars += [odd] if odd else filter(None, (meter_for(piece, 4) for piece in pieces))
+    return bars
+
+
+def _bpm(tempos: Sequence[tuple[Fraction, Fraction]], end: Fraction, report: list[str]) -> int:
+    changes = dict(sorted((one for one in tempos if one[1] > 0 and one[0] < end), key=lambda event: event[0]))
+    if not changes:
+        report.append(f"no tempo is given, so it is {DEFAULT_BPM} bpm")
+        return DEFAULT_BPM
+    spans = pairwise([Fraction(0), *list(changes)[1:], end])
+    # In floats: a sum of thousands of fractions grows without bound.
+    minutes = sum(float((stop - start) / bpm) for (start, stop), bpm in zip(spans, changes.values(), strict=True))
+    exact = float(end) / minutes
+    bpm = min(max(round(exact), 1), MAX_BPM)
+    if len(set(changes.values())) > 1:
+        report.append(f"tempo changes are evened out to {bpm} bpm, which keeps the length")
+    elif abs(exact - bpm) > 0.05:
+        report.append(f"the tempo of {exact:.1f} bpm becomes {bpm}")
+    return bpm
+
+
+def _guessed_key(notes: Sequence[Note]) -> str:
+    sounding = [0] * 12
+    for note in (*notes, *notes[-1:]):  # The last note counts twice: tunes end at home.
+        sounding[note.pitch % 12] += note.length
+    fits = {
+        key: sum(weight * sounding[(tonic + step) % 12] for step, weight in enumerate(weights))
+        for keys, weights in ((MAJOR_KEYS, MAJOR_WEIGHTS), (MINOR_KEYS, MINOR_WEIGHTS))
+        for tonic, key in enumerate(keys)
+    }
+    return max(fits, key=fits.__getitem__)
+
+
+def _chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, str]:
+    """An empty symbol ends the chord before it."""
+    chords, changed, unknown = {}, [], []
+    for time, text in events:
+        symbol = "" if is_no_chord(text) else reduced_chord(text.strip())
+        if symbol is None:
+            unknown.append(f"{text[:24]!r}")
+            continue
+        chords[time] = symbol
+        changed += [f"{text.strip()} as {symbol}"] * (symbol not in ("", text.strip()))
+    report += [f"chords rewritten: {listed(changed)}"] * bool(changed)
+    report += [f"chords not understood, and left out: {listed(unknown)}"] * bool(unknown)
+    return chords
+
+
+def _labels(
+    events: Sequence[tuple[int, str]], starts: Sequence[int], as_given: bool, report: list[str]
+) -> dict[int, list[str]]:
+    """By bar index."""
+    labels: dict[int, list[str]] = {}
+    letters = {} if any(label_of(text) for _, text in events) else REHEARSAL_LETTERS
+    unknown, guessed, last = [], [], None
+    for time, text in events:
+        index = bisect_right(starts, time) - 1
+        if index == len(starts) - 1:
+            continue
+        index = min(index + (2 * time >= starts[index] + starts[index + 1]), len(starts) - 2)
+        label = text if as_given and text.isprintable() else label_of(text) or letters.get(text.strip())
+        if label is None:
+            unknown.append(f"{text[:24]!r}")
+        elif as_given or label != last:
+            labels[index] = [*labels.get(index, ()), label][-8:] if as_given else [label]
+            guessed += [f"{text.strip()} as {label}"] * (not as_given and text.strip() in letters)
+            last = label
+    report += [f"lettered parts are named by guess: {listed(guessed)}"] * bool(guessed)
+    report += [f"markers that name no known section are left out: {listed(unknown)}"] * bool(unknown)
+    return labels
+
+
+def _by_bar(changes: dict[int, str], starts: Sequence[int]) -> Iterable[dict[int, str]]:
+    """For each bar, the value in force at its start and the changes within it, by offset."""
+    times = list(changes)
+    for start, stop in pairwise(starts):
+        first = bisect_right(times, start)
+        within = {time - start: changes[time] for time in times[first : bisect_left(times, stop)]}
+        yield {0: changes[times[first - 1]] if first else "", **within}
+
+
+def reduce(material: Material, track: int | str | None = None) -> tuple[Music, list[str]]:
+    """The music, and a report of what was lost or chosen. `track` is the melody's number from 1, or its name."""
+    report, ours = list(dict.fromkeys(material.losses)), material.unit is not None
+    voices = _voices(material.parts, track, report)
+    if sum(map(len, voices)) > MAX_NOTES:
+        raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
+    if not all(0 <= tone.pitch <= 127 for voice in voices for tone in voice):
+        raise ScoreError("a note is outside the MIDI range")
+    end = max([material.end, *(tone.start + tone.length for voice in voices for tone in voice)])
+    if end <= 0:
+        raise ScoreError("there are no pitched notes")
+    if end > 32 * MAX_BARS:
+        raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
+    meters = _meters(material, report)
+    padding = -material.pickup % Fraction(*meters[Fraction(0)])
+    unit = _unit(material, voices, max(meter.denominator for time, meter in meters.items() if time < end))
+    unit = max(unit, min(padding.denominator, 32) if 32 % padding.denominator == 0 else 1)
+
+    def ticks(time: Fraction, grid: int = 0) -> int:
+        """Rounded half up, so that equal lengths stay equal."""
+        grid, time = grid or unit, max(time + padding, Fraction(0))
+        return (2 * time.numerator * grid + time.denominator) // (2 * time.denominator) * (WHOLE // grid)
+
+    def timed(events: Sequence[tuple[Fraction, str]], from_start: bool) -> list[tuple[int, str]]:
+        ordered = sorted(events, key=lambda event: event[0])
+        return [(0 if from_start and time <= 0 else ticks(time), value) for time, value in ordered]
+
+    vocal, ins = (_line(voice, ticks, WHOLE // unit) for voice in voices)
+    if dropped := sum(map(len, voices)) - len(vocal) - len(ins):
+        report.append(f"only the top line is kept; notes under others or too short to write: {dropped}")
+    edges = (((tone.start + padding) * unit, tone.length * unit) for voice in voices for tone in voice)
+    if moved := sum(start.denominator > 1 or length.denominator > 1 for start, length in edges):
+        report.append(f"notes rounded to the nearest 1/{unit}: {moved}")
+    vocal = vocal if ours else _in_band(vocal, report)
+
+    changes = {ticks(time, 32) if time > 0 else 0: meter for time, meter in meters.items()}
+    bar_meters = _bar_meters(changes, max(1, ticks(end), *(note.end for note in vocal[-1:] + ins[-1:])))
+    starts = list(accumulate((meter.ticks for meter in bar_meters), initial=0))
+    keys = {time: key if ours else transposed_key(key, 0) for time, key in timed(material.keys, True)}
+    if not keys:
+        keys[0] = _guessed_key(vocal or ins)
+        report.append(f"no key is given; the notes suggest {keys[0]}")
+    keys = {0: next(iter(keys.values())), **keys}
+    if not ours:
+        keys = {time: key for (_, before), (time, key) in pairwise([(0, ""), *keys.items()]) if key != before}
+    chords = _chords(timed(material.chords, False), report)
+    labels = _labels(timed(material.markers, True), starts, ours, report)
+    bars = []
+    columns = zip(bar_meters, _by_bar(keys, starts), _by_bar(chords, starts), strict=True)
+    for index, (meter, own_keys, own_chords) in enumerate(columns):
+        symbols = tuple(chord for chord in own_chords.items() if chord[1])
+        bars.append(Bar(meter, own_keys.pop(0), tuple(labels.get(index, ())), symbols, tuple(own_keys.items())))
+    finest = max(meter.denominator for meter in bar_meters)
+    unit = max(unit, finest) if ours else max(unit, 4 * finest)
+    return Music(_bpm(material.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins)), report

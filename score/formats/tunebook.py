@@ -1,0 +1,367 @@
+"""Reads ordinary ABC, as tune books and chat models write it, into bars as they are written."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from ..chords import is_no_chord, label_of, reduced_chord
+from ..music import MAX_BARS, MAX_NOTES, ScoreError
+from ..reader import ALTERATIONS
+from ..theory import NATURALS
+from .abc_fields import Key, read_key, read_meter, read_order, read_tempo, read_unit
+
+MAX_TUNE = 200_000  # Characters. A long song has about 6,000.
+MAX_VOICES = 64
+MAX_FIELD = 300  # Characters read of a field's value.
+FINEST = 2**12 * 3**3 * 5**2 * 7 * 11 * 13  # Every length is a multiple of 1/FINEST, which keeps sums small.
+LENGTH = r"[0-9]{0,4}(?:/[0-9]{1,4}|/{0,6})"
+PITCH = r"(\^\^|\^|=|__|_)?([A-Ga-g])([,']{0,8})"
+NOTE = re.compile(rf"{PITCH}({LENGTH})(-?)")
+PASSES = r"[1-9](?:[,-][1-9]){0,8}"
+TOKEN = re.compile(
+    "|".join(
+        (
+            r"(?P<space>[\s`\\$)]+|y[0-9]*|\((?![0-9]))",
+            rf"(?P<note>{PITCH}{LENGTH})",
+            rf"(?P<rest>[zx]{LENGTH})",
+            r"(?P<silence>[ZX][0-9]{0,6})",
+            r"(?P<field>\[[A-Za-z]:[^\[\]]*\])",
+            rf"(?P<bar>(?::{{0,8}}(?:\[\||\|)[|\]]*:{{0,8}}|::)(?:{PASSES})?)",
+            rf"(?P<ending>\[{PASSES})",
+            rf"(?P<stack>\[[^\[\]|]+\]{LENGTH})",
+            r'(?P<text>"[^"]*")',
+            r"(?P<grace>\{[^{}|]*\})",
+            r"(?P<decoration>![^!|]{0,30}!|\+[^+|\s]{1,30}\+|[.~!HJLMOPRSTuv])",
+            r"(?P<tuplet>\([1-9][0-9]?(?::[0-9]{0,2}){0,2})",
+            r"(?P<broken>>{1,3}|<{1,3})",
+            r"(?P<tie>-)",
+            r"(?P<overlay>&)",
+        )
+    )
+)
+# Tune books give these letters meanings of their own. Three in a row are more likely a word.
+OWN_SYMBOL = re.compile(r"(?P<decoration>[H-Wh-w]{1,2}(?![H-Wh-w]))")
+JUMP = re.compile(r"(?i)\bD\.\s?[CS]\b|da\s?capo|dal\s?segno|dacoda")
+
+
+class Head(NamedTuple):
+    pitch: int
+    place: tuple[str, int]  # Letter and octave.
+    tied: bool = False
+
+
+@dataclass
+class Event:
+    """A note, a stack of notes, or a rest if it has no heads."""
+
+    offset: Fraction
+    length: Fraction
+    heads: list[Head]
+
+
+@dataclass
+class Measure:
+    line: int = 0
+    meter: tuple[int, int] | None = None
+    length: Fraction = Fraction(0)
+    events: list[Event] = field(default_factory=list)
+    keys: list[tuple[Fraction, str]] = field(default_factory=list)
+    tempos: list[tuple[Fraction, Fraction]] = field(default_factory=list)
+    chords: list[tuple[Fraction, str]] = field(default_factory=list)
+    markers: list[tuple[Fraction, str]] = field(default_factory=list)
+    part: str = ""  # The letter of the part that begins here.
+    opens_repeat: bool = False
+    repeats: int = 0  # How often the barline after it sends the player back.
+    passes: frozenset[int] = frozenset()  # Not empty where a numbered ending begins.
+    ends_strain: bool = False  # A double bar follows.
+
+
+@dataclass
+class Staff:
+    name: str = ""
+    key: Key = field(default_factory=lambda: Key("C", {}))
+    meter: tuple[int, int] | None = None
+    unit: Fraction | None = None
+    tempo: Fraction | None = None
+    octave: int = 0
+    clef_octave: int = 0
+    transpose: int = 0
+    percussion: bool = False
+    has_words: bool = False
+    measures: list[Measure] = field(default_factory=list)
+    measure: Measure = field(default_factory=Measure)  # The one being read.
+    offset: Fraction = Fraction(0)
+    accidentals: dict[str, int] = field(default_factory=dict)
+    last: Event | None = None
+    next_factor: Fraction = Fraction(1)
+    tuplet: tuple[Fraction, int] = (Fraction(1), 0)  # Its factor, and how many notes are still to come.
+
+    def note_length(self) -> Fraction:
+        return self.unit or Fraction(1, 16 if self.meter and Fraction(*self.meter) < Fraction(3, 4) else 8)
+
+
+class Tune(NamedTuple):
+    staves: list[Staff]
+    order: str  # Of its lettered parts; empty if they are played as written.
+    losses: list[str]
+
+
+def _multiple(text: str) -> Fraction:
+    top, _, bottom = text.partition("/")
+    divisor = int(bottom) if bottom.isdigit() else 2 ** text.count("/")
+    if not divisor or not int(top or 1):
+        raise ScoreError(f"the length {text!r} has a zero in it")
+    return Fraction(int(top or 1), divisor)
+
+
+class TuneReader:
+    def __init__(self) -> None:
+        self.header = self.staff = Staff()
+        self.staves: dict[str, Staff] = {}
+        self.in_body, self.order, self.line, self.count = False, "", 0, 0
+        self.losses: dict[str, None] = {}
+        # A section named between lines belongs to whichever voice goes on.
+        self.markers: list[str] = []
+        self.part = ""
+
+    def lose(self, what: str) -> None:
+        self.losses[what] = None
+
+    def voice(self, text: str) -> None:
+        label = (text.split() or ["1"])[0]
+        if label not in self.staves:
+            if len(self.staves) == MAX_VOICES:
+                raise ScoreError(f"a tune may have at most {MAX_VOICES} voices")
+            # Music before any V: field belongs to the first voice.
+            unnamed = self.staves.pop("") if "" in self.staves and label == "1" else None
+            fresh = replace(self.header, measures=[], measure=Measure(), accidentals={})
+            self.staves[label] = unnamed or fresh
+            self.staves[label].name = "" if label.isdigit() else label
+        staff = self.staves[label]
+        if name := re.search(r'\b(?:name|nm)=(?:"([^"]*)"|(\S+))', text):
+            staff.name = label if label in ("Vocal", "Ins") else name[1] or name[2] or ""
+        self.transposition(staff, re.sub(r'"[^"]*"', "", text[len(label) :]))
+        if self.in_body:
+            self.staff = staff
+
+    def transposition(self, staff: Staff, text: str) -> None:
+        if found := re.search(r"\boctave=([+-]?[0-9])", text):
+            staff.octave = int(found[1])
+        if found := re.search(r"\btranspose=([+-]?[0-9]{1,2})", text):
+            staff.transpose = int(found[1])
+        if found := re.search(r"\b(treble|bass|alto|tenor|perc)[1-5]?([+-]8)?", text):
+            staff.clef_octave, staff.percussion = int(found[2] or 0) // 8, found[1] == "perc"
+
+    def begin_body(self) -> None:
+        header, self.in_body = self.header, True
+        header.unit = header.note_length()
+        for staff in self.staves.values():
+            staff.key, staff.meter, staff.unit, staff.tempo = header.key, header.meter, header.unit, header.tempo
+        self.staff = next(iter(self.staves.values()), header)
+
+    def field(self, letter: str, text: str) -> None:
+        staff, text = self.staff, text[:MAX_FIELD].strip()
+        if letter == "V":
+            self.voice(text)
+        elif letter == "K":
+            staff.key, staff.accidentals = read_key(text) or staff.key, {}
+            self.transposition(staff, text)
+            if staff.key.modal:
+                self.lose(f"a mode is written as {staff.key.name} with accidentals")
+            if not self.in_body:
+                self.begin_body()
+            elif staff.measure.events:
+                staff.measure.keys.append((staff.offset, staff.key.name))
+        elif letter == "M":
+            staff.meter = read_meter(text)
+        elif letter == "L":
+            staff.unit = read_unit(text)
+        elif letter == "Q":
+            staff.tempo = read_tempo(text, staff.note_length()) or staff.tempo
+            if staff.tempo and staff.measure.events:
+                staff.measure.tempos.append((staff.offset, staff.tempo))
+        elif letter == "P" and not self.in_body and not label_of(text):
+            self.order = read_order(text)
+        elif letter == "P" or (letter == "T" and self.in_body and label_of(text)):
+            self.markers, self.part = [text], text if len(text) == 1 else ""
+        elif letter in "wW":
+            staff.has_words |= letter == "w"
+            self.lose("the words are left out; give them as lyrics")
+
+    def head(self, note: re.Match[str]) -> Head:
+        staff, (sign, letter, marks, _, tie) = self.staff, note.groups()
+        place = letter.upper(), letter.islower() + marks.count("'") - marks.count(",")
+        if sign:
+            staff.accidentals[place[0]] = ALTERATIONS[sign]
+        elif staff.last and (held := next((one for one in staff.last.heads if one.tied and one.place == place), None)):
+            return held._replace(tied=bool(tie))
+        alteration = staff.accidentals.get(place[0], staff.key.alterations.get(place[0], 0))
+        octave = place[1] + staff.octave + staff.clef_octave
+        return Head(60 + 12 * octave + NATURALS[place[0]] + alteration + staff.transpose, place, bool(tie))
+
+    def add(self, length: Fraction, heads: list[Head]) -> None:
+        staff, measure = self.staff, self.staff.measure
+        self.count += len(heads) or 1
+        if self.count > MAX_NOTES:
+            raise ScoreError(f"a tune may have at most {MAX_NOTES:,} notes and rests")
+        if not measure.events:
+            measure.line, measure.meter = self.line, staff.meter
+            measure.keys.append((staff.offset, staff.key.name))
+            measure.tempos += [(staff.offset, staff.tempo)] if staff.tempo else []
+        if self.markers:
+            measure.markers += [(staff.offset, text) for text in self.markers]
+            measure.part, self.markers, self.part = self.part, [], ""
+        factor, left = staff.tuplet
+        length *= staff.next_factor * factor if left else staff.next_factor
+        if FINEST % length.denominator:
+            raise ScoreError(f"a note of {length} of a whole note is too odd a length to read")
+        staff.last = Event(staff.offset, length, heads)
+        measure.events.append(staff.last)
+        staff.offset, staff.next_factor, staff.tuplet = staff.offset + length, Fraction(1), (factor, max(left - 1, 0))
+
+    def end_measure(self) -> None:
+        staff = self.staff
+        if staff.measure.events:
+            if len(staff.measures) == MAX_BARS:
+                raise ScoreError(f"a score may have at most {MAX_BARS:,} bars")
+            staff.measure.length = max(staff.measure.length, staff.offset)
+            staff.measures.append(staff.measure)
+            staff.measure, staff.offset, staff.accidentals = Measure(), Fraction(0), {}
+
+    def barline(self, text: str) -> None:
+        staff, sign = self.staff, text.rstrip("0123456789,-")
+        self.end_measure()
+        if staff.measures:
+            before = staff.measures[-1]
+            before.repeats = 1 if sign == "::" else len(sign) - len(sign.lstrip(":")) or before.repeats
+            before.ends_strain |= len(sign.strip(":")) > 1
+        staff.measure.opens_repeat |= sign.endswith(":")
+        if text != sign:
+            self.ending(text[len(sign) :])
+
+    def ending(self, text: str) -> None:
+        self.end_measure()
+        spans = (range(int(span[0]), int(span[-1]) + 1) for span in text.split(","))
+        self.staff.measure.passes = frozenset(number for span in spans for number in span)
+
+    def quoted(self, text: str) -> None:
+        staff, words = self.staff, text.lstrip("^_<>@")
+        chord = text.split(";")[0].strip()
+        if label_of(words):
+            staff.measure.markers.append((staff.offset, words))
+        elif JUMP.search(words):
+            self.lose("da capo and dal segno jumps are not followed")
+        elif is_no_chord(words) or (words == text and (reduced_chord(chord) or re.fullmatch(r"\S{1,12}", chord))):
+            staff.measure.chords.append((staff.offset, words if is_no_chord(words) else chord))
+        elif words.strip():
+            self.lose("annotations are left out")
+
+    def token(self, kind: str | None, text: str) -> None:
+        staff = self.staff
+        if kind in ("note", "stack"):
+            inside, _, outside = text[1:].rpartition("]") if kind == "stack" else (text, "", "")
+            inside = re.sub(r'![^!]*!|"[^"]*"|[\s.~()]|z[0-9/]*', "", inside)
+            notes = list(NOTE.finditer(inside))
+            if not 0 < len(notes) <= 32 or sum(len(note[0]) for note in notes) != len(inside):
+                if not label_of(text):
+                    raise ScoreError(f"{text[:20]!r} is not ABC")
+                self.markers = [text]
+                return
+            length = _multiple(notes[0][4]) * _multiple(outside) * staff.note_length()
+            self.add(length, [self.head(note) for note in notes])
+        elif kind == "rest":
+            self.add(_multiple(text[1:]) * staff.note_length(), [])
+        elif kind == "silence":
+            for index in range(int(text[1:] or 1)):
+                if index:
+                    self.end_measure()
+                self.add(Fraction(*staff.meter or (4, 4)), [])
+        elif kind == "field":
+            self.field(text[1], text[3:-1])
+        elif kind == "bar":
+            self.barline(text)
+        elif kind == "ending":
+            self.ending(text[1:])
+        elif kind == "text":
+            self.quoted(text[1:-1][:MAX_FIELD])
+        elif kind == "grace":
+            self.lose("grace notes are left out")
+        elif kind == "decoration" and text != "!":
+            self.lose("da capo and dal segno jumps are not followed" if JUMP.search(text) else "ornaments are left out")
+        elif kind == "tuplet":
+            notes_in, time_of, count = (int(number or 0) for number in (text[1:] + "::").split(":")[:3])
+            compound = staff.meter is not None and staff.meter[0] in (6, 9, 12)
+            usual = {2: 3, 3: 2, 4: 3, 6: 2, 8: 3}.get(notes_in, 3 if compound else 2)
+            staff.tuplet = Fraction(time_of or usual, notes_in), count or notes_in
+        elif kind == "broken" and staff.last and staff.measure.events and staff.next_factor == 1:
+            short = Fraction(1, 2 ** len(text))
+            first, staff.next_factor = (2 - short, short) if text[0] == ">" else (short, 2 - short)
+            staff.last.length *= first
+            staff.offset = staff.last.offset + staff.last.length
+        elif kind == "tie" and staff.last:
+            staff.last.heads = [head._replace(tied=True) for head in staff.last.heads]
+        elif kind == "overlay":
+            staff.measure.length, staff.offset = max(staff.measure.length, staff.offset), Fraction(0)
+
+    def music(self, line: str, after_gap: bool) -> None:
+        line = re.sub(r"(?:^|\| +):(?![|:])", "|:", line)
+        tokens, at, has_bars = [], 0, "|" in line
+        while at < len(line):
+            token = TOKEN.match(line, at) or (OWN_SYMBOL.match(line, at) if has_bars else None)
+            if token is None:
+                break
+            tokens.append(token)
+            at = token.end()
+        if not has_bars and (at < len(line) or (after_gap and not line.startswith("["))):
+            if label_of(line):
+                self.markers = [line]
+            else:
+                self.lose("lines of plain text are left out")
+            return
+        for token in tokens:
+            if self.staff is self.header and token.lastgroup not in ("field", "space"):
+                self.staff = self.staves[""] = replace(self.header, measures=[], measure=Measure(), accidentals={})
+            self.token(token.lastgroup, token[0])
+        if at < len(line):
+            raise ScoreError(f"{line[at : at + 12]!r} is not ABC")
+
+    def read(self, lines: Sequence[tuple[int, str]]) -> Tune:
+        after_gap = False
+        for self.line, whole_line in lines:
+            line, _, comment = whole_line.replace("\\%", "").partition("%")
+            line = line.strip()
+            try:
+                if re.match(r"[A-Za-z+]:(?![|:])", line):
+                    self.field(line[0], line[2:])
+                elif line and self.in_body:
+                    self.music(line, after_gap)
+                elif not line and comment and label_of(comment):
+                    self.markers = [comment]
+                elif re.match(r"%MIDI\s+channel\s+10\b", comment) and self.staff is not self.header:
+                    self.staff.percussion = True
+            except ScoreError as error:
+                place = f", voice {self.staff.name[:40]}" * bool(self.staff.name)
+                place += f", bar {len(self.staff.measures) + 1}" * self.in_body
+                raise ScoreError(f"line {self.line}{place}: {error}") from None
+            after_gap = not whole_line or (after_gap and "|" not in line)
+        for staff in self.staves.values():
+            self.staff = staff
+            self.end_measure()
+        return Tune([staff for staff in self.staves.values() if staff.measures], self.order, list(self.losses))
+
+
+def read_tune(lines: Sequence[tuple[int, str]]) -> Tune:
+    """The first tune in these numbered lines, which have no spaces at their ends."""
+    keys = [index for index, (_, line) in enumerate(lines) if line.startswith("K:")]
+    if not keys:
+        raise ScoreError("this is not ABC: there is no K: line, which must give the key before the music")
+    later = [index for index, (_, line) in enumerate(lines) if index > keys[0] and re.match(r"X:(?![|:])", line)]
+    lines = lines[: later[0]] if later else lines
+    if sum(len(line) + 1 for _, line in lines) > MAX_TUNE:
+        raise ScoreError(f"a tune in ordinary ABC may have at most {MAX_TUNE:,} characters")
+    tune = TuneReader().read(lines)
+    if later:
+        tune.losses.insert(0, f"only the first of {len(later) + 1} tunes is read")
+    return tune

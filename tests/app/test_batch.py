@@ -1,0 +1,198 @@
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import LYRICS, SHORT, STYLE, assert_refused, assert_same_song
+
+from yue2_hf import Song
+from yue2_hf.app.batch import rows as batch_rows
+from yue2_hf.app.batch import worker as batch_worker
+from yue2_hf.app.batch.output import STAGING, SUMMARY, open_output
+from yue2_hf.app.batch.rows import read_rows
+from yue2_hf.workflows.work import Work
+
+BRIEF = {"cot": "off", "semantic_sampling": {"max_tokens": 2}}
+
+
+def row(name, **fields):
+    return {"id": name, "style": STYLE, "lyrics": LYRICS} | (fields or BRIEF)
+
+
+def as_bytes(one):
+    return one if isinstance(one, bytes) else json.dumps(one).encode()
+
+
+@pytest.fixture
+def batch(cli, pipe, tmp_path, monkeypatch):
+    """Runs rows into tmp_path/out on `pipe`: (exit code, stderr, the summary's records)."""
+    monkeypatch.setattr(batch_worker, "load_pipeline", lambda args: pipe)
+
+    def run(rows, *flags):
+        (tmp_path / "rows.jsonl").write_bytes(b"\n".join(map(as_bytes, rows)))
+        code, _, err = cli("batch", tmp_path / "rows.jsonl", "-o", tmp_path / "out", "--steps", 1, *flags)
+        summary = tmp_path / "out" / SUMMARY
+        return code, err, [json.loads(line) for line in summary.read_text().splitlines()] if summary.exists() else []
+
+    return run
+
+
+def statuses(result):
+    return [record["status"] for record in result[2]]
+
+
+def test_songs_equal_the_pipelines_with_the_official_seed(cli, pipe, tmp_path):
+    rows = [row("a", **SHORT), row("b.flac", seed=5, cfg_scale=1.5, **SHORT)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows, indent=2), encoding="utf-16")
+    flags = ["--model", "TINY", "--dtype", "float32", "--steps", 1, "--slots", 2]
+    assert cli("batch", tmp_path / "rows.json", "-o", tmp_path, *flags)[:2] == (0, f"{tmp_path}\n")
+    for name, settings in (("a", {"seed": 831001}), ("b.flac", {"seed": 5, "guidance_scale": 1.5})):
+        alone = pipe(STYLE, lyrics=LYRICS, num_inference_steps=1, **settings, **SHORT).songs[0]
+        assert_same_song(Song.load(tmp_path / name), alone)
+
+
+def test_a_song_keeps_the_record_of_its_scheduler(batch, pipe, tmp_path):
+    pipe.enable_fast()
+    assert statuses(batch([row("a")], "--fast")) == ["made"]
+    weights = Song.load(tmp_path / "out/a").weights
+    assert weights["scheduler"] == "FlowMatchAdamsBashforthScheduler" and weights["flags"]["fast"]
+    assert json.loads((tmp_path / "out/a/config.json").read_text())["generation"]["ode_method"] == "adams-bashforth"
+
+
+def test_bad_rows_fail_alone_with_their_lines(batch, pipe, tmp_path, monkeypatch):
+    real = Work.synthesize
+    monkeypatch.setattr(Work, "synthesize", lambda s, song, on: 1 / 0 if song.request.id == "z" else real(s, song, on))
+    (tmp_path / "out/mine").mkdir(parents=True)
+    (tmp_path / "out/mine/notes.txt").write_text("keep")
+    bad = [
+        (b'{"id": "cut', "not valid JSON"),
+        (b'{"id": "old", "style": "caf\xe9", "lyrics": ""}', "not UTF-8"),
+        (b"[1]", "JSON object"),
+        (row("key", colour=1), "colour"),
+        (row("KEY"), "line 6 already has"),
+        (row("FIRST"), "line 1 already has"),
+        (row("../up"), "id must be"),
+        (row(None), "no id"),
+        (row("lost", abc_path="lost.abc"), "lost.abc"),
+        (row("long", lyrics="1 " * pipe.model.config.max_position_embeddings), "cannot fit"),
+        (row("z"), "division by zero"),
+        (row("mine"), "not a song folder"),
+    ]
+    code, err, records = batch([row("first"), b"", *(one for one, _ in bad), row("last")], "--overwrite")
+    assert_refused((code, "", err), "12 of 14 rows failed")
+    assert [record["status"] for record in records] == ["made", *["failed"] * len(bad), "made"]
+    for line, (record, (_, words)) in enumerate(zip(records[1:], bad, strict=False), 3):
+        assert record["line"] == line and words in record["error"] and f"yue2-hf: line {line}" in err
+    assert {path.name for path in (tmp_path / "out").glob("[!._]*")} == {"first", "last", "mine"}
+
+
+def test_only_the_same_row_on_the_same_weights_is_done(batch, pipe, tmp_path):
+    rows = [row("a"), row("b"), row("c")]
+    assert statuses(batch(rows)) == ["made"] * 3
+    rows[1]["seed"] = 2
+    (tmp_path / "out/c/audio.flac").write_bytes(b"")
+    code, err, _ = result = batch(rows)
+    assert (code, statuses(result)) == (1, ["kept", "failed", "failed"])
+    assert "another request" in err and "changed audio.flac" in err
+    assert Song.load(tmp_path / "out/b").request.seed == 831001
+    assert statuses(batch(rows, "--overwrite")) == ["kept", "made", "made"]
+    assert "another request" in batch(rows[:1], "--steps", 2)[1]
+    for part in (pipe.model, pipe.vae):
+        weight = list(part.parameters())[-1]
+        before = weight.detach().clone()
+        with torch.no_grad():
+            weight += 0.01
+            assert "other weights" in batch(rows[:1])[1]
+            weight.copy_(before)
+    pipe.enable_sequential_cpu_offload(device="cpu")
+    assert statuses(batch(rows)) == ["kept"] * 3
+
+
+@pytest.mark.parametrize("moves", [0, 5, 10, 11, 22])
+def test_a_run_stopped_while_saving_is_finished_by_the_next(batch, tmp_path, monkeypatch, moves):
+    rows, left = [row("a"), row("b")], iter(range(moves))
+
+    def stopping(real):
+        def move(path, target):
+            if next(left, None) is None:
+                raise KeyboardInterrupt
+            return real(path, target)
+
+        return move
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda *args, **options: None)  # A killed process tidies nothing.
+        patch.setattr(Path, "replace", stopping(Path.replace))
+        patch.setattr(Path, "rename", stopping(Path.rename))
+        assert batch(rows)[0] == 130
+    done = list((tmp_path / "out").glob("[!._]*"))
+    assert len(done) == moves // 11 and all(Song.load(folder).has("vae") for folder in done)
+    assert statuses(batch(rows)) == ["kept"] * len(done) + ["made"] * (2 - len(done))
+    assert not (tmp_path / "out" / STAGING).exists()
+
+
+def test_the_queue_is_topped_up_and_no_more(batch, monkeypatch):
+    real, sizes = batch_worker.SongQueue.advance, []
+    monkeypatch.setattr(
+        batch_worker.SongQueue, "advance", lambda queue: sizes.append(len(queue.tickets)) or real(queue)
+    )
+    assert batch([row(f"s{index}") for index in range(6)], "--slots", 2)[0] == 0
+    assert max(sizes) == 3 and sizes == sorted(sizes, reverse=True)
+
+
+def test_refusals(batch, tmp_path):
+    def refused(rows, *flags, words):
+        code, err, _ = batch(rows, *flags)
+        assert_refused((code, "", err), words)
+
+    refused([b" "], words="no requests")
+    refused([json.dumps(row("a"), indent=2).encode()], words="several lines")
+    refused([json.dumps(row("a")).encode("utf-16-le")], words="UTF-16")
+    refused([row("a")], "--slots", 0, words="--slots")
+    refused([row("a")], "--workers", 2, words="--ray")
+    assert not (tmp_path / "out").exists()
+    with open_output(tmp_path / "out", overwrite=False):
+        refused([row("a")], words="another batch")
+    (tmp_path / "out" / SUMMARY).write_text("{}")
+    refused([row("a")], words="not a batch's summary")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_rows_are_read_however_they_are_saved(seed, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(batch_rows, "CHUNK_BYTES", rng.randint(4, 40))
+    values = [{"a": ["".join(rng.choices('"\\,[]{}\n é歌🎵\u2028', k=9)), {}]} for _ in range(rng.randint(1, 5))]
+    array, lines, text = seed % 2, [], "\n" * rng.randint(0, 9)
+    text += "[" * array
+    for value in values:
+        lines.append(text.count("\n") + 1)
+        text += json.dumps(value, ensure_ascii=False, indent=rng.choice([None, 1]) if array else None)
+        text += ("]" if value is values[-1] else ",") * array + " \n" * rng.randint(1 - array, 2)
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+    (tmp_path / "rows").write_text(text, encoding, newline=rng.choice(["\n", "\r\n", "\r"]))
+    assert [(one.line, one.parse()) for one in read_rows(tmp_path / "rows")] == list(zip(lines, values, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("data", "good"),
+    [
+        (b"[1,\n{oops},\n3]", [True, False, True]),
+        (b"[1,\n2,", [True, True, False]),
+        (b'[1,\n{"a": ', [True, False]),
+        (b"1\n" + b"2" * 99 + b"\n3", [True, False, True]),
+        (b"[1," + b"2" * 99 + b",3]", [True, False, True]),
+        ("1\n23".encode("utf-16")[:-1], [True, False]),
+    ],
+)
+def test_damage_spoils_one_row(data, good, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_rows, "MAX_ROW_CHARACTERS", 20)
+    monkeypatch.setattr(batch_rows, "CHUNK_BYTES", 8)
+    (tmp_path / "rows").write_bytes(data)
+    for one, is_good in zip(read_rows(tmp_path / "rows"), good, strict=True):
+        if is_good:
+            assert one.parse() in (1, 2, 3)
+        else:
+            with pytest.raises(ValueError, match="the row"):
+                one.parse()

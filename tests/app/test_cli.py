@@ -1,0 +1,220 @@
+import hashlib
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from support import LYRICS, QUICK, QUICK_FLAGS, ROOT, STYLE, assert_refused, assert_same_song, run_python
+
+from yue2_hf import Song, Yue2Config, Yue2Pipeline
+from yue2_hf.app.bench.workloads import WORKLOADS, floor_seconds
+from yue2_hf.app.commands import verify
+from yue2_hf.protocol_yue2 import acoustic_prefix
+
+SONG = ["generate", "--model", "TINY", "--dtype", "float32", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def expected(pipe):
+    return lambda seed: pipe(STYLE, LYRICS, seed=seed, **QUICK).songs[0]
+
+
+def test_help_imports_no_torch(tmp_path):
+    script = "import sys; from yue2_hf.app import cli; cli.build_parser(); print({'torch', 'numpy'} & set(sys.modules))"
+    assert run_python(script, cwd=tmp_path) == "set()\n"
+
+
+def test_a_request_file_has_the_official_seed_and_folder(cli, tmp_path, expected):
+    (tmp_path / "r.json").write_text(json.dumps({"id": "kettle", "tags": STYLE, "lyrics": "overridden"}))
+    assert cli(*SONG, "r.json")[:2] == (0, "runs/kettle\n")
+    assert_same_song(Song.load("runs/kettle"), expected(831001), atol=0)
+
+
+def test_synthetic_says_that_it_is_noise(cli):
+    code, _, err = cli("generate", ROOT / "examples/song.json", "--model", "synthetic", *QUICK_FLAGS, "-o", "a.mp3")
+    assert code == 0 and "noise" in err and soundfile.info("a.mp3").samplerate == 48000
+
+
+def test_plan_then_resume(cli, expected):
+    assert cli(*SONG, "--stop-after", "abc", "-o", "out")[0] == 0
+    plan = Song.load("out")
+    assert plan.abc and plan.codes is None
+    assert_refused(cli(*SONG, "-o", "out"), "--resume", "--overwrite")
+    assert_refused(cli(*SONG, "-o", "out", "--resume", "--cot", "melody"), "another cot")
+    assert_refused(cli("generate", "-o", "out", "--resume", "--dtype", "bfloat16"), "--dtype float32")
+    assert_refused(cli("generate", "-o", "out", "--resume", "--model", "synthetic"), "was started with --model")
+    for _ in range(2):
+        assert cli("generate", "-o", "out", "--resume")[0] == 0
+    assert_same_song(Song.load("out"), expected(plan.request.seed), atol=0)
+
+
+@pytest.mark.parametrize(
+    ("stage", "fault", "words"),
+    [
+        ("plan", KeyboardInterrupt(), "interrupted"),
+        ("generate_codes", KeyboardInterrupt(), "interrupted"),
+        ("synthesize", torch.OutOfMemoryError("CUDA out of memory.\nTried"), "out of memory; try --offload model"),
+        ("decode", MemoryError(), "out of memory"),
+    ],
+)
+def test_resume_after_a_fault_gives_the_same_file(cli, expected, tmp_path, monkeypatch, stage, fault, words):
+    def fail(*args):
+        raise fault
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Yue2Pipeline, stage, fail)
+        assert_refused(cli(*SONG, "-o", "a.wav"), words, "--resume")
+    seed = Song.load("a.wav.partial").request.seed
+    (tmp_path / "a.wav").write_text("to be replaced")
+    assert cli(*SONG, "-o", "a.wav", "--resume", "--overwrite")[0] == 0
+    assert np.array_equal(soundfile.read("a.wav", dtype="float32")[0].T, expected(seed).audio)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
+
+
+def test_resume_keeps_the_plain_path_and_remakes_lost_audio(cli, tmp_path):
+    assert cli(*SONG, "--plain", "--stop-after", "abc", "-o", "out")[0] == 0
+    assert cli("generate", "-o", "out", "--resume")[0] == 0
+    song = Song.load("out")
+    assert set(song.execution.values()) == {"plain"}
+    assert_refused(cli("generate", "-o", "out", "--resume", "--vae", "synthetic"), "yue2-hf decode")
+    (tmp_path / "out/audio.flac").unlink()
+    assert cli("generate", "-o", "out", "--resume")[0] == 0
+    assert_same_song(Song.load("out"), song, atol=0)
+    (tmp_path / "out/result.json").unlink()
+    assert_refused(cli("generate", "-o", "out", "--resume"), "result.json is missing")
+
+
+def test_a_users_own_folder_is_never_taken_for_a_song(cli, tmp_path):
+    (tmp_path / "request.json").write_text('{"style": "pop", "lyrics": ""}')
+    (tmp_path / "config.json").write_text("{}")
+    for flag in ("--resume", "--overwrite"):
+        assert_refused(cli(*SONG, "-o", ".", flag), "holds other files")
+
+
+def test_resume_after_a_kill(cli, checkpoint, expected):
+    script = (
+        "import os, sys, yue2_hf; from yue2_hf.app.cli import main;"
+        "yue2_hf.Yue2ForCausalLM.velocity = lambda *_: os.kill(os.getpid(), 9); main(sys.argv[1:])"
+    )
+    words = [str(checkpoint()) if word == "TINY" else word for word in [*SONG, "-o", "out"]]
+    assert subprocess.run([sys.executable, "-c", script, *words], capture_output=True).returncode == -signal.SIGKILL
+    assert Song.load("out").has("semantic") and cli(*SONG, "-o", "out", "--resume")[0] == 0
+    assert_same_song(Song.load("out"), expected(Song.load("out").request.seed), atol=0)
+
+
+def test_decode_with_another_vae(cli, checkpoint, load, expected):
+    song = expected(1)
+    song.save("out")
+    assert cli("decode", "out", "--vae", checkpoint("tiny-variant") / "YuE2-Vae", "-o", "a.wav")[0] == 0
+    assert np.array_equal(soundfile.read("a.wav", dtype="float32")[0].T, load("tiny-variant").decode(song).audio)
+    assert_refused(cli("decode", "out", "--vae", "synthetic", "-o", "a.wav"), "already exists")
+    assert_refused(cli("decode", "out", "--vae", checkpoint() / "YuE2-3B", "-o", "b.wav"), "type 'yue2'")
+    assert_refused(cli("decode", "nowhere", "-o", "b.wav"), "not a song folder")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--seed", "-1"], "seed must be from 0"),
+        (["--seed", "x"], "invalid int"),
+        (["--guidance-scale", "21"], "from 0 to 20"),
+        (["--semantic-sampling", '{"topk": 3}'], "did you mean 'top_k'"),
+        (["--abc-sampling", "{"], "not valid JSON"),
+        (["--lyrics", "la " * 30000], "cannot fit"),
+        (["--abc-file", "absent.abc"], "absent.abc: No such file"),
+        (["typo.json"], "did you mean 'lyrics'"),
+        (["-o", "taken.flac"], "already exists"),
+        (["-o", "taken.flac/a.flac"], "is not a folder"),
+        (["-o", "."], "holds other files"),
+        (["-o", "a.m4a"], "use .flac"),
+        (["-o", "a.flac", "--stop-after", "abc"], "must be a folder"),
+        (["--device", "cuda:99"], "cannot use the device"),
+        (["--model", "./absent"], "--model synthetic"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_is_one_line_before_the_weights_load(cli, tmp_path, monkeypatch, flags, words):
+    monkeypatch.setattr(Yue2Pipeline, "from_pretrained", None)
+    (tmp_path / "taken.flac").write_text("mine")
+    (tmp_path / "typo.json").write_text('{"style": "", "lyric": ""}')
+    assert_refused(cli(*SONG, *flags), words)
+    assert {path.name for path in tmp_path.iterdir()} == {"taken.flac", "typo.json"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a folder that even root cannot write to")
+def test_an_unwritable_output(cli):
+    assert_refused(cli(*SONG, "-o", "/proc/a.flac"), "cannot write into /proc")
+
+
+def test_a_cut_off_weights_file(cli, checkpoint, tmp_path):
+    path = shutil.copytree(checkpoint(), tmp_path / "weights") / "YuE2-3B/model.safetensors"
+    path.write_bytes(path.read_bytes()[: 10**6])
+    assert_refused(cli(*SONG, "--model", "weights"), "model.safetensors is cut off")
+
+
+def test_doctor(cli):
+    code, out, _ = cli("doctor", "--device", "cpu")
+    assert code == 0 and "GiB free" in out and out.count(" tuned\n") == 3
+    result = cli("doctor", "--verify", "--model", "TINY")
+    assert_refused(result, "not the released weights")
+    assert "ok" in next(line for line in result[1].splitlines() if "qwen.tiktoken" in line)
+
+
+@torch.no_grad()
+def test_verify_passes_on_recorded_weights_and_notices_other_outputs(cli, checkpoint, model, monkeypatch):
+    """The release's records, with the tiny checkpoint's values in place of the real ones."""
+    records = {name: verify.recorded(name) for name in ("files.json", "real_weights.json")}
+    for repo in ("YuE2-3B", "YuE2-Vae"):
+        for name in ("config.json", "model.safetensors"):
+            data = (checkpoint() / repo / name).read_bytes()
+            record = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+            records["files.json"][f"m-a-p/{repo}"]["files"][name] = record
+    real = records["real_weights.json"]
+    ids = torch.tensor([real["music_prompt"]])
+    logits = model(ids).logits[0, -1]
+    real["last_logits"]["top3"] = [[int(at), float(logits[at])] for at in logits.topk(3).indices]
+    real["last_logits"] |= {
+        "text_mean": float(logits[:151643].mean()),
+        "codec_mean": float(logits[151853:184621].mean()),
+    }
+    state = torch.tensor([[0.5 * np.sin(0.21 * (t + 1) + 0.13 * c) for c in range(64)] for t in range(8)]).float()
+    prefix = model.acoustic_prefix(acoustic_prefix(real["music_prompt"], real["velocity"]["codes"]), 8, tuned=False)
+    for case in real["velocity"]["cases"]:
+        found = model.velocity(state, case["raw_time"], prefix).numpy()
+        case |= {name: float(getattr(found, name)()) for name in ("mean", "std", "min", "max")}
+        case["first4"] = found[0, :4].tolist()
+    options = {"semantic_sampling": real["greedy"]["semantic_sampling"], "return_dict_in_generate": True}
+    real["greedy"]["codes"] = model.generate(ids, tuned=False, **options).codes[0]
+    monkeypatch.setattr(verify, "recorded", lambda name: json.loads(json.dumps(records[name])))
+
+    code, out, _ = cli("doctor", "--verify", "--model", "TINY")
+    assert code == 0 and out.count("\nok ") == 19
+    real["greedy"]["codes"][40] += 1
+    assert "differ from token 40" in cli("doctor", "--verify", "--model", "TINY")[1]
+
+
+def test_bench_reports_both_paths(cli):
+    code, out, _ = cli("bench", "--workload", "clip", "--size", "tiny", "--json", "--device", "cpu")
+    report = json.loads(out)
+    for side in ("tuned", "plain"):
+        assert set(report[side]["execution"].values()) == {side}
+        for run in (report[side], report[side]["cold"]):
+            assert 0 < sum(run[f"{stage}_s"] for stage in run["execution"]) <= run["total_s"] and run["peak_gib"] > 0
+    from yue2_hf.app.commands.bench import table
+
+    assert code == 0 and "plain cold" in table(report)
+
+
+def test_the_floor_of_the_reference_song():
+    expected = {"abc_s": 2.67, "semantic_s": 6.45, "acoustic_s": 2.60, "vae_s": 0.03, "total_s": 11.75}
+    assert floor_seconds(Yue2Config(), WORKLOADS["song"]) == pytest.approx(expected, abs=0.01)

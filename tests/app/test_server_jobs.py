@@ -1,0 +1,152 @@
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+from server_support import ENDLESS, Client, assert_audio, assert_error, job, serving, until
+from support import LYRICS, QUICK, ROOT, STYLE, assert_refused, assert_same_song
+
+from yue2_hf import Song
+from yue2_hf.app.commands import serve
+from yue2_hf.app.server.store import JobStore
+from yue2_hf.song.request import Request
+from yue2_hf.workflows.work import Work
+
+
+@pytest.fixture(scope="module")
+def pipe(load):
+    return load()
+
+
+def folder_of(root, path):
+    return root / path.rsplit("/", 1)[1]
+
+
+def test_a_job_reports_progress_and_is_cancelled_for_good(pipe, tmp_path):
+    with serving(pipe, tmp_path, rows=2) as client:
+        running, waiting = client.submit(job(cfg_scale=2, **ENDLESS)), client.submit(job())
+        until(lambda: (now := client.get(running).json()["progress"]) and now["total"] == 9000 and now["done"])
+        assert client.get(running).json()["progress"]["stage"] == "semantic"
+        assert client.get(waiting).json()["status"] == "queued"
+        assert client.get(f"{running}/score").text == Song.load(folder_of(tmp_path, running)).abc
+        assert_error(client.get(f"{running}/audio"), 409, "running")
+        assert_error(client.get(f"{waiting}/score"), 409, "not written")
+        for path in (waiting, running):
+            assert client.post(f"{path}/cancel").json()["status"] == "cancelled"
+        until(lambda: client.songs() == (0, 0))
+        assert_error(client.get("/v1/jobs/job_0"), 404, "no job")
+        assert_error(client.post("/v1/jobs", json=job(abc_path="score.abc")), 400, "abc_path")
+        assert_error(client.post("/v1/jobs", json={"lyrics": LYRICS}), 400, "no style")
+    with serving(pipe, tmp_path) as client:
+        assert [client.get(path).json()["status"] for path in (running, waiting)] == ["cancelled"] * 2
+        assert_error(client.get(f"{waiting}/score"), 404, "no score")
+
+
+def test_jobs_survive_a_restart(pipe, tmp_path, monkeypatch):
+    expected = pipe(STYLE, LYRICS, seed=[1, 2, 3], **QUICK).songs
+    reached = threading.Event()
+
+    def until_stopped(self, song, on_tile):
+        reached.set()
+        until(lambda: on_tile(0))
+
+    with monkeypatch.context() as patch, serving(pipe, tmp_path) as client:
+        paths = [client.submit(job(1))]
+        client.ended(paths[0])
+        patch.setattr(Work, "decode", until_stopped)
+        paths.append(client.submit(job(2)))
+        assert reached.wait(90)
+        paths.append(client.submit(job(3)))
+        damaged = client.submit(job(4))
+    assert Song.load(folder_of(tmp_path, paths[1])).has("acoustic")
+    (folder_of(tmp_path, damaged) / "request.json").write_text("{")
+    with serving(pipe, tmp_path, capacity=1) as client:
+        for path, song in zip(paths, expected, strict=True):
+            state = client.ended(path)
+            assert (state["status"], state["truncated"], state["seed"]) == ("completed", True, song.request.seed)
+            assert_same_song(Song.load(folder_of(tmp_path, path)), song)
+            assert_audio(client.get(f"{path}/audio").content, song.audio)
+        assert client.post(f"{paths[0]}/cancel").json()["status"] == "completed"
+        assert client.get(damaged).json()["status"] == "failed"
+
+
+def test_the_cap_removes_only_what_the_server_stored(tmp_path):
+    song = Song(Request(STYLE, LYRICS))
+    with closing(JobStore(tmp_path, 2**30)) as store:
+        unfinished, old, annotated, newer, halfway, kept, last = jobs = [store.create(song) for _ in range(7)]
+        for one in jobs[1:-1]:
+            one.status = "cancelled"
+            store.write(one)
+    song.save(tmp_path / "mine")
+    copy = shutil.copytree(tmp_path / old.id, tmp_path / f"job_{'0' * 32}")
+    (tmp_path / annotated.id / "notes.txt").write_text("keep")
+    (tmp_path / newer.id / "job.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / halfway.id / "job.json").rename(tmp_path / halfway.id / "job.removing")
+    with closing(JobStore(tmp_path, 2 * 4 * 4096)) as store:  # Two jobs of four small files.
+        store.settle(store.jobs[last.id])
+        assert list(store.jobs) == [unfinished.id, kept.id, last.id]
+    for folder in ("mine", copy.name, newer.id, unfinished.id, kept.id, last.id):
+        assert Song.load(tmp_path / folder).request == song.request
+    assert [file.name for file in (tmp_path / annotated.id).iterdir()] == ["notes.txt"]
+    assert not (tmp_path / old.id).exists() and not (tmp_path / halfway.id).exists()
+
+
+def test_the_newest_song_stays_even_above_the_cap(pipe, tmp_path):
+    with serving(pipe, tmp_path, most_bytes=1) as client:
+        client.ended(first := client.submit(job(cot="off")))
+        client.ended(second := client.submit(job(cot="off")))
+        assert_error(client.get(f"{first}/audio"), 404, "removed")
+        assert client.get(f"{second}/audio").status_code == 200
+
+
+def test_the_first_format_of_a_job_keeps_opening(tmp_path):
+    name = f"job_{'1' * 32}"
+    record = {"id": name, "created_at": 1.5, "seed": 7, "status": "completed", "truncated": True, "error": None}
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "job.json").write_text(json.dumps({"format_version": 1, **record}))
+    with closing(JobStore(tmp_path, 1)) as store:
+        assert vars(store.jobs[name]) == record
+
+
+def test_bad_settings_are_refused_before_the_weights_load(cli, tmp_path, monkeypatch):
+    words = ["serve", "--model", tmp_path / "absent", "--output", tmp_path]
+    assert_refused(cli(*words, "--api-key", ""), "API key")
+    assert_refused(cli(*words, "--rows", 1), "--rows")
+    assert_refused(cli(*words, "--max-stored-gib", 0), "--max-stored-gib")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_refused(cli(*words, "--port", taken.getsockname()[1]), "cannot listen")
+    with closing(JobStore(tmp_path, 1)):
+        assert_refused(cli(*words, "--port", 0), "another server")
+    monkeypatch.setenv("YUE2_API_KEY", "two words")
+    assert_refused(cli(*words), "YUE2_API_KEY")
+
+
+def test_an_open_server_is_warned_of(caplog):
+    assert serve.is_local("127.0.0.1", None) and not serve.is_local("0.0.0.0", "key") and not caplog.text
+    assert not serve.is_local("0.0.0.0", None) and "--api-key" in caplog.text
+
+
+def test_the_command_serves_the_documented_client(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("YUE2_API_KEY", "unused")
+    words = ["serve", "--model", checkpoint(), "--dtype", "float32", "--port", "0", "--rows", "2"]
+    with subprocess.Popen([sys.executable, "-m", "yue2_hf", *words], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(found[1] for line in server.stderr if (found := re.search(r"Serving on (\S+),", line)))
+            assert url.startswith("http://127.0.0.1:")
+            (code,) = re.findall(r"(?s)```text\n(.*?)```", (ROOT / "docs/server.md").read_text())
+            short = '"num_inference_steps": 1, "abc_sampling": {"max_tokens": 90}, "bpm"'
+            exec(code.replace("http://127.0.0.1:8000", url).replace("750", "6").replace('"bpm"', short), {})
+            assert (tmp_path / "song.wav").read_bytes()[:4] == b"RIFF"
+            with Client(base_url=url, trust_env=False) as client:
+                assert_error(client.post("/v1/jobs", json=job()), 401, "key")
+            server.send_signal(signal.SIGINT)
+            assert "Traceback" not in server.stderr.read() and server.wait() == 0
+        finally:
+            server.kill()

@@ -1,0 +1,105 @@
+"""What only a card can show, at full size. `pytest tests/test_gpu.py` needs 24 GiB of GPU memory."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import run_python
+
+from yue2_hf.app.bench.timing import synthetic_pipeline, workload_song
+from yue2_hf.app.bench.workloads import Workload
+from yue2_hf.engine.batch_state import Hooks
+from yue2_hf.engine.model_runner import Decoder
+from yue2_hf.engine.token_engine import check_decoder, tuned_paths
+from yue2_hf.loaders.synthetic import synthetic_model
+from yue2_hf.protocol_yue2 import MUSIC, TokenJob
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+WORK = Workload(300, 200, 1100, 4)
+PART = slice(MUSIC.columns.start, MUSIC.columns.stop)
+
+
+@pytest.fixture(scope="module")
+def full():
+    return synthetic_pipeline("full", "bfloat16", torch.device("cuda", 0))
+
+
+def distance(first, second):
+    return float((torch.as_tensor(first).float() - torch.as_tensor(second).float()).norm())
+
+
+@torch.no_grad()
+def test_every_path_is_as_near_float32_as_the_plain_one(full):
+    song, exact = full(workload_song(WORK)).songs[0], synthetic_model("full", torch.float32, "cuda")
+    for path in tuned_paths(full.model):
+        check_decoder(full.model, path)
+        job, decoder, logits = (
+            TokenJob(MUSIC, song.prompt_ids, MUSIC.sampling({"max_tokens": 64}), 1),
+            Decoder(full.model, 1, path),
+            [],
+        )
+        decoder.admit(job)
+        while job.outcome is None:
+            decoder.advance(Hooks(), most_steps=1)
+            logits.append(decoder.logits[0, PART].clone())
+        ids = torch.tensor([job.prompt + job.tokens[:-1]], device="cuda")
+        plain, truth = (model(ids, logits_to_keep=64).logits[0, :, PART] for model in (full.model, exact))
+        assert distance(torch.stack(logits), truth) < 1.25 * distance(plain, truth), path
+    others = [type(full)(**full.components | {"model": model}) for model in (full.model, exact)]
+    for other in others:
+        other.tuned = False
+    plain, truth = (other.decode(other.synthesize(song)) for other in others)
+    for name in ("latents", "audio"):
+        assert distance(getattr(song, name), getattr(truth, name)) < 1.25 * distance(
+            getattr(plain, name), getattr(truth, name)
+        )
+
+
+def test_the_draw_is_torch_multinomial(full):
+    prompt = torch.tensor([full.plan(workload_song(WORK)).prompt_ids], device="cuda")
+    options = {"seed": 3, "max_new_tokens": 50, "guidance_scale": 1.0, "return_dict_in_generate": True}
+    negative = {"negative_prompt_ids": prompt}
+    out, generator = (
+        full.model.generate(prompt, output_scores=True, **negative, **options),
+        torch.Generator("cuda").manual_seed(3),
+    )
+    drawn = [int(torch.multinomial(scores.softmax(-1), 1, generator=generator)) for scores in out.scores]
+    assert (
+        drawn == out.sequences[0, -50:].tolist() == full.model.generate(prompt, **options).sequences[0, -50:].tolist()
+    )
+
+
+def test_drafting_and_the_batch_change_no_token_on_the_kernels(full):
+    songs = [workload_song(WORK._replace(score=100 + 30 * seed, codes=60 + 9 * seed), seed) for seed in range(18)]
+    batch = full(songs, output_type="latent").songs
+    if batch[0].execution["abc"] != "tuned-triton":
+        pytest.skip("only the Triton path promises this")
+    for full.draft in (True, False):
+        alone = full(songs[17], output_type="latent").songs[0]
+        assert (alone.abc_ids, alone.codes.tolist()) == (batch[17].abc_ids, batch[17].codes.tolist())
+
+
+def test_a_seed_repeats_in_another_process(full, tmp_path):
+    script = f"""
+    import torch
+    from yue2_hf.app.bench.timing import Workload, synthetic_pipeline, workload_song
+    song = synthetic_pipeline("full", "bfloat16", torch.device("cuda", 0))(workload_song({WORK})).songs[0]
+    print(song.codes.tolist(), float(song.audio.sum()))
+    """
+    song = full(workload_song(WORK)).songs[0]
+    assert run_python(script, cwd=tmp_path).strip() == f"{song.codes.tolist()} {float(song.audio.sum())}"
+
+
+def test_twenty_songs_leak_nothing_and_nothing_goes_stale(full):
+    first = full(workload_song(WORK)).songs[0]
+    before = torch.cuda.memory_allocated()
+    for seed in range(20):
+        full(workload_song(WORK._replace(codes=50 * (seed + 1)), seed))
+    assert torch.cuda.memory_allocated() <= before + 2**20
+    again = replace(first, codes=None, latents=None, audio=None)
+    assert full.to("cpu").to("cuda").generate_codes(again).codes.tolist() == first.codes.tolist()
+    full.model.model.layers[3].mlp.down_proj.weight.data.neg_()
+    assert full.generate_codes(again).codes.tolist() != first.codes.tolist()
+    full.model.model.layers[3].mlp.down_proj.weight.data.neg_()
+    full.enable_model_cpu_offload()
+    assert (full(workload_song(WORK)).audios[0] == first.audio).all()

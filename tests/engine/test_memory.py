@@ -1,0 +1,264 @@
+import weakref
+from dataclasses import replace
+
+import cuda_stand_in
+import pytest
+import torch
+import torch.nn.functional as F
+from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_same_song
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from yue2_hf import FlowMatchMidpointScheduler, Song, Yue2Config, Yue2ForCausalLM, Yue2Pipeline
+from yue2_hf.app.bench.timing import CountingTokenizer, workload_song
+from yue2_hf.app.bench.workloads import WORKLOADS
+from yue2_hf.app.commands import options
+from yue2_hf.app.memory import GIB, plan_memory
+from yue2_hf.engine import attention as attention_yue2
+from yue2_hf.engine.int8 import Yue2Int8Linear
+from yue2_hf.engine.model_runner import is_bare
+from yue2_hf.loaders.synthetic import byte_vocabulary, synthetic_vae
+from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the bytes of the tensors made inside it, for as long as they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.now, self.peak = set(), 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        given = {one.untyped_storage().data_ptr() for one in tree_leaves((args, kwargs)) if torch.is_tensor(one)}
+        for storage in (one.untyped_storage() for one in tree_leaves(result) if torch.is_tensor(one)):
+            if storage.data_ptr() not in given and storage.data_ptr() not in self.live:
+                self.live.add(storage.data_ptr())
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self.free, storage.data_ptr(), storage.nbytes())
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def free(self, address, size):
+        self.live.discard(address)
+        self.now -= size
+
+
+def peak_of(work):
+    with Allocations() as counted:
+        work()
+    return counted.peak
+
+
+@pytest.fixture
+def offloaded(load, monkeypatch):
+    """Offloaded from the CPU to copies on the CPU. A product with a weight that was not brought over fails."""
+    pipe, linear = load(), F.linear
+    pipe.enable_model_cpu_offload(device="cpu")
+    resting = {weight.data_ptr(): name for name, weight in pipe.model.named_parameters()}
+
+    def checked(inputs, weight, bias=None):
+        assert weight.data_ptr() not in resting, resting[weight.data_ptr()]
+        return linear(inputs, weight, bias)
+
+    monkeypatch.setattr(F, "linear", checked)
+    return pipe
+
+
+def test_offload_gives_the_same_song_with_one_part_in_place(pipe, offloaded, tuned):
+    pipe.tuned = offloaded.tuned = tuned
+    offload, placed = offloaded.model.stage_offload, {}
+    names = {weight: name for part in (offloaded.model, offloaded.vae) for name, weight in part.named_parameters()}
+
+    def note(stage):
+        placed[stage] = {names[weight] for weight in offload.originals}
+
+    callbacks = {"callback_on_tokens": lambda *_: note("tokens"), "callback_on_step_end": lambda *_: note("acoustic")}
+    offloaded.vae.decoder.register_forward_hook(lambda *_: note("vae"))
+    asked = {"seed": 1, "guidance_scale": 1.5, **QUICK}
+    song = offloaded(STYLE, LYRICS, **asked, **callbacks).songs[0]
+    assert_same_song(song, pipe(STYLE, LYRICS, **asked).songs[0])
+    assert set(song.execution.values()) == {"tuned" if tuned else "plain"} and not offload.originals
+
+    layers = {name for name in names.values() if name.startswith("model.layers")}
+    tables = set() if tuned else {"model.embed_tokens.weight", "lm_head.weight"}
+    assert placed["tokens"] == {name for name in layers if ".nar_" not in name} | {"model.norm.weight"} | tables
+    assert placed["acoustic"] & layers == {name for name in layers if ".nar_" in name}
+    assert placed["vae"] == {name for name, _ in offloaded.vae.named_parameters()}
+
+
+def test_offload_with_graphs_batches_streams_and_edits(pipe, offloaded, monkeypatch):
+    for name, value in {"streaming.FIRST_WINDOW": 17, "streaming.AHEAD": 2, "editing.LEEWAY": 2}.items():
+        monkeypatch.setattr(f"yue2_hf.workflows.{name}", value)
+
+    def songs(one):
+        batch = one([STYLE, "jazz"], LYRICS, cot=["full", "off"], seed=1, **QUICK).songs
+        streamed = list(one.stream(STYLE, LYRICS, seed=1, **QUICK | {"semantic_sampling": {"max_tokens": 40}}))[-1]
+        return [*batch, streamed, one.retake(batch[1], 0.1, 0.2, seed=1)]
+
+    expected = songs(pipe)
+    with cuda_stand_in.installed(monkeypatch, ["tuned-graph"]):
+        for song, usual in zip(songs(offloaded), expected, strict=True):
+            assert song.execution["semantic"] == "tuned-graph"
+            assert_same_song(song, usual)
+    assert not hasattr(offloaded.to("cpu").model, "stage_offload")
+
+
+def test_offloads_own_hooks_never_cost_a_song_its_graphs(offloaded, monkeypatch):
+    bare = []
+    monkeypatch.setattr(
+        "yue2_hf.engine.token_engine.tuned_paths",
+        lambda model: bare.append(all(map(is_bare, model.modules()))) or ["tuned"],
+    )
+    offloaded([STYLE, "jazz"], LYRICS, output_type="latent", **QUICK)
+    assert bare == [True] * 4
+
+
+def test_a_song_that_ran_out_of_memory_leaves_none_held(pipe, monkeypatch):
+    prefixes, velocity = [], pipe.model.velocity
+
+    def fails_once(state, time, prefix):
+        prefixes.append(weakref.ref(prefix))
+        if len(prefixes) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return velocity(state, time, prefix)
+
+    monkeypatch.setattr(pipe.model, "velocity", fails_once)
+    out = pipe([STYLE, "jazz"], LYRICS, seed=1, **QUICK)
+    assert [bool(error) for error in out.errors] == [True, False] and prefixes[0]() is None
+
+
+def test_sequential_offload(pipe, load):
+    offloaded = load()
+    offloaded.enable_sequential_cpu_offload(device="cpu")
+    assert offloaded.model.lm_head.weight.is_meta and offloaded._recognizer_device.type == "cpu"
+    assert_same_song(*(one(STYLE, LYRICS, seed=1, **QUICK).songs[0] for one in (offloaded, pipe)))
+
+
+def test_int8(pipe, load, tmp_path):
+    linear = pipe.model.model.layers[0].mlp.up_proj
+    restored = Yue2Int8Linear(linear)(torch.eye(64)).T
+    assert ((restored - linear.weight).abs() <= linear.weight.abs().amax(1, keepdim=True) / 254 + 1e-7).all()
+    song, small = pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0], load()
+    small.enable_int8(token=False)
+    same_tokens = small(Song(song.request)).songs[0]
+    assert same_tokens.codes.tolist() == song.codes.tolist() and same_tokens.weights["model"]["int8"] == ["acoustic"]
+    assert 0 < abs(same_tokens.latents - song.latents).mean() < 0.02
+    small.enable_int8()
+    assert set(small(Song(song.request)).songs[0].execution.values()) == {"tuned"}
+    assert all(weight.dtype == torch.int8 for weight in small.model.model.layers.parameters() if weight.ndim == 2)
+    with pytest.raises(ValueError, match="8-bit weights cannot be saved"):
+        small.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager", "no fused kernel"])
+def test_no_stage_grows_with_the_square_of_the_song(load, tuned, attention, monkeypatch):
+    """At ten times a clip, and at twice that: a score matrix would make the second step cost four times the first."""
+    pipe = load(attn_implementation="eager" if attention == "eager" else "sdpa")
+    monkeypatch.setattr(attention_yue2, "BLOCKWISE_DEVICES", ("cpu",) * (attention == "no fused kernel"))
+    pipe.tuned, pipe.vae.config.decode_core_frames = tuned, 64
+    clip = pipe(STYLE, LYRICS, seed=1, **QUICK | {"num_inference_steps": 1}).songs[0]
+
+    def peaks(scale):
+        plan = pipe.plan(
+            STYLE, "la " * 128 * scale, cot="off", guidance_scale=1, seed=1, semantic_sampling={"max_tokens": 2}
+        )
+        song = replace(plan, request=clip.request, codes=clip.codes[:10].repeat(5 * scale))
+        song = replace(song, latents=clip.latents[:10].repeat(5 * scale, axis=0))
+        stages = [lambda: pipe.generate_codes(plan), lambda: pipe.synthesize(song)]
+        return torch.tensor([peak_of(stage) for stage in stages + [lambda: pipe.decode(song)] * (attention == "sdpa")])
+
+    assert (peaks(20) < 2.2 * peaks(10)).all()
+
+
+@pytest.mark.parametrize(
+    ("gib", "itemsize", "int8", "expected"),
+    [
+        (78, 2, 0, ("none", 512)),
+        (15, 4, 0, ("model", 512)),
+        (11, 2, 0, ("model", 512)),
+        (5.3, 2, 0, ("model", 512)),
+        (3.4, 2, 0, ("sequential", 512)),
+        (3.4, 2, 2, ("model", 512)),
+        (1.5, 2, 0, ("sequential", 128)),
+    ],
+)
+def test_the_choice_by_free_memory(gib, itemsize, int8, expected):
+    assert plan_memory(gib * GIB, itemsize, int8) == expected
+
+
+def test_the_command_line_says_what_it_chose(caplog, monkeypatch):
+    from yue2_hf.app.cli import build_parser
+
+    monkeypatch.setattr("yue2_hf.workflows.queue.free_memory", lambda device: 5.5 * GIB)
+    with caplog.at_level("INFO", "yue2_hf"):
+        options.chosen_memory_plan(build_parser().parse_args(["generate"]), torch.device("cuda"), "bfloat16")
+    assert "5.5 GiB free on cuda: --offload model --tile-frames 512" in caplog.text
+
+
+def test_a_device_without_bfloat16_gets_float32_or_a_refusal(monkeypatch):
+    ones = torch.ones
+
+    def no_bfloat16(*size, dtype, device):
+        if dtype == torch.bfloat16:
+            raise TypeError("BFloat16 is not supported on MPS")
+        return ones(*size, dtype=dtype)
+
+    assert options.safe_dtype(None, "cpu") == "bfloat16"
+    monkeypatch.setattr(torch, "ones", no_bfloat16)
+    assert options.safe_dtype(None, "mps") == "float32"
+    with pytest.raises(ValueError, match="use --dtype float32"):
+        options.safe_dtype("bfloat16", "mps")
+
+
+def test_a_run_that_ran_out_of_memory_resumes_with_offload(cli, tmp_path, monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    flags = ["generate", "--model", "TINY", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS, "-o", tmp_path / "a"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Yue2Pipeline, "synthesize", fail)
+        assert_refused(cli(*flags, "--int8", "both", "--offload", "model"), "--offload sequential", "--resume")
+    assert cli(*flags, "--resume", "--offload", "sequential", "--tile-frames", "4")[0] == 0
+    assert Song.load(tmp_path / "a").weights["model"]["int8"] == ["token", "acoustic"]
+
+
+class WithoutArithmetic(TorchFunctionMode):
+    """Products and attention allocate their results and skip the work, as fused kernels need no more."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.linear:
+            return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        return torch.zeros_like(args[0]) if func is F.scaled_dot_product_attention else func(*args, **(kwargs or {}))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("int8", "gib"), [(False, 4.4), (True, 3.0)])
+def test_the_reference_songs_bytes_with_offload(int8, gib, monkeypatch):
+    """With offload from the CPU to itself, what a run allocates is what it would put on a card."""
+    monkeypatch.setattr("yue2_hf.engine.cpu.matmul.CpuProducts", lambda widen: WithoutArithmetic())
+    with torch.device("meta"):
+        model = Yue2ForCausalLM(Yue2Config()).bfloat16()
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.zero_()
+    tokenizer = CountingTokenizer(tokenizer_object=build_backend(byte_vocabulary()))
+    pipe = Yue2Pipeline(model.eval(), tokenizer, FlowMatchMidpointScheduler(), synthetic_vae("full"))
+    pipe.enable_int8(int8, int8)
+    pipe.enable_model_cpu_offload(device="cpu")
+    song = workload_song(WORKLOADS["song"])
+    plan = pipe.plan(Song(replace(song.request, abc="C" * 2200)))
+    coded = replace(plan, codes=torch.zeros(5400, dtype=torch.int32).numpy(), latents=torch.zeros(600, 64).numpy())
+
+    def stop(*_):
+        pipe.interrupt = True
+
+    with WithoutArithmetic():
+        peaks = {
+            "score": peak_of(lambda: pipe.plan(song, callback_on_tokens=stop)),
+            "codes": peak_of(lambda: pipe.generate_codes(plan, callback_on_tokens=stop)),
+            "flow": peak_of(lambda: pipe.synthesize(coded, callback_on_step_end=stop)),
+            "vae": peak_of(lambda: pipe.decode(coded)),
+        }
+    print({stage: round(peak / GIB, 2) for stage, peak in peaks.items()})
+    assert max(peaks.values()) <= gib * GIB
