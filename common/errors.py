@@ -1,0 +1,55 @@
+"""Which errors are the user's, how to say one in a line, and how a warning reaches whoever asked for the work."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+logger = logging.getLogger("yue2_hf")
+
+# The package raises these for bad input, bad files and bad weights, with a message that says what to change.
+USER_ERRORS = (ArithmeticError, ImportError, OSError, TypeError, ValueError)
+
+_collected: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
+
+
+def is_user_error(error: BaseException) -> bool:
+    """Whether the message is all that the user needs. Any other error is a fault of ours, or of the machine."""
+    return isinstance(error, USER_ERRORS)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a device or the host ran out of memory."""
+    torch = sys.modules.get("torch")
+    if isinstance(error, MemoryError) or (torch is not None and isinstance(error, torch.OutOfMemoryError)):
+        return True
+    # torch's allocators for the CPU and for Apple's GPUs raise a plain RuntimeError, so only the wording tells.
+    return isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+
+
+def one_line(error: BaseException) -> str:
+    """The error's message on one line. An error of the operating system reads "FILE: REASON"."""
+    if isinstance(error, OSError) and error.filename is not None and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).split("\n"))
+
+
+def warn(message: str) -> None:
+    """Warn about one song or score. The message is logged, unless the caller is in `collect_warnings`."""
+    if (collected := _collected.get()) is None:
+        logger.warning(message)
+    else:
+        collected.append(message)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    """Yield a list that gets this thread's `warn` messages, for a front end that shows them with their song."""
+    token = _collected.set(collected := [])
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
