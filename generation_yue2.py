@@ -14,7 +14,7 @@ from .common.checks import check_keys
 from .engine.batch_state import Kind
 from .engine.callbacks import PhaseWatch, Watchers
 from .engine.selfcheck import execution_device
-from .engine.token_engine import TokenLoop
+from .engine.token_engine import TokenEngine
 from .protocol_yue2 import (
     ABC_END,
     ABC_START,
@@ -85,8 +85,8 @@ class Row:
             raise ValueError("input_ids must end where the score or the music begins, or inside one of them")
         # An empty score looks like cot="off" in the prompt, but not in the negative prompt.
         unplanned = self.phase == MUSIC and not self.drawn(SCORE)
-        self.legacy = unplanned and ABC_START not in (self.negative or [])
-        self.guidance = guidance_for(self.guidance_scale, self.legacy)
+        self.cot_off = unplanned and ABC_START not in (self.negative or [])
+        self.guidance = guidance_for(self.guidance_scale, self.cot_off)
         if self.guidance != 1 and self.negative is None:
             raise ValueError("guidance needs negative_prompt_ids: pass all that encode_song() returns")
 
@@ -108,7 +108,7 @@ class Row:
             negative = self.negative
             if negative and MUSIC_START not in negative:
                 negative = close_score(negative, self.drawn(SCORE))
-            job = TokenJob(MUSIC, prompt, self.music_sampling, self.seed, negative, self.guidance, self.legacy, tokens)
+            job = TokenJob(MUSIC, prompt, self.music_sampling, self.seed, negative, self.guidance, self.cot_off, tokens)
         return fit(job, self.music_sampling, context)
 
     def take(self, job: TokenJob) -> None:
@@ -255,13 +255,13 @@ class Yue2GenerationMixin(GenerationMixin):
 
     def _run_kind(self, kind: Kind, rows: list[Row], watchers: Watchers, loop_options: dict[str, Any]) -> str | None:
         """Run the rows that are due for this kind of phase, and say on which loop."""
-        due = {index: row for index, row in enumerate(rows) if (row.phase, row.legacy) == kind and not row.stopped}
+        due = {index: row for index, row in enumerate(rows) if (row.phase, row.cot_off) == kind and not row.stopped}
         if not due:
             return None
         jobs = {index: row.job(self.config.max_position_embeddings) for index, row in due.items()}
         hooks = PhaseWatch(watchers, jobs, execution_device(self)).hooks()
         width = sum(len(job.prompts) for job in jobs.values())
-        with TokenLoop(self, width, hooks, **loop_options) as loop:
+        with TokenEngine(self, width, hooks, **loop_options) as loop:
             loop.add(jobs.values())
             loop.finish()
         for index, job in jobs.items():

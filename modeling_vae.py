@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, initialization
 
 from .common.checks import check_integer
+from .engine import offload
 from .engine.loading import CheckedPreTrainedModel
-from .engine.offload import needs
 from .engine.selfcheck import PLAIN, execution_device, first_working, require_close
 
 DILATIONS = (1, 3, 9)
@@ -218,7 +218,7 @@ class Yue2Vae(CheckedPreTrainedModel):
     def posterior(self, audio: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the latents."""
         self._check_shape("audio", audio, self.config.audio_channels, self.config.downsampling_ratio)
-        needs(self, "vae")
+        offload.activate(self, "vae")
         device = execution_device(self)
         with exact_convolutions(device):
             mean, scale = self.encoder(audio.to(device, self.dtype)).chunk(2, dim=1)
@@ -253,7 +253,7 @@ class Yue2Vae(CheckedPreTrainedModel):
 
     def forward(self, latents: Tensor, channels_last: bool = False) -> Tensor:
         self._check_shape("latents", latents, self.config.latent_dim, 1)
-        needs(self, "vae")
+        offload.activate(self, "vae")
         device = execution_device(self)
         latents = latents.to(device, self.dtype)
         with exact_convolutions(device):

@@ -24,7 +24,7 @@ from .engine.attention import AcousticPrefix, Attend, Attended, configured_atten
 from .engine.cpu.matmul import tuned_products
 from .engine.loading import CheckedPreTrainedModel
 from .engine.selfcheck import PLAIN, execution_device, first_working, require_close
-from .engine.token_engine import release_decoder
+from .engine.token_engine import release_runner
 from .engine.training import Yue2TrainingOutput, training_losses
 from .generation_yue2 import Yue2GenerationMixin
 
@@ -340,7 +340,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         # Moving off a device should leave nothing of ours on it.
-        release_decoder(self)
+        release_runner(self)
         return super()._apply(fn, *args, **kwargs)
 
 

@@ -15,7 +15,7 @@ from diffusers.utils import BaseOutput
 from torch import Tensor
 
 from .common.checks import check_integer, check_keys
-from .engine.offload import needs
+from .engine import offload
 from .loaders.lora import LoraMixin, check_saveable
 from .loaders.placement import PlacementMixin
 from .loaders.pretrained import load_components, save_components
@@ -255,7 +255,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         try:
             return self.vae.encode_tiled(samples[None])[0].T.float().numpy()
         finally:
-            needs(self.vae, None)
+            offload.release(self.vae)
 
     def _judge(
         self, best_of: Any, recognizer: Any, language: Any, rank: Any, last: str, request: dict[str, Any]

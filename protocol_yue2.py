@@ -31,9 +31,9 @@ def check_steps(steps: Any) -> int:
     return check_integer("num_inference_steps", steps, 1, 1000)
 
 
-def guidance_for(scale: Any, legacy: bool, name: str = "guidance_scale") -> float:
+def guidance_for(scale: Any, cot_off: bool, name: str = "guidance_scale") -> float:
     if scale is None:
-        return 1.01 if legacy else 1.0
+        return 1.01 if cot_off else 1.0
     return check_number(name, scale, 0, 20)
 
 
@@ -112,7 +112,7 @@ class TokenJob:
     seed: int
     negative_prompt: list[int] | None = None
     guidance: float = 1.0
-    legacy: bool = False  # The music phase of cot="off": it samples in the model's dtype.
+    cot_off: bool = False  # The music phase of cot="off": it samples in the model's dtype.
     tokens: list[int] = field(default_factory=list)
     processor: Any = None  # A logits processor for this job alone, called with [tokens] and its scores.
     outcome: Literal["ended", "truncated", "failed", "stopped"] | None = None

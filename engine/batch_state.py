@@ -47,14 +47,14 @@ class Kind(NamedTuple):
     """Jobs of one kind share a stack of rules."""
 
     phase: Phase
-    legacy: bool
+    cot_off: bool
 
     @classmethod
     def of(cls, job: TokenJob) -> "Kind":
-        return cls(job.phase, job.legacy)
+        return cls(job.phase, job.cot_off)
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     rows: Sequence[int]
     generator: torch.Generator
 
@@ -83,15 +83,15 @@ def run_own_processors(jobs: list[TokenJob], scores: Tensor) -> Tensor:
     return torch.cat([job.processor([job.tokens], row[None]) for job, row in zip(jobs, scores, strict=True)])
 
 
-class Sampler:
+class BatchState:
     def __init__(self, rows: int, vocab_size: int, device: torch.device, model_dtype: torch.dtype) -> None:
         self.rows = Rows.idle(rows, vocab_size, device)
         self.device, self.model_dtype = device, model_dtype
-        self.seats: dict[TokenJob, Seat] = {}
+        self.seats: dict[TokenJob, Slot] = {}
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return tuple(sorted(set(map(Kind.of, self.seats)), key=lambda kind: (kind.phase.name, kind.legacy)))
+        return tuple(sorted(set(map(Kind.of, self.seats)), key=lambda kind: (kind.phase.name, kind.cot_off)))
 
     @property
     def guided(self) -> bool:
@@ -109,13 +109,13 @@ class Sampler:
         """Give `job` the first free rows: one, or two with guidance."""
         rows = self.free_rows()[: len(job.prompts)]
         generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu").manual_seed(job.seed)
-        self.seats[job] = Seat(rows, generator)
+        self.seats[job] = Slot(rows, generator)
         self.catch_up(job)
         return rows
 
     def seat_copies(self, job: TokenJob) -> None:
         """Give every row the settings of `job`, each with a draw of its own. The caller supplies the noise."""
-        self.seats = {job: Seat([0], torch.Generator())}
+        self.seats = {job: Slot([0], torch.Generator())}
         for row in range(len(self.rows.status)):
             self._fill(row, job, leader=row, negative=row)
 
@@ -126,7 +126,7 @@ class Sampler:
             self._fill(row, job, leader=rows[0], negative=rows[-1])
 
     def _fill(self, row: int, job: TokenJob, **values: Any) -> None:
-        values |= asdict(job.sampling) | {"guidance": job.guidance, "end": job.phase.end, "legacy": int(job.legacy)}
+        values |= asdict(job.sampling) | {"guidance": job.guidance, "end": job.phase.end, "cot_off": int(job.cot_off)}
         self.rows.recent[row] = torch.tensor(([-1] * MAX_PENALTY_WINDOW + job.tokens)[-MAX_PENALTY_WINDOW:])
         for name, value in (values | {"count": len(job.tokens), "status": RUNNING}).items():
             getattr(self.rows, name)[row] = value
@@ -138,7 +138,7 @@ class Sampler:
             kind.phase,
             columns,
             self.model_dtype,
-            kind.legacy,
+            kind.cot_off,
             self.largest_top_k,
             fixed_shapes,
         )
@@ -167,7 +167,7 @@ class Sampler:
             if job.sampling.temperature == 0:
                 continue
             noise = self.rows.noise[rows[0]]
-            dtype = self.model_dtype if job.legacy else torch.float32
+            dtype = self.model_dtype if job.cot_off else torch.float32
             if dtype == noise.dtype and generator.device.type == noise.device.type:
                 noise.exponential_(generator=generator)
             else:

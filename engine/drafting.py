@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..protocol_yue2 import MAX_PENALTY_WINDOW, SCORE, TokenJob
-from .batch_state import Hooks, Kind, Sampler
+from .batch_state import BatchState, Hooks, Kind
 
 DRAFT_TOKENS = 7
 LONGEST_MATCH = 12
@@ -44,7 +44,7 @@ class Drafter:
 
     def __init__(self, vocab_size: int, device: torch.device, dtype: torch.dtype) -> None:
         rows = DRAFT_TOKENS + 1
-        self.sampler = Sampler(rows, vocab_size, device, dtype)
+        self.sampler = BatchState(rows, vocab_size, device, dtype)
         self.logits = torch.zeros(rows, vocab_size, dtype=dtype, device=device)
         # For each row of the pass: its token, cache row and position, its count, and its recent tokens.
         self.inputs = torch.zeros(4 + MAX_PENALTY_WINDOW, rows, dtype=torch.long, device=device)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..protocol_yue2 import MUSIC_START, SCORE, Phase, TokenJob
 from .attention import Attend
-from .batch_state import Hooks, Sampler
+from .batch_state import BatchState, Hooks
 from .cache import SlotCache
 from .cpu.matmul import tuned_products
 from .cuda.decode import run_head, run_layers
@@ -75,7 +75,7 @@ class Graphs:
         return graph
 
 
-def is_bare(module: nn.Module) -> bool:
+def can_capture(module: nn.Module) -> bool:
     """Whether a graph can stand for `module`: no hook, and no code that `weights_signature` does not follow."""
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     known = type(module).__name__.startswith("Yue2") or type(module).__module__.startswith(KNOWN_MODULES)
@@ -85,7 +85,7 @@ def is_bare(module: nn.Module) -> bool:
 def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
     """The logits of these ids alone, which for the codec tokens is a sixth of the work."""
     part = slice(columns.start, columns.stop)
-    if type(head) is not nn.Linear or not is_bare(head):
+    if type(head) is not nn.Linear or not can_capture(head):
         return head(hidden)[:, part]
     return F.linear(hidden.to(head.weight.device), head.weight[part])
 
@@ -115,7 +115,7 @@ class OffloadedTables:
         return found if otherwise is None else torch.where((rows + self.first == tokens)[..., None], found, otherwise)
 
 
-class Decoder:
+class ModelRunner:
     """A batch of `rows` rows, in which jobs of any phase start and finish independently."""
 
     def __init__(self, model: Any, rows: int, path: str) -> None:
@@ -126,7 +126,7 @@ class Decoder:
         self.offload, self.moves = offload_of(model), 0
         self.tables: dict[Phase, OffloadedTables] = {}
         self.cache = SlotCache(model.config, rows, self.device, self.dtype)
-        self.sampler = Sampler(rows, model.config.vocab_size, self.device, self.dtype)
+        self.sampler = BatchState(rows, model.config.vocab_size, self.device, self.dtype)
         self.graphs = Graphs(self.device)
         self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=self.device)
         self.first_positions = torch.zeros_like(self.tokens)
@@ -272,6 +272,6 @@ class Decoder:
             scores = self.logits[:rows, columns.start : columns.stop]
             for rule in self.sampler.stack(kind, rows, columns, hooks, fixed_shapes):
                 scores = rule(None, scores)
-            ours = (state.end == kind.phase.end) & (state.legacy == int(kind.legacy))
+            ours = (state.end == kind.phase.end) & (state.cot_off == int(kind.cot_off))
             tokens.copy_(torch.where(ours, scores.argmax(-1, keepdim=True) + columns.start, tokens))
         state.record(tokens)

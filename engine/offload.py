@@ -14,10 +14,16 @@ def offload_of(model: Any) -> "StageOffload | None":
     return vars(model).get("stage_offload")
 
 
-def needs(model: Any, part: Part | None) -> None:
-    """Put `part` on the device and everything else off it; None clears the device. Nothing without offload."""
+def activate(model: Any, part: Part) -> None:
+    """Put `part` on the device and everything else off it. Does nothing if the model is not offloaded."""
     if offload := offload_of(model):
         offload.place(part)
+
+
+def release(model: Any) -> None:
+    """Take all offloaded weights off the device. Does nothing if the model is not offloaded."""
+    if offload := offload_of(model):
+        offload.place(None)
 
 
 class StageOffload:

@@ -28,7 +28,7 @@ class Rows:
     min_tokens: Tensor
     max_tokens: Tensor
     end: Tensor
-    legacy: Tensor
+    cot_off: Tensor
     leader: Tensor  # The row whose draw this one takes: itself, unless it follows a negative prompt.
     negative: Tensor  # The row that follows this one's negative prompt; itself without guidance.
     count: Tensor
@@ -72,7 +72,7 @@ class Scope:
     phase: Phase
     columns: range
     model_dtype: torch.dtype
-    legacy: bool
+    cot_off: bool
     largest_top_k: int
     fixed_shapes: bool
 
@@ -93,7 +93,7 @@ class Guidance(Rule):
 
 class Precision(Rule):
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
-        return scores.to(self.scope.model_dtype if self.scope.legacy else torch.float32)
+        return scores.to(self.scope.model_dtype if self.scope.cot_off else torch.float32)
 
 
 class PhaseMask(Rule):
@@ -160,7 +160,7 @@ class TopP(Rule):
         beyond = (
             probabilities.cumsum(-1, dtype=wide).to(scores.dtype) - probabilities > self.rows.top_p.to(scores.dtype)
         ) & applies
-        beyond[:, : 3 if self.scope.legacy else 1].fill_(False)
+        beyond[:, : 3 if self.scope.cot_off else 1].fill_(False)
         return scores.scatter(1, order, ranked.masked_fill(beyond, -torch.inf))
 
 
@@ -170,7 +170,7 @@ class SeededDraw(Rule):
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
         rows, scope = self.rows, self.scope
         leader = rows.leader[:, 0]
-        ours = (rows.end == scope.phase.end) & (rows.legacy == int(scope.legacy))
+        ours = (rows.end == scope.phase.end) & (rows.cot_off == int(scope.cot_off))
         rows.drawable.copy_(torch.where(ours, scores.amax(-1, keepdim=True).isfinite()[leader], rows.drawable))
         noise = rows.noise[:, scope.columns.start : scope.columns.stop].to(scores.dtype)
         race = (scores.softmax(-1) / noise).masked_fill(scores == -torch.inf, -1)

@@ -14,12 +14,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 
 from ..protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC, MUSIC_END, MUSIC_START, SCORE, TokenJob
-from .batch_state import Hooks, Kind, Sampler
+from . import offload
+from .batch_state import BatchState, Hooks, Kind
 from .cuda.decode import can_fuse
 from .drafting import Guesser
 from .int8 import int8_paths
-from .model_runner import EAGER, GRAPH_FLASH, GRAPH_MASKED, TRITON, Decoder, head_columns, is_bare, weights_signature
-from .offload import needs, offload_of
+from .model_runner import (
+    EAGER,
+    GRAPH_FLASH,
+    GRAPH_MASKED,
+    TRITON,
+    ModelRunner,
+    can_capture,
+    head_columns,
+    weights_signature,
+)
+from .offload import offload_of
 from .processors import RUNNING
 from .selfcheck import PLAIN, execution_device, first_working, require_close
 
@@ -29,12 +39,12 @@ REPEATABLE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 MOST_KEPT_ROWS = 2
 
 # A decoder in use is not in here, so each thread that generates has its own.
-_idle_decoders: WeakKeyDictionary[Any, Decoder] = WeakKeyDictionary()
+_idle_runners: WeakKeyDictionary[Any, ModelRunner] = WeakKeyDictionary()
 
 
-def release_decoder(model: Any) -> None:
+def release_runner(model: Any) -> None:
     """Free the cache and graphs that are kept for the model's next song."""
-    _idle_decoders.pop(model, None)
+    _idle_runners.pop(model, None)
 
 
 @contextmanager
@@ -55,7 +65,7 @@ def left_padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Te
 class RecordStep(StoppingCriteria):
     """Does for the stock loop what the tuned one does between its steps."""
 
-    def __init__(self, sampler: Sampler, hooks: Hooks) -> None:
+    def __init__(self, sampler: BatchState, hooks: Hooks) -> None:
         self.sampler, self.hooks = sampler, hooks
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
@@ -71,7 +81,7 @@ def run_plain(model: Any, jobs: Sequence[TokenJob], hooks: Hooks, options: dict[
     """Jobs of one kind as a padded batch in transformers' greedy search, with the rules as its processors."""
     device, vocab_size = execution_device(model), model.config.vocab_size
     ids, mask = left_padded([prompt + job.tokens for job in jobs for prompt in job.prompts], device)
-    sampler = Sampler(len(ids), vocab_size, device, model.dtype)
+    sampler = BatchState(len(ids), vocab_size, device, model.dtype)
     for job in jobs:
         sampler.seat(job)
     sampler.draw_noise()
@@ -105,7 +115,7 @@ def tuned_paths(model: Any) -> list[str]:
         return []
     backend = model.config._attn_implementation
     inner = (module for module in model.modules() if module is not model and not (offloaded and module in tables))
-    if device.type != "cuda" or backend == "eager" or not all(map(is_bare, inner)):
+    if device.type != "cuda" or backend == "eager" or not all(map(can_capture, inner)):
         return [EAGER]
     flash = (
         model.dtype.itemsize == 2
@@ -125,9 +135,9 @@ def check_decoder(model: Any, path: str) -> None:
     sampling = replace(MUSIC.defaults, min_tokens=3, max_tokens=3)
     job = TokenJob(MUSIC, prompts[0], sampling, seed=1, negative_prompt=prompts[1], guidance=1.5)
     twin = replace(job, tokens=[])
-    decoder, columns = Decoder(model, 2, path), MUSIC.columns
+    decoder, columns = ModelRunner(model, 2, path), MUSIC.columns
     part = slice(columns.start, columns.stop)
-    reference = Sampler(2, model.config.vocab_size, decoder.device, model.dtype)
+    reference = BatchState(2, model.config.vocab_size, decoder.device, model.dtype)
     reference.seat(twin)
     rules = reference.stack(Kind.of(twin), 2, columns, Hooks(), fixed_shapes=True)
 
@@ -151,7 +161,7 @@ def check_decoder(model: Any, path: str) -> None:
         check_drafting(decoder)
 
 
-def check_drafting(decoder: Decoder) -> None:
+def check_drafting(decoder: ModelRunner) -> None:
     scores = []
     for guesser in (None, Guesser):
         job = TokenJob(SCORE, [EOD, 11, ABC_START], replace(SCORE.defaults, min_tokens=2, max_tokens=2), seed=1)
@@ -163,7 +173,7 @@ def check_drafting(decoder: Decoder) -> None:
         raise ArithmeticError("drafting changes its tokens")
 
 
-class TokenLoop:
+class TokenEngine:
     """A queue of jobs, of which up to `rows` rows run at once. `path` says which loop runs them."""
 
     def __init__(
@@ -178,10 +188,10 @@ class TokenLoop:
         self.model, self.rows, self.hooks = model, rows, hooks or Hooks()
         self.plain_options = plain_options or {}
         self.guesser = Guesser if draft is True else draft or None
-        needs(model, None)  # Another stage's offload hooks would count against the graphs.
+        offload.release(model)  # Another stage's offload hooks would count against the graphs.
         paths = tuned_paths(model) if tuned and not plain_options else []
         self.device = execution_device(model)
-        needs(model, "tokens" if paths else "plain tokens")
+        offload.activate(model, "tokens" if paths else "plain tokens")
         with decoding_modes(self.device):
             self.path = first_working(
                 model,
@@ -190,19 +200,19 @@ class TokenLoop:
                 lambda path: check_decoder(model, path),
             )
         self.waiting: deque[TokenJob] = deque()
-        self.decoder: Decoder | None = None
+        self.decoder: ModelRunner | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         decoder, self.decoder = self.decoder, None
-        needs(self.model, None)
+        offload.release(self.model)
         if error_type is None and decoder and not decoder.offload:
             decoder.sampler.release_finished()
             # Only graphs are worth the memory of keeping a cache.
             if decoder.graphs.recorded and decoder.rows <= MOST_KEPT_ROWS and not decoder.sampler.seats:
-                _idle_decoders[self.model] = decoder
+                _idle_runners[self.model] = decoder
 
     @property
     def busy(self) -> bool:
@@ -213,7 +223,7 @@ class TokenLoop:
 
     def advance(self) -> None:
         """Start the jobs that have room, and go on until the next check (on the plain loop, to their end)."""
-        needs(self.model, "plain tokens" if self.path == PLAIN else "tokens")
+        offload.activate(self.model, "plain tokens" if self.path == PLAIN else "tokens")
         with decoding_modes(self.device):
             self._advance()
 
@@ -256,8 +266,8 @@ class TokenLoop:
             taken.append(job)
         return taken
 
-    def _reused_or_new_decoder(self) -> Decoder:
-        kept = _idle_decoders.pop(self.model, None)
+    def _reused_or_new_decoder(self) -> ModelRunner:
+        kept = _idle_runners.pop(self.model, None)
         if (
             kept
             and kept.rows >= self.rows
@@ -265,4 +275,4 @@ class TokenLoop:
         ):
             return kept
         del kept
-        return Decoder(self.model, self.rows, self.path)
+        return ModelRunner(self.model, self.rows, self.path)

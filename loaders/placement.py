@@ -5,10 +5,11 @@ from typing import Any
 import accelerate
 import torch
 
+from ..engine import offload
 from ..engine.int8 import quantize
-from ..engine.offload import StageOffload, needs
+from ..engine.offload import StageOffload
 from ..engine.selfcheck import execution_device
-from ..engine.token_engine import release_decoder
+from ..engine.token_engine import release_runner
 
 
 class PlacementMixin:
@@ -43,8 +44,8 @@ class PlacementMixin:
 
     def enable_int8(self, token: bool = True, acoustic: bool = True) -> None:
         """Store these paths' layer weights in 8 bits. It changes the result, and only reloading undoes it."""
-        needs(self.model, None)
-        release_decoder(self.model)
+        offload.release(self.model)
+        release_runner(self.model)
         quantize(self.model, ["token"] * token + ["acoustic"] * acoustic)
 
     def remove_all_hooks(self) -> None:
@@ -53,7 +54,7 @@ class PlacementMixin:
 
     def _end_stage_offload(self) -> None:
         for part in (self.model, self.vae):
-            needs(part, None)
+            offload.release(part)
             vars(part).pop("stage_offload", None)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:

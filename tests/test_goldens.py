@@ -8,7 +8,7 @@ import torch
 from support import CHECKPOINTS, ROOT, assert_golden, cases
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2Vae
-from yue2_hf.engine.batch_state import Hooks, Kind, Sampler
+from yue2_hf.engine.batch_state import BatchState, Hooks, Kind
 from yue2_hf.loaders.synthetic_files import model_config, vae_config
 from yue2_hf.modeling_yue2 import rotary_tables, rotate
 from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, MUSIC, SCORE, TokenJob, acoustic_prefix, chunk_ranges, raw_time
@@ -98,7 +98,7 @@ def test_sampler(case, whole, fixed_shapes):
     logits[:, ids] = torch.stack([given[name] for name in names])
     sampling = phase.sampling(case["sampling"])
     job = TokenJob(phase, [0], sampling, case["seed"], [0], case.get("guidance", 1), case["legacy"], case["history"])
-    sampler = Sampler(len(names), VOCABULARY, logits.device, logits.dtype)
+    sampler = BatchState(len(names), VOCABULARY, logits.device, logits.dtype)
     sampler.seat(job)
     columns = range(VOCABULARY) if whole else phase.columns
     *rules, draw = sampler.stack(Kind.of(job), len(names), columns, Hooks(), fixed_shapes)

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache
 
+from ..engine import offload
 from ..engine.cpu.matmul import tuned_products
 from ..engine.model_runner import head_columns
-from ..engine.offload import needs, offload_of
+from ..engine.offload import offload_of
 from ..engine.selfcheck import execution_device
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, TokenJob, fit
 from ..score import edits
@@ -225,7 +226,7 @@ def continuation_fits(
     def run(ids: list[int]) -> torch.Tensor:
         return body(body.embed_tokens(torch.tensor([ids], device=device)), None, None, cache).last_hidden_state[0]
 
-    needs(model, "tokens")
+    offload.activate(model, "tokens")
     rows = model.lm_head.weight[MUSIC.columns.start : MUSIC.columns.stop].to(device) if offload_of(model) else None
     with tuned_products(device, model.dtype):
         run(prompt + tokens[: ends[-1] - 1])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.offload import needs
+from ..engine import offload
 from ..engine.selfcheck import PLAIN, execution_device
 from ..protocol_yue2 import acoustic_prefix, chunk_ranges, raw_time
 
@@ -58,9 +58,9 @@ def solve(
     scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
     done, path = 0, PLAIN
     for part in parts:
-        needs(model, "layers")
+        offload.activate(model, "layers")
         prefix = model.acoustic_prefix(acoustic_prefix(prompt, codes[part]), len(codes[part]), pipe.tuned)
-        needs(model, "acoustic")
+        offload.activate(model, "acoustic")
         path = "tuned" if prefix.tuned else PLAIN
         start, known, is_free = (rows[part].to(device) for rows in (noise, latents, free))
         state = start.to(model.dtype)

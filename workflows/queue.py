@@ -10,11 +10,12 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..engine import offload
 from ..engine.batch_state import Hooks
 from ..engine.cache import bytes_per_position
-from ..engine.offload import needs, offload_of
+from ..engine.offload import offload_of
 from ..engine.selfcheck import execution_device, is_out_of_memory
-from ..engine.token_engine import TokenLoop
+from ..engine.token_engine import TokenEngine
 from ..protocol_yue2 import TokenJob
 from ..song.request import Request
 from ..song.song import STAGES, Song
@@ -90,7 +91,7 @@ class SongQueue:
     def __init__(self, pipe: Any, rows: int, cancelled: Callable[[], bool] = lambda: False) -> None:
         self.pipe, self.rows, self.all_cancelled = pipe, rows, cancelled
         self.tickets: list[Ticket] = []
-        self._loop: TokenLoop | None = None
+        self._loop: TokenEngine | None = None
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
@@ -98,7 +99,7 @@ class SongQueue:
 
     def __exit__(self, *error: Any) -> None:
         self._close_loop(*error)
-        needs(self.pipe.model, None)
+        offload.release(self.pipe.model)
 
     def _close_loop(self, *error: Any) -> None:
         self._loop = None
@@ -159,7 +160,7 @@ class SongQueue:
             ticket.finish_stage(job)
         else:
             if self._loop is None:
-                loop = TokenLoop(
+                loop = TokenEngine(
                     self.pipe.model, self.rows, Hooks(check=self._check), self.pipe.tuned, draft=self.pipe.draft
                 )
                 self._loop = self._exits.enter_context(loop)

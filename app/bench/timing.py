@@ -15,7 +15,7 @@ import torch
 from ...engine.cpu.matmul import widens
 from ...engine.drafting import Guesser
 from ...engine.model_runner import TRITON
-from ...engine.token_engine import TokenLoop, release_decoder
+from ...engine.token_engine import TokenEngine, release_runner
 from ...loaders.synthetic import byte_vocabulary, synthetic_model, synthetic_vae
 from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import ABC_START, EOD, MUSIC, SCORE, close_score
@@ -147,7 +147,7 @@ def time_drafting(pipe: Yue2Pipeline, work: Workload, score: list[int]) -> dict[
         )
         done, passes = done + len(list(agreeing)) + 1, passes + 1
     report = {"tokens": len(score), "tokens_per_pass": len(score) / passes}
-    if TokenLoop(pipe.model, 1).path != TRITON:
+    if TokenEngine(pipe.model, 1).path != TRITON:
         return report
 
     class Forced(Guesser):
@@ -193,5 +193,5 @@ def compare(
             report[side]["songs_per_hour"] = songs_per_hour(pipe, work, songs)
         if side == "tuned" and score:
             report["drafting"] = time_drafting(pipe, work, score)
-        release_decoder(pipe.model)
+        release_runner(pipe.model)
     return report | {"speedup": report["plain"]["total_s"] / report["tuned"]["total_s"]}

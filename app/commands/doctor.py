@@ -41,7 +41,7 @@ def facts(device: Any, dtype: Any) -> dict[str, str]:
     import torch
 
     from ...engine.cpu.matmul import widens
-    from ...engine.token_engine import TokenLoop
+    from ...engine.token_engine import TokenEngine
     from ...loaders.synthetic import synthetic_model, synthetic_vae
     from ...protocol_yue2 import EOD
     from ...workflows.queue import free_memory
@@ -56,7 +56,7 @@ def facts(device: Any, dtype: Any) -> dict[str, str]:
         "device": device_name(device),
         "memory": f"{free_memory(device) / 2**30:.1f} GiB free of {total / 2**30:.1f}",
         "products": f"{dtype}, " + ("widened in blocks" if widens(device, dtype) else "torch's own"),
-        "token loop": TokenLoop(model, 1).path,
+        "token loop": TokenEngine(model, 1).path,
         "acoustic path": acoustic,
         "VAE": vae.decode_path(),
     }

@@ -9,7 +9,7 @@ from support import run_python
 from yue2_hf.app.bench.timing import synthetic_pipeline, workload_song
 from yue2_hf.app.bench.workloads import Workload
 from yue2_hf.engine.batch_state import Hooks
-from yue2_hf.engine.model_runner import Decoder
+from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.token_engine import check_decoder, tuned_paths
 from yue2_hf.loaders.synthetic import synthetic_model
 from yue2_hf.protocol_yue2 import MUSIC, TokenJob
@@ -35,7 +35,7 @@ def test_every_path_is_as_near_float32_as_the_plain_one(full):
         check_decoder(full.model, path)
         job, decoder, logits = (
             TokenJob(MUSIC, song.prompt_ids, MUSIC.sampling({"max_tokens": 64}), 1),
-            Decoder(full.model, 1, path),
+            ModelRunner(full.model, 1, path),
             [],
         )
         decoder.admit(job)

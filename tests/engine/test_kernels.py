@@ -9,7 +9,7 @@ from yue2_hf.engine.cuda import decode as fused_yue2
 from yue2_hf.engine.drafting import Drafter, Guesser
 from yue2_hf.engine.int8 import quantize
 from yue2_hf.engine.model_runner import TRITON, Graphs
-from yue2_hf.engine.token_engine import TokenLoop
+from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.loaders.synthetic import synthetic_model
 from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE, TokenJob
 
@@ -79,7 +79,7 @@ def test_drafting_never_changes_the_score(shallow, monkeypatch):
         settings = {"max_tokens": most, "min_tokens": most, "repetition_penalty": 1.5, "penalty_window": 3}
         return TokenJob(SCORE, [EOD, 5, 6, ABC_START], SCORE.sampling(settings), seed)
 
-    with TokenLoop(shallow, 1, tuned=False) as loop:
+    with TokenEngine(shallow, 1, tuned=False) as loop:
         loop.add([expected := job()])
         loop.finish()
 
@@ -87,10 +87,10 @@ def test_drafting_never_changes_the_score(shallow, monkeypatch):
         def guess(self, tokens):
             return [0 if at in (3, 13) else token for at, token in enumerate(expected.tokens)][len(tokens) :][:7]
 
-    assert TokenLoop(shallow, 1).path == TRITON
+    assert TokenEngine(shallow, 1).path == TRITON
     passes, advance = [], Drafter.advance
     monkeypatch.setattr(Drafter, "advance", lambda *args: (advance(*args), passes.append(len(args[2].tokens))))
-    with TokenLoop(shallow, 2, draft=PartlyRight) as loop:
+    with TokenEngine(shallow, 2, draft=PartlyRight) as loop:
         loop.add([drafted := job()])
         loop.advance()
         loop.add([job(2, 1)])  # Another song joins for a while, so ordinary steps take over.

@@ -17,7 +17,7 @@ from yue2_hf.app.commands import options
 from yue2_hf.app.memory import GIB, plan_memory
 from yue2_hf.engine import attention as attention_yue2
 from yue2_hf.engine.int8 import Yue2Int8Linear
-from yue2_hf.engine.model_runner import is_bare
+from yue2_hf.engine.model_runner import can_capture
 from yue2_hf.loaders.synthetic import byte_vocabulary, synthetic_vae
 from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
 
@@ -109,7 +109,7 @@ def test_offloads_own_hooks_never_cost_a_song_its_graphs(offloaded, monkeypatch)
     bare = []
     monkeypatch.setattr(
         "yue2_hf.engine.token_engine.tuned_paths",
-        lambda model: bare.append(all(map(is_bare, model.modules()))) or ["tuned"],
+        lambda model: bare.append(all(map(can_capture, model.modules()))) or ["tuned"],
     )
     offloaded([STYLE, "jazz"], LYRICS, output_type="latent", **QUICK)
     assert bare == [True] * 4

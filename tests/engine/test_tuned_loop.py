@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from support import LYRICS, QUICK, SHORT, STYLE, assert_same_song
 
 from yue2_hf.engine import token_engine as loops_yue2
-from yue2_hf.engine.batch_state import Sampler
+from yue2_hf.engine.batch_state import BatchState
 from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.cpu import matmul as products_yue2
-from yue2_hf.engine.model_runner import EAGER, GRAPH_FLASH, GRAPH_MASKED, Graphs, is_bare
+from yue2_hf.engine.model_runner import EAGER, GRAPH_FLASH, GRAPH_MASKED, Graphs, can_capture
 from yue2_hf.modeling_vae import exact_convolutions
 
 MIXED = {
@@ -45,8 +45,8 @@ def test_captured_steps_make_the_plain_songs_with_refilled_rows(pipe, graph_path
 
 def test_graphs_serve_later_songs_and_the_host_seldom_looks(pipe, graph_path, monkeypatch):
     pipe(STYLE, LYRICS, seed=1, **QUICK)
-    recordings, looks, collect = cuda_stand_in.Graph.recordings, [], Sampler.collect
-    monkeypatch.setattr(Sampler, "collect", lambda self: (looks.append(1), collect(self)))
+    recordings, looks, collect = cuda_stand_in.Graph.recordings, [], BatchState.collect
+    monkeypatch.setattr(BatchState, "collect", lambda self: (looks.append(1), collect(self)))
     other = QUICK | {"seed": 2, "semantic_sampling": {"max_tokens": 32, "temperature": 0.8, "top_k": 7}}
     song = pipe("jazz", "other words", **other).songs[0]
     assert (cuda_stand_in.Graph.recordings, len(looks)) == (recordings, 1 + 2)
@@ -64,7 +64,7 @@ def test_graphs_never_use_stale_weights(model, tokenizer, graph_path, change):
         layer.weight = torch.nn.Parameter(-layer.weight)
     else:
         model.bfloat16().float()
-        assert model not in loops_yue2._idle_decoders
+        assert model not in loops_yue2._idle_runners
         layer.weight.data.neg_()
     after = model.generate(**inputs)
     assert after.tolist() == model.generate(**inputs, tuned=False).tolist() != before.tolist()
@@ -73,7 +73,7 @@ def test_graphs_never_use_stale_weights(model, tokenizer, graph_path, change):
 def test_graphs_follow_an_adapters_strength(model, tokenizer, graph_path):
     config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False, lora_dropout=0.1)
     layers = [one for one in peft.inject_adapter_in_model(config, model).eval().modules() if hasattr(one, "lora_A")]
-    assert all(map(is_bare, model.modules()))
+    assert all(map(can_capture, model.modules()))
     inputs, songs = dict(tokenizer.encode_song(STYLE, LYRICS), seed=1, **SHORT), []
     for strength in (0, 9):
         for layer in layers:
@@ -92,7 +92,7 @@ def test_host_code_between_captured_steps(model, tokenizer, graph_path):
 def test_a_kept_decoder_does_not_keep_its_model(load, graph_path):
     pipe = load()
     pipe.plan(STYLE, LYRICS, **SHORT)
-    assert pipe.model in loops_yue2._idle_decoders
+    assert pipe.model in loops_yue2._idle_runners
     model = weakref.ref(pipe.model)
     del pipe
     gc.collect()
@@ -109,7 +109,7 @@ def test_the_callers_modes_do_not_reach_the_loop(model, tokenizer, graph_path):
 def test_the_attended_width_follows_from_the_live_length_alone(model, tokenizer, graph_path, monkeypatch):
     monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 10)
     inputs, widths, run = tokenizer.encode_song(STYLE, LYRICS, "off"), [], Graphs.run
-    loops_yue2.TokenLoop(model, 1)
+    loops_yue2.TokenEngine(model, 1)
     monkeypatch.setattr(Graphs, "run", lambda self, key, step: (widths.append(key[0][2]), run(self, key, step)))
     for cap in (25, 7):
         widths.clear()
@@ -118,9 +118,9 @@ def test_the_attended_width_follows_from_the_live_length_alone(model, tokenizer,
 
 
 def test_hooked_modules_are_never_captured(model):
-    assert all(map(is_bare, model.modules()))
+    assert all(map(can_capture, model.modules()))
     model.lm_head.register_forward_hook(lambda *_: None)
-    assert not is_bare(model.lm_head)
+    assert not can_capture(model.lm_head)
 
 
 @pytest.mark.parametrize("fault", ["raises", "disagrees"])
@@ -139,7 +139,7 @@ def test_a_bad_loop_falls_back_with_one_warning(pipe, load, monkeypatch, caplog,
 def test_a_missing_flash_kernel_leaves_the_next_path(model, monkeypatch, caplog):
     with cuda_stand_in.installed(monkeypatch, [GRAPH_FLASH, GRAPH_MASKED, EAGER]):
         monkeypatch.setattr(SlotCache, "flash", lambda *_: 1 / 0)
-        assert loops_yue2.TokenLoop(model, 1).path == GRAPH_MASKED
+        assert loops_yue2.TokenEngine(model, 1).path == GRAPH_MASKED
     assert caplog.text.count("failed its check") == 1
 
 

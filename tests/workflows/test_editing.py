@@ -9,7 +9,7 @@ from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_sa
 
 from yue2_hf import Score, Song
 from yue2_hf.app.bench.timing import time_to_first_audio
-from yue2_hf.engine.model_runner import Decoder
+from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.protocol_yue2 import CODEC_OFFSET, MUSIC
 from yue2_hf.song import spans
 from yue2_hf.workflows import editing, streaming
@@ -197,9 +197,9 @@ def test_a_stream_adds_up_to_its_song_and_has_the_same_tokens(pipe, song, small_
 
 
 def test_audio_comes_while_tokens_are_drawn_and_closing_stops_them(pipe, song, small_windows, monkeypatch):
-    steps, advance = [], Decoder.advance
+    steps, advance = [], ModelRunner.advance
     pipe.plan(STYLE, LYRICS, **QUICK)
-    monkeypatch.setattr(Decoder, "advance", lambda *args, **more: (steps.append(1), advance(*args, **more)))
+    monkeypatch.setattr(ModelRunner, "advance", lambda *args, **more: (steps.append(1), advance(*args, **more)))
     stream = pipe.stream(Song(song.request))
     assert next(stream).shape[0] == 2 and len(steps) == 20 + 25 + 1
     stream.close()
