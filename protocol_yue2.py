@@ -19,6 +19,8 @@ FRAMES_PER_SECOND = 25
 MAX_PENALTY_WINDOW = 100
 MAX_TAKES = 64
 MAX_SEED = 2**64 - 1
+MAX_STEPS = 1000
+MAX_GUIDANCE = 20
 # One frame takes a code, MUSIC_END and three latent rows in the acoustic stage.
 SHORTEST_MUSIC = 5
 
@@ -28,13 +30,13 @@ def check_seed(seed: Any) -> int:
 
 
 def check_steps(steps: Any) -> int:
-    return check_integer("num_inference_steps", steps, 1, 1000)
+    return check_integer("num_inference_steps", steps, 1, MAX_STEPS)
 
 
 def guidance_for(scale: Any, cot_off: bool, name: str = "guidance_scale") -> float:
     if scale is None:
         return 1.01 if cot_off else 1.0
-    return check_number(name, scale, 0, 20)
+    return check_number(name, scale, 0, MAX_GUIDANCE)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`Score`: a song's plan, to inspect and edit. Every edit returns a new one."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable
@@ -9,13 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..common.checks import check_integer
+from ..common.errors import warn
 from . import edits
 from .music import MAX_BARS, MAX_BPM, Music, ScoreError
 from .reader import read_abc
 from .theory import parse_key
 from .writer import write_abc
-
-logger = logging.getLogger("yue2_hf")
 
 
 class Section(NamedTuple):
@@ -53,7 +51,7 @@ class Score:
 
     def _logged(self) -> "Score":
         for warning in self.warnings:
-            logger.warning(f"Score: {warning}.")
+            warn(f"Score: {warning}.")
         return self
 
     def to_abc(self) -> str:

@@ -1,17 +1,14 @@
 """Turns the pipeline's arguments, each one value or a list, into requests."""
 
-import logging
 import secrets
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from ..common.checks import check_integer, check_keys
-from ..protocol_yue2 import MAX_SEED, MUSIC
+from ..common.errors import warn
+from ..protocol_yue2 import MUSIC
 from .request import NO_LYRICS, STEERING_FIELDS, Request
 from .steering import request_warnings, steered, with_scores_as_text
-
-logger = logging.getLogger("yue2_hf")
 
 MAX_SONGS = 10_000
 ARGUMENTS = (
@@ -40,9 +37,9 @@ def make_request(fields: dict[str, Any], draw_seed: Callable[[], int] = random_s
         raise ValueError("instrumental works through the score, and cot='off' writes none")
     request = steered(request, implied)
     for warning in request_warnings(request):
-        logger.warning(f"{warning[0].upper()}{warning[1:]}.")
+        warn(f"{warning[0].upper()}{warning[1:]}.")
     if request.semantic_sampling.min_tokens > MUSIC.defaults.min_tokens:
-        logger.warning(
+        warn(
             "Raising semantic_sampling min_tokens is reported to add a silent tail, not music: "
             "a song's length is set by its score."
         )
@@ -61,6 +58,5 @@ def requests_from(arguments: dict[str, Any], takes: Any, draw_seed: Callable[[],
     requests = []
     for row in range(rows):
         fields = {RENAMED.get(name, name): one[row] if name in sizes else one for name, one in arguments.items()}
-        first = make_request(fields, draw_seed)
-        requests += [replace(first, seed=(first.seed + take) % (MAX_SEED + 1)) for take in range(takes)]
+        requests += make_request(fields, draw_seed).takes(takes)
     return requests

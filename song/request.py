@@ -1,96 +1,101 @@
 """What a song is made from, checked on construction; and the official request file."""
 
+import dataclasses
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ..common.checks import check_integer, check_keys, check_number
+from ..common.checks import check_keys
 from ..common.files import read_json, read_text
-from ..protocol_yue2 import MUSIC, SCORE, Sampling, check_seed, check_steps, guidance_for
+from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Sampling, guidance_for
 from ..score.music import Meter
 from ..score.theory import parse_key
-from ..tokenizer.prompts_yue2 import check_song_text, check_text, request_text
+from ..tokenizer.prompts_yue2 import INSTRUCTIONS, check_song_text, check_text, request_text
+from .fields import FieldSpec, parse_bpm, parse_seconds
 
 OFFICIAL_SEED = 831001
 OFFICIAL_FIELDS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
-STEERING_FIELDS = ("audio_duration", "bpm", "key", "meter", "instrumental", "abc_prefix")
-IGNORED_KEYS = ("lang", "eval_index", "clip_id")
-FILE_KEYS = (
-    *OFFICIAL_FIELDS,
-    *STEERING_FIELDS,
-    "abc_sampling",
-    "semantic_sampling",
-    "tags",
-    "abc_path",
-    "prompt",
-    *IGNORED_KEYS,
-)
 IMPORTED_SUFFIXES = (".mid", ".midi", ".musicxml", ".mxl", ".xml")
 # The planner's cue for a song without words.
 NO_LYRICS = "[Intro]\n\n[Verse]\n\n[Chorus]\n\n[Outro]\n"
 
 
+def check_id(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,179}", name):
+        raise ValueError(
+            f"id must be up to 180 letters, digits, '_', '.' or '-', the first a letter or digit; not {name!r:.60}"
+        )
+    return name
+
+
+def _field(default: object, spec: FieldSpec) -> Any:
+    return dataclasses.field(default=default, metadata={"spec": spec})
+
+
 @dataclass(frozen=True)
 class Request:
-    """The two sampling fields may be given as dicts of overrides; they are stored complete."""
+    """Everything that decides a song, apart from the weights. `FIELDS` has each field's meaning and bounds.
 
-    style: str
-    lyrics: str
-    cot: str = "full"
-    seed: int = OFFICIAL_SEED
-    abc: str | None = None
-    cfg_scale: float | None = None
-    id: str = "song"
-    abc_sampling: Sampling = SCORE.defaults
-    semantic_sampling: Sampling = MUSIC.defaults
-    num_inference_steps: int = 32
-    audio_duration: float | None = None
-    bpm: int | None = None
-    key: str | None = None
-    meter: str | None = None
-    instrumental: bool = False
-    abc_prefix: str | None = None
+    The two sampling fields may be given as dicts of overrides; they are stored complete.
+    """
+
+    style: str = _field(MISSING, FieldSpec(str, "genre, instruments, voice and language"))
+    lyrics: str = _field(MISSING, FieldSpec(str, "the words, under tags such as [Verse]"))
+    cot: str = _field(
+        "full", FieldSpec(str, "what the score holds: melody and chords, melody, or nothing", choices=(*INSTRUCTIONS,))
+    )
+    seed: int = _field(OFFICIAL_SEED, FieldSpec(int, "the same seed gives the same song", (0, MAX_SEED)))
+    abc: str | None = _field(None, FieldSpec(str, "a score to sing; without one, the model writes it"))
+    cfg_scale: float | None = _field(None, FieldSpec(float, "the strength of guidance", (0, MAX_GUIDANCE)))
+    id: str = _field("song", FieldSpec(str, "names the song's folder", normalize=check_id))
+    abc_sampling: Sampling = _field(
+        SCORE.defaults, FieldSpec(dict, "overrides for the score's sampling", normalize=SCORE.sampling)
+    )
+    semantic_sampling: Sampling = _field(
+        MUSIC.defaults, FieldSpec(dict, "overrides for the music's sampling", normalize=MUSIC.sampling)
+    )
+    num_inference_steps: int = _field(32, FieldSpec(int, "steps of the flow", (1, MAX_STEPS)))
+    audio_duration: float | None = _field(
+        None, FieldSpec(float, "the length in seconds", (10, 360), parse=parse_seconds, steers=True)
+    )
+    bpm: int | None = _field(None, FieldSpec(int, "quarter notes a minute", (20, 400), parse=parse_bpm, steers=True))
+    key: str | None = _field(None, FieldSpec(str, "such as G or F#m", normalize=parse_key, steers=True))
+    meter: str | None = _field(
+        None, FieldSpec(str, "such as 3/4", normalize=lambda meter: str(Meter.parse(meter)), steers=True)
+    )
+    instrumental: bool = _field(False, FieldSpec(bool, "nothing is sung", steers=True))
+    abc_prefix: str | None = _field(
+        None,
+        FieldSpec(str, "an opening for the score", normalize=lambda text: check_text("abc_prefix", text), steers=True),
+    )
 
     def __post_init__(self) -> None:
         check_song_text(self.style, self.lyrics, self.cot, self.abc)
-        if not isinstance(self.id, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,179}", self.id):
-            raise ValueError(
-                f"id must be up to 180 letters, digits, '_', '.' or '-', "
-                f"the first a letter or digit; not {self.id!r:.60}"
-            )
-        checked = {
-            "seed": check_seed(self.seed),
-            "cfg_scale": None if self.cfg_scale is None else self.guidance,
-            "abc_sampling": SCORE.sampling(self.abc_sampling),
-            "semantic_sampling": MUSIC.sampling(self.semantic_sampling),
-            "num_inference_steps": check_steps(self.num_inference_steps),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-        self._check_steering()
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            # The pipeline and the command line know cfg_scale by diffusers' name for it.
+            label = "guidance_scale (cfg_scale)" if field.name == "cfg_scale" else field.name
+            object.__setattr__(self, field.name, FIELDS[field.name].check(label, value))
+        self._check_combinations()
 
-    def _check_steering(self) -> None:
-        checks: dict[str, Callable[[Any], Any]] = {
-            "audio_duration": lambda value: check_number("audio_duration", value, 10, 360),
-            "bpm": lambda value: check_integer("bpm", value, 20, 400),
-            "key": parse_key,
-            "meter": lambda value: str(Meter.parse(value)),
-            "abc_prefix": lambda value: check_text("abc_prefix", value),
-        }
-        for name, check in checks.items():
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, check(getattr(self, name)))
-                if self.cot == "off":
-                    raise ValueError(f"{name} works through the score, and cot='off' writes none")
-        if not isinstance(self.instrumental, bool):
-            raise TypeError(f"instrumental must be true or false, not {self.instrumental!r:.60}")
+    def _check_combinations(self) -> None:
+        for name in STEERING_FIELDS:
+            # A song without lyrics is marked as instrumental, with a score or without.
+            if self.cot == "off" and name != "instrumental" and getattr(self, name) is not None:
+                raise ValueError(f"{name} works through the score, and cot='off' writes none")
         if self.abc is not None and self.abc_prefix is not None:
             raise ValueError("abc is a whole score and abc_prefix an opening: give one of them")
         bounds = [(one.min_tokens, one.max_tokens) for one in (self.semantic_sampling, MUSIC.defaults)]
         if self.audio_duration is not None and bounds[0] != bounds[1]:
             raise ValueError("audio_duration sets the music's min_tokens and max_tokens, so they cannot be given too")
+
+    def takes(self, count: int) -> list[Self]:
+        """This request `count` times, with consecutive seeds that start from its own."""
+        return [replace(self, seed=(self.seed + take) % (MAX_SEED + 1)) for take in range(count)]
 
     @property
     def is_steered(self) -> bool:
@@ -98,7 +103,7 @@ class Request:
 
     @property
     def guidance(self) -> float:
-        return guidance_for(self.cfg_scale, self.cot == "off", "guidance_scale (cfg_scale)")
+        return guidance_for(self.cfg_scale, self.cot == "off")
 
     @property
     def needs_score(self) -> bool:
@@ -108,6 +113,12 @@ class Request:
         return {name: getattr(self, name) for name in OFFICIAL_FIELDS}
 
 
+FIELDS: dict[str, FieldSpec] = {field.name: field.metadata["spec"] for field in dataclasses.fields(Request)}
+STEERING_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.steers)
+IGNORED_KEYS = ("lang", "eval_index", "clip_id")
+FILE_KEYS = (*(name for name in FIELDS if name != "num_inference_steps"), "tags", "abc_path", "prompt", *IGNORED_KEYS)
+
+
 def _tidy_keys(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     tidy = {key.strip().lower(): value for key, value in values.items()}
     if len(tidy) < len(values):
@@ -115,7 +126,7 @@ def _tidy_keys(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     return tidy
 
 
-def request_fields(values: Any, where: str, folder: Path | None) -> dict[str, Any]:
+def request_fields(values: object, where: str, folder: Path | None) -> dict[str, Any]:
     """An official request as arguments for `Request`. `abc_path` is relative to `folder`; None forbids it."""
     if not isinstance(values, Mapping):
         raise TypeError(f"{where} must be a JSON object, not {type(values).__name__}")

@@ -1,19 +1,17 @@
 """Works a request's score and steering arguments out, before any model is loaded."""
 
-import logging
 import os
 import re
 from dataclasses import replace
 from typing import Any
 
+from ..common.errors import warn
 from ..score.fitting import is_on_time, resized, retimed
 from ..score.lyrics import fit_warnings, pace_warnings
 from ..score.music import ScoreError
 from ..score.reader import read_abc
 from ..score.score import Score
 from .request import Request
-
-logger = logging.getLogger("yue2_hf")
 
 CONVERT = "`yue2-hf score convert` turns ordinary ABC into the dialect"
 SCORE_FIELDS = ("abc", "abc_prefix")
@@ -51,9 +49,9 @@ def _fitted(score: Score, request: Request) -> Score:
     if is_on_time(fitted, seconds):
         return fitted
     if (fitted := resized(score, seconds)) != score:
-        logger.warning(
+        warn(
             f"The score lasts {score.seconds:.0f} s, so bars are {'cut' if score.seconds > seconds else 'repeated'} "
-            f"to reach {seconds:g} s. To choose which, use Score.cut or Score.repeat."
+            f"to reach {seconds:g} s. To choose which, edit the score (Score.cut, Score.repeat)."
         )
     return fitted
 
@@ -73,7 +71,7 @@ def steered(request: Request, instrumental_implied: bool) -> Request:
             f"{name} cannot be steered, as it is outside the model's dialect: {error}. {CONVERT}"
         ) from None
     if score.to_abc() != text:
-        logger.warning(f"Score: {score.warnings[-1]}.")
+        warn(f"Score: {score.warnings[-1]}.")
     score = _edited(score, request)
     if name == "abc":
         score = _fitted(score, request)

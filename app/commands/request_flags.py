@@ -1,40 +1,73 @@
-"""The flags that describe a song, laid over a request file."""
+"""The flags that describe a song, laid over a request file. There is one for each field of `Request`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ...common.files import parse_json, read_text
-from ...song.request import OFFICIAL_SEED, STEERING_FIELDS, read_request_file, require_texts
+from ...song.fields import FieldSpec
+from ...song.request import FIELDS, OFFICIAL_SEED, Request, read_request_file, require_texts
 
-FIELDS = ("style", "lyrics", "cot", "seed", "cfg_scale", "num_inference_steps", "abc", *STEERING_FIELDS)
+# A field's flag is its name with hyphens, except for these.
+FLAG_NAMES = {
+    "abc": ["--abc-file"],
+    "cfg_scale": ["--guidance-scale"],
+    "num_inference_steps": ["--steps"],
+    "audio_duration": ["--duration", "--audio-duration"],
+}
+FLAG_FIELDS = [name for name in FIELDS if name != "id"]
+SCORE_FILES = ("abc", "abc_prefix")
+DEFAULTS = {
+    "lyrics": "an instrumental",
+    "cot": Request.cot,
+    "seed": f"{OFFICIAL_SEED} with a request file, else random",
+    "num_inference_steps": Request.num_inference_steps,
+}
+
+
+def flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """`parse` as argparse's `type`, which would otherwise replace the error's message with its own."""
+
+    def parse_flag(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return parse_flag
+
+
+def _flag_settings(name: str, spec: FieldSpec) -> dict[str, Any]:
+    text = spec.description
+    if spec.bounds is not None and name != "seed":
+        text += ", from {} to {}".format(*spec.bounds)
+    if name in DEFAULTS:
+        text += f" (default: {DEFAULTS[name]})"
+    if name in SCORE_FILES:
+        return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI or MusicXML"}
+    if spec.kind is bool:
+        return {"action": "store_true", "default": None, "help": text}
+    if spec.kind is dict:
+        return {"metavar": "JSON", "help": f"""{text}, such as '{{"max_tokens": 500}}'"""}
+    if spec.choices is not None:
+        return {"type": str.lower, "choices": spec.choices, "help": text}
+    if spec.kind is str:
+        return {"help": text}
+    return {"type": spec.kind if spec.parse is None else flag_type(spec.parse), "metavar": "N", "help": text}
 
 
 def add_request_flags(parser: ArgumentParser) -> None:
     parser.add_argument("request", nargs="?", type=Path, help="a request file; flags override its fields")
-    group = parser.add_argument_group("the song")
-    group.add_argument("--style", help="genre, instruments, voice and language")
-    lyrics = group.add_mutually_exclusive_group()
-    lyrics.add_argument("--lyrics", help="the words, under tags such as [Verse] (default: an instrumental)")
-    lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE")
-    group.add_argument(
-        "--abc-file", dest="abc", type=Path, metavar="FILE", help="a score to use: ABC, MIDI or MusicXML"
-    )
-    group.add_argument("--cot", type=str.lower, choices=("full", "melody", "off"), help="the plan (default: full)")
-    group.add_argument("--seed", type=int, help=f"default: {OFFICIAL_SEED} with a request file, else random")
-    group.add_argument("--guidance-scale", dest="cfg_scale", type=float, metavar="G", help="from 0 to 20")
-    group.add_argument("--steps", dest="num_inference_steps", type=int, metavar="N", help="of the flow (default: 32)")
-    for name in ("abc", "semantic"):
-        group.add_argument(f"--{name}-sampling", metavar="JSON", help="""such as '{"max_tokens": 500}'""")
-    group = parser.add_argument_group("steering, through the score")
-    group.add_argument(
-        "--duration", "--audio-duration", dest="audio_duration", type=float, metavar="S", help="10 to 360"
-    )
-    group.add_argument("--bpm", type=int, help="quarter notes a minute")
-    group.add_argument("--key", help="such as G or F#m")
-    group.add_argument("--meter", help="such as 3/4")
-    group.add_argument("--instrumental", action="store_true", default=None, help="nothing is sung")
-    group.add_argument("--abc-prefix", type=Path, metavar="FILE", help="an opening to continue: ABC, MIDI or MusicXML")
+    song, steering = parser.add_argument_group("the song"), parser.add_argument_group("steering, through the score")
+    for name in FLAG_FIELDS:
+        spec, flags = FIELDS[name], FLAG_NAMES.get(name, [f"--{name.replace('_', '-')}"])
+        if name == "lyrics":
+            lyrics = song.add_mutually_exclusive_group()
+            lyrics.add_argument(*flags, **_flag_settings(name, spec))
+            lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE", help="the same, from a text file")
+        else:
+            (steering if spec.steers else song).add_argument(*flags, dest=name, **_flag_settings(name, spec))
 
 
 def asked_fields(args: Namespace) -> dict[str, Any]:
@@ -42,14 +75,16 @@ def asked_fields(args: Namespace) -> dict[str, Any]:
     fields = read_request_file(args.request) if args.request else {}
     if args.request and fields.get("seed") is None:
         fields["seed"] = OFFICIAL_SEED
-    fields |= {name: value for name in FIELDS if (value := getattr(args, name)) is not None}
+    for name in FLAG_FIELDS:
+        if (value := getattr(args, name)) is None:
+            continue
+        if FIELDS[name].kind is dict:
+            value = parse_json(value, f"--{name.replace('_', '-')}")
+            if isinstance(value, dict) and isinstance(fields.get(name), dict):
+                value = fields[name] | value
+        fields[name] = value
     if args.lyrics_file:
         fields["lyrics"] = read_text(args.lyrics_file)
-    for name in ("abc_sampling", "semantic_sampling"):
-        if (text := getattr(args, name)) is not None:
-            settings, under = parse_json(text, f"--{name.replace('_', '-')}"), fields.get(name)
-            both = isinstance(settings, dict) and isinstance(under, dict)
-            fields[name] = under | settings if both else settings
     if args.request:
         require_texts(fields, str(args.request))
     return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,54 @@
+"""The type, bounds and description of a request's field. Checks, flags and the server's schema are made from them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..common.checks import check_integer, check_number
+
+NUMBER = r"[0-9]{1,9}(?:\.[0-9]+)?"
+
+
+def parse_seconds(text: str) -> float:
+    """A time as people type it: "90", "90s", "2:30", "2m30s" or "2.5 min"."""
+    typed = text.strip().lower()
+    if clock := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9](?:\.[0-9]+)?)", typed):
+        return 60 * int(clock[1]) + float(clock[2])
+    spelled = re.fullmatch(rf"(?:({NUMBER}) ?m(?:in(?:ute)?s?)? ?)?(?:({NUMBER}) ?(?:s(?:ec(?:ond)?s?)?)?)?", typed)
+    if not typed or not spelled:
+        raise ValueError(f"{text!r:.60} is not a time such as 90, 90s or 2:30")
+    return 60 * float(spelled[1] or 0) + float(spelled[2] or 0)
+
+
+def parse_bpm(text: str) -> int:
+    """A tempo as people type it: "120" or "120 bpm"."""
+    if not (typed := re.fullmatch(r"([0-9]{1,9})(?:\.0*)? ?(?:bpm)?", text.strip().lower())):
+        raise ValueError(f"{text!r:.60} is not a tempo such as 120 or 120 bpm")
+    return int(typed[1])
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """What one field of `Request` may hold."""
+
+    kind: type  # Its type in JSON: str, int, float, bool or dict.
+    description: str
+    bounds: tuple[int, int] | None = None
+    choices: tuple[str, ...] | None = None
+    parse: Callable[[str], float] | None = None  # Reads a number that was typed with its unit.
+    normalize: Callable[[Any], Any] | None = None  # Checks a value that is not a number, and returns its stored form.
+    steers: bool = False  # Whether it works through the score.
+
+    def check(self, name: str, value: Any) -> Any:
+        """The value as it is stored. An error calls the field `name`, so that a form can use its own label."""
+        if self.parse is not None and isinstance(value, str):
+            try:
+                value = self.parse(value)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        if self.bounds is not None:
+            return (check_integer if self.kind is int else check_number)(name, value, *self.bounds)
+        if self.kind is bool and not isinstance(value, bool):
+            raise TypeError(f"{name} must be true or false, not {value!r:.60}")
+        return value if self.normalize is None else self.normalize(value)
