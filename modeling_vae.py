@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, initialization
+from transformers import initialization
 
 from .common.checks import check_integer
+from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
 from .engine.loading import CheckedPreTrainedModel
 from .engine.selfcheck import PLAIN, execution_device, first_working, require_close
@@ -22,8 +23,9 @@ RELEASED_STACK = {"channels": 64, "c_mults": [1, 2, 4, 8, 16, 32], "strides": [2
 REQUIRED = {"use_snake": True, "snake_type": "vanilla", "use_filter": False, "final_tanh": False}
 
 
-class Yue2VaeConfig(PreTrainedConfig):
+class Yue2VaeConfig(RemoteCodeConfig):
     model_type = "yue2_vae"
+    remote_classes = {"auto_map": {"AutoConfig": "remote/entry.VaeConfig", "AutoModel": "remote/entry.Vae"}}
 
     encoder_config: dict[str, Any] | None = None
     decoder_config: dict[str, Any] | None = None
@@ -41,7 +43,6 @@ class Yue2VaeConfig(PreTrainedConfig):
             for name, value in REQUIRED.items():
                 if stack.get(name, value) != value:
                     raise ValueError(f"a VAE with {name}={stack[name]!r} is not supported")
-        kwargs["auto_map"] = {"AutoConfig": "modeling_vae.Yue2VaeConfig", "AutoModel": "modeling_vae.Yue2Vae"}
         super().__post_init__(**kwargs)
 
 
@@ -301,7 +302,3 @@ class Yue2Vae(CheckedPreTrainedModel):
     def _check_shape(name: str, tensor: Tensor, channels: int, least: int) -> None:
         if tensor.ndim != 3 or tensor.shape[1] != channels or tensor.shape[2] < least:
             raise ValueError(f"{name} must be [batch, {channels}, at least {least}], not {list(tensor.shape)}")
-
-
-Yue2VaeConfig.register_for_auto_class()
-Yue2Vae.register_for_auto_class("AutoModel")

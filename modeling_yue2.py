@@ -342,6 +342,3 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         # Moving off a device should leave nothing of ours on it.
         release_runner(self)
         return super()._apply(fn, *args, **kwargs)
-
-
-Yue2ForCausalLM.register_for_auto_class("AutoModelForCausalLM")

@@ -18,7 +18,8 @@ from .common.checks import check_integer, check_keys
 from .engine import offload
 from .loaders.lora import LoraMixin, check_saveable
 from .loaders.placement import PlacementMixin
-from .loaders.pretrained import load_components, save_components
+from .loaders.pretrained import check_parts, load_components
+from .loaders.saving import save_components
 from .loaders.single_file import load_single_file
 from .loaders.sources import DEFAULT_MODEL
 from .protocol_yue2 import MAX_TAKES
@@ -62,10 +63,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
 
     def __init__(self, model: Any, tokenizer: Any, scheduler: Any, vae: Any) -> None:
         super().__init__()
-        for name, part, wanted in (("model", model, "yue2"), ("vae", vae, "yue2_vae")):
-            found = getattr(getattr(part, "config", None), "model_type", type(part).__name__)
-            if found != wanted:
-                raise TypeError(f"{name} must be a {wanted!r} model, not {found!r}")
+        check_parts(model, vae)
         self.register_modules(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
         self.tuned = True
         self.draft: Any = True

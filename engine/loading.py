@@ -1,67 +1,66 @@
 """`from_pretrained` for both models: follow the pointer to the weights, and refuse files that don't match."""
 
 import copy
-import json
+import logging
 import os
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedModel
-from transformers.utils import cached_file
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
-LOCATION_OPTIONS = ("revision", "subfolder")
+from ..common.files import read_json
+from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS, Place
 
+logger = logging.getLogger("yue2_hf")
 
-def find_file(source: str, name: str, hub: dict[str, Any]) -> Path | None:
-    """A file of a folder or Hub repository, downloaded if need be; None if it has no such file."""
-    found = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
-    return None if found is None else Path(found)
+Shapes = dict[str, tuple[int, ...]]
+# Windows lets nobody replace a file that is memory-mapped, or rename its folder.
+MAPPED_FILES_ARE_LOCKED = sys.platform == "win32"
+# A matrix is damaged if this many samples in a row, of SAMPLE_ROWS rows each, are all zeros.
+ZERO_SAMPLES, SAMPLE_ROWS = 3, 8
 
-
-def require_file(source: str, name: str, hub: dict[str, Any]) -> Path:
-    """Unlike `find_file`, this tells a missing file from a refusal or a lost connection."""
-    found = find_file(source, name, hub) if Path(source).is_dir() else cached_file(source, name, **hub)
-    if found is None:
-        raise FileNotFoundError(f"{source} has no {name}")
-    return Path(found)
+# Kept beside the models, not on them: a place may hold a token, which must not be pickled or saved with a model.
+_places: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return value
+class Rows(Protocol):
+    """A tensor, or one in a file that is read a slice at a time."""
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
-def read_config(config_class: Any, source: str, hub: dict[str, Any]) -> Any:
+def loaded_from(model: nn.Module) -> Place | None:
+    """Where `from_pretrained` found this model's weights."""
+    return _places.get(model)
+
+
+def read_config(config_class: type[PreTrainedConfig], place: Place) -> PreTrainedConfig:
     wanted = config_class.model_type
-    if Path(source).is_file():
-        raise ValueError(f"{source} is a file; a {wanted} model is a folder with config.json and its weights")
-    values = read_json(require_file(source, "config.json", hub))
+    if Path(place.source).is_file():
+        raise ValueError(f"{place.source} is a file; a {wanted} model is a folder with config.json and its weights")
+    values = read_json(place.require("config.json"))
     if values.get("model_type") != wanted:
         found = values.get("model_type") or values.get("_class_name") or "unnamed"
-        raise ValueError(f"{source} holds a model of type {found!r}, where {wanted!r} is needed")
+        raise ValueError(f"{place.source} holds a model of type {found!r}, where {wanted!r} is needed")
     return config_class.from_dict(values)
 
 
-def weight_files(source: str, hub: dict[str, Any], variant: str | None = None) -> list[Path]:
+def weight_files(place: Place, variant: str | None = None) -> list[Path]:
     tag = f".{variant}" if variant else ""
-    if single := find_file(source, f"model{tag}.safetensors", hub):
+    if single := place.find(f"model{tag}.safetensors"):
         return [single]
-    index = find_file(source, f"model.safetensors.index{tag}.json", hub)
+    index = place.find(f"model.safetensors.index{tag}.json")
     if index is None:
-        return [require_file(source, f"model{tag}.safetensors", hub)]
-    shards = sorted(set(read_json(index)["weight_map"].values()))
-    return [require_file(source, shard, hub) for shard in shards]
+        return [place.require(f"model{tag}.safetensors")]
+    return [place.require(shard) for shard in sorted(set(read_json(index)["weight_map"].values()))]
 
 
-def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+def stored_shapes(path: Path) -> Shapes:
     try:
         with safe_open(path, framework="pt") as file:
             return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -71,9 +70,39 @@ def stored_shapes(path: Path) -> dict[str, tuple[int, ...]]:
         ) from error
 
 
-def check_tensors(source: str, stored: dict[str, tuple[int, ...]], model: torch.nn.Module) -> None:
+def check_not_zeroed(path: Path, name: str, shape: tuple[int, ...], rows: Rows) -> None:
+    """An interrupted download or copy can leave a file of the right size with zeros where its data should be.
+
+    No trained matrix has a long run of rows that are all zeros, so a few samples find that without reading the file.
+    """
+    if len(shape) < 2 or not name.endswith((".weight", ".weight_v", ".pe")):
+        return
+    count = max(ZERO_SAMPLES, shape[0] // 2048)
+    starts = torch.linspace(0, max(shape[0] - SAMPLE_ROWS, 0), count, device="cpu").long().tolist()
+    zeros = 0
+    for start in starts:
+        zeros = 0 if rows[start : min(start + SAMPLE_ROWS, shape[0])].view(torch.uint8).any() else zeros + 1
+        if zeros == ZERO_SAMPLES:
+            raise ValueError(f"{path} is damaged: it has zeros where {name} should be; download or copy it again")
+
+
+def check_file_not_zeroed(path: Path) -> None:
+    with safe_open(path, framework="pt") as file:
+        for name in file.keys():  # noqa: SIM118
+            rows = file.get_slice(name)
+            check_not_zeroed(path, name, tuple(rows.get_shape()), rows)
+
+
+def tensor_shapes(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> Shapes:
+    """From the config alone, so they are the same whatever has wrapped, quantized or offloaded a model's layers."""
+    sizes = copy.deepcopy(config)
+    sizes._attn_implementation = "eager"
+    with torch.device("meta"):
+        return {name: tuple(tensor.shape) for name, tensor in model_class(sizes).state_dict().items()}
+
+
+def check_tensors(source: str | Path, stored: Shapes, needed: Shapes) -> None:
     """transformers would fill a missing tensor with random values, and the song with noise."""
-    needed = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     if missing := [name for name in needed if name not in stored]:
         foreign = [name for name in stored if name not in needed]
         found = f"; it holds {len(foreign)} others, such as {foreign[0]}" if foreign else ""
@@ -84,50 +113,81 @@ def check_tensors(source: str, stored: dict[str, tuple[int, ...]], model: torch.
 
 
 def locate_weights(
-    config_class: Any, source: str, given: Any, options: dict[str, Any]
-) -> tuple[str, Any, dict[str, Any]]:
-    """Where the weights are, their config, and the Hub options for that place. Consumes those `options`."""
-    access = {name: options.pop(name) for name in ACCESS_OPTIONS if name in options}
-    hub = access | {name: value for name in LOCATION_OPTIONS if (value := options.pop(name, None))}
+    config_class: type[PreTrainedConfig], source: str, options: dict[str, Any]
+) -> tuple[Place, PreTrainedConfig]:
+    """Where the weights are, and their config. Takes the options that say so out of `options`."""
+    hub = {name: options.pop(name) for name in (*ACCESS_OPTIONS, *LOCATION_OPTIONS) if name in options}
+    place, given = Place.of(source, hub), options.pop("config", None)
     if isinstance(given, str | os.PathLike):
-        given = config_class.from_pretrained(given, **access)
-    config = read_config(config_class, source, hub) if given is None else copy.deepcopy(given)
+        given = read_config(config_class, Place.of(given, place.access))
+    config = read_config(config_class, place) if given is None else copy.deepcopy(given)
+    # The Auto classes fold a caller's settings into the config, so they show as its differences.
     repo = options.pop("weights_repo", None) or getattr(config, "weights_repo", None)
     revision = options.pop("weights_revision", None) or getattr(config, "weights_revision", None)
     if repo is None and revision is None:
-        return source, config, hub
+        return place, config
 
-    # The Auto classes fold a caller's settings into the config, so they show as its differences.
-    published = read_config(config_class, source, hub)
+    published = read_config(config_class, place)
     settings = {name: value for name, value in vars(config).items() if value != vars(published).get(name)}
-    # These describe the code's repository.
+    # These two describe the code's repository.
     options.pop("_commit_hash", None)
-    (options.get("adapter_kwargs") or {}).pop("revision", None)
-    source, hub = os.fspath(repo or source), access | ({"revision": revision} if revision else {})
-    config = read_config(config_class, source, hub)
+    settings.pop("_commit_hash", None)
+    place = place.weights(repo, revision)
+    if options.get("adapter_kwargs") and "_adapter_model_path" not in options["adapter_kwargs"]:
+        options["adapter_kwargs"].pop("revision", None)
+    config = read_config(config_class, place)
     # Without the pointer, a saved fine-tune loads its own weights.
     vars(config).update(settings, weights_repo=None, weights_revision=None)
-    return source, config, hub
+    return place, config
 
 
 class CheckedPreTrainedModel(PreTrainedModel):
+    """A model whose files are checked before they load, and whose weights may be in another repository."""
+
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *args: object, **options: Any
+    ) -> Self:
+        """Load a model as transformers does, but refuse a missing, misshapen or damaged tensor.
+
+        Args:
+            pretrained_model_name_or_path: A folder or a Hub id. Only safetensors are read, and none of its code runs.
+            options: Those of transformers, and `weights_repo` and `weights_revision` for weights kept elsewhere.
+
+        Example:
+            >>> model = Yue2ForCausalLM.from_pretrained("m-a-p/YuE2-3B", device_map="auto")
+        """
         if pretrained_model_name_or_path is None:
             return super().from_pretrained(None, *args, **options)
-        source = os.fspath(pretrained_model_name_or_path)
-        source, config, hub = locate_weights(cls.config_class, source, options.pop("config", None), options)
+        place, config = locate_weights(cls.config_class, os.fspath(pretrained_model_name_or_path), options)
         # With this left on, transformers would run a checkpoint's custom_generate code.
         options.pop("trust_remote_code", None)
-        for name in [name for name in options if name != "dtype" and name in config.to_dict()]:
-            setattr(config, name, options.pop(name))
+        if options.get("use_safetensors") is False:
+            logger.warning("use_safetensors=False has no effect: only safetensors are read.")
+        for name in [name for name in options if name not in ("dtype", "quantization_config")]:
+            if name in config.to_dict():
+                setattr(config, name, options.pop(name))
 
-        files = weight_files(source, hub, options.get("variant"))
+        files = weight_files(place, options.get("variant"))
         stored = {name: shape for path in files for name, shape in stored_shapes(path).items()}
         if getattr(config, "quantization_config", None) is None:
-            sizes = copy.deepcopy(config)
-            sizes._attn_implementation = "eager"
-            with torch.device("meta"):
-                check_tensors(source, stored, cls(sizes))
+            check_tensors(place.source, stored, tensor_shapes(cls, config))
+        for path in files:
+            check_file_not_zeroed(path)
         options["use_safetensors"] = True
-        return super().from_pretrained(source, *args, config=config, **hub, **options)
+        model = super().from_pretrained(place.source, *args, config=config, **place.hub, **options)
+        _places[model] = place
+        return model
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **options: object) -> None:
+        """As in transformers. The code goes into `remote/`, so the folder loads with `trust_remote_code=True`."""
+        release_files(self, Path(save_directory))
+        super().save_pretrained(save_directory, *args, **options)
+
+
+def release_files(model: nn.Module, folder: Path) -> None:
+    """Before `folder` is written over: where mapped files are locked, copy weights loaded from it into memory."""
+    place = loaded_from(model)
+    if MAPPED_FILES_ARE_LOCKED and place is not None and Path(place.source).resolve().is_relative_to(folder.resolve()):
+        # Like any move, this also drops what the engine has built from the old tensors.
+        model._apply(lambda tensor: tensor.clone() if tensor.device.type == "cpu" else tensor)

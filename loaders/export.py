@@ -12,7 +12,7 @@ import torch
 
 from .. import __version__
 from ..common.files import check_writable, occupied
-from ..engine.loading import find_file
+from ..common.hub import Place
 from .recipes import blocks, model_tensors, vae_tensors
 from .sources import DEFAULT_MODEL, SYNTHETIC
 
@@ -24,7 +24,7 @@ NOTICES = ("LICENSE", "THIRD_PARTY_NOTICES.md")
 RELEASED_LICENCES = ("licenses/SnakeBeta-NVIDIA-MIT.txt", "licenses/stable-audio-tools-MIT.txt")
 # All that an export holds, at its top or in vae/.
 WRITTEN = (
-    *(CARD, CODE_LICENCE, *NOTICES, "licenses", "vae", "*_yue2.py", "modeling_vae.py"),
+    *(CARD, CODE_LICENCE, *NOTICES, "licenses", "vae", "remote", "model_index.json", "*_yue2.py", "modeling_vae.py"),
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
 )
@@ -122,7 +122,7 @@ def copy_notices(source: str, target: Path, hub: dict[str, Any]) -> None:
     local = [f"licenses/{path.name}" for path in folder.glob("licenses/*") if path.is_file()]
     for name in (*NOTICES, *(local if folder.is_dir() else RELEASED_LICENCES)):
         try:
-            found = find_file(source, name, hub)
+            found = Place.of(source, hub).find(name)
         except OSError:
             logger.warning(f"Could not get {name} from {source}. If it has one, add it before you upload.")
             continue

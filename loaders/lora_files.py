@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..common.files import read_json
-from ..engine.loading import find_file
+from ..common.hub import Place, hub_refusals
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 USUAL_NAMES = (WEIGHTS, "lora.safetensors", "pytorch_lora_weights.safetensors", "adapter_model.bin")
@@ -42,14 +42,16 @@ def _only_adapter(source: str, names: list[str]) -> str:
 
 
 def _on_hub(repo: str, name: str | None, hub: dict[str, Any]) -> tuple[Path | None, Path | None]:
-    name = name or next((usual for usual in USUAL_NAMES if find_file(repo, usual, hub)), None)
+    place = Place.of(repo, hub)
+    name = name or next((usual for usual in USUAL_NAMES if place.find(usual)), None)
     if name is None:
-        if hub.get("local_files_only"):
+        if place.is_offline:
             return None, None
         inside = f"{hub['subfolder']}/" if hub.get("subfolder") else ""
-        listed = list_repo_files(repo, revision=hub.get("revision"), token=hub.get("token"))
+        with hub_refusals(repo):
+            listed = list_repo_files(repo, revision=hub.get("revision"), token=hub.get("token"))
         name = _only_adapter(repo, [one.removeprefix(inside) for one in listed if one.startswith(inside)])
-    return find_file(repo, name, hub), find_file(repo, Path(name).with_name(CONFIG).as_posix(), hub)
+    return place.find(name), place.find(Path(name).with_name(CONFIG).as_posix())
 
 
 def locate_adapter(source: str | os.PathLike[str], name: str | None, hub: dict[str, Any]) -> tuple[Path, Path | None]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..common.checks import check_keys
 from ..common.files import parse_json
-from ..engine.loading import ACCESS_OPTIONS, LOCATION_OPTIONS
+from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS
 from ..modeling_yue2 import Yue2ForCausalLM
 from .lora_files import AdapterFile, read_adapter_file
 

@@ -1,114 +1,151 @@
-"""Finds, loads and saves the pipeline's four parts."""
+"""Finds and loads the pipeline's four parts."""
 
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypedDict
 
+import diffusers
 import torch
+from diffusers import PipelineQuantizationConfig, SchedulerMixin
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .. import scheduling_yue2
 from ..common.checks import check_keys
-from ..common.files import check_writable, json_bytes, occupied, read_json
-from ..engine.int8 import int8_paths
-from ..engine.loading import ACCESS_OPTIONS, find_file
+from ..common.files import read_json
+from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
 from ..engine.selfcheck import execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
-from ..scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from .synthetic import synthetic_model, synthetic_tokenizer, synthetic_vae
 
 logger = logging.getLogger("yue2_hf")
 
-FORMAT_VERSION = 1
+# Version 2 has the code, and an index that diffusers can follow. The parts are stored as in version 1.
+FORMAT_VERSION = 2
 INDEX = "model_index.json"
+DIFFUSERS_INDEX = {"_class_name": ["remote/entry", "Yue2Pipeline"], "remote": ["entry", "Source"]}
 PARTS = ("model", "tokenizer", "scheduler", "vae")
-SCHEDULERS = {kind.__name__: kind for kind in (FlowMatchMidpointScheduler, FlowMatchAdamsBashforthScheduler)}
-MODEL_OPTIONS = ("attn_implementation", "max_memory", "offload_folder", "weights_repo", "weights_revision")
-# Habits from other pipelines that change nothing here: only safetensors are read, and no code is run.
-IGNORED_OPTIONS = ("low_cpu_mem_usage", "trust_remote_code", "use_safetensors")
+MODEL_OPTIONS = ("attn_implementation", "max_memory", "offload_folder", "quantization_config")
+POINTER_OPTIONS = ("weights_repo", "weights_revision")
+# Habits from other pipelines. Loading always spares memory and reads safetensors, and it needs no remote code.
+ALWAYS_ON = ("low_cpu_mem_usage", "use_safetensors")
+
+Source = str | os.PathLike[str]
+Dtype = torch.dtype | str | None
+DeviceMap = str | int | torch.device | dict[str, str | int | torch.device] | None
 
 
-class Place(NamedTuple):
-    source: str
-    hub: dict[str, Any]
-
-    def inside(self, subfolder: str) -> "Place":
-        if Path(self.source).is_dir():
-            return Place(str(Path(self.source, subfolder)), self.hub)
-        return Place(self.source, self.hub | {"subfolder": subfolder})
-
-
-def _reason(error: BaseException) -> str:
-    """The Hub's libraries word every failure as a lost connection; the status further down says more."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if status := getattr(getattr(cause, "response", None), "status_code", None):
-            meaning = {401: "not found, or a token is needed", 403: "access refused", 404: "not found"}
-            return f"the Hub answered {status} ({meaning.get(status, 'an error')})"
-        cause = cause.__cause__ or cause.__context__
-    text = " ".join(str(error).split())
-    return "it is not in the cache, and the Hub is offline or out of reach" if "connect" in text else text
+class Components(TypedDict):
+    model: Yue2ForCausalLM
+    tokenizer: Yue2Tokenizer
+    scheduler: SchedulerMixin
+    vae: Yue2Vae
 
 
 @contextmanager
 def explained(source: str, flag: str) -> Iterator[None]:
+    """Add to an error in finding files how to do without them. `flag` is the command line's for `source`."""
     try:
         yield
     except OSError as error:
         raise OSError(
-            f"cannot load {source}: {_reason(error)}. To use files you have, give their folder ({flag} FOLDER); "
-            f"{flag} {SYNTHETIC} runs offline on made-up weights, and makes noise"
+            f"cannot load {source}: {' '.join(str(error).split())}. To use files you have, give their folder "
+            f"({flag} FOLDER); {flag} {SYNTHETIC} runs offline on made-up weights, and makes noise"
         ) from error
 
 
-def place_of(source: str | os.PathLike[str], revision: str | None, access: dict[str, Any]) -> Place:
+def warn_unused(reason: str, **options: object) -> None:
+    """For arguments that programs have always been able to pass, but that cannot take effect."""
+    for name, value in options.items():
+        if value is not None:
+            logger.warning(f"{name}={value!r:.60} has no effect: {reason}.")
+
+
+def check_parts(model: object, vae: object) -> None:
+    """Refuse what is not our transformer and our VAE. One class can have several module names, so not by class."""
+    for name, part, wanted, ours in (("model", model, "yue2", Yue2ForCausalLM), ("vae", vae, "yue2_vae", Yue2Vae)):
+        config = getattr(part, "config", None)
+        found = getattr(config, "model_type", type(part).__name__)
+        if found != wanted:
+            raise TypeError(f"{name} must be a {wanted!r} model, not {found!r}")
+        if type(config).__module__.startswith("transformers."):
+            raise TypeError(
+                f"{name} is transformers' own {type(part).__name__}, from its native port of YuE2, which lacks this "
+                f"pipeline's methods; load it with yue2_hf.{ours.__name__}, or with trust_remote_code=True"
+            )
+
+
+def place_of(source: Source, revision: str | None, access: HubOptions) -> Place:
     name, path = os.fspath(source), Path(source).expanduser()
     if source == SYNTHETIC:
         return Place(SYNTHETIC, {})
     if path.is_file():
         raise ValueError(f"{name} is a file; give the folder that holds config.json and model.safetensors")
     if path.is_dir():
-        return Place(str(path.resolve()), access)
+        return Place.of(path.resolve(), access)
     if not isinstance(source, str) or name.count("/") != 1 or name.startswith((".", "/", "~")):
         raise FileNotFoundError("there is no such folder")
-    return Place(name, access | ({"revision": revision} if revision else {}))
+    return Place.of(name, access | {"revision": revision})
 
 
-def locate(source: str | os.PathLike[str], revision: str | None, access: dict[str, Any]) -> dict[str, Place]:
+def is_saved_pipeline(place: Place) -> bool:
+    """A clone and an export have an index too, for diffusers, but no format version and no subfolder for the model."""
+    if (path := place.find(INDEX)) is None:
+        return False
+    index = read_json(path)
+    if index.get("_class_name") not in ("Yue2Pipeline", DIFFUSERS_INDEX["_class_name"]):
+        raise ValueError(f"{place.source} holds a {index.get('_class_name')}, not a Yue2Pipeline")
+    if "remote" in index and "_format_version" not in index:
+        return False
+    if index.get("_format_version") not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"{place.source} has format version {index.get('_format_version')}: update yue2-hf")
+    return True
+
+
+def own_vae(place: Place) -> Place | None:
+    """The VAE that an export keeps beside its model."""
+    return place.inside("vae") if place.find("vae/config.json") else None
+
+
+def locate(
+    source: Source,
+    revision: str | None,
+    access: HubOptions,
+    weights_repo: Source | None = None,
+    weights_revision: str | None = None,
+) -> dict[str, Place]:
     """Where each part is. A plain model has no scheduler, and a VAE only if it was exported with one."""
     place = place_of(source, revision, access)
+    if weights_repo is not None:
+        return locate(weights_repo, weights_revision, access)
     if place.source == SYNTHETIC:
         return dict.fromkeys(("model", "tokenizer", "vae"), place)
-    if index := find_file(place.source, INDEX, place.hub):
-        saved = read_json(index)
-        if saved.get("_class_name") != "Yue2Pipeline":
-            raise ValueError(f"{place.source} holds a {saved.get('_class_name')}, not a Yue2Pipeline")
-        if saved.get("_format_version") not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(f"{place.source} has format version {saved.get('_format_version')}: update yue2-hf")
+    if is_saved_pipeline(place):
         return {part: place.inside(part) for part in PARTS}
     if Path(place.source, "YuE2-3B").is_dir():  # As the official package saves a pipeline.
-        vae = {"vae": place.inside("YuE2-Vae")} if Path(place.source, "YuE2-Vae").is_dir() else {}
-        return dict.fromkeys(("model", "tokenizer"), place.inside("YuE2-3B")) | vae
-    own_vae = {"vae": place.inside("vae")} if find_file(place.source, "vae/config.json", place.hub) else {}
-    return dict.fromkeys(("model", "tokenizer"), place) | own_vae
+        places = dict.fromkeys(("model", "tokenizer"), place.inside("YuE2-3B"))
+        vae = place.inside("YuE2-Vae") if Path(place.source, "YuE2-Vae").is_dir() else None
+    else:
+        weights = place.weights(revision=weights_revision)
+        places = dict.fromkeys(("model", "tokenizer"), weights)
+        vae = own_vae(place) or own_vae(weights)
+    return places if vae is None else places | {"vae": vae}
 
 
-def load_tokenizer(source: str | os.PathLike[str], revision: str | None = None, **options: Any) -> Any:
-    access = {name: options.pop(name) for name in ACCESS_OPTIONS if name in options}
-    with explained(os.fspath(source), "--model"):
-        place = locate(source, revision, access)["tokenizer"]
+def load_tokenizer(source: Source | Place, revision: str | None = None, **access: object) -> Yue2Tokenizer:
+    with explained(source.source if isinstance(source, Place) else os.fspath(source), "--model"):
+        place = source if isinstance(source, Place) else locate(source, revision, access)["tokenizer"]
         if place.source == SYNTHETIC:
             return synthetic_tokenizer()
-        return Yue2Tokenizer.from_pretrained(place.source, **place.hub, **options)
+        return Yue2Tokenizer.from_pretrained(place.source, **place.hub)
 
 
-def load_vae(source: str | os.PathLike[str] | Place, revision: str | None = None, **access: Any) -> Any:
+def load_vae(source: Source | Place, revision: str | None = None, **access: object) -> Yue2Vae:
     with explained(source.source if isinstance(source, Place) else os.fspath(source), "--vae"):
         place = source if isinstance(source, Place) else place_of(source, revision, access)
         if place.source == SYNTHETIC:
@@ -117,82 +154,85 @@ def load_vae(source: str | os.PathLike[str] | Place, revision: str | None = None
         return Yue2Vae.from_pretrained(place.source, **place.hub)
 
 
-def load_scheduler(place: Place | None) -> Any:
+def load_scheduler(place: Place | None) -> SchedulerMixin:
     if place is None:
-        return FlowMatchMidpointScheduler()
-    path = find_file(place.source, "scheduler_config.json", place.hub)
-    config = {} if path is None else read_json(path)
-    if config.get("_class_name") not in SCHEDULERS:
-        raise ValueError(f"the scheduler in {place.source} is not one of ours; pass it as scheduler=")
-    return SCHEDULERS[config["_class_name"]].from_config(config)
+        return scheduling_yue2.FlowMatchMidpointScheduler()
+    config = read_json(path) if (path := place.find("scheduler_config.json")) else {}
+    name = str(config.get("_class_name"))
+    kind = getattr(scheduling_yue2, name, None) or getattr(diffusers, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, SchedulerMixin)):
+        raise ValueError(f"the scheduler in {place.source} is neither ours nor diffusers'; pass it as scheduler=")
+    return kind.from_config(config)  # type: ignore[attr-defined]
 
 
-def load_model(place: Place, dtype: Any, **options: Any) -> Any:
+def model_quantization(config: object) -> object:
+    """transformers' quantization config for the transformer, which may come inside diffusers' config for a pipeline."""
+    if isinstance(config, PipelineQuantizationConfig):
+        if others := set(config.quant_mapping or config.components_to_quantize or ()) - {"model"}:
+            raise ValueError(f"quantization_config names {min(others)!r}, but only 'model' can be quantized")
+        return config._resolve_quant_config(is_diffusers=False, module_name="model")
+    if config is None or isinstance(config, QuantizationConfigMixin | dict):
+        return config
+    raise TypeError(
+        f"quantization_config must be one of transformers' or a PipelineQuantizationConfig, not {type(config).__name__}"
+    )
+
+
+def load_model(place: Place, dtype: Dtype, **options: object) -> Yue2ForCausalLM:
     if place.source != SYNTHETIC:
         return Yue2ForCausalLM.from_pretrained(place.source, dtype=dtype, **place.hub, **options)
     logger.warning("The model's weights are synthetic: the result is noise, not music.")
-    dtype = torch.bfloat16 if dtype in (None, "auto") else getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    device = options.get("device_map") if options.get("device_map") not in (None, "auto") else "cpu"
-    return synthetic_model(dtype=dtype, attn_implementation=options.get("attn_implementation")).to(device)
+    dtype = "bfloat16" if dtype is None or dtype == "auto" else dtype
+    model = synthetic_model(dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    if any(value is not None for value in options.values()):
+        model = Yue2ForCausalLM.from_pretrained(
+            None, config=model.config, state_dict=model.state_dict(), dtype=dtype, **options
+        )
+        model.name_or_path = model.config.name_or_path = SYNTHETIC
+    return model
 
 
 def load_components(
-    source: str | os.PathLike[str] = DEFAULT_MODEL,
+    source: Source = DEFAULT_MODEL,
     *,
     revision: str | None = None,
     vae_revision: str | None = None,
-    dtype: Any = None,
-    torch_dtype: Any = None,
-    device_map: Any = None,
+    dtype: Dtype = None,
+    torch_dtype: Dtype = None,
+    device_map: DeviceMap = None,
     **options: Any,
-) -> dict[str, Any]:
-    """The small parts come first, so that their faults show before the long download."""
-    known = (*PARTS, *ACCESS_OPTIONS, *MODEL_OPTIONS, *IGNORED_OPTIONS, "dtype", "device_map", "revision")
-    check_keys("from_pretrained()", options, (*known, "vae_revision"))
+) -> Components:
+    """The parts for `Yue2Pipeline.from_pretrained`. The small ones load first, so that their faults show early."""
+    known = (*PARTS, *ACCESS_OPTIONS, *MODEL_OPTIONS, *POINTER_OPTIONS, *ALWAYS_ON, "trust_remote_code")
+    check_keys("from_pretrained()", options, (*known, "dtype", "device_map", "revision", "vae_revision"))
+    options["quantization_config"] = model_quantization(options.get("quantization_config"))
     access = {name: options[name] for name in ACCESS_OPTIONS if name in options}
     for_model = {name: options[name] for name in MODEL_OPTIONS if options.get(name) is not None}
     model, tokenizer, scheduler, vae = (options.get(part) for part in PARTS)
     with explained(os.fspath(source), "--model"):
-        places = locate(source, revision, access)
+        places = locate(source, revision, access, *map(options.get, POINTER_OPTIONS))
+
+    warn_unused("it is always on", **{name: False for name in ALWAYS_ON if options.get(name) is False})
+    if source == SYNTHETIC or Path(source).expanduser().is_dir():
+        warn_unused(f"{source} is not on the Hub", revision=revision)
+    if model is not None:
+        warn_unused("the model is already loaded", dtype=dtype or torch_dtype, device_map=device_map, **for_model)
+
     if tokenizer is None:
-        tokenizer = load_tokenizer(source, revision, **access, **for_model)
+        tokenizer = load_tokenizer(places["tokenizer"])
     if scheduler is None:
         scheduler = load_scheduler(places.get("scheduler"))
-    if vae is None or isinstance(vae, str | os.PathLike):
-        vae = load_vae(vae or places.get("vae", DEFAULT_VAE), vae_revision, **access)
+    vae = vae_from(places.get("vae", DEFAULT_VAE) if vae is None else vae, vae_revision, access)
     if model is None:
         with explained(os.fspath(source), "--model"):
             model = load_model(places["model"], dtype or torch_dtype, device_map=device_map, **for_model)
-    if device_map is not None:
+    if device_map is not None or "quantization_config" in for_model:  # A quantizer may choose a device by itself.
         vae.to(execution_device(model))
     return {"model": model, "tokenizer": tokenizer, "scheduler": scheduler, "vae": vae}
 
 
-def save_components(parts: dict[str, Any], folder: Path, overwrite: bool, options: dict[str, Any]) -> None:
-    """Written aside and then moved in, which also makes it safe to save over the files that are loaded."""
-    check_keys("save_pretrained()", options, ("max_shard_size", "safe_serialization"))
-    if int8_paths(parts["model"]):
-        raise ValueError("8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading")
-    check_writable(folder)
-    if any(os.path.lexists(folder / name) for name in (*PARTS, INDEX)):
-        if not (folder / INDEX).is_file():
-            raise FileExistsError(f"{folder} holds other files and is not a saved pipeline; choose another path")
-        if not overwrite:
-            raise occupied(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".yue2-saving-", dir=folder))
-    try:
-        sharding = {name: value for name, value in options.items() if name == "max_shard_size"}
-        for name in PARTS:
-            parts[name].save_pretrained(staging / name, **sharding if name in ("model", "vae") else {})
-        index = {"_class_name": "Yue2Pipeline", "_format_version": FORMAT_VERSION}
-        classes = {name: ["yue2_hf", type(parts[name]).__name__] for name in PARTS}
-        (staging / INDEX).write_bytes(json_bytes(index | classes))
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    for name in (*PARTS, INDEX):
-        if os.path.lexists(folder / name):
-            (folder / name).rename(staging / f"old-{name}")
-        (staging / name).rename(folder / name)
-    shutil.rmtree(staging, ignore_errors=True)
+def vae_from(vae: Yue2Vae | Source | Place, revision: str | None, access: HubOptions) -> Yue2Vae:
+    """The `vae` argument of the loaders, which is a loaded VAE or says where one is."""
+    if not isinstance(vae, str) or vae == SYNTHETIC or Path(vae).expanduser().is_dir():
+        warn_unused("the VAE is not named by a Hub id", vae_revision=revision)
+    return load_vae(vae, revision, **access) if isinstance(vae, str | os.PathLike | Place) else vae

@@ -8,22 +8,48 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
+import pytest
+from huggingface_hub import constants
+
+from yue2_hf.common.hub import PINNED_REVISIONS
+
 ROUTE = re.compile(r"/(api/models/)?([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+))?/?(.*)")
 
 
 def commit_of(repo, revision):
+    if revision == "main" and repo in PINNED_REVISIONS:
+        return PINNED_REVISIONS[repo]
     return hashlib.sha1(f"{repo}@{revision}".encode()).hexdigest()
 
 
+def listing(folder):
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return [path.as_posix() for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts)]
+
+
 @contextmanager
-def serve(repos, tokens=None):
-    """`repos` is {repo: {revision: folder}}, and `tokens` {repo: token}. Yields the URL and the paths asked for."""
+def serve_here(repos, **options):
+    """As `serve`, and this process uses it as its Hub."""
+    with serve(repos, **options) as (url, asked), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "ENDPOINT", url)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        yield url, asked
+
+
+@contextmanager
+def serve(repos, tokens=None, refusals=None):
+    """Yields the URL and the paths asked for.
+
+    `repos` is {repo: {revision: folder}}, `tokens` {repo: token}, and `refusals` {repo: (status, headers)}.
+    """
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(path := unquote(urlparse(self.path).path))
             match = ROUTE.fullmatch(path)
+            if match and match[2] in (refusals or {}):
+                return self.reply(*refusals[match[2]])
             if match is None or match[2] not in repos:
                 return self.reply(404, {"X-Error-Code": "RepoNotFound"})
             api, repo, verb, revision, name = match.groups()
@@ -37,7 +63,10 @@ def serve(repos, tokens=None):
                 return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
             folder, commit = repos[repo][known[0]], commit_of(repo, known[0])
             if api:
-                return self.reply(200, {}, json.dumps([] if verb == "tree" else {"id": repo, "sha": commit}).encode())
+                sizes = {} if name else {one: (folder / one).stat().st_size for one in listing(folder)}
+                tree = [{"type": "file", "path": one, "size": sizes[one], "oid": ""} for one in sizes]
+                info = {"id": repo, "sha": commit, "siblings": [{"rfilename": one} for one in sizes]}
+                return self.reply(200, {}, json.dumps(tree if verb == "tree" else info).encode())
             if not (folder / name).is_file():
                 return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             body = (folder / name).read_bytes()
@@ -58,7 +87,7 @@ def serve(repos, tokens=None):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", asked
         finally:

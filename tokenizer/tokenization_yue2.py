@@ -1,6 +1,5 @@
 """The tokenizer, which also builds a song's prompts. It needs no weights."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +7,16 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 from transformers import BatchEncoding, PreTrainedTokenizerFast
-from transformers.utils import cached_file
 
+from ..common.files import read_json
+from ..common.hub import Place
+from ..protocol_yue2 import ABC_END, ABC_START, CONTEXT, EOD, MUSIC_START
+from ..remote.entry import save_code
 from .prompts_yue2 import INSTRUCTIONS, check_song_text, request_text
 from .vocabulary_yue2 import build_backend, read_tiktoken
 
-# Remote code in this folder cannot import the model's copy of these; a test keeps the two equal.
-EOD, ABC_START, ABC_END, MUSIC_START, CONTEXT = 151643, 151847, 151848, 151851, 24576
-ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 SAVED_SETTINGS = ("model_max_length", "padding_side", "truncation_side")
+SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "sep_token", "unk_token", "extra_special_tokens")
 
 
 class Prompts(NamedTuple):
@@ -27,18 +27,6 @@ class Prompts(NamedTuple):
 class Budget(NamedTuple):
     prompt_tokens: int
     remaining_tokens: int  # For the score, if it is still to be written, and 25 a second of music.
-
-
-def _find(source: str, name: str, hub: dict[str, Any]) -> str | None:
-    return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
-
-
-def _settings(source: str, name: str, hub: dict[str, Any]) -> dict[str, Any]:
-    path = _find(source, name, hub)
-    try:
-        return {} if path is None else dict(json.loads(Path(path).read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a valid JSON object: {error}") from error
 
 
 class Yue2Tokenizer(PreTrainedTokenizerFast):
@@ -53,7 +41,7 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         vocab_file: str | os.PathLike[str] | None = None,
         tokenizer_file: str | os.PathLike[str] | None = None,
         tokenizer_object: Tokenizer | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if tokenizer_object is not None:
             self._tokenizer = tokenizer_object
@@ -69,33 +57,40 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         if self._tokenizer.token_to_id("<abc>") != ABC_START:
             raise ValueError(f"{tokenizer_file or 'this'} is another model's vocabulary: <abc> is not {ABC_START}")
         defaults = {"pad_token": "<|endoftext|>", "model_max_length": CONTEXT, "split_special_tokens": True}
-        super().__init__(**defaults | kwargs)
+        super().__init__(**defaults | kwargs | {"auto_map": {"AutoTokenizer": ["remote/entry.Tokenizer", None]}})
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **options: Any) -> "Yue2Tokenizer":
-        """Load the vocabulary of a folder or Hub repository, or of the one that its config.json points at."""
-        source = os.fspath(pretrained_model_name_or_path)
-        access = {name: options[name] for name in ACCESS_OPTIONS if name in options}
-        hub = access | {name: options[name] for name in ("revision", "subfolder") if options.get(name)}
-        pointer = _settings(source, "config.json", hub)
-        repo = options.get("weights_repo") or pointer.get("weights_repo")
-        revision = options.get("weights_revision") or pointer.get("weights_revision")
-        if repo or revision:
-            source, hub = os.fspath(repo or source), access | ({"revision": revision} if revision else {})
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **options: Any) -> "Yue2Tokenizer":
+        """Load the vocabulary of a folder or Hub repository, or of the one that its config.json points at.
 
+        Args:
+            pretrained_model_name_or_path: A folder or a Hub id with `qwen.tiktoken` or `tokenizer.json`.
+            options: The Hub's options, `weights_repo` and `weights_revision`, `model_max_length`, `padding_side`,
+                `truncation_side`, and special tokens such as `pad_token`.
+
+        Example:
+            >>> tokenizer = Yue2Tokenizer.from_pretrained("m-a-p/YuE2-3B")
+        """
+        place = Place.of(pretrained_model_name_or_path, options)
+        place = place.weights(options.get("weights_repo"), options.get("weights_revision"))
         for argument in ("vocab_file", "tokenizer_file"):
-            if path := _find(source, cls.vocab_files_names[argument], hub):
-                settings = _settings(source, "tokenizer_config.json", hub) | options
-                kept = {name: settings[name] for name in SAVED_SETTINGS if name in settings}
-                kept[argument] = path
-                tokenizer = cls(**kept)
-                tokenizer.name_or_path = source
+            if path := place.find(cls.vocab_files_names[argument]):
+                saved = read_json(found) if (found := place.find("tokenizer_config.json")) else {}
+                settings = {name: value for name, value in (saved | options).items() if name in SAVED_SETTINGS}
+                settings |= {name: options[name] for name in SPECIAL_TOKENS if name in options}
+                tokenizer = cls(**settings | {argument: path})
+                tokenizer.name_or_path = place.source
                 return tokenizer
-        if not Path(source).is_dir():
-            cached_file(source, "qwen.tiktoken", **hub)  # Raises the Hub's own reason, such as a refusal.
-        raise FileNotFoundError(f"{source} has no vocabulary: neither qwen.tiktoken nor tokenizer.json")
+        if not place.is_folder:
+            place.require("qwen.tiktoken")  # Its error says whether the Hub is out of reach.
+        raise FileNotFoundError(f"{place.source} has no vocabulary: neither qwen.tiktoken nor tokenizer.json")
 
-    def _decode(self, token_ids: Any, *args: Any, **kwargs: Any) -> str:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **options: object) -> tuple[str]:
+        """As in transformers. The code goes into `remote/`, so the folder loads with `trust_remote_code=True`."""
+        save_code(save_directory)
+        return super().save_pretrained(save_directory, *args, **options)
+
+    def _decode(self, token_ids: int | Sequence[int], *args: object, **kwargs: object) -> str:
         # The music's markers and the codec tokens have no text.
         ids = [token_ids] if isinstance(token_ids, int) else token_ids
         return super()._decode([token for token in ids if 0 <= token < MUSIC_START], *args, **kwargs)
@@ -107,7 +102,15 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
     def song_prompts(
         self, style: str, lyrics: str, cot: str = "full", abc: str | Sequence[int] | None = None
     ) -> Prompts:
-        """One song's prompt and negative prompt. `abc` is a score's text, or its ids exactly as drawn."""
+        """One song's prompt and negative prompt, as lists of ids.
+
+        Args:
+            style, lyrics, cot: As in `encode_song`.
+            abc: A score's text, or its ids exactly as they were sampled.
+
+        Example:
+            >>> ids, negative_ids = tokenizer.song_prompts("slow folk", "[Verse]\\nla la la")
+        """
         drawn = isinstance(abc, list | tuple)
         check_song_text(style, lyrics, cot, None if drawn else abc)
         if drawn and not all(isinstance(token, int) and 0 <= token < EOD for token in abc or ()):
@@ -123,7 +126,14 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         return Prompts(request + ending, instruction + ending)
 
     def song_budget(self, style: str, lyrics: str, cot: str = "full", abc: str | None = None) -> Budget:
-        """The prompt's exact length, and the positions left after it (negative if it is too long)."""
+        """The prompt's exact length, and the positions left after it (negative if it is too long).
+
+        Args:
+            style, lyrics, cot, abc: As in `encode_song`.
+
+        Example:
+            >>> prompt_tokens, remaining_tokens = tokenizer.song_budget("slow folk", "[Verse]\\nla la la")
+        """
         length = len(self.song_prompts(style, lyrics, cot, abc).ids)
         return Budget(length, CONTEXT - length)
 
@@ -134,7 +144,17 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         cot: str | Sequence[str] = "full",
         abc: str | Sequence[str | None] | None = None,
     ) -> BatchEncoding:
-        """The inputs of `generate()`. Lists make a batch, padded on the left."""
+        """The inputs of `generate()`, with the negative prompt. Lists make a batch, padded on the left.
+
+        Args:
+            style: Genre, instruments, voice and mood, as free text.
+            lyrics: The words, under tags such as "[Verse]".
+            cot: The score that the model writes first: "full" (melody and chords), "melody" or "off" (none).
+            abc: A score to use instead of the model's own.
+
+        Example:
+            >>> output = model.generate(**tokenizer.encode_song("slow folk", "[Verse]\\nla la la"), seed=7)
+        """
         fields: dict[str, Any] = {"style": style, "lyrics": lyrics, "cot": cot, "abc": abc}
         sizes = {name: len(value) for name, value in fields.items() if isinstance(value, list | tuple)}
         if len(set(sizes.values())) > 1 or 0 in sizes.values():
@@ -155,6 +175,3 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
             inputs[names[0]] = [[EOD] * (width - len(row)) + row for row in rows]
             inputs[names[1]] = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
         return BatchEncoding(inputs, tensor_type="pt")
-
-
-Yue2Tokenizer.register_for_auto_class()

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ...engine.loading import find_file
-from ...loaders.pretrained import Place, explained, load_model, locate, place_of
+from ...common.hub import Place
+from ...loaders.pretrained import explained, load_model, locate, place_of
 from ...loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ...protocol_yue2 import MUSIC, SCORE, acoustic_prefix
 from ...workflows.queue import free_memory
@@ -32,7 +32,7 @@ def check_files(place: Place, releases: list[dict[str, Any]]) -> Iterator[Check]
     for name in reversed(USED_FILES):
         if not (records := [release["files"][name] for release in matching if name in release["files"]]):
             continue
-        label, path = f"{place.source}: {name}", find_file(place.source, name, place.hub)
+        label, path = f"{place.source}: {name}", place.find(name)
         if path is None:
             yield label, "missing"
         elif (size := path.stat().st_size) not in [record["bytes"] for record in records]:

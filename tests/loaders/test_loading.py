@@ -55,8 +55,9 @@ def test_our_config_file_restates_the_release():
     ours, theirs = (
         json.loads((folder / "config.json").read_bytes()) for folder in (ROOT, ROOT / "tests/release/YuE2-3B")
     )
-    assert {key for key in ours if ours[key] != theirs.get(key)} == {"architectures", "auto_map", "weights_repo"}
-    assert ours["auto_map"] == Yue2Config().auto_map
+    different = {key for key in ours if ours[key] != theirs.get(key)}
+    assert different == {"architectures", "auto_map", "custom_pipelines", "weights_repo"}
+    assert (ours["auto_map"], ours["custom_pipelines"]) == (Yue2Config().auto_map, Yue2Config().custom_pipelines)
 
 
 def test_a_clone_loads_and_saves_without_the_package(release, tmp_path, expected):
@@ -147,7 +148,7 @@ def test_a_saved_pipeline_round_trips(pipe, tmp_path):
     assert_same_song(*(one(STYLE, lyrics, seed=1, **QUICK).songs[0] for one in (pipe, loaded)))
     for part in ("model", "vae"):
         torch.testing.assert_close(*(getattr(one, part).state_dict() for one in (pipe, loaded)), atol=0, rtol=0)
-    assert (tmp_path / "saved/vae/modeling_vae.py").is_file()
+    assert (tmp_path / "saved/vae/remote/entry.py").is_file()
     (tmp_path / "saved/model_index.json").write_text('{"_class_name": "Yue2Pipeline", "_format_version": 99}')
     with pytest.raises(ValueError, match="format version 99"):
         Yue2Pipeline.from_pretrained(tmp_path / "saved")

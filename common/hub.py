@@ -1,0 +1,159 @@
+"""Finds a model's files in a folder or on the Hugging Face Hub, and says what to do when the Hub refuses."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.file_download import REGEX_COMMIT_HASH
+
+from .files import read_json
+
+ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
+LOCATION_OPTIONS = ("revision", "subfolder")
+# Used when no revision is asked for. With a commit, a cached load makes no request, and a new commit upstream does
+# not download the weights again where the cache has no symbolic links (Windows).
+PINNED_REVISIONS = {
+    "m-a-p/YuE2-3B": "8f24312f187763b9854adeec87e437e2b03bbff1",
+    "m-a-p/YuE2-Vae": "152733a19ad43aa67e367f9b5503ef8075bb5126",
+    "m-a-p/YuE2-Vae-legacy": "b54118f0fc462f08999d1ec07e88817f4ee3f770",
+}
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+# Keyword arguments of `hf_hub_download`: those named in ACCESS_OPTIONS and LOCATION_OPTIONS.
+HubOptions = dict[str, Any]
+
+
+class HubError(OSError):
+    """The Hub refused a request. `status` is the HTTP status of its answer."""
+
+    status: int
+
+
+class NotCachedError(FileNotFoundError):
+    """A file is not in the cache, and the Hub is switched off or out of reach."""
+
+
+def advice(error: errors.HfHubHTTPError, repo: str) -> str:
+    status = error.response.status_code
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated: accept its terms at {constants.ENDPOINT}/{repo}, then {LOG_IN}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f'{repo} has no such revision; revision="main" (--revision main) is its newest'
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"there is no repository {repo}; check the name, and if it is private, {LOG_IN}"
+    if status == 429:
+        return f"too many requests; wait five minutes and try again, or {LOG_IN} for a higher limit"
+    if status in (401, 403):
+        return f"access to {repo} is refused; {LOG_IN}, with a token that may read it"
+    return "try again later"
+
+
+@contextmanager
+def hub_refusals(repo: str) -> Iterator[None]:
+    """Turn the Hub's refusals into a `HubError` that says what to do."""
+    try:
+        yield
+    except errors.HfHubHTTPError as error:
+        refusal = HubError(f"the Hub answered {error.response.status_code}: {advice(error, repo)}")
+        refusal.status = error.response.status_code
+        raise refusal from error
+
+
+class Place(NamedTuple):
+    """A folder or a Hub repository, with the options to read from it."""
+
+    source: str
+    hub: HubOptions
+
+    @classmethod
+    def of(cls, source: str | os.PathLike[str], options: Mapping[str, object]) -> "Place":
+        """`options` may hold others than the Hub's, which are left out."""
+        name = os.fspath(source)
+        hub = {key: options[key] for key in ACCESS_OPTIONS if options.get(key) is not None}
+        hub |= {key: options[key] for key in LOCATION_OPTIONS if options.get(key)}
+        if name in PINNED_REVISIONS:
+            hub.setdefault("revision", PINNED_REVISIONS[name])
+        return cls(name, hub)
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.source).is_dir()
+
+    @property
+    def is_offline(self) -> bool:
+        return bool(self.hub.get("local_files_only")) or constants.is_offline_mode()
+
+    @property
+    def access(self) -> HubOptions:
+        """The options that also hold for other repositories."""
+        return {key: value for key, value in self.hub.items() if key in ACCESS_OPTIONS}
+
+    def inside(self, subfolder: str) -> "Place":
+        subfolder = self._path_of(subfolder)
+        if self.is_folder:
+            return Place(str(Path(self.source, subfolder)), self.access)
+        return Place(self.source, self.hub | {"subfolder": subfolder})
+
+    def weights(self, repo: str | os.PathLike[str] | None = None, revision: str | None = None) -> "Place":
+        """Where the weights are: in `repo`, else in the `weights_repo` that config.json names, else here."""
+        pointer = read_json(path) if (path := self.find("config.json")) else {}
+        if repo is None:
+            repo, revision = pointer.get("weights_repo"), revision or pointer.get("weights_revision")
+        if repo is None and revision is None:
+            return self
+        return Place.of(repo or self.source, self.access | {"revision": revision})
+
+    def find(self, name: str) -> Path | None:
+        """A file, downloaded if need be. None if there is no such file or, without the Hub, it is not cached."""
+        try:
+            return self.require(name)
+        except FileNotFoundError:
+            return None
+
+    def require(self, name: str) -> Path:
+        """A file, downloaded if need be. The error tells a missing file from a refusal or a lost connection."""
+        path = self._path_of(name)
+        found = Path(self.source, path) if self.is_folder else self._download(path)
+        if found is None or not found.is_file():
+            raise FileNotFoundError(f"{self.source} has no {path}")
+        return found
+
+    def _path_of(self, name: str) -> str:
+        return f"{self.hub['subfolder']}/{name}" if self.hub.get("subfolder") else name
+
+    def _download(self, path: str) -> Path | None:
+        revision = self.hub.get("revision")
+        commit = getattr(revision, "resolved", revision)  # transformers passes a branch that it has looked up.
+        try:
+            if commit and REGEX_COMMIT_HASH.match(commit) and not self.hub.get("force_download"):
+                # The cache also remembers which files a commit lacks, though hf_hub_download would ask again.
+                cached = try_to_load_from_cache(self.source, path, self.hub.get("cache_dir"), commit)
+                if cached is not None:
+                    return Path(cached) if isinstance(cached, str) else None
+            with hub_refusals(self.source):
+                try:
+                    return Path(hf_hub_download(self.source, path, revision=revision, **self.access))
+                except errors.RemoteEntryNotFoundError:
+                    return None
+                except errors.LocalEntryNotFoundError as error:
+                    self._raise_refusal(path)
+                    raise NotCachedError(
+                        f"{path} of {self.source} is not in the cache, and the Hub is offline or out of reach"
+                    ) from error
+        except errors.HFValidationError as error:
+            raise OSError(f"{self.source} is neither a folder nor the name of a Hub repository") from error
+
+    def _raise_refusal(self, path: str) -> None:
+        """hf_hub_download reports a 403 or a 429 as a lost connection. One plain request tells them apart."""
+        if self.is_offline:
+            return
+        url = hf_hub_url(self.source, path, revision=self.hub.get("revision"))
+        try:
+            get_hf_file_metadata(url, token=self.hub.get("token"))
+        except errors.HfHubHTTPError:
+            raise
+        except Exception:  # The connection is indeed lost. The Hub's HTTP client, and its errors, vary by version.
+            return

@@ -1,0 +1,1 @@
+"""The one file that the loaders of transformers and diffusers import from a model repository."""
