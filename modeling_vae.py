@@ -276,20 +276,29 @@ class Yue2Vae(CheckedPreTrainedModel):
         `on_tile` is told how many frames each tile finished.
         """
         self._check_shape("latents", latents, self.config.latent_dim, 1)
+        shape = (len(latents), self.config.audio_channels, self.decoded_samples(latents.shape[2]))
+        audio, done = latents.new_empty(shape, dtype=self.dtype), 0
+        for tile in self.decode_tiles(latents, core_frames, halo_frames, tuned):
+            audio[:, :, done : done + tile.shape[2]] = tile
+            done += tile.shape[2]
+            if on_tile is not None:
+                on_tile(math.ceil(tile.shape[2] / self.config.downsampling_ratio))
+        return audio
+
+    @torch.no_grad()
+    def decode_tiles(
+        self, latents: Tensor, core_frames: int | None = None, halo_frames: int | None = None, tuned: bool = True
+    ) -> Iterator[Tensor]:
+        """Yield the audio of `decode_tiled` a tile at a time, on the VAE's device."""
         usual = min(self.config.decode_core_frames, TUNED_CORE_FRAMES) if tuned else self.config.decode_core_frames
         core = check_integer("core_frames", usual if core_frames is None else core_frames, 1, 2**31)
         halo = self.config.decode_halo_frames if halo_frames is None else halo_frames
         halo = check_integer("halo_frames", halo, self.least_halo, 2**31)
-        frames, hop = latents.shape[2], self.config.downsampling_ratio
-        shape = (len(latents), self.config.audio_channels, self.decoded_samples(frames))
-        audio = latents.new_empty(shape, dtype=self.dtype)
-        for start in range(0, frames, core):
+        hop = self.config.downsampling_ratio
+        for start in range(0, latents.shape[2], core):
             lead = min(start, halo)
             tile = self.decode(latents[:, :, start - lead : start + core + halo], tuned)
-            audio[:, :, start * hop : (start + core) * hop] = tile[:, :, lead * hop : (lead + core) * hop]
-            if on_tile is not None:
-                on_tile(min(core, frames - start))
-        return audio
+            yield tile[:, :, lead * hop : (lead + core) * hop]
 
     def decode_path(self, tuned: bool = True) -> str:
         def check(path: str) -> None:

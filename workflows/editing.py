@@ -1,7 +1,6 @@
 """Extend and retake: new codes for part of a song, the flow solved around the old latents, and a splice."""
 
 import hashlib
-import logging
 import math
 import time
 from dataclasses import replace
@@ -12,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache
 
+from ..common.errors import warn
 from ..engine import offload
 from ..engine.cpu.matmul import tuned_products
 from ..engine.model_runner import head_columns
@@ -26,10 +26,12 @@ from ..song.audio import SAMPLING_RATE, Floats
 from ..song.song import Song
 from ..song.spans import Extension, Retake
 from ..song.steering import parsed
-from .flow import Held, OnStep, solve, song_noise
+from .flow import Held, Steps, solve, song_noise
 from .queue import Ticket
+from .song_task import SongTask
 from .stages import (
     HOP,
+    Stages,
     decode_span,
     music_job,
     music_prompt,
@@ -40,9 +42,6 @@ from .stages import (
     with_tokens,
 )
 from .steering import FADE_SECONDS, LEAST_TOKENS, TOKENS_PER_SECOND, ScoreSteering, fades_out, with_duration
-from .work import OnTile, Work
-
-logger = logging.getLogger("yue2_hf")
 
 # Frames: solved anew on each side of a retake; how much its length may change; the old codes that decide that.
 MARGIN, LEEWAY, FOLLOWING = 12, 50, 75
@@ -56,7 +55,7 @@ def crossfaded(leaving: Floats, coming: Floats) -> Floats:
     return leaving + weight * (coming - leaving)
 
 
-class Edit(Work):
+class Edit(Stages):
     """Keeps the old song's first `head` frames of latents and its last `tail`, and their stored audio."""
 
     head: int
@@ -71,7 +70,7 @@ class Edit(Work):
         self.fades = fades_out(old)
         now = weights_record(pipe.model)["model"]
         if old.weights.get("model", now) != now:
-            logger.warning("This song was made with other weights or adapters, so the new part may not sound like it.")
+            warn("This song was made with other weights or adapters, so the new part may not sound like it.")
 
     def forced_job(self, song: Song, kept: int, frames: int) -> TokenJob:
         """Goes on from the first `kept` codes to exactly `frames`, with the end token barred."""
@@ -79,27 +78,27 @@ class Edit(Work):
         job.tokens = (self.codes[:kept] + CODEC_OFFSET).tolist()
         return job
 
-    def synthesize(self, song: Song, on_step: OnStep) -> Song:
+    def synthesize(self, song: Song) -> Steps[Song]:
         assert song.codes is not None and song.prompt_ids is not None
         started, request, old = time.perf_counter(), song.request, torch.tensor(self.latents, device="cpu")
         noise, held = (
             song_noise(request.seed, len(song.codes), old.shape[1]),
             Held(old[: self.head], old[len(old) - self.tail :]),
         )
-        latents, path = solve(
-            self.pipe, song.prompt_ids, song.codes.tolist(), noise, request.num_inference_steps, on_step, held
+        latents, path = yield from solve(
+            self.pipe, song.prompt_ids, song.codes.tolist(), noise, request.num_inference_steps, held
         )
         return with_latents(self.pipe, song, latents, path, started)
 
-    def decode(self, song: Song, on_tile: OnTile) -> Song:
+    def decode(self, song: Song) -> Steps[Song]:
         assert song.latents is not None
         started, vae, frames = time.perf_counter(), self.pipe.vae, len(song.latents)
-        audio, span = self._spliced(song.latents, on_tile)
+        audio, span = yield from self._spliced(song.latents)
         song = with_stage(song, "vae", vae, vae.decode_path(self.pipe.tuned), started, audio=audio)
         details = {"new_samples": span, "shift_samples": (frames - len(self.latents)) * HOP * bool(self.tail)}
         return replace(song, origin=self.record | details | {"fades_out": self.fades})
 
-    def _spliced(self, latents: Floats, on_tile: OnTile) -> tuple[Floats, list[int]]:
+    def _spliced(self, latents: Floats) -> Steps[tuple[Floats, list[int]]]:
         """The audio, and the samples of it that are not the stored ones. Both cross-fades lie within those."""
         stored = self.old.audio if self.old.audio is not None else np.zeros((2, 0), np.float32)
         # A fade is part of the stored audio and not of the latents, so no join may lie in it.
@@ -110,7 +109,8 @@ class Edit(Work):
         has_tail = self.tail > 0 and resume <= unfaded
         stop = len(latents) - self.tail * has_tail
 
-        new = decode_span(self.pipe.vae, latents, start // HOP, stop, self.pipe.tuned, on_tile)[:, start % HOP :].copy()
+        new = yield from decode_span(self.pipe.vae, latents, start // HOP, stop, self.pipe.tuned)
+        new = new[:, start % HOP :].copy()
         size = min(CROSSFADE, new.shape[1] // 2)
         if start:
             new[:, :size] = crossfaded(stored[:, start : start + size], new[:, :size])
@@ -133,8 +133,11 @@ class Extending(Edit):
         super().__init__(pipe, old, record)
         self.extension, self.head, self.fades = extension, extension.kept, True
 
+    def task(self) -> SongTask:
+        return SongTask(Song(self.extension.request), self)
+
     def ticket(self) -> Ticket:
-        return Ticket.to_finish(Song(self.extension.request), self)
+        return Ticket.to_finish(self.task().song, self)
 
     @property
     def lead(self) -> int:
@@ -159,7 +162,7 @@ class Extending(Edit):
         try:
             score, goal = self._opening()
         except ScoreError as error:
-            logger.warning(f"The score is outside the dialect ({error}), so it is continued without steering.")
+            warn(f"The score is outside the dialect ({error}), so it is continued without steering.")
         else:
             text = score.to_abc().removesuffix("\n") + "\n"
             tokens = tokens if text == self.old.abc else tokenizer.text_ids(text)
@@ -196,8 +199,11 @@ class Retaking(Edit):
         self.following = (self.codes[span.stop :] + CODEC_OFFSET).tolist()
 
     def ticket(self) -> Ticket:
+        return Ticket.to_finish(self.task().song, self)
+
+    def task(self) -> SongTask:
         plan = replace(self.old, request=self.span.request, codes=None, latents=None, audio=None, origin={})
-        return Ticket.to_finish(plan, self)
+        return SongTask(plan, self)
 
     def music(self, song: Song) -> TokenJob:
         return self.forced_job(song, self.span.start, self.span.stop + LEEWAY * bool(self.following))

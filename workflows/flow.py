@@ -1,7 +1,9 @@
 """Solves the flow from noise to latents: a chunk at a time, around any latents that are held."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +13,36 @@ from ..engine.selfcheck import PLAIN, execution_device
 from ..protocol_yue2 import acoustic_prefix, chunk_ranges, raw_time
 
 
-class FlowStep(NamedTuple):
-    number: int  # From 0, counted through all chunks.
+@dataclass
+class Step:
+    """A stage's progress after one step of its work."""
+
+    done: int
     total: int
+
+
+@dataclass
+class FlowStep(Step):
+    """Counted through all chunks. The flow goes on from `latents`, which the receiver may replace."""
+
     timestep: Tensor
-    state: Tensor
+    latents: Tensor
+
+
+Result = TypeVar("Result")
+# Work that pauses after each step, and returns its result at the end. Closing it abandons the work.
+Steps = Generator[Step, None, Result]
+
+
+def run_steps(steps: Steps[Result], on_step: Callable[[Step], object] = lambda step: None) -> Result:
+    """Take all the steps, and return the result."""
+    with closing(steps):
+        while True:
+            try:
+                step = next(steps)
+            except StopIteration as stop:
+                return stop.value
+            on_step(step)
 
 
 class Held(NamedTuple):
@@ -23,10 +50,6 @@ class Held(NamedTuple):
 
     before: Tensor
     after: Tensor
-
-
-# Called after each whole step; returns the state to go on from.
-OnStep = Callable[[FlowStep], Tensor]
 
 
 def song_noise(seed: int, frames: int, channels: int) -> Tensor:
@@ -42,9 +65,8 @@ def solve(
     codes: Sequence[int],
     noise: Tensor,
     steps: int,
-    on_step: OnStep,
     held: Held | None = None,
-) -> tuple[Tensor, str]:
+) -> Steps[tuple[Tensor, str]]:
     """The latents in float32 on the CPU, and the path that ran."""
     model, device = pipe.model, execution_device(pipe.model)
     chunks = chunk_ranges(len(codes), len(prompt), model.config.max_position_embeddings)
@@ -71,8 +93,10 @@ def solve(
                 state = torch.where(is_free, state, ((1 - time) * known + time * start).to(state.dtype))
             state = scheduler.step(model.velocity(state, raw_time(time), prefix), timestep, state).prev_sample
             if getattr(scheduler, "state_in_first_order", True):
-                state = on_step(FlowStep(done, steps * len(parts), timestep, state))
                 done += 1
+                yield (step := FlowStep(done, steps * len(parts), timestep, state))
+                state = step.latents
+                offload.activate(model, "acoustic")
         latents[part] = torch.where(free[part], state.float().cpu(), latents[part])
         del prefix
     if not latents.isfinite().all():

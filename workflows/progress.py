@@ -1,9 +1,15 @@
-"""The progress bars of one call: a bar per stage for one song, one bar for many."""
+"""Progress bars: one for each stage of a single song, or one for all of many songs."""
 
-from typing import Any
+from collections.abc import Sized
+from typing import TYPE_CHECKING, Self
 
-from ..protocol_yue2 import CODEC_OFFSET
-from .queue import Ticket
+from ..common.errors import warn
+from .events import Ended, Event, Progress, StageDone, Warned
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+    from ..pipeline_yue2 import Yue2Pipeline
 
 LABELS = {
     "abc": ("Score", "token"),
@@ -13,39 +19,40 @@ LABELS = {
 }
 
 
-class Progress:
-    def __init__(self, pipe: Any, tickets: list[Ticket], callback_on_tokens: Any) -> None:
-        self.pipe, self.callback = pipe, callback_on_tokens
-        self.indices = {ticket: index for index, ticket in enumerate(tickets)}
-        self.reported = dict.fromkeys(tickets, 0)
-        self.many = len(tickets) > 1
-        self.bar = self._open("Songs", "song", len(tickets)) if self.many else None
+class ProgressBars:
+    """Shows the events of `tasks` on bars that follow `pipe.set_progress_bar_config`, and logs their warnings."""
 
-    def _open(self, label: str, unit: str, total: int) -> Any:
+    def __init__(self, pipe: "Yue2Pipeline", tasks: Sized) -> None:
+        self.pipe, self.many = pipe, len(tasks) > 1
+        self.bar = self._open("Songs", "song", len(tasks)) if self.many else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._close()
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Warned():
+                warn(event.message)
+            case Ended() if self.many and self.bar is not None:
+                self.bar.update()
+            case Progress() if not self.many:
+                self.bar = self._open(*LABELS[event.stage], event.total) if self.bar is None else self.bar
+                self.bar.total = event.total
+                self.bar.update(event.done - self.bar.n)
+            case StageDone() if not self.many and self.bar is not None:
+                self.bar.total = self.bar.n  # A token stage's total was only its cap.
+                self._close()
+
+    def _open(self, label: str, unit: str, total: int) -> "tqdm":
         bar = self.pipe.progress_bar(total=total)
         bar.unit = unit
         bar.set_description(label)
         return bar
 
-    def on_progress(self, ticket: Ticket) -> None:
-        stage, before = ticket.stages[0], self.reported[ticket]
-        self.reported[ticket] = ticket.done
-        if not self.many:
-            self.bar = self._open(*LABELS[stage], ticket.total) if self.bar is None else self.bar
-            self.bar.update(ticket.done - before)
-        if self.callback is not None and ticket.job is not None:
-            offset = CODEC_OFFSET if stage == "semantic" else 0
-            self.callback(self.pipe, self.indices[ticket], stage, [t - offset for t in ticket.job.tokens[before:]])
-
-    def on_stage(self, ticket: Ticket) -> None:
-        self.reported[ticket] = 0
-        if self.bar is not None and not self.many:
-            self.bar.total = self.bar.n  # A token phase's total was only its cap.
-            self.close()
-        elif self.bar is not None and ticket.finished:
-            self.bar.update()
-
-    def close(self) -> None:
+    def _close(self) -> None:
         if self.bar is not None:
             self.bar.close()
         self.bar = None

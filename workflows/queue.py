@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import psutil
 import torch
-from torch import Tensor
 
 from ..engine import offload
 from ..engine.batch_state import Hooks
@@ -19,7 +18,7 @@ from ..engine.token_engine import TokenEngine
 from ..protocol_yue2 import TokenJob
 from ..song.request import Request
 from ..song.song import STAGES, Song
-from .flow import FlowStep, OnStep
+from .flow import FlowStep, Step, run_steps
 from .work import Work
 
 MOST_ROWS = 32
@@ -39,7 +38,7 @@ class Ticket:
     stages: list[str]  # Those still to run, the current one first.
     on_progress: Callable[["Ticket"], None] = lambda ticket: None
     on_stage: Callable[["Ticket"], None] = lambda ticket: None
-    on_step: OnStep = lambda step: step.state
+    on_step: Callable[[FlowStep], None] = lambda step: None
     cancelled: bool = False  # May be set from any thread.
     error: Exception | None = None
     done: int = 0  # Progress in the current stage: tokens, steps or frames.
@@ -146,16 +145,14 @@ class SongQueue:
         song, work, stage = ticket.song, ticket.work, ticket.stages[0]
         ticket.done = 0
 
-        def on_step(step: FlowStep) -> Tensor:
-            state, ticket.total = ticket.on_step(step), step.total
-            self._report(ticket, step.number + 1)
-            return state
+        def on_step(step: Step) -> None:
+            if isinstance(step, FlowStep):
+                ticket.on_step(step)
+            ticket.total = step.total
+            self._report(ticket, step.done)
 
-        if stage == "acoustic":
-            ticket.finish_stage(work.synthesize(song, on_step))
-        elif stage == "vae":
-            ticket.total = 0 if song.latents is None else len(song.latents)
-            ticket.finish_stage(work.decode(song, lambda frames: self._report(ticket, ticket.done + frames)))
+        if stage in ("acoustic", "vae"):
+            ticket.finish_stage(run_steps(work.synthesize(song) if stage == "acoustic" else work.decode(song), on_step))
         elif isinstance(job := work.plan(song) if stage == "abc" else work.music(song), Song):
             ticket.finish_stage(job)
         else:
@@ -203,14 +200,11 @@ class SongQueue:
             raise CancelledError
 
     def _take_tokens(self, ticket: Ticket) -> None:
-        def on_step(step: FlowStep) -> Tensor:
-            self._report(ticket, ticket.done)
-            return step.state
-
         job = ticket.job
         assert job is not None
         if job.outcome is None:
-            ticket.work.while_drawing(ticket.song, job, on_step)
+            if steps := ticket.work.while_drawing(ticket.song, job):
+                run_steps(steps, lambda step: self._report(ticket, ticket.done))
         else:
             ticket.job = None
             if offload_of(self.pipe.model):

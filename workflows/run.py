@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..engine.offload import offload_of
 from .flow import FlowStep
-from .progress import Progress
 from .queue import TOKEN_STAGES, SongQueue, Ticket, rows_of, rows_that_fit
+from .queue_progress import Progress
 from .stages import token_budget
 
 logger = logging.getLogger("yue2_hf")
@@ -54,9 +54,10 @@ class Run:
         wanted = max(rows, default=1) if offload_of(pipe.model) else sum(rows)
         self.rows = min(wanted, rows_that_fit(pipe.model, min(positions, context)))
 
-    def _on_step(self, step: FlowStep) -> Tensor:
-        changed = self.on_step_end and self.on_step_end(self.pipe, step.number, step.timestep, {"latents": step.state})
-        return (changed or {}).get("latents", step.state)
+    def _on_step(self, step: FlowStep) -> None:
+        if self.on_step_end is not None:
+            changed = self.on_step_end(self.pipe, step.done - 1, step.timestep, {"latents": step.latents})
+            step.latents = (changed or {}).get("latents", step.latents)
 
     def __iter__(self) -> Generator[None, None, None]:
         """Pauses after each piece of work. Closing it stops the rest."""

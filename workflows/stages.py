@@ -1,10 +1,11 @@
 """What each stage takes from a song, and what it puts back."""
 
 import copy
+import math
 import time
-from collections.abc import Callable
+from collections import deque
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from ..song.audio import SAMPLING_RATE, Floats
 from ..song.folder import STAGE_FIELDS
 from ..song.request import Request
 from ..song.song import STAGES, Song
-from .flow import OnStep, solve, song_noise
+from .flow import Step, Steps, run_steps, solve, song_noise
 from .steering import (
     ScoreSteering,
     fades_out,
@@ -27,6 +28,10 @@ from .steering import (
     score_sampling,
     with_duration,
 )
+
+if TYPE_CHECKING:
+    from ..modeling_vae import Yue2Vae
+    from ..pipeline_yue2 import Yue2Pipeline
 
 # Room for a steered score's last edits, and for an instrumental's longer texts.
 EDIT_TOKENS = 512
@@ -149,34 +154,68 @@ def with_latents(pipe: Any, song: Song, latents: Tensor, path: str, started: flo
     return replace(song, weights=song.weights | {"scheduler": type(pipe.scheduler).__name__})
 
 
-def synthesized(pipe: Any, song: Song, noise: Tensor | None, on_step: OnStep) -> Song:
-    assert song.codes is not None and song.prompt_ids is not None
-    started, frames, request = time.perf_counter(), len(song.codes), song.request
-    noise = song_noise(request.seed, frames, pipe.model.config.latent_dim) if noise is None else noise
-    if len(noise) < frames:
-        raise ValueError(f"latents has {len(noise)} rows of noise, and the song has {frames} frames")
-    latents, path = solve(pipe, song.prompt_ids, song.codes.tolist(), noise, request.num_inference_steps, on_step)
-    return with_latents(pipe, song, latents, path, started)
-
-
-def decode_span(
-    vae: Any, latents: Floats, start: int, stop: int, tuned: bool, on_tile: Callable[[int], object] | None = None
-) -> Floats:
+def decode_span(vae: "Yue2Vae", latents: Floats, start: int, stop: int, tuned: bool) -> Steps[Floats]:
     """The clipped audio of frames `start` to `stop`, as decoding all of `latents` would give it."""
     halo = vae.config.decode_halo_frames
     lead = min(start, halo)
     window = torch.tensor(latents[start - lead : stop + halo], device="cpu").T[None]
-    audio = vae.decode_tiled(window, tuned=tuned, on_tile=on_tile)[
-        0, :, lead * HOP : (lead + stop - start) * HOP
-    ].float()
+    audio, done = (
+        torch.empty(vae.config.audio_channels, vae.decoded_samples(window.shape[2]), device="cpu", dtype=torch.float32),
+        0,
+    )
+    for tile in vae.decode_tiles(window, tuned=tuned):
+        audio[:, done : done + tile.shape[2]] = tile[0].cpu()
+        done += tile.shape[2]
+        yield Step(math.ceil(done / HOP), window.shape[2])
+    audio = audio[:, lead * HOP : (lead + stop - start) * HOP]
     if not audio.isfinite().all():
         raise FloatingPointError("the audio is not finite; check the VAE's weights, and keep it in float32")
     return audio.clamp_(-1, 1).numpy()
 
 
-def decoded(vae: Any, song: Song, tuned: bool = True, on_tile: Callable[[int], object] | None = None) -> Song:
+def decode_song(vae: "Yue2Vae", song: Song, tuned: bool) -> Steps[Song]:
     assert song.latents is not None
-    started, audio = time.perf_counter(), decode_span(vae, song.latents, 0, len(song.latents), tuned, on_tile)
+    started = time.perf_counter()
+    audio = yield from decode_span(vae, song.latents, 0, len(song.latents), tuned)
     if fades_out(song):
         audio = with_duration(audio, song.request.audio_duration or audio.shape[1] / SAMPLING_RATE)
     return with_stage(song, "vae", vae, vae.decode_path(tuned), started, audio=audio)
+
+
+def decoded(vae: "Yue2Vae", song: Song, tuned: bool = True) -> Song:
+    """The last stage, for a caller who has loaded only the VAE."""
+    return run_steps(decode_song(vae, song, tuned))
+
+
+class Stages:
+    """The default implementation of the four stages, for one song. Edits and streams override parts of it."""
+
+    def __init__(self, pipe: "Yue2Pipeline", noise: Tensor | None = None) -> None:
+        self.pipe, self.noise = pipe, noise
+        self.chunks: deque[Floats] = deque()  # Audio that a stream has made and not yet handed out.
+
+    def plan(self, song: Song) -> TokenJob | Song:
+        """A job that writes the score, or the planned song if there is nothing to write."""
+        return score_job(self.pipe, song.request) if song.request.needs_score else with_given_score(self.pipe, song)
+
+    def music(self, song: Song) -> TokenJob:
+        return music_job(self.pipe, song)
+
+    def while_drawing(self, song: Song, job: TokenJob) -> Steps[None] | None:
+        """Work that can be done with the tokens drawn so far, if there is any."""
+        return None
+
+    def take_tokens(self, song: Song, job: TokenJob) -> Song:
+        return with_tokens(self.pipe, song, job)
+
+    def synthesize(self, song: Song) -> Steps[Song]:
+        assert song.codes is not None and song.prompt_ids is not None
+        pipe, request, started, frames = self.pipe, song.request, time.perf_counter(), len(song.codes)
+        noise = song_noise(request.seed, frames, pipe.model.config.latent_dim) if self.noise is None else self.noise
+        if len(noise) < frames:
+            raise ValueError(f"latents has {len(noise)} rows of noise, and the song has {frames} frames")
+        latents, path = yield from solve(pipe, song.prompt_ids, song.codes.tolist(), noise, request.num_inference_steps)
+        return with_latents(pipe, song, latents, path, started)
+
+    def decode(self, song: Song) -> Steps[Song]:
+        return decode_song(self.pipe.vae, song, self.pipe.tuned)

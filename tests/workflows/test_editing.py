@@ -13,7 +13,7 @@ from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.protocol_yue2 import CODEC_OFFSET, MUSIC
 from yue2_hf.song import spans
 from yue2_hf.workflows import editing, streaming
-from yue2_hf.workflows.flow import Held, solve, song_noise
+from yue2_hf.workflows.flow import Held, run_steps, solve, song_noise
 
 HOP = 1920
 SHORT_SCORE = Score.from_abc(EXAMPLE).with_tempo(400)  # 4.5 s, with the verse from 1.2 s to 3.3 s.
@@ -47,7 +47,7 @@ def assert_seamless(pipe, edited, old):
 def test_held_frames_follow_their_line_and_come_out_unchanged(pipe, song, monkeypatch):
     old, noise, seen, velocity = torch.tensor(song.latents[:20]), song_noise(5, 20, 64), [], pipe.model.velocity
     monkeypatch.setattr(pipe.model, "velocity", lambda state, *rest: (seen.append(state), velocity(state, *rest))[1])
-    new, _ = solve(pipe, song.prompt_ids, song.codes[:20], noise, 2, lambda step: step.state, Held(old[:6], old[15:]))
+    new, _ = run_steps(solve(pipe, song.prompt_ids, song.codes[:20], noise, 2, Held(old[:6], old[15:])))
     assert torch.equal(new[:6], old[:6]) and torch.equal(new[15:], old[15:]) and (new[6:15] != old[6:15]).all()
     for state, time in zip(seen, (1, 0.75, 0.5, 0.25), strict=True):
         torch.testing.assert_close(state[15:], (1 - time) * old[15:] + time * noise[15:])

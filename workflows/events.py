@@ -1,0 +1,74 @@
+"""What a `SongEngine` reports. Every task gets exactly one `Ended` event, and none after it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..song.audio import Floats
+from ..song.song import Song
+
+if TYPE_CHECKING:
+    from .song_task import SongTask
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    task: "SongTask"
+
+
+@dataclass(frozen=True, eq=False)
+class Progress(Event):
+    """Counted in tokens, steps of the flow, or frames. In a token stage `total` is only the cap."""
+
+    stage: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens(Event):
+    """The tokens drawn since the last such event: ids of the score's text, or codes from 0 to 32767."""
+
+    stage: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk(Event):
+    """The next piece of a streamed song's audio, [2, samples]."""
+
+    audio: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Warned(Event):
+    """A warning about this song. The engine does not log it."""
+
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class StageDone(Event):
+    stage: str
+    song: Song
+
+
+@dataclass(frozen=True, eq=False)
+class Ended(Event):
+    """The task has left the engine. `song` has the stages that were finished."""
+
+    song: Song
+
+
+@dataclass(frozen=True, eq=False)
+class Done(Ended):
+    """Every stage that the task asked for is finished."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cancelled(Ended):
+    """The task was cancelled, or the engine was stopped while it ran."""
+
+
+@dataclass(frozen=True, eq=False)
+class Failed(Ended):
+    error: Exception
