@@ -1,0 +1,28 @@
+"""The bytes that a launch moves, for the launches whose time those bytes decide."""
+
+import math
+
+PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv", "_int_mm", "_addmm_activation", "convolution"}
+# These touch only the chosen elements of their first argument.
+GATHERS = {"embedding", "index", "index_select", "gather"}
+SCATTERS = {"index_put_", "_index_put_impl_", "index_copy_", "scatter_", "scatter_add_"}
+# These do not read their first argument.
+OVERWRITES = {"copy_", "fill_", "zero_", "exponential_", "normal_", "uniform_"}
+
+
+def distinct_bytes(tensor):
+    """A dimension that is broadcast is read once."""
+    sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return math.prod(sizes) * tensor.itemsize
+
+
+def elementwise_bytes(name, inputs, outputs):
+    if name in PRODUCTS or "attention" in name:
+        return 0
+    if name in GATHERS:
+        inputs = [*inputs[1:], *outputs]
+    elif name in SCATTERS:
+        inputs, outputs = inputs[1:], inputs[-1:]
+    elif name in OVERWRITES or name.startswith("new_") or name.endswith("_like"):
+        inputs = inputs[1:]
+    return sum(map(distinct_bytes, [*inputs, *outputs]))
