@@ -4,13 +4,15 @@ import codecs
 import json
 import os
 import secrets
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 MAX_TEXT_BYTES = 8 * 2**20
+STAGING_PREFIX = ".yue2-saving-"
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -131,3 +133,55 @@ def atomic_file(path: Path, overwrite: bool) -> Iterator[Path]:
 def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
     with atomic_file(path, overwrite) as temporary:
         temporary.write_bytes(data)
+
+
+@contextmanager
+def staged_folder(folder: Path, entries: Sequence[str] | None = None) -> Iterator[Path]:
+    """Yield an empty folder to write into. Its contents reach `folder` only if the block raises nothing.
+
+    It replaces what is there, so the caller checks that this is allowed: before the block, and again at its end.
+
+    Args:
+        folder: Where the contents belong. It is made if it does not exist.
+        entries: With None, `folder` is replaced as a whole. Otherwise only the files and subfolders of these names
+            are replaced, in this order; one that the block did not write is removed, and other names are left alone.
+    """
+    folder = folder.resolve() if entries is None else folder
+    # A rename cannot cross file systems, so the staging folder lies beside what it replaces.
+    parent = folder.parent if entries is None else folder
+    parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=parent))
+    new = staging / "new"
+    try:
+        new.mkdir()
+        yield new
+        for path in new.rglob("*"):
+            if path.is_file() and os.access(path, os.W_OK):
+                sync(path)
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+    # From here on an error keeps the staging folder, which may hold the only copy of an old or a new file.
+    if entries is None:
+        _move_over(new, folder, aside=staging / "old")
+    else:
+        written = [name for name in entries if os.path.lexists(new / name)]
+        for name in written:
+            _move_over(new / name, folder / name, aside=staging / f"old-{name}")
+        for name in entries:
+            if name not in written and os.path.lexists(folder / name):
+                (folder / name).rename(staging / f"old-{name}")
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move_over(source: Path, target: Path, aside: Path) -> None:
+    """Rename `source` to `target`. No rename can replace a folder, so an old one is first moved to `aside`."""
+    if not source.is_dir() or not os.path.lexists(target):
+        source.replace(target)
+        return
+    try:
+        target.rename(aside)
+        source.rename(target)
+    finally:
+        if not os.path.lexists(target):
+            aside.rename(target)

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import shutil
-import tempfile
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +13,16 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from ..common.files import check_writable, json_bytes, occupied, read_bytes, read_json, read_text, sync
+from ..common.files import (
+    STAGING_PREFIX,
+    check_writable,
+    json_bytes,
+    occupied,
+    read_bytes,
+    read_json,
+    read_text,
+    staged_folder,
+)
 from ..protocol_yue2 import CODEBOOK_SIZE, CONTEXT, EOD, MUSIC_START
 from .audio import FORMATS, SAMPLING_RATE, write_audio
 from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
@@ -33,7 +41,6 @@ FILE_NAMES = (
     *("config.json", "request.json", "score.abc", "abc_tokens.npy", "prefix.npy", "plan_manifest.json"),
     *("plan.json", "semantic.npy", "latent.npy", "audio.flac", "result.json"),
 )
-STAGING_PREFIX = ".yue2-saving-"
 OWN_RECORDS = ("execution", "ranking", "origin")
 OFFICIAL_TIMINGS = {"acoustic": "nar_seconds", "vae": "vae_seconds"}
 
@@ -147,21 +154,10 @@ def write_folder(song: Any, folder: Path, overwrite: bool) -> None:
     """All is written aside first. Files that are not the song's stay, and a kill leaves the last stage whole."""
     check_folder_target(folder, overwrite)
     files = _files(song)
-    folder.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
-    try:
+    with staged_folder(folder, FILE_NAMES) as staging:
         for name, data in files.items():
             (staging / name).write_bytes(data)
-            sync(staging / name)
         check_folder_target(folder, overwrite)
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    for name in FILE_NAMES:
-        if name in files:
-            (staging / name).replace(folder / name)
-    for name in set(FILE_NAMES) - set(files):
-        (folder / name).unlink(missing_ok=True)
     for leftover in folder.glob(f"{STAGING_PREFIX}*"):
         shutil.rmtree(leftover, ignore_errors=True)
 
