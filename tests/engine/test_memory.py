@@ -1,7 +1,6 @@
 import weakref
 from dataclasses import replace
 
-import cuda_stand_in
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,23 +85,6 @@ def test_offload_gives_the_same_song_with_one_part_in_place(pipe, offloaded, tun
     assert placed["tokens"] == {name for name in layers if ".nar_" not in name} | {"model.norm.weight"} | tables
     assert placed["acoustic"] & layers == {name for name in layers if ".nar_" in name}
     assert placed["vae"] == {name for name, _ in offloaded.vae.named_parameters()}
-
-
-def test_offload_with_graphs_batches_streams_and_edits(pipe, offloaded, monkeypatch):
-    for name, value in {"streaming.FIRST_WINDOW": 17, "streaming.AHEAD": 2, "editing.LEEWAY": 2}.items():
-        monkeypatch.setattr(f"yue2_hf.workflows.{name}", value)
-
-    def songs(one):
-        batch = one([STYLE, "jazz"], LYRICS, cot=["full", "off"], seed=1, **QUICK).songs
-        streamed = list(one.stream(STYLE, LYRICS, seed=1, **QUICK | {"semantic_sampling": {"max_tokens": 40}}))[-1]
-        return [*batch, streamed, one.retake(batch[1], 0.1, 0.2, seed=1)]
-
-    expected = songs(pipe)
-    with cuda_stand_in.installed(monkeypatch, ["tuned-graph"]):
-        for song, usual in zip(songs(offloaded), expected, strict=True):
-            assert song.execution["semantic"] == "tuned-graph"
-            assert_same_song(song, usual)
-    assert not hasattr(offloaded.to("cpu").model, "stage_offload")
 
 
 def test_offloads_own_hooks_never_cost_a_song_its_graphs(offloaded, monkeypatch):

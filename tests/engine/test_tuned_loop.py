@@ -1,120 +1,14 @@
-import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import cuda_stand_in
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
 from support import LYRICS, QUICK, SHORT, STYLE, assert_same_song
 
-from yue2_hf.engine import token_engine as loops_yue2
-from yue2_hf.engine.batch_state import BatchState
 from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.cpu import matmul as products_yue2
-from yue2_hf.engine.model_runner import EAGER, GRAPH_FLASH, GRAPH_MASKED, Graphs, can_capture
+from yue2_hf.engine.model_runner import can_capture
 from yue2_hf.modeling_vae import exact_convolutions
-
-MIXED = {
-    "prompt": [STYLE, "jazz", "rock and a much longer style than the others have", "hymn"],
-    "cot": ["full", "off", "melody", "full"],
-    "abc": [None, None, None, "X:1\nK:C\nCDEF|"],
-    "seed": [1, 2, 3, 4],
-    "guidance_scale": [None, None, 1.5, None],
-    "abc_sampling": [{"max_tokens": 20, "min_tokens": 2}, None, {"max_tokens": 7, "temperature": 0}, None],
-    "semantic_sampling": [{"max_tokens": n, "min_tokens": 3, "top_k": n * 8} for n in (19, 35, 5, 9)],
-    "num_inference_steps": 1,
-}
-
-
-@pytest.fixture(params=[GRAPH_FLASH, GRAPH_MASKED])
-def graph_path(request, monkeypatch):
-    with cuda_stand_in.installed(monkeypatch, [request.param]):
-        yield request.param
-
-
-def test_captured_steps_make_the_plain_songs_with_refilled_rows(pipe, graph_path, monkeypatch):
-    monkeypatch.setattr("yue2_hf.workflows.queue.MOST_ROWS", 3)
-    captured = pipe(lyrics=LYRICS, **MIXED).songs
-    pipe.tuned = False
-    for song, plain in zip(captured, pipe(lyrics=LYRICS, **MIXED).songs, strict=True):
-        assert song.execution["semantic"] == graph_path
-        assert_same_song(song, plain)
-
-
-def test_graphs_serve_later_songs_and_the_host_seldom_looks(pipe, graph_path, monkeypatch):
-    pipe(STYLE, LYRICS, seed=1, **QUICK)
-    recordings, looks, collect = cuda_stand_in.Graph.recordings, [], BatchState.collect
-    monkeypatch.setattr(BatchState, "collect", lambda self: (looks.append(1), collect(self)))
-    other = QUICK | {"seed": 2, "semantic_sampling": {"max_tokens": 32, "temperature": 0.8, "top_k": 7}}
-    song = pipe("jazz", "other words", **other).songs[0]
-    assert (cuda_stand_in.Graph.recordings, len(looks)) == (recordings, 1 + 2)
-    pipe.tuned = False
-    assert_same_song(song, pipe("jazz", "other words", **other).songs[0])
-
-
-@pytest.mark.parametrize("change", ["in place", "replaced", "moved"])
-def test_graphs_never_use_stale_weights(model, tokenizer, graph_path, change):
-    inputs = dict(tokenizer.encode_song(STYLE, LYRICS), seed=1, **SHORT)
-    before, layer = model.generate(**inputs), model.model.layers[1].mlp.down_proj
-    if change == "in place":
-        layer.weight.data.neg_()
-    elif change == "replaced":
-        layer.weight = torch.nn.Parameter(-layer.weight)
-    else:
-        model.bfloat16().float()
-        assert model not in loops_yue2._idle_runners
-        layer.weight.data.neg_()
-    after = model.generate(**inputs)
-    assert after.tolist() == model.generate(**inputs, tuned=False).tolist() != before.tolist()
-
-
-def test_graphs_follow_an_adapters_strength(model, tokenizer, graph_path):
-    config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False, lora_dropout=0.1)
-    layers = [one for one in peft.inject_adapter_in_model(config, model).eval().modules() if hasattr(one, "lora_A")]
-    assert all(map(can_capture, model.modules()))
-    inputs, songs = dict(tokenizer.encode_song(STYLE, LYRICS), seed=1, **SHORT), []
-    for strength in (0, 9):
-        for layer in layers:
-            layer.set_scale("default", strength)
-        songs.append(model.generate(**inputs).tolist())
-    assert songs[0] != songs[1] == model.generate(**inputs, tuned=False).tolist()
-
-
-def test_host_code_between_captured_steps(model, tokenizer, graph_path):
-    inputs = dict(tokenizer.encode_song([STYLE, "jazz"], LYRICS), seed=1, **SHORT)
-    stop = [lambda ids, scores, **_: torch.tensor([(ids[0, -3:] > 151852).all(), False])]
-    for extra in ({"stopping_criteria": stop}, {"logits_processor": [lambda ids, scores: scores.roll(1, dims=1)]}):
-        assert model.generate(**inputs, **extra).tolist() == model.generate(**inputs, **extra, tuned=False).tolist()
-
-
-def test_a_kept_decoder_does_not_keep_its_model(load, graph_path):
-    pipe = load()
-    pipe.plan(STYLE, LYRICS, **SHORT)
-    assert pipe.model in loops_yue2._idle_runners
-    model = weakref.ref(pipe.model)
-    del pipe
-    gc.collect()
-    assert model() is None
-
-
-def test_the_callers_modes_do_not_reach_the_loop(model, tokenizer, graph_path):
-    inputs = dict(tokenizer.encode_song(STYLE, LYRICS), seed=1, **SHORT)
-    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        first = model.generate(**inputs).tolist()
-    assert first == model.generate(**inputs).tolist() == model.generate(**inputs, tuned=False).tolist()
-
-
-def test_the_attended_width_follows_from_the_live_length_alone(model, tokenizer, graph_path, monkeypatch):
-    monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 10)
-    inputs, widths, run = tokenizer.encode_song(STYLE, LYRICS, "off"), [], Graphs.run
-    loops_yue2.TokenEngine(model, 1)
-    monkeypatch.setattr(Graphs, "run", lambda self, key, step: (widths.append(key[0][2]), run(self, key, step)))
-    for cap in (25, 7):
-        widths.clear()
-        model.generate(**inputs, seed=1, max_new_tokens=cap)
-        assert widths == [-(-(inputs.input_ids.shape[1] + step) // 10) * 10 for step in range(cap)]
 
 
 def test_hooked_modules_are_never_captured(model):
@@ -133,13 +27,6 @@ def test_a_bad_loop_falls_back_with_one_warning(pipe, load, monkeypatch, caplog,
         song = pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0]
     assert song.execution == {"abc": "plain", "semantic": "plain", "acoustic": "tuned", "vae": "tuned"}
     assert_same_song(song, expected)
-    assert caplog.text.count("failed its check") == 1
-
-
-def test_a_missing_flash_kernel_leaves_the_next_path(model, monkeypatch, caplog):
-    with cuda_stand_in.installed(monkeypatch, [GRAPH_FLASH, GRAPH_MASKED, EAGER]):
-        monkeypatch.setattr(SlotCache, "flash", lambda *_: 1 / 0)
-        assert loops_yue2.TokenEngine(model, 1).path == GRAPH_MASKED
     assert caplog.text.count("failed its check") == 1
 
 

@@ -99,7 +99,7 @@ def test_a_kill_at_any_rename_leaves_the_last_stage(song, tmp_path, monkeypatch)
     for allowed in range(len(OFFICIAL)):
         folder, budget = plan.save(tmp_path / str(allowed)), iter(range(allowed))
         with monkeypatch.context() as patch, pytest.raises(StopIteration):
-            patch.setattr(Path, "replace", lambda *paths, budget=budget: (next(budget), real(*paths)))
+            patch.setattr(Path, "replace", lambda *paths, budget=budget: (budget.pop(), real(*paths)))
             song.save(folder, overwrite=True)
         assert (Song.load(folder).abc_ids, Song.load(folder).codes) == (song.abc_ids, None)
         assert {path.name for path in song.save(folder, overwrite=True).iterdir()} == set(OFFICIAL)

@@ -1,7 +1,6 @@
 import json
 import random
 
-import cuda_stand_in
 import numpy as np
 import pytest
 import torch
@@ -94,7 +93,7 @@ def test_a_free_tempo_is_adjusted_and_the_cap_is_raised(pipe):
         assert pipe.tokenizer.decode(song.abc_ids) == song.abc and not Score.from_abc(song.abc).has_chords
 
 
-def test_every_loop_steers_alike_beside_an_unsteered_song(pipe, monkeypatch):
+def test_every_loop_steers_alike_beside_an_unsteered_song(pipe):
     def plans():
         return pipe.plan([STYLE, STYLE], LYRICS, seed=1, bpm=[90, None], **QUICK)
 
@@ -102,11 +101,8 @@ def test_every_loop_steers_alike_beside_an_unsteered_song(pipe, monkeypatch):
     assert (
         eager[1].abc_ids == pipe.plan(STYLE, LYRICS, seed=1, **QUICK).abc_ids and Score.from_abc(eager[0].abc).bpm == 90
     )
-    with cuda_stand_in.installed(monkeypatch, ["tuned-graph"]):
-        captured = plans()
     pipe.tuned = False
-    assert [song.abc_ids for song in eager] == [song.abc_ids for song in captured] == [song.abc_ids for song in plans()]
-    assert captured[0].execution == {"abc": "tuned-graph"}
+    assert [song.abc_ids for song in eager] == [song.abc_ids for song in plans()]
 
 
 @pytest.mark.parametrize("how", [{}, {"lyrics": LYRICS, "instrumental": True}, {"abc": EXAMPLE}], ids=str)

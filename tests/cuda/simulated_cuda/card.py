@@ -14,6 +14,7 @@ from .memory import Memory
 
 DEVICE = torch.device("cuda", 0)
 DEFAULT_STREAM = 0
+NOT_CALLERS = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
 
 
 class SimulatedCudaError(RuntimeError):
@@ -56,7 +57,7 @@ def calling_line():
     frame = sys._getframe()
     while frame:
         file = frame.f_code.co_filename
-        if "simulated_cuda" not in file and not file.startswith((sys.prefix, sys.base_prefix, "<")):
+        if not file.startswith(NOT_CALLERS):
             return f"{Path(file).name}:{frame.f_lineno}"
         frame = frame.f_back
     return "a library"

@@ -55,7 +55,9 @@ class OperationMode(TorchDispatchMode):
                 runs_on_card = thread.destination is not False and kwargs.get("device") != torch.device("meta")
             else:
                 # A tensor that torch makes for its own use inside a function goes where that function's inputs are.
-                runs_on_card = thread.inputs_on_card and not inputs if thread.destination is None else thread.destination
+                runs_on_card = (
+                    thread.inputs_on_card and not inputs if thread.destination is None else thread.destination
+                )
             return self.launch(func, args, kwargs, inputs) if runs_on_card else func(*args, **kwargs)
 
     def check_devices(self, func, args, inputs):
@@ -67,7 +69,9 @@ class OperationMode(TorchDispatchMode):
         if name == "copy_":
             if on_card(args[0]) != on_card(args[1]):
                 self.card.copy_across(on_card(args[0]), non_blocking=len(args) > 2 and args[2])
-        elif name in INDEXING and on_card(args[0]) and all(on_card(one) or not one.ndim for one in tensors_in(args[2:])):
+        elif (
+            name in INDEXING and on_card(args[0]) and all(on_card(one) or not one.ndim for one in tensors_in(args[2:]))
+        ):
             indices = tensors_in(args[1])
             if any(index.dtype == torch.bool for index in indices):
                 self.card.wait("a wait for a boolean index")
@@ -82,7 +86,9 @@ class OperationMode(TorchDispatchMode):
         graph, written = card.thread.capture, written_tensors(func, args, kwargs)
         if graph is not None and not all(map(graph.owns, written)):
             # Capturing changes nothing. The graph's own tensors are computed only to learn their shapes.
-            result = written[0] if len(func._schema.returns) == 1 else tuple(written[: len(func._schema.returns)]) or None
+            result = (
+                written[0] if len(func._schema.returns) == 1 else tuple(written[: len(func._schema.returns)]) or None
+            )
         else:
             result = self.compute(func, args, kwargs)
 

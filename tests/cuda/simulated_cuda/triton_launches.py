@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from unittest import mock
 
+import torch
+from torch.utils._pytree import tree_map_only
+
 from .card import Launch, SimulatedCudaError, calling_line
 from .memory import on_card, tensors_in, unsimulated
 from .traffic import distinct_bytes
@@ -21,6 +24,13 @@ def describe(function, tensors):
     """An elementwise kernel is taken to read or write each of its tensors once."""
     sizes = {(tensor.data_ptr(), tensor.shape): distinct_bytes(tensor) for tensor in tensors}
     return Launch(f"triton:{function.__name__}", 0 if multiplies_matrices(function) else sum(sizes.values()))
+
+
+def borrowed(tensor):
+    """The same memory without a hold on it. The interpreter's reference cycles would keep a tensor allocated."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 @contextmanager
@@ -54,7 +64,11 @@ def simulated_triton(card):
         tensors = tensors_in(args, kwargs)
         if not all(map(on_card, tensors)):
             raise SimulatedCudaError(f"Pointer argument cannot be accessed from Triton (cpu tensor?): {calling_line()}")
-        function = functools.partial(interpret, InterpretedFunction(kernel.fn), grid=grid, warmup=False)
+        
+        def function(*args, **kwargs):
+            args, kwargs = tree_map_only(torch.Tensor, borrowed, (args, kwargs))
+            interpret(InterpretedFunction(kernel.fn), *args, grid=grid, warmup=False, **kwargs)
+
         with unsimulated():
             launch = describe(kernel.fn, tensors)
             if card.thread.capture is None:

@@ -1,0 +1,37 @@
+import copy
+
+import pytest
+import torch
+from simulated_cuda import H100, simulate
+
+from yue2_hf import FlowMatchMidpointScheduler, Yue2Pipeline
+from yue2_hf.loaders.synthetic import synthetic_model, synthetic_vae
+
+
+@pytest.fixture
+def card(request):
+    """The test runs on a simulated H100, or on the `Spec` that it gives with `indirect=True`."""
+    with simulate(getattr(request, "param", H100)) as card:
+        yield card
+
+
+@pytest.fixture(scope="session")
+def shallow(tokenizer):
+    """Makes a new pipeline of one layer on the CPU. Every operation costs Python time on the simulated card."""
+    weights = synthetic_model(dtype=torch.float32, num_hidden_layers=1)
+    vae = synthetic_vae()
+
+    def pipeline(dtype=torch.float32):
+        parts = {"model": copy.deepcopy(weights).to(dtype), "vae": copy.deepcopy(vae)}
+        pipe = Yue2Pipeline(**parts, tokenizer=tokenizer, scheduler=FlowMatchMidpointScheduler())
+        pipe.set_progress_bar_config(disable=True)
+        return pipe
+
+    return pipeline
+
+
+@pytest.fixture
+def large_blocks(monkeypatch):
+    """Triton's interpreter takes milliseconds for each block, and the head alone has thousands at their usual size."""
+    for name, size in {"BLOCK_OUT": 256, "BLOCK_IN": 64, "HEAD_BLOCK_OUT": 16384, "KEY_BLOCK": 256}.items():
+        monkeypatch.setattr(f"yue2_hf.engine.cuda.decode.{name}", size)

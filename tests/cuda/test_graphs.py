@@ -1,0 +1,154 @@
+"""The decode step as a CUDA graph of library kernels, on the simulated card."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+from simulated_cuda import RTX_4090, simulate
+from support import LYRICS, STYLE
+
+from yue2_hf.engine.cache import SlotCache
+
+FLASH, MASKED = "tuned-graph-flash", "tuned-graph"
+WITHOUT_TRITON = replace(RTX_4090, triton=False)
+FEW = {"abc_sampling": {"max_tokens": 4}, "semantic_sampling": {"max_tokens": 6}}
+MIXED = {
+    "prompt": [STYLE, "jazz", "rock and a much longer style than the others have", "hymn"],
+    "cot": ["full", "off", "melody", "full"],
+    "abc": [None, None, None, "X:1\nK:C\nCDEF|"],
+    "seed": [1, 2, 3, 4],
+    "guidance_scale": [None, None, 1.5, None],
+    "abc_sampling": [{"max_tokens": 18, "min_tokens": 2}, None, {"max_tokens": 7, "temperature": 0}, None],
+    "semantic_sampling": [{"max_tokens": n, "min_tokens": 3, "top_k": n * 8} for n in (7, 35, 5, 9)],
+    "num_inference_steps": 1,
+}
+both_paths = pytest.mark.parametrize("path", [FLASH, MASKED])
+
+
+@pytest.fixture
+def path():
+    return MASKED
+
+
+@pytest.fixture
+def card():
+    with simulate(WITHOUT_TRITON) as card:
+        yield card
+
+
+@pytest.fixture
+def pipe(card, shallow, path):
+    """The flash kernel takes only 16 bits, so the dtype chooses the path."""
+    return shallow(torch.float16 if path == FLASH else torch.float32).to("cuda")
+
+
+@pytest.fixture
+def inputs(card, tokenizer):
+    return dict(tokenizer.encode_song(STYLE, LYRICS).to("cuda"), seed=1, **FEW)
+
+
+def tokens(song):
+    return song.abc_ids, song.codes.tolist(), song.truncated
+
+
+@both_paths
+def test_captured_steps_make_the_plain_songs_with_refilled_rows(pipe, path, monkeypatch):
+    monkeypatch.setattr("yue2_hf.workflows.queue.MOST_ROWS", 3)
+    captured = pipe(lyrics=LYRICS, output_type="latent", **MIXED).songs
+    assert {song.execution["semantic"] for song in captured} == {path}
+    pipe.tuned = False
+    assert list(map(tokens, captured)) == list(map(tokens, pipe(lyrics=LYRICS, output_type="latent", **MIXED).songs))
+
+
+def test_graphs_serve_later_songs_and_the_host_seldom_waits(pipe, card):
+    def codes(style, length, **sampling):
+        counts = card.reset_counts()
+        song = pipe.plan(style, LYRICS, seed=2, **FEW | {"semantic_sampling": {"max_tokens": length, **sampling}})
+        return pipe.generate_codes(song), counts
+
+    codes(STYLE, 6)
+    _, short = codes("jazz", 16)
+    song, long = codes("other words", 32, temperature=0.8, top_k=7)
+    assert short.captures == long.captures == 0
+    assert (long.replays - short.replays, long.waits.total() - short.waits.total()) == (16, 1)
+    pipe.tuned = False
+    assert tokens(song) == tokens(codes("other words", 32, temperature=0.8, top_k=7)[0])
+
+
+@pytest.mark.parametrize("change", ["in place", "replaced", "moved"])
+def test_graphs_never_use_stale_weights(model, inputs, change):
+    before, layer = model.generate(**inputs), model.model.layers[0].mlp.down_proj
+    if change == "replaced":
+        layer.weight = torch.nn.Parameter(-layer.weight)
+    else:
+        if change == "moved":
+            model.cpu().cuda()
+        layer.weight.data.neg_()
+    assert model.generate(**inputs).tolist() == model.generate(**inputs, tuned=False).tolist() != before.tolist()
+
+
+def test_graphs_follow_an_adapters_strength(model, inputs, card):
+    config = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False, lora_dropout=0.1)
+    layers = [one for one in peft.inject_adapter_in_model(config, model).eval().modules() if hasattr(one, "lora_A")]
+    songs = []
+    for strength in (0, 9):
+        for layer in layers:
+            layer.set_scale("default", strength)
+        counts = card.reset_counts()
+        songs.append(model.generate(**inputs).tolist())
+        assert counts.replays
+    assert songs[0] != songs[1] == model.generate(**inputs, tuned=False).tolist()
+
+
+def test_host_code_between_captured_steps(model, tokenizer):
+    inputs = dict(tokenizer.encode_song([STYLE, "jazz"], LYRICS).to("cuda"), seed=1, **FEW)
+    stop = [lambda ids, scores, **_: torch.tensor([(ids[0, -3:] > 151852).all(), False], device=ids.device)]
+    for extra in ({"stopping_criteria": stop}, {"logits_processor": [lambda ids, scores: scores.roll(1, dims=1)]}):
+        assert model.generate(**inputs, **extra).tolist() == model.generate(**inputs, **extra, tuned=False).tolist()
+
+
+def test_kept_graphs_end_when_their_model_leaves_the_card(card, shallow):
+    for leave in ("moved", "deleted"):
+        pipe = shallow().to("cuda")
+        weights = card.memory.allocated
+        pipe.plan(STYLE, LYRICS, **FEW)
+        assert card.memory.allocated > weights
+        if leave == "moved":
+            pipe.to("cpu")
+        else:
+            model = weakref.ref(pipe.model)
+            del pipe
+            gc.collect()
+            assert model() is None
+        assert card.memory.allocated == 0
+
+
+def test_the_callers_modes_do_not_reach_the_loop(model, inputs):
+    with torch.inference_mode():
+        first = model.generate(**inputs).tolist()
+    assert first == model.generate(**inputs).tolist() == model.generate(**inputs, tuned=False).tolist()
+
+
+def test_the_attended_width_follows_from_the_live_length_alone(model, tokenizer, monkeypatch):
+    """A kernel may split its sums by the width, so a song must not depend on its cap or on the cache's size."""
+    monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 10)
+    inputs, widths, masked = tokenizer.encode_song(STYLE, LYRICS, "off").to("cuda"), [], SlotCache.masked
+    model.generate(**inputs, seed=1, max_new_tokens=1)
+    monkeypatch.setattr(SlotCache, "masked", lambda self, at, width: widths.append(width) or masked(self, at, width))
+    model.generate(**inputs, seed=1, max_new_tokens=25)
+    start = inputs.input_ids.shape[1]
+    assert set(widths) == {-(-(start + step) // 10) * 10 for step in range(25)}
+    # A shorter song in the same, larger cache needs no other width, and so no other graph.
+    widths.clear()
+    model.generate(**inputs, seed=1, max_new_tokens=7)
+    assert not widths
+
+
+@pytest.mark.parametrize("path", [FLASH])
+def test_a_failing_flash_kernel_leaves_the_next_path(pipe, monkeypatch, caplog):
+    monkeypatch.setattr(SlotCache, "flash", lambda *_: 1 / 0)
+    assert pipe.plan(STYLE, LYRICS, **FEW).execution == {"abc": MASKED}
+    assert caplog.text.count("failed its check") == 1
