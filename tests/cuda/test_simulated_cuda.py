@@ -17,6 +17,12 @@ if find_spec("triton"):
     def double(source, target, size: tl.constexpr):
         tl.store(target + tl.arange(0, size), 2 * tl.load(source + tl.arange(0, size)))
 
+    @triton.jit
+    def square_plus(matrix, target):
+        places = 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)[None, :]
+        values = tl.load(matrix + places)
+        tl.store(target + places, tl.dot(values, values).to(tl.bfloat16) + values)
+
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 
@@ -197,3 +203,11 @@ def test_triton_launches_are_run_counted_and_captured(card):
     target = None
     with pytest.raises(SimulatedCudaError, match="freed memory"):
         graph.replay()
+
+
+@needs_triton
+def test_triton_rounds_bfloat16_as_torch_does(card):
+    matrix = torch.randint(-99, 99, (16, 16), generator=torch.Generator().manual_seed(0)).to("cuda", torch.bfloat16)
+    target = torch.empty_like(matrix)
+    square_plus[(1,)](matrix, target)
+    assert torch.equal(target, (matrix.float() @ matrix.float()).bfloat16() + matrix)

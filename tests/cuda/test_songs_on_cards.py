@@ -28,7 +28,7 @@ def relative_error(found, exact):
 @pytest.mark.parametrize(
     ("spec", "dtype", "path"),
     [
-        pytest.param(H100, torch.float16, "tuned-triton", id="H100", marks=NEEDS_TRITON),
+        pytest.param(H100, torch.bfloat16, "tuned-triton", id="H100", marks=NEEDS_TRITON),
         pytest.param(RTX_4090_WINDOWS, torch.bfloat16, "tuned-graph", id="4090-Windows"),
         pytest.param(T4, torch.float16, "tuned-graph", id="T4"),
         pytest.param(MI300X, torch.bfloat16, "tuned-graph", id="ROCm"),
@@ -106,7 +106,7 @@ def test_offload_makes_the_same_songs_and_leaves_the_card_empty(shallow, short_w
 
 
 def test_a_steered_score_beside_an_unsteered_one(shallow):
-    steering = {"bpm": [60, None], "audio_duration": [4, None], "cot": "melody"}
+    steering = {"bpm": [60, None], "audio_duration": [10, None], "cot": "melody"}
 
     def plans(pipe):
         return pipe.plan([STYLE, STYLE], LYRICS, seed=1, **steering, abc_sampling={"max_tokens": 3})

@@ -97,8 +97,8 @@ def test_overwriting_keeps_other_files_and_drops_stale_stages(song, tmp_path):
 def test_a_kill_at_any_rename_leaves_the_last_stage(song, tmp_path, monkeypatch):
     plan, real = replace(song, codes=None, latents=None, audio=None), Path.replace
     for allowed in range(len(OFFICIAL)):
-        folder, budget = plan.save(tmp_path / str(allowed)), iter(range(allowed))
-        with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        folder, budget = plan.save(tmp_path / str(allowed)), list(range(allowed))
+        with monkeypatch.context() as patch, pytest.raises(IndexError):
             patch.setattr(Path, "replace", lambda *paths, budget=budget: (budget.pop(), real(*paths)))
             song.save(folder, overwrite=True)
         assert (Song.load(folder).abc_ids, Song.load(folder).codes) == (song.abc_ids, None)

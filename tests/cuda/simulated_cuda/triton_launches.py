@@ -55,6 +55,8 @@ def simulated_triton(card):
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
+    from .triton_bfloat16 import bfloat16_arithmetic
+
     interpret = InterpretedFunction.run
 
     def run(kernel, *args, grid, warmup, **kwargs):
@@ -64,7 +66,7 @@ def simulated_triton(card):
         tensors = tensors_in(args, kwargs)
         if not all(map(on_card, tensors)):
             raise SimulatedCudaError(f"Pointer argument cannot be accessed from Triton (cpu tensor?): {calling_line()}")
-        
+
         def function(*args, **kwargs):
             args, kwargs = tree_map_only(torch.Tensor, borrowed, (args, kwargs))
             interpret(InterpretedFunction(kernel.fn), *args, grid=grid, warmup=False, **kwargs)
@@ -84,5 +86,6 @@ def simulated_triton(card):
     with (
         mock.patch.object(InterpretedFunction, "run", run),
         mock.patch.multiple(JITFunction, run=run, __call__=call_from_a_kernel),
+        bfloat16_arithmetic(),
     ):
         yield
