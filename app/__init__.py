@@ -1,1 +1,1 @@
-"""The command line."""
+"""The front ends: the command line, batches, the server and the studio."""

@@ -24,7 +24,7 @@ from .commands import (
     serve,
     studio,
 )
-from .memory import advice
+from .errors import describe
 
 COMMANDS = {
     "generate": generate,
@@ -42,7 +42,6 @@ COMMANDS = {
     "doctor": doctor,
     "bench": bench,
 }
-USER_ERRORS = (ArithmeticError, ImportError, OSError, TypeError, ValueError)
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,23 +61,6 @@ def build_parser() -> Parser:
         summary = (module.__doc__ or "").split("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     return parser
-
-
-def describe(error: BaseException, args: argparse.Namespace) -> str:
-    text = " ".join(str(error).split("\n"))
-    if isinstance(error, OSError) and error.filename is not None and error.strerror:
-        return f"{error.filename}: {error.strerror}"
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted"
-    if isinstance(error, USER_ERRORS):
-        return text
-    from ..engine.selfcheck import is_out_of_memory
-
-    if is_out_of_memory(error):
-        on_card = "offload" in args and "allocate memory" not in text and not isinstance(error, MemoryError)
-        elsewhere = "close other programs, or try a smaller --tile-frames"
-        return f"out of memory; {advice(args.offload, args.int8) if on_card else elsewhere}"
-    return f"{type(error).__name__}: {text} (set YUE2_DEBUG=1 for the traceback)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from support import LYRICS, QUICK, STYLE
 
 from yue2_hf.app.server.routes import make_app
 from yue2_hf.app.server.store import JobStore
-from yue2_hf.app.server.worker import Worker
+from yue2_hf.app.server.worker import EngineThread
 
 SPEECH = "/v1/audio/speech"
 # Far longer than any test waits, so only a cancel ends it.
@@ -81,7 +81,7 @@ class Client(httpx.Client):
 def serving(pipe, folder, capacity=64, rows=4, key=None, most_bytes=2**30):
     """A real uvicorn on loopback. The client has the server's `worker`."""
     with socket.create_server(("127.0.0.1", 0)) as listener, closing(JobStore(folder, most_bytes)) as store:
-        worker = Worker(pipe, capacity, rows)
+        worker = EngineThread(pipe, capacity, rows)
         config = uvicorn.Config(make_app(worker, store, key), log_config=None, timeout_graceful_shutdown=1)
         server, url = uvicorn.Server(config), f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

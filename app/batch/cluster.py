@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ...common.extras import require
-from .worker import Job, Outcome, Ready, Worker
+from .worker import Outcome, Ready, SongRow, Worker
 
 logger = logging.getLogger("yue2_hf")
 
-# Of workers that hold one song, or that die in one place while loading.
+# How many workers may die with one song, and how often a worker may die while loading, before it is given up.
 MOST_DEATHS = 3
 # The second call keeps a worker busy while this process saves songs.
 CALLS_AHEAD = 2
@@ -31,12 +31,14 @@ class RayWorker(Worker):
 
 
 @dataclass(eq=False)
-class Member:
-    actor: Any
+class Actor:
+    """A `RayWorker`, with its unanswered calls and the rows that it holds."""
+
+    handle: Any  # Ray's, which has no type for its methods.
     calls: deque[Any]
     failed_starts: int
     capacity: int = 0  # Until it has loaded.
-    held: dict[int, Job] = field(default_factory=dict)
+    held: dict[int, SongRow] = field(default_factory=dict)
 
 
 def _with_absolute_paths(args: Namespace) -> Namespace:
@@ -64,21 +66,23 @@ def plan_workers(nodes: list[dict[str, float]], workers: int | None, device: str
     return workers, {"num_gpus": 0, "num_cpus": min(cpus) // math.ceil(workers / len(cpus))}
 
 
-class RayCrew:
-    def __init__(self, args: Namespace, rows: int | None) -> None:
+class RayPool:
+    """A worker on each GPU of a Ray cluster. One that dies is replaced, and its songs start over."""
+
+    def __init__(self, args: Namespace, total: int | None) -> None:
         self.ray, self.args = require("ray", "ray"), _with_absolute_paths(args)
-        self.members: list[Member] = []
-        self.orphans: deque[Job] = deque()
+        self.actors: list[Actor] = []
+        self.retries: deque[SongRow] = deque()
         self.deaths: Counter[int] = Counter()
         self.weights = ""
         self.connected = not self.ray.is_initialized()
         try:
-            self._start(rows)
+            self._start(total)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, rows: int | None) -> None:
+    def _start(self, total: int | None) -> None:
         ray, args = self.ray, self.args
         if self.connected:
             own = {"include_dashboard": False} if args.ray in ("", "local") else {}
@@ -86,96 +90,96 @@ class RayCrew:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count, resources = plan_workers(nodes, args.workers, args.device)
         self.actor_class = ray.remote(RayWorker).options(**resources, scheduling_strategy="SPREAD")
-        # Or the first worker to load would take all of a small batch.
-        self.share = math.ceil(rows / count) if rows else math.inf
+        # Without this limit, the first worker to load would take all of a small batch.
+        self.share = math.ceil(total / count) if total else math.inf
         logger.info(f"Starting {count} Ray workers.")
-        for _ in range(min(count, rows or count)):
-            self._hire(failed_starts=0)
+        for _ in range(min(count, total or count)):
+            self._add_actor(failed_starts=0)
         while not self.weights:
             self._receive()
 
-    def _hire(self, failed_starts: int) -> None:
-        actor = self.actor_class.remote(self.args)
-        self.members.append(Member(actor, deque([actor.load.remote()]), failed_starts))
+    def _add_actor(self, failed_starts: int) -> None:
+        handle = self.actor_class.remote(self.args)
+        self.actors.append(Actor(handle, deque([handle.load.remote()]), failed_starts))
 
-    def _is_suspect(self, job: Job) -> bool:
-        """Its last try is alone, so that a song that kills workers takes no other song with it."""
-        return self.deaths[job.number] >= MOST_DEATHS - 1
+    def _is_suspect(self, row: SongRow) -> bool:
+        """Whether this is the row's last try. It then runs alone, so that it takes no other song with it."""
+        return self.deaths[row.number] >= MOST_DEATHS - 1
 
-    def _fresh_jobs(self, member: Member, jobs: Iterator[Job]) -> list[Job]:
-        fresh: list[Job] = []
-        while len(member.held) < min(member.capacity, self.share):
-            if member.held and any(map(self._is_suspect, [*member.held.values(), *list(self.orphans)[:1]])):
+    def _new_rows(self, actor: Actor, rows: Iterator[SongRow]) -> list[SongRow]:
+        fresh: list[SongRow] = []
+        while len(actor.held) < min(actor.capacity, self.share):
+            if actor.held and any(map(self._is_suspect, [*actor.held.values(), *list(self.retries)[:1]])):
                 break
-            if (job := self.orphans.popleft() if self.orphans else next(jobs, None)) is None:
+            if (row := self.retries.popleft() if self.retries else next(rows, None)) is None:
                 break
-            member.held[job.number] = job
-            fresh.append(job)
+            actor.held[row.number] = row
+            fresh.append(row)
         return fresh
 
-    def _send(self, jobs: Iterator[Job]) -> None:
-        for member in self.members:
-            while member.capacity and len(member.calls) < CALLS_AHEAD:
-                fresh = self._fresh_jobs(member, jobs)
-                if not member.held:
+    def _send(self, rows: Iterator[SongRow]) -> None:
+        for actor in self.actors:
+            while actor.capacity and len(actor.calls) < CALLS_AHEAD:
+                fresh = self._new_rows(actor, rows)
+                if not actor.held:
                     break
-                member.calls.append(member.actor.step.remote(fresh))
+                actor.calls.append(actor.handle.step.remote(fresh))
 
-    def _receive(self) -> list[tuple[Job, Outcome]]:
-        ray, waiting = self.ray, {member.calls[0]: member for member in self.members if member.calls}
+    def _receive(self) -> list[tuple[SongRow, Outcome]]:
+        ray, waiting = self.ray, {actor.calls[0]: actor for actor in self.actors if actor.calls}
         while not (answered := ray.wait(list(waiting), timeout=PATIENCE_SECONDS)[0]):
-            if not any(member.capacity for member in self.members):
+            if not any(actor.capacity for actor in self.actors):
                 logger.info("No worker is ready yet: they are loading, or waiting for room in the cluster.")
-        member = waiting[answered[0]]
-        self.members.remove(member)
+        actor = waiting[answered[0]]
+        self.actors.remove(actor)
         try:
-            answer = ray.get(member.calls.popleft())
+            answer = ray.get(actor.calls.popleft())
         except ray.exceptions.RayTaskError as error:
-            ray.kill(member.actor)
+            ray.kill(actor.handle)
             raise error.cause from None
         except ray.exceptions.RayError as error:
-            return self._replace(member, error)
-        self.members.append(member)  # At the end, so that all get their turn.
+            return self._replace(actor, error)
+        self.actors.append(actor)  # At the end, so that all get their turn.
         if isinstance(answer, Ready):
             if self.weights not in ("", answer.weights):
                 raise ValueError("the workers have different weights or precision; check --model, and give --dtype")
-            self.weights, member.capacity = answer
+            self.weights, actor.capacity = answer
             return []
-        return [(member.held.pop(outcome.number), outcome) for outcome in answer]
+        return [(actor.held.pop(outcome.number), outcome) for outcome in answer]
 
-    def _replace(self, member: Member, error: Exception) -> list[tuple[Job, Outcome]]:
-        self.ray.kill(member.actor)
-        failed_starts = 0 if member.capacity else member.failed_starts + 1
+    def _replace(self, actor: Actor, error: Exception) -> list[tuple[SongRow, Outcome]]:
+        self.ray.kill(actor.handle)
+        failed_starts = 0 if actor.capacity else actor.failed_starts + 1
         if failed_starts < MOST_DEATHS:
-            logger.warning(f"A worker died with {len(member.held)} songs; starting another.")
-            self._hire(failed_starts)
-        elif self.members:
+            logger.warning(f"A worker died with {len(actor.held)} songs; starting another.")
+            self._add_actor(failed_starts)
+        elif self.actors:
             logger.warning("A worker keeps dying as it starts; going on without it.")
         else:
             raise OSError(f"the workers die as they start; is yue2-hf installed on every machine? Ray says: {error}")
         lost = []
-        for job in member.held.values():
-            self.deaths[job.number] += 1
-            if self.deaths[job.number] < MOST_DEATHS:
-                self.orphans.append(job)
+        for row in actor.held.values():
+            self.deaths[row.number] += 1
+            if self.deaths[row.number] < MOST_DEATHS:
+                self.retries.append(row)
             else:
-                lost.append((job, Outcome(job.number, None, f"{MOST_DEATHS} workers died while making it")))
+                lost.append((row, Outcome(row.number, None, f"{MOST_DEATHS} workers died while making it")))
         return lost
 
-    def make(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Outcome]]:
-        finished: list[tuple[Job, Outcome]] = []
+    def make(self, rows: Iterator[SongRow]) -> Iterator[tuple[SongRow, Outcome]]:
+        finished: list[tuple[SongRow, Outcome]] = []
         while True:
-            self._send(jobs)
+            self._send(rows)
             yield from finished
-            if not self.orphans and not any(member.held for member in self.members):
+            if not self.retries and not any(actor.held for actor in self.actors):
                 # With no worker ready, nobody has asked for the next row.
-                if (job := next(jobs, None)) is None:
+                if (row := next(rows, None)) is None:
                     return
-                self.orphans.append(job)
+                self.retries.append(row)
             finished = self._receive()
 
     def close(self) -> None:
-        for member in self.members:
-            self.ray.kill(member.actor)
+        for actor in self.actors:
+            self.ray.kill(actor.handle)
         if self.connected:
             self.ray.shutdown()

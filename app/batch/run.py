@@ -2,43 +2,50 @@
 
 import logging
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import chain
-from typing import Any
 
+from tqdm import tqdm
+
+from ...common.errors import collect_warnings
 from ...song.arguments import make_request
-from ...song.request import OFFICIAL_SEED, Request, request_fields, require_texts
-from ..cli import describe
-from .cluster import RayCrew
+from ...song.request import OFFICIAL_SEED, Request, check_id, request_fields, require_texts
+from ..errors import describe
+from .cluster import RayPool
 from .output import Output
 from .rows import Row
-from .worker import Job, LocalCrew
+from .worker import LocalPool, SongRow
 
 logger = logging.getLogger("yue2_hf")
 
 
-def _id_of(values: Any) -> str | None:
-    """Also of a row that is otherwise bad: it keeps its id, so that mending it does not clash with a later row."""
+def _id_of(values: object) -> str | None:
+    """A row's id, even if the row is otherwise bad: mending the row must not make it clash with a later one."""
     if isinstance(values, dict):
         with suppress(ValueError):
-            return Request("", "", id=next((one for key, one in values.items() if key.strip().lower() == "id"), "")).id
+            return check_id(next((one for key, one in values.items() if key.strip().lower() == "id"), None))
     return None
 
 
 class BatchRun:
-    def __init__(self, args: Namespace, output: Output, bar: Any) -> None:
+    def __init__(self, args: Namespace, output: Output, bar: tqdm) -> None:
         self.args, self.output, self.bar = args, output, bar
+
+    def _log(self, level: int, line: int, name: str | None, messages: Iterable[str]) -> None:
+        row = f"line {line} ({name})" if name else f"line {line}"
+        for message in messages:
+            with self.bar.external_write_mode():
+                logger.log(level, f"{row}: {message}")
 
     def _record(self, number: int, line: int, name: str | None, status: str, error: str | None = None) -> None:
         self.output.record(number, line, name, status, error)
         if error is not None:
-            with self.bar.external_write_mode():
-                logger.error(f"line {line}{f' ({name})' if name else ''}: {error}")
+            self._log(logging.ERROR, line, name, [error])
             self.bar.set_postfix(failed=self.output.counts["failed"], refresh=False)
         self.bar.update()
 
-    def _request(self, values: Any) -> Request:
+    def _request(self, values: object) -> Request:
         fields = request_fields(values, "the row", self.args.requests.parent)
         require_texts(fields, "the row")
         if fields.get("id") is None:
@@ -46,40 +53,43 @@ class BatchRun:
         steps = {"num_inference_steps": self.args.steps}
         return make_request(fields | steps, lambda: OFFICIAL_SEED)
 
-    def _jobs(self, rows: Iterator[Row]) -> Iterator[Job]:
+    def _song_rows(self, rows: Iterator[Row]) -> Iterator[SongRow]:
         for number, row in enumerate(rows):
             name = None
             try:
                 values = row.parse()
                 if name := _id_of(values):
                     self.output.claim(name, row.line)
-                request = self._request(values)
+                with collect_warnings() as warnings:
+                    request = self._request(values)
             except Exception as error:
                 self._record(number, row.line, name, "failed", describe(error, self.args))
             else:
-                yield Job(number, row.line, request)
+                self._log(logging.WARNING, row.line, name, warnings)
+                yield SongRow(number, row.line, request)
 
-    def _is_to_do(self, job: Job, weights: str) -> bool:
+    def _is_to_do(self, row: SongRow, weights: str) -> bool:
         try:
-            if not self.output.has(job.request, weights):
+            if not self.output.has(row.request, weights):
                 return True
         except OSError as error:
-            self._record(job.number, job.line, job.request.id, "failed", describe(error, self.args))
+            self._record(row.number, row.line, row.request.id, "failed", describe(error, self.args))
         else:
-            self._record(job.number, job.line, job.request.id, "kept")
+            self._record(row.number, row.line, row.request.id, "kept")
         return False
 
     def finish(self, rows: Iterator[Row], total: int | None) -> None:
-        jobs = self._jobs(rows)
-        if (first := next(jobs, None)) is None:
+        song_rows = self._song_rows(rows)
+        if (first := next(song_rows, None)) is None:
             return  # No row is worth loading the weights for.
-        crew = LocalCrew(self.args) if self.args.ray is None else RayCrew(self.args, total)
-        with closing(crew):
-            to_do = (job for job in chain([first], jobs) if self._is_to_do(job, crew.weights))
-            for job, (_, song, error) in crew.make(to_do):
+        pool = LocalPool(self.args) if self.args.ray is None else RayPool(self.args, total)
+        with closing(pool):
+            to_do = (row for row in chain([first], song_rows) if self._is_to_do(row, pool.weights))
+            for row, (_, song, error, warnings) in pool.make(to_do):
+                self._log(logging.WARNING, row.line, row.request.id, warnings)
                 try:
                     if song is not None:
-                        self.output.save(song, crew.weights)
+                        self.output.save(song, pool.weights)
                 except (FileExistsError, ValueError) as refusal:  # A full disk, though, would fail every song.
                     error = describe(refusal, self.args)
-                self._record(job.number, job.line, job.request.id, "failed" if error else "made", error)
+                self._record(row.number, row.line, row.request.id, "failed" if error else "made", error)

@@ -1,4 +1,4 @@
-"""One device's share of a batch: a pipeline and its queue, in this process or in a Ray actor."""
+"""One device's share of a batch: a pipeline and its engine, in this process or in a Ray actor."""
 
 import hashlib
 import time
@@ -6,26 +6,28 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from accelerate.utils import align_module_device
 
-from ...engine.offload import offload_of
+from ...pipeline_yue2 import Yue2Pipeline
 from ...song.request import Request
 from ...song.song import Song
-from ...workflows.queue import SongQueue, Ticket, rows_that_fit
-from ...workflows.stages import token_budget
-from ...workflows.work import Work
-from ..cli import describe
+from ...workflows.events import Done, Failed, Warned
+from ...workflows.song_engine import SongEngine
+from ...workflows.song_task import SongTask
 from ..commands.options import load_pipeline
 from ..commands.resuming import with_weights
+from ..errors import describe
 
 SAMPLES_PER_TENSOR = 256
 STEP_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Job:
+class SongRow:
+    """A row of the file that is a valid request."""
+
     number: int  # Its place in the file. Rows of an array may share a line.
     line: int
     request: Request
@@ -35,6 +37,7 @@ class Outcome(NamedTuple):
     number: int
     song: Song | None
     error: str | None
+    warnings: tuple[str, ...] = ()
 
 
 class Ready(NamedTuple):
@@ -42,8 +45,8 @@ class Ready(NamedTuple):
     capacity: int  # How many songs to hold, so that one is waiting whenever a slot comes free.
 
 
-def weights_digest(pipe: Any) -> str:
-    """Of evenly spread values from every tensor. A name would miss a folder or a Hub branch that has changed."""
+def weights_digest(pipe: Yue2Pipeline) -> str:
+    """A hash of evenly spread values from every tensor. Unlike a name, it changes with a folder or a Hub branch."""
     digest = hashlib.sha256()
     for module in (*pipe.model.modules(), *pipe.vae.modules()):
         with align_module_device(module):  # Sequential offload leaves only placeholders in the module.
@@ -57,57 +60,56 @@ def weights_digest(pipe: Any) -> str:
 class Worker:
     def __init__(self, args: Namespace) -> None:
         self.args = args
-        self.numbers: dict[Ticket, int] = {}
+        self.numbers: dict[SongTask, int] = {}
+        self.warnings: dict[SongTask, list[str]] = {}
 
     def load(self) -> Ready:
-        self.pipe = pipe = load_pipeline(self.args)
-        self.context = pipe.model.config.max_position_embeddings
-        # The rows to come are unknown, so each slot must have room for the longest song there can be.
-        slots = 1 if offload_of(pipe.model) else self.args.slots or rows_that_fit(pipe.model, self.context)
-        self.queue = SongQueue(pipe, max(2, slots))  # A guided song takes two.
+        pipe = load_pipeline(self.args)
+        self.engine = SongEngine(pipe, self.args.slots and max(2, self.args.slots))  # A guided song takes two rows.
         self.weights = with_weights(Song(Request("", "")), pipe, self.args, self.args.output).weights
-        return Ready(weights_digest(pipe), slots + slots // 2)
+        return Ready(weights_digest(pipe), self.engine.wanted)
 
-    def step(self, jobs: list[Job]) -> list[Outcome]:
-        """Take on `jobs`, and work until a song ends or a moment has passed."""
+    def step(self, rows: list[SongRow]) -> list[Outcome]:
+        """Take on `rows`, and work until a song ends or `STEP_SECONDS` have passed."""
         outcomes, until = [], time.monotonic() + STEP_SECONDS
-        for job in jobs:
-            ticket = Ticket.to_finish(Song(job.request), Work(self.pipe))
+        for row in rows:
             try:
-                token_budget(self.pipe.tokenizer, job.request, self.context)
+                self.engine.add(task := SongTask(Song(row.request)))
             except ValueError as error:
-                ticket.error = error
-            self.numbers[ticket] = job.number
-            self.queue.add([ticket])
-        while self.queue.tickets:
-            outcomes = [self._outcome(ticket) for ticket in self.queue.advance()]
-            if outcomes or time.monotonic() > until:
-                break
+                outcomes.append(Outcome(row.number, None, describe(error, self.args)))
+            else:
+                self.numbers[task], self.warnings[task] = row.number, []
+        while self.engine.busy and not outcomes and time.monotonic() < until:
+            for event in self.engine.step():
+                if isinstance(event, Warned):
+                    self.warnings[event.task].append(event.message)
+                elif isinstance(event, Done | Failed):
+                    outcomes.append(self._outcome(event))
         return outcomes
 
-    def _outcome(self, ticket: Ticket) -> Outcome:
-        number = self.numbers.pop(ticket)
-        if ticket.error is not None:
-            return Outcome(number, None, describe(ticket.error, self.args))
-        return Outcome(number, replace(ticket.song, weights=ticket.song.weights | self.weights), None)
+    def _outcome(self, event: Done | Failed) -> Outcome:
+        number, warnings = self.numbers.pop(event.task), tuple(self.warnings.pop(event.task))
+        if isinstance(event, Failed):
+            return Outcome(number, None, describe(event.error, self.args), warnings)
+        return Outcome(number, replace(event.song, weights=event.song.weights | self.weights), None, warnings)
 
 
-class LocalCrew:
-    """The one worker of a batch without Ray."""
+class LocalPool:
+    """A pool of one worker, in this process."""
 
     def __init__(self, args: Namespace) -> None:
         self.worker = Worker(args)
         self.weights, self.capacity = self.worker.load()
 
-    def make(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Outcome]]:
-        held: dict[int, Job] = {}
+    def make(self, rows: Iterator[SongRow]) -> Iterator[tuple[SongRow, Outcome]]:
+        held: dict[int, SongRow] = {}
         while True:
-            fresh = list(islice(jobs, self.capacity - len(held)))
-            held |= {job.number: job for job in fresh}
+            fresh = list(islice(rows, self.capacity - len(held)))
+            held |= {row.number: row for row in fresh}
             if not held:
                 return
             for outcome in self.worker.step(fresh):
                 yield held.pop(outcome.number), outcome
 
     def close(self) -> None:
-        self.worker.queue.__exit__(None, None, None)
+        self.worker.engine.close()

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ...common.checks import check_integer
-from ...protocol_yue2 import MAX_SEED, MAX_TAKES
+from ...protocol_yue2 import MAX_TAKES
 from ...song.folder import check_folder_target, is_song_folder
 from ...song.request import Request
 from ...song.song import Song, check_target
+from ..errors import describe
 from .options import load_pipeline
 from .resuming import resumed, with_weights
 
@@ -31,29 +32,28 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
         raise ValueError("--best-of ranks finished takes, so it cannot go with --stop-after")
     check_target(output, args.overwrite)
     first = saved_seed(takes, count) if args.resume and "seed" not in fields else None
-    seeds = [((request.seed if first is None else first) + take) % (MAX_SEED + 1) for take in range(count)]
-    folders, songs = {seed: takes / f"seed-{seed}" for seed in seeds}, []
+    requests = (request if first is None else replace(request, seed=first)).takes(count)
+    folders, songs = {take.seed: takes / f"seed-{take.seed}" for take in requests}, []
     for seed, folder in folders.items():
         check_folder_target(folder, args.resume or args.overwrite)
         goes_on = args.resume and is_song_folder(folder)
         songs.append(resumed(folder, fields | {"seed": seed}, args) if goes_on else Song(replace(request, seed=seed)))
 
     pipe = load_pipeline(args, [request])
-    from ...workflows.queue import Ticket
-    from ...workflows.run import Run
+    from ...workflows.song_task import SongTask
     from ...workflows.takes import Judge
-    from ...workflows.work import Work
+    from .running import run_tasks
 
     judge = Judge(args.recognizer, args.language, device=pipe._recognizer_device, offline=args.offline)
-    tickets = [Ticket.to_finish(with_weights(song, pipe, args, takes), Work(pipe)) for song in songs]
-    saved: dict[Ticket, Song] = {}
+    tasks = {SongTask(with_weights(song, pipe, args, takes)): folders[song.request.seed] for song in songs}
+    for task, folder in tasks.items():
+        task.song.save(folder, overwrite=True)
     try:
-        for _ in Run(pipe, tickets, tolerant=True):
-            for ticket in tickets:
-                if saved.get(ticket) is not ticket.song:
-                    ticket.song.save(folders[ticket.song.request.seed], overwrite=True)
-                    saved[ticket] = ticket.song
-        ranked = judge.ranked([ticket.song for ticket in tickets])
+        run_tasks(pipe, tasks)
+        for task in tasks:
+            if task.error is not None:
+                logger.warning(f"The take with seed {task.song.request.seed} failed: {describe(task.error, args)}")
+        ranked = judge.ranked([task.song for task in tasks])
     except BaseException as error:
         error.add_note(f"The finished stages are in {takes}: add --resume to go on")
         raise

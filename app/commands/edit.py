@@ -5,9 +5,13 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .options import add_model_options, load_pipeline
+
+if TYPE_CHECKING:
+    from ...pipeline_yue2 import Yue2Pipeline
+    from ...song.song import Song
 
 logger = logging.getLogger("yue2_hf")
 
@@ -21,7 +25,9 @@ def add_edit_arguments(parser: ArgumentParser) -> None:
     add_model_options(parser)
 
 
-def run_edit(args: Namespace, check: Callable[[Any], Any], edit: Callable[[Any, Any], Any]) -> None:
+def run_edit(
+    args: Namespace, check: Callable[["Song"], object], edit: Callable[["Yue2Pipeline", "Song"], "Song"]
+) -> None:
     """`check` takes the song and raises if the edit is impossible; `edit` takes the pipeline and the song."""
     from ...song.song import Song, check_target
     from .resuming import default_to_recorded, flags_of, recorded_flags

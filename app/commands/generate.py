@@ -3,6 +3,7 @@
 import logging
 import shutil
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +62,7 @@ def make_one(request: "Request | None", fields: dict[str, Any], output: Path, ar
     from ...common.files import check_file_target
     from ...song.audio import is_audio_path
     from ...song.folder import check_folder_target, is_song_folder
-    from ...song.song import STAGES, Song
+    from ...song.song import Song
     from .resuming import resumed
 
     if args.recognizer or args.language:
@@ -83,18 +84,17 @@ def make_one(request: "Request | None", fields: dict[str, Any], output: Path, ar
         check_file_target(output, args.overwrite)
     check_folder_target(folder, overwrite=True)
 
-    stages = [stage for stage in STAGES[: STAGES.index(args.stop_after or "vae") + 1] if not song.has(stage)]
-    if to_file and not stages:
-        stages = ["vae"]  # The folder's audio has only 24 bits.
-    if stages:
-        song = run_stages(song, stages, folder, args, keep_audio=not to_file)
+    if to_file:
+        song = replace(song, audio=None)  # The folder's audio has only 24 bits.
+    if not song.has(args.stop_after or "vae"):
+        song = run_stages(song, folder, args)
     if to_file:
         song.save(output, args.overwrite)
         shutil.rmtree(folder)
     print(output)
 
 
-def run_stages(song: "Song", stages: list[str], folder: Path, args: Namespace, keep_audio: bool) -> "Song":
+def run_stages(song: "Song", folder: Path, args: Namespace) -> "Song":
     from ...song.folder import is_song_folder
     from .resuming import with_weights
 
@@ -102,25 +102,19 @@ def run_stages(song: "Song", stages: list[str], folder: Path, args: Namespace, k
     song = with_weights(song, pipe, args, folder)
     logger.info(f"Seed {song.request.seed}, on {pipe._execution_device}.")
     # A song being overwritten stays until the first stage of the new one is ready to take its place.
-    saved = args.resume or not is_song_folder(folder)
-    if saved:
+    from ...workflows.song_task import SongTask
+    from .running import run_tasks
+
+    if saved := args.resume or not is_song_folder(folder):
         song.save(folder, overwrite=True)
-    methods = {
-        "abc": pipe.plan,
-        "semantic": pipe.generate_codes,
-        "acoustic": pipe.synthesize,
-        "vae": pipe.decode,
-    }
+    task = SongTask(song, last=args.stop_after or "vae")
     try:
-        for stage in stages:
-            song = methods[stage](song)
-            if stage != "vae" or keep_audio:
-                song.save(folder, overwrite=True)
-                saved = True
+        run_tasks(pipe, {task: folder})
     except BaseException as error:
-        if saved:
+        if saved or task.song is not song:
             error.add_note(f"The finished stages are in {folder}: add --resume to go on")
         raise
+    song = task.song
     if song.execution:
         logger.info(", ".join(f"{name} {song.timings[name]:.1f} s ({path})" for name, path in song.execution.items()))
     return song

@@ -1,12 +1,17 @@
 """Convert a LoRA of any known layout to a PEFT adapter."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, _ActionsContainer
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...common.extras import require
 from ...common.files import check_file_target
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ...pipeline_yue2 import Yue2Pipeline
 
 SOURCES = "a file, a folder, a Hub repository or OWNER/REPO/FILE"
 
@@ -20,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     convert.add_argument("--overwrite", action="store_true", help="replace the adapter in OUT")
 
 
-def add_lora_flag(parser: Any) -> None:
+def add_lora_flag(parser: _ActionsContainer) -> None:
     parser.add_argument(
         "--lora",
         action="append",
@@ -58,7 +63,7 @@ def check_loras(values: Sequence[str] | None) -> None:
         read_adapter(parse_lora(value)[0])
 
 
-def apply_loras(pipe: Any, values: Sequence[str] | None) -> None:
+def apply_loras(pipe: "Yue2Pipeline", values: Sequence[str] | None) -> None:
     """Load the adapters under their files' names, and set their strengths."""
     chosen: dict[str, dict[str, float]] = {}
     for source, strengths in map(parse_lora, values or ()):
@@ -85,7 +90,7 @@ def run(args: Namespace) -> None:
         with explained(args.model, "--model"):
             model = load_model(locate(args.model, None, {})["model"], "auto")
 
-    def original(name: str) -> Any:
+    def original(name: str) -> "Tensor":
         if model is None:
             raise ValueError(f"PEFT stores {name} whole, which takes the model's own weights: give --model")
         return model.get_parameter(name).detach()

@@ -1,9 +1,11 @@
 """The flags that choose weights and a device, which several commands share."""
 
 import logging
-from argparse import ArgumentParser, Namespace
+import sys
+from argparse import ArgumentParser, Namespace, _ActionsContainer
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...common.checks import check_integer
 from ...loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
@@ -11,16 +13,23 @@ from ...protocol_yue2 import CONTEXT
 from ..memory import GIB, OFFLOADS, TILES, MemoryPlan, plan_memory
 from .lora import add_lora_flag, apply_loras, check_loras
 
+if TYPE_CHECKING:
+    import torch
+
+    from ...pipeline_yue2 import Yue2Pipeline
+    from ...song.request import Request
+
 logger = logging.getLogger("yue2_hf")
 
 DTYPES = ("bfloat16", "float32", "float16")
+TORCH_INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 
 
-def add_device(parser: Any) -> None:
+def add_device(parser: _ActionsContainer) -> None:
     parser.add_argument("--device", default="auto", help="cuda, cuda:1, mps or cpu (default: the best there is)")
 
 
-def add_vae_options(parser: Any) -> None:
+def add_vae_options(parser: _ActionsContainer) -> None:
     parser.add_argument("--vae", help=f"a Hub id, a folder or '{SYNTHETIC}' (default: {DEFAULT_VAE})")
     parser.add_argument("--vae-revision", metavar="REV", help="a branch, tag or commit of the VAE")
     parser.add_argument("--offline", action="store_true", help="use only files that are already downloaded")
@@ -43,7 +52,7 @@ def add_model_options(parser: ArgumentParser) -> None:
     group.add_argument("--int8", choices=("token", "acoustic", "both"), help="8-bit weights: less memory, another song")
 
 
-def pick_device(name: str) -> Any:
+def pick_device(name: str) -> "torch.device":
     import torch
 
     if name == "auto":
@@ -54,7 +63,28 @@ def pick_device(name: str) -> Any:
         raise ValueError(f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}") from error
 
 
-def safe_dtype(name: str | None, device: Any) -> str:
+def no_gpu_warning(platform: str, torch_has_gpu_support: bool) -> str:
+    """What to tell someone who is about to download the weights, and then to wait for a CPU."""
+    if torch_has_gpu_support:
+        remedy = "If this machine has a GPU, check its driver."
+    elif platform == "win32":
+        remedy = (
+            "On Windows, pip installs a torch without CUDA. With an NVIDIA card, run `pip uninstall torch` "
+            f"and then the CUDA command from {TORCH_INSTALL_PAGE}"
+        )
+    else:
+        remedy = f"This torch is built for CPUs alone; {TORCH_INSTALL_PAGE} has the builds for GPUs."
+    return f"No GPU was found, so the CPU will be used, which is very slow (--device cpu hides this). {remedy}"
+
+
+def warn_without_gpu(args: Namespace, device: "torch.device") -> None:
+    import torch
+
+    if args.device == "auto" and device.type == "cpu" and args.model != SYNTHETIC:
+        logger.warning(no_gpu_warning(sys.platform, torch.backends.cuda.is_built()))
+
+
+def safe_dtype(name: str | None, device: "torch.device") -> str:
     """bfloat16 where it runs, if only by emulation; else float32. float16 may overflow, so it has to be asked for."""
     import torch
 
@@ -70,7 +100,7 @@ def safe_dtype(name: str | None, device: Any) -> str:
     return name or ("bfloat16" if works else "float32")
 
 
-def chosen_memory_plan(args: Namespace, device: Any, dtype: str) -> MemoryPlan:
+def chosen_memory_plan(args: Namespace, device: "torch.device", dtype: str) -> MemoryPlan:
     from ...workflows.queue import free_memory
 
     free, int8 = free_memory(device), {None: 0, "both": 2}.get(args.int8, 1)
@@ -88,9 +118,10 @@ def chosen_memory_plan(args: Namespace, device: Any, dtype: str) -> MemoryPlan:
     return plan
 
 
-def load_pipeline(args: Namespace, requests: Any = ()) -> Any:
+def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2Pipeline":
     """The pipeline that the flags ask for. `requests` that cannot fit are refused before the weights load."""
     device = pick_device(args.device)
+    warn_without_gpu(args, device)
     dtype = safe_dtype(args.dtype, device)
     from ...loaders.pretrained import load_tokenizer, load_vae
     from ...loaders.single_file import single_file_tokenizer

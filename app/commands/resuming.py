@@ -4,10 +4,13 @@ import logging
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...song.arguments import make_request
 from ...song.song import Song
+
+if TYPE_CHECKING:
+    from ...pipeline_yue2 import Yue2Pipeline
 
 logger = logging.getLogger("yue2_hf")
 
@@ -47,12 +50,12 @@ def default_to_recorded(song: Song, args: Namespace) -> None:
             setattr(args, flag, getattr(args, flag) or value)
 
 
-def flags_of(pipe: Any, args: Namespace) -> dict[str, Any]:
+def flags_of(pipe: "Yue2Pipeline", args: Namespace) -> dict[str, Any]:
     stored = [name for name in (*SONG_FLAGS, "vae_revision") if name != "dtype"]
     return {"device": pipe._execution_device.type, **{name: getattr(args, name) for name in stored}}
 
 
-def with_weights(song: Song, pipe: Any, args: Namespace, folder: Path) -> Song:
+def with_weights(song: Song, pipe: "Yue2Pipeline", args: Namespace, folder: Path) -> Song:
     from ...workflows.stages import weights_record
 
     now, started = weights_record(pipe.model), song.weights.get("model")

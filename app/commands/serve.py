@@ -67,9 +67,9 @@ def run(args: Namespace) -> None:
         local = is_local(address, key)
 
         from ..server.routes import make_app
-        from ..server.worker import Worker
+        from ..server.worker import EngineThread
 
-        app = make_app(Worker(load_pipeline(args), capacity, rows), store, key, local)
+        app = make_app(EngineThread(load_pipeline(args), capacity, rows), store, key, local)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         logger.info(f"Serving on {url}, with the API's reference at {url}/docs and jobs in {store.root}.")
         config = uvicorn.Config(app, lifespan="on", timeout_graceful_shutdown=GRACE_SECONDS)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from ...common.hub import Place
 from ...loaders.pretrained import explained, load_model, locate, place_of
 from ...loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
+from ...modeling_yue2 import Yue2ForCausalLM
 from ...protocol_yue2 import MUSIC, SCORE, acoustic_prefix
 from ...workflows.queue import free_memory
 
@@ -45,13 +46,13 @@ def check_files(place: Place, releases: list[dict[str, Any]]) -> Iterator[Check]
             yield label, None if same else f"its sha256 {digest[:12]}... is not the release's"
 
 
-def _near(name: str, found: Any, expected: Any, atol: float) -> Check:
-    error = float((torch.as_tensor(found).cpu() - torch.tensor(expected)).abs().max())
+def _near(name: str, found: torch.Tensor, expected: float | Sequence[float], atol: float) -> Check:
+    error = float((found.cpu() - torch.tensor(expected)).abs().max())
     return name, None if error <= atol else f"off by {error:.3g}, where {atol} is allowed"
 
 
 @torch.no_grad()
-def check_outputs(model: Any, expected: dict[str, Any]) -> Iterator[Check]:
+def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[Check]:
     prompt, last, flow = expected["music_prompt"], expected["last_logits"], expected["velocity"]
     ids = torch.tensor([prompt], device=model.device)
     logits = model(ids, logits_to_keep=1).logits[0, -1]

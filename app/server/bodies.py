@@ -1,67 +1,34 @@
-"""The two kinds of request body, and their schemas for the OpenAPI document."""
+"""The two request bodies. Their song fields are made from `Request`'s, and are checked by the same rules."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from ...common.checks import check_integer, check_keys
+from ...common.files import decode_text, parse_json
 from ...protocol_yue2 import MUSIC
 from ...song.arguments import make_request
-from ...song.request import Request, request_fields, require_texts
+from ...song.request import FIELDS, Request, request_fields, require_texts
 from .formats import COMPRESSED, MEDIA_TYPES, check_format
 
-
-def described(kind: str, description: str, **more: Any) -> dict[str, Any]:
-    return {"type": kind, "description": description, **more}
-
-
-SETTINGS = {
-    "cot": described("string", "What the score holds", enum=["off", "melody", "full"]),
-    "abc": described("string", "The text of a score to sing; without one, the model plans it"),
-    "cfg_scale": described("number", "Guidance"),
-    "num_inference_steps": described("integer", "Steps of the acoustic stage"),
-    "abc_sampling": described("object", "Overrides for the score's sampling"),
-    "semantic_sampling": described("object", "Overrides for the music's sampling"),
-    "audio_duration": described("number", "Seconds"),
-    "bpm": described("integer", "The tempo"),
-    "key": described("string", "Such as 'F#m'"),
-    "meter": described("string", "Such as '3/4'"),
-    "instrumental": described("boolean", "No voice"),
-    "abc_prefix": described("string", "The text of an opening for the score"),
-}
-SEED = described("integer", "Random if absent")
-JOB_SCHEMA = {
-    "type": "object",
-    "required": ["style"],
-    "properties": {"style": {"type": "string"}, "lyrics": {"type": "string"}, "seed": SEED, **SETTINGS},
-    "example": {"style": "slow folk, low voice", "lyrics": "[Verse]\nThe kettle hums", "audio_duration": 30},
-}
-SPEECH_FIELDS = {
-    "model": described("string", "Ignored: a server has one model"),
-    "input": described("string", "The lyrics"),
-    "instructions": described("string", "The style"),
-    "voice": described("string", "The style chooses the voice", enum=["default"]),
-    "response_format": described("string", "48 kHz stereo", enum=list(MEDIA_TYPES), default="wav"),
-    "speed": described("number", "Use extra_params.bpm for the tempo", enum=[1]),
-    "seed": SEED,
-    "max_new_tokens": described("integer", "The most frames of music, 25 to a second"),
-    "stream": described("boolean", "Send wav or pcm while the song is being made"),
-    "stream_format": described("string", "The same as stream", enum=["audio"]),
-    "extra_params": described("object", "cot is 'off' unless given", properties=SETTINGS),
-}
-SPEECH_SCHEMA = {
-    "type": "object",
-    "required": ["input", "instructions"],
-    "properties": SPEECH_FIELDS,
-    "example": {"input": "[Verse]\nThe kettle hums", "instructions": "slow folk, low voice"},
-}
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
+MAX_FRAMES = MUSIC.defaults.max_tokens
 
 
-class Speech(NamedTuple):
-    request: Request
-    format: str
-    stream: bool
-
-
-def given(values: Any, where: str) -> dict[str, Any]:
+def without_nulls(values: object, where: str) -> dict[str, Any]:
     """Null stands for a field that was left out."""
     if not isinstance(values, dict):
         raise TypeError(f"{where} must be a JSON object, not {type(values).__name__}")
@@ -71,49 +38,154 @@ def given(values: Any, where: str) -> dict[str, Any]:
 def song_fields(values: dict[str, Any], where: str) -> dict[str, Any]:
     """A request file's fields, and the number of steps, which the command line takes as a flag."""
     steps = values.pop("num_inference_steps", None)
-    return request_fields(values, where, folder=None) | {"num_inference_steps": steps}
+    return without_nulls(request_fields(values, where, folder=None) | {"num_inference_steps": steps}, where)
 
 
-def job_request(body: Any) -> Request:
-    fields = song_fields(given(body, "the request"), "the request")
-    require_texts(fields, "the request")
-    return make_request(fields)
+def song_field(name: str) -> Any:
+    """The annotation for one of `Request`'s fields: its check, and its description and bounds for the schema."""
+    spec = FIELDS[name]
+    schema: dict[str, object] = {"type": JSON_TYPES[spec.kind], "description": spec.description}
+    if spec.bounds is not None:
+        schema["minimum"], schema["maximum"] = spec.bounds
+    if spec.choices is not None:
+        schema["enum"] = list(spec.choices)
+    # Sampling overrides stay as they were sent, because max_new_tokens has yet to be added to them.
+    check = partial(spec.check, name) if spec.kind is not dict else lambda overrides: overrides
+    return Annotated[spec.kind, PlainValidator(check), WithJsonSchema(schema)]
 
 
-def check_speech(body: dict[str, Any]) -> None:
-    for name in ("ref_audio", "ref_text"):
-        if name in body:
-            raise ValueError(f"{name} is not supported: YuE2 takes no reference; describe the sound in instructions")
-    check_keys("the request", body, SPEECH_FIELDS)
-    for name, meaning in (("input", "lyrics"), ("instructions", "style")):
-        if not isinstance(body.get(name), str):
-            raise TypeError(f"{name} must be given as a string: it is the song's {meaning}")
-    if body.get("voice", "default") != "default":
-        raise ValueError(f"voice must be 'default', not {body['voice']!r:.60}; describe the voice in instructions")
-    if body.get("speed", 1) != 1:
-        raise ValueError("speed must be 1; set the tempo with extra_params.bpm")
-    if not isinstance(body.get("stream", False), bool):
-        raise TypeError(f"stream must be true or false, not {body['stream']!r:.60}")
-    if body.get("stream_format", "audio") != "audio":
-        raise ValueError(f"stream_format must be 'audio', not {body['stream_format']!r:.60}")
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Raises a TypeError or a ValueError whose one line names the first wrong field."""
+        try:
+            return cls.model_validate(parse_json(decode_text(data, "the body"), "the body"))
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["type"] == "value_error":
+                raise first["ctx"]["error"] from None
+            raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
 
 
-def speech_request(body: Any) -> Speech:
-    check_speech(body := given(body, "the request"))
-    name, stream = check_format(body.get("response_format", "wav")), body.get("stream") or "stream_format" in body
-    if stream and name in COMPRESSED:
-        raise ValueError(f"a stream's response_format must be wav or pcm, not {name}")
-    extra = given(body.get("extra_params", {}), "extra_params")
-    check_keys("extra_params", extra, SETTINGS)
-    fields = song_fields({"cot": "off", **extra}, "extra_params")
-    fields |= {"style": body["instructions"], "seed": body.get("seed")}
-    # OpenAI's clients always send an input, so an instrumental's is empty.
-    if body["input"].strip() or not fields.get("instrumental"):
-        fields["lyrics"] = body["input"]
-    if "max_new_tokens" in body:
-        sampling = given(fields.get("semantic_sampling", {}), "semantic_sampling")
-        if "max_tokens" in sampling or "audio_duration" in fields:
-            raise ValueError("give only one of max_new_tokens, semantic_sampling.max_tokens and audio_duration")
-        most = check_integer("max_new_tokens", body["max_new_tokens"], 1, MUSIC.defaults.max_tokens)
-        fields["semantic_sampling"] = sampling | {"max_tokens": most}
-    return Speech(make_request(fields), name, stream)
+def with_song_fields(model_name: str, names: Iterable[str]) -> Any:
+    fields: dict[str, Any] = {name: (song_field(name), ... if name == "style" else None) for name in names}
+    return create_model(model_name, __base__=Body, **fields)
+
+
+SongFields: Any = with_song_fields("SongFields", FIELDS)
+Settings: Any = with_song_fields("Settings", [name for name in FIELDS if name not in ("style", "lyrics", "seed", "id")])
+Seed: Any = song_field("seed")
+
+
+class JobBody(SongFields):
+    """A request file's object, which may also have num_inference_steps. The seed is random if absent."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "example": {"style": "slow folk, low voice", "lyrics": "[Verse]\nThe kettle hums", "audio_duration": 30}
+        }
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_a_request_file(cls, values: object) -> dict[str, Any]:
+        fields = song_fields(without_nulls(values, "the request"), "the request")
+        require_texts(fields, "the request")
+        return fields
+
+    def request(self) -> Request:
+        return make_request(self.given())
+
+
+class ExtraParams(Settings):
+    """The song's other settings. cot is 'off' unless given."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, values: object) -> dict[str, Any]:
+        fields = without_nulls(values, "extra_params")
+        check_keys("extra_params", fields, cls.model_fields)
+        return song_fields(fields, "extra_params")
+
+
+class SpeechBody(Body):
+    """The speech request of OpenAI and vLLM-Omni."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"example": {"input": "[Verse]\nThe kettle hums", "instructions": "slow folk, low voice"}}
+    )
+
+    model: object = Field(None, description="ignored: a server has one model")
+    input: str = Field(description="the lyrics")
+    instructions: str = Field(description="the style")
+    voice: Literal["default"] = Field("default", description="the style chooses the voice")
+    response_format: Annotated[str, BeforeValidator(check_format)] = Field(
+        "wav", description="48 kHz stereo", json_schema_extra={"enum": [*MEDIA_TYPES]}
+    )
+    speed: Literal[1] = Field(1, description="use extra_params.bpm for the tempo")
+    seed: Seed = None
+    max_new_tokens: Annotated[
+        int | None, BeforeValidator(partial(check_integer, "max_new_tokens", low=1, high=MAX_FRAMES))
+    ] = Field(None, description=f"the most frames of music, 25 to a second, up to {MAX_FRAMES}")
+    stream: bool = Field(False, description="send wav or pcm while the song is being made")
+    stream_format: Literal["audio"] | None = Field(None, description="the same as stream")
+    # The schema is inlined, since the OpenAPI document gets this model's schema alone.
+    extra_params: Annotated[ExtraParams, WithJsonSchema(ExtraParams.model_json_schema())] = Field(
+        default_factory=ExtraParams
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, values: object) -> dict[str, Any]:
+        body = without_nulls(values, "the request")
+        for name in ("ref_audio", "ref_text"):
+            if name in body:
+                raise ValueError(
+                    f"{name} is not supported: YuE2 takes no reference; describe the sound in instructions"
+                )
+        check_keys("the request", body, cls.model_fields)
+        for name, meaning in (("input", "lyrics"), ("instructions", "style")):
+            if not isinstance(body.get(name), str):
+                raise TypeError(f"{name} must be given as a string: it is the song's {meaning}")
+        return body
+
+    @field_validator("voice", mode="before")
+    @classmethod
+    def _check_voice(cls, voice: object) -> str:
+        if voice != "default":
+            raise ValueError(f"voice must be 'default', not {voice!r:.60}; describe the voice in instructions")
+        return "default"
+
+    @field_validator("speed", mode="before")
+    @classmethod
+    def _check_speed(cls, speed: object) -> int:
+        if speed != 1:
+            raise ValueError("speed must be 1; set the tempo with extra_params.bpm")
+        return 1
+
+    @model_validator(mode="after")
+    def _check_stream(self) -> Self:
+        if self.streams and self.response_format in COMPRESSED:
+            raise ValueError(f"a stream's response_format must be wav or pcm, not {self.response_format}")
+        return self
+
+    @property
+    def streams(self) -> bool:
+        return self.stream or self.stream_format is not None
+
+    def request(self) -> Request:
+        fields = {"cot": "off", **self.extra_params.given(), "style": self.instructions, "seed": self.seed}
+        # OpenAI's clients always send an input, so an instrumental's is empty.
+        if self.input.strip() or not fields.get("instrumental"):
+            fields["lyrics"] = self.input
+        if self.max_new_tokens is not None:
+            sampling = without_nulls(fields.get("semantic_sampling", {}), "semantic_sampling")
+            if "max_tokens" in sampling or "audio_duration" in fields:
+                raise ValueError("give only one of max_new_tokens, semantic_sampling.max_tokens and audio_duration")
+            fields["semantic_sampling"] = sampling | {"max_tokens": self.max_new_tokens}
+        return make_request(fields)

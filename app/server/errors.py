@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from ...engine.selfcheck import is_out_of_memory
+from ...common.errors import is_out_of_memory, is_user_error
 
 logger = logging.getLogger("yue2_hf")
 
@@ -22,10 +22,10 @@ class ApiError(Exception):
 
 
 def failure(error: BaseException) -> ApiError:
-    """Logs a song's error. Only the kinds that speak of the song are passed on: others may name the server's files."""
+    """Logs a song's error. Its message is passed on, unless it may name the server's files."""
     logger.error(f"A song failed: {error}", exc_info=error)
     if is_out_of_memory(error):
         return ApiError(500, "out_of_memory", "the server ran out of memory; try again, or ask for a shorter song")
-    told = isinstance(error, ValueError | ArithmeticError)
+    told = is_user_error(error) and not isinstance(error, ImportError | OSError)
     reason = str(error) if told else f"{type(error).__name__}; the server's log has the details"
     return ApiError(500, "song_failed", f"the song failed: {reason}")

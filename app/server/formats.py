@@ -2,7 +2,6 @@
 
 import io
 import struct
-from typing import Any
 
 import numpy as np
 import soundfile
@@ -21,7 +20,7 @@ COMPRESSED = {"flac": FORMATS[".flac"], "mp3": FORMATS[".mp3"], "opus": ("OGG", 
 UNKNOWN_LENGTH = 2**32 - 1
 
 
-def check_format(name: Any) -> str:
+def check_format(name: object) -> str:
     known = [one for one in MEDIA_TYPES if one not in COMPRESSED or soundfile.check_format(*COMPRESSED[one])]
     if not isinstance(name, str) or name.strip().lower() not in known:
         raise ValueError(f"response_format must be one of {', '.join(known)}; not {name!r:.60}")

@@ -10,28 +10,30 @@ from ...common.files import read_bytes
 from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
 from ...song.song import Song
-from ...workflows.queue import Ticket
-from ...workflows.work import Work
+from ...workflows.events import Done, Ended, Event, Failed
+from ...workflows.song_engine import QueueFullError
+from ...workflows.song_task import SongTask
+from ..saving import save_finished_stage
 from .errors import ApiError, failure
-from .store import Job, JobStore
-from .worker import Worker
+from .store import JobRecord, JobStore
+from .worker import EngineThread
 
 logger = logging.getLogger("yue2_hf")
 
 
 class Jobs:
-    """Every method may be called from any thread, and may wait for the disk."""
+    """The jobs of one server. Thread-safe; any method may wait for the disk."""
 
-    def __init__(self, worker: Worker, store: JobStore) -> None:
+    def __init__(self, worker: EngineThread, store: JobStore) -> None:
         self.worker, self.store = worker, store
-        self.tickets: dict[str, Ticket] = {}
+        self.tasks: dict[str, SongTask] = {}
         self._lock = threading.RLock()
 
     def resume(self) -> None:
         with self._lock:
             for job in [job for job in self.store.jobs.values() if job.status == "queued"]:
                 try:
-                    self._enqueue(job, Song.load(self.store.folder(job)), accepted_before=True)
+                    self._enqueue(job, Song.load(self.store.folder(job)), force=True)
                 except (OSError, ValueError) as error:
                     logger.warning(f"{job.id} cannot be taken up again: {error}.")
                     lost = ApiError(500, "song_failed", "the job's files could not be read after a restart")
@@ -40,55 +42,64 @@ class Jobs:
 
     def submit(self, request: Request) -> dict[str, Any]:
         with self._lock:
-            self.worker.check_room()
+            self.worker.engine.check_room()
             job = self.store.create(song := Song(request))
             try:
                 self._enqueue(job, song)
-            except ApiError:  # A speech request took the last place meanwhile.
+            except QueueFullError:  # A speech request took the last place meanwhile.
                 self.store.remove(job)
                 raise
             return self.describe(job.id)
 
-    def _enqueue(self, job: Job, song: Song, accepted_before: bool = False) -> None:
-        ticket = Ticket.to_finish(song, Work(self.worker.pipe), on_stage=partial(self._save, job))
-        self.worker.submit(ticket, partial(self._end, job), accepted_before)
-        self.tickets[job.id] = ticket
+    def _enqueue(self, job: JobRecord, song: Song, force: bool = False) -> None:
+        task = SongTask(song)
+        self.worker.submit(task, partial(self._on_event, job), force)
+        self.tasks[job.id] = task
 
-    def _save(self, job: Job, ticket: Ticket) -> None:
-        ticket.done = ticket.total = 0
-        ticket.song.save(self.store.folder(job), overwrite=True)
+    def _on_event(self, job: JobRecord, event: Event) -> None:
+        try:
+            save_finished_stage(event, self.store.folder(job))
+        except (OSError, ValueError) as error:
+            event.task.cancel()
+            with self._lock:
+                self._fail(job, error)
+        if isinstance(event, Ended):
+            with self._lock:
+                self._end(job, event)
 
-    def _end(self, job: Job, ticket: Ticket) -> None:
-        with self._lock:
-            del self.tickets[job.id]
-            if job.status == "queued":
-                if ticket.error is not None:
-                    job.status, job.error = "failed", failure(ticket.error).details()
-                elif ticket.stages:
-                    return  # The server is stopping, and its next start goes on from here.
-                else:
-                    job.status, job.truncated = "completed", bool(ticket.song.truncated)
+    def _fail(self, job: JobRecord, error: Exception) -> None:
+        if job.status == "queued":
+            job.status, job.error = "failed", failure(error).details()
+
+    def _end(self, job: JobRecord, event: Ended) -> None:
+        del self.tasks[job.id]
+        if isinstance(event, Failed):
+            self._fail(job, event.error)
+        elif isinstance(event, Done) and job.status == "queued":
+            job.status, job.truncated = "completed", bool(event.song.truncated)
+        # A job that is still queued was cancelled by the server's stop, and the next start goes on with it.
+        if job.status != "queued":
             self._close(job)
 
-    def _close(self, job: Job) -> None:
+    def _close(self, job: JobRecord) -> None:
         self.store.settle(job)
         try:
             self.store.write(job)
         except OSError as error:
             logger.warning(f"The end of {job.id} could not be stored: {error}.")
 
-    def _job(self, name: str) -> Job:
+    def _job(self, name: str) -> JobRecord:
         if (job := self.store.jobs.get(name)) is None:
             raise ApiError(404, "job_not_found", f"there is no job {name!r:.60}; old jobs are removed to make room")
         return job
 
     def describe(self, name: str) -> dict[str, Any]:
         with self._lock:
-            job, ticket = self._job(name), self.tickets.get(name)
+            job, task = self._job(name), self.tasks.get(name)
             state = asdict(job) | {"progress": None}
-            if job.status == "queued" and ticket is not None and ticket not in self.worker.waiting:
-                stage = (ticket.stages[:1] or ["vae"])[0]
-                state |= {"status": "running", "progress": {"stage": stage, "done": ticket.done, "total": ticket.total}}
+            if job.status == "queued" and task is not None and task.status != "waiting":
+                stage = task.stage or "vae"
+                state |= {"status": "running", "progress": {"stage": stage, "done": task.done, "total": task.total}}
             return state
 
     def cancel(self, name: str) -> dict[str, Any]:
@@ -97,12 +108,12 @@ class Jobs:
             job = self._job(name)
             if job.status == "queued":
                 job.status = "cancelled"
-                if name in self.tickets:
-                    self.worker.cancel(self.tickets[name])
+                if name in self.tasks:
+                    self.tasks[name].cancel()
                 self.store.write(job)
             return self.describe(name)
 
-    def audio(self, name: str) -> tuple[bytes, Job]:
+    def audio(self, name: str) -> tuple[bytes, JobRecord]:
         """As FLAC."""
         job = self._job(name)
         if job.status != "completed":
@@ -111,13 +122,13 @@ class Jobs:
 
     def score(self, name: str) -> bytes:
         job = self._job(name)
-        ticket = self.tickets.get(name)
-        planned = ticket is None or ticket.song.request.cot == "off" or (self.store.folder(job) / "score.abc").exists()
+        task = self.tasks.get(name)
+        planned = task is None or task.song.request.cot == "off" or (self.store.folder(job) / "score.abc").exists()
         if not planned:
             raise ApiError(409, "not_ready", "the job's score is not written yet")
         return self._read(job, "score.abc", "the job has no score: its cot is 'off', or it ended before writing one")
 
-    def _read(self, job: Job, name: str, if_missing: str) -> bytes:
+    def _read(self, job: JobRecord, name: str, if_missing: str) -> bytes:
         try:
             return read_bytes(self.store.folder(job) / name, MAX_ARTIFACT_BYTES)
         except FileNotFoundError:

@@ -1,9 +1,9 @@
-"""The server's routes. Each is released for good."""
+"""The server's routes."""
 
 import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -12,55 +12,16 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from ... import __version__
-from ...common.files import decode_text, parse_json
-from ...workflows.stages import token_budget
-from .bodies import JOB_SCHEMA, SPEECH_SCHEMA, job_request, speech_request
+from ...workflows.song_engine import QueueFullError
+from .bodies import JobBody, SpeechBody
 from .errors import HEADERS, ApiError
 from .formats import MEDIA_TYPES, audio_headers, check_format, from_flac
 from .guards import check_key, check_local_host, read_body
 from .jobs import Jobs
+from .replies import ErrorReply, Health, JobReply
 from .speech import SpeechResponse
 from .store import JobStore
-from .worker import Worker
-
-
-class Error(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class ErrorReply(BaseModel):
-    error: Error
-
-
-class Progress(BaseModel):
-    stage: Literal["abc", "semantic", "acoustic", "vae"]
-    done: int
-    total: int
-
-
-class Job(BaseModel):
-    id: str
-    status: Literal["queued", "running", "completed", "failed", "cancelled"]
-    created_at: float
-    seed: int
-    progress: Progress | None
-    truncated: bool
-    error: Error | None
-
-
-class Queue(BaseModel):
-    running: int
-    waiting: int
-    capacity: int
-
-
-class Health(BaseModel):
-    status: Literal["ok", "stopped"]
-    queue: Queue
-
+from .worker import EngineThread
 
 Replies = dict[int | str, dict[str, Any]]
 AUDIO: Replies = {200: {"description": "48 kHz stereo", "content": {kind: {} for kind in MEDIA_TYPES.values()}}}
@@ -69,16 +30,13 @@ Body = Annotated[bytes, Depends(read_body)]
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def takes(schema: dict[str, Any]) -> dict[str, Any]:
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def parsed(body: bytes) -> Any:
-    return parse_json(decode_text(body, "the body"), "the body")
+def documented(body: type[BaseModel]) -> dict[str, Any]:
+    """The body's entry in the OpenAPI document. FastAPI's own parsing would come before the key and the size limit."""
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": body.model_json_schema()}}}}
 
 
 @contextmanager
-def clients_fault() -> Iterator[None]:
+def bad_input_as_400() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -86,6 +44,8 @@ def clients_fault() -> Iterator[None]:
 
 
 async def error_reply(request: Request, error: Exception) -> Response:
+    if isinstance(error, QueueFullError):
+        error = ApiError(429, "queue_full", str(error))
     if isinstance(error, HTTPException):
         headers, told = error.headers, ApiError(error.status_code, "no_such_route", f"{error.detail}; see /docs")
     elif isinstance(error, ApiError):
@@ -95,39 +55,38 @@ async def error_reply(request: Request, error: Exception) -> Response:
     return Response(json.dumps({"error": told.details()}), told.status, headers, "application/json")
 
 
-def add_song_routes(router: APIRouter, worker: Worker, jobs: Jobs) -> None:
+def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None:
     """Plain functions run in a thread pool, so that neither parsing nor the disk holds up other clients."""
 
-    @router.post("/audio/speech", response_class=Response, responses=AUDIO, openapi_extra=takes(SPEECH_SCHEMA))
+    @router.post("/audio/speech", response_class=Response, responses=AUDIO, openapi_extra=documented(SpeechBody))
     def create_speech(body: Body) -> Response:
         """Make a song and send its audio. Closing the connection cancels it."""
-        with clients_fault():
-            speech = speech_request(parsed(body))
-            token_budget(worker.pipe.tokenizer, speech.request, worker.context)
-        return SpeechResponse(worker, speech)
+        with bad_input_as_400():
+            speech = SpeechBody.from_bytes(body)
+            worker.engine.check(request := speech.request())
+        return SpeechResponse(worker, speech, request)
 
-    @router.post("/jobs", status_code=202, response_model=Job, openapi_extra=takes(JOB_SCHEMA))
-    def create_job(body: Body) -> Any:
+    @router.post("/jobs", status_code=202, response_model=JobReply, openapi_extra=documented(JobBody))
+    def create_job(body: Body) -> dict[str, Any]:
         """Queue a song. Once accepted, it is finished even if the server restarts."""
-        with clients_fault():
-            request = job_request(parsed(body))
-            token_budget(worker.pipe.tokenizer, request, worker.context)
+        with bad_input_as_400():
+            worker.engine.check(request := JobBody.from_bytes(body).request())
         return jobs.submit(request)
 
-    @router.get("/jobs/{job_id}", response_model=Job)
-    def get_job(job_id: str) -> Any:
+    @router.get("/jobs/{job_id}", response_model=JobReply)
+    def get_job(job_id: str) -> dict[str, Any]:
         """The job's status and progress."""
         return jobs.describe(job_id)
 
-    @router.post("/jobs/{job_id}/cancel", response_model=Job)
-    def cancel_job(job_id: str) -> Any:
+    @router.post("/jobs/{job_id}/cancel", response_model=JobReply)
+    def cancel_job(job_id: str) -> dict[str, Any]:
         """Stop the job. One that has ended stays as it is."""
         return jobs.cancel(job_id)
 
     @router.get("/jobs/{job_id}/audio", response_class=Response, responses=AUDIO)
     def get_audio(job_id: str, response_format: str = "wav") -> Response:
         """A completed job's audio."""
-        with clients_fault():
+        with bad_input_as_400():
             name = check_format(response_format)
         flac, job = jobs.audio(job_id)
         return Response(from_flac(flac, name), headers=audio_headers(name, job.seed, job.truncated))
@@ -138,7 +97,7 @@ def add_song_routes(router: APIRouter, worker: Worker, jobs: Jobs) -> None:
         return Response(jobs.score(job_id), media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
 
 
-def make_app(worker: Worker, store: JobStore, key: str | None = None, local: bool = True) -> FastAPI:
+def make_app(worker: EngineThread, store: JobStore, key: str | None = None, local: bool = True) -> FastAPI:
     """The app starts and stops `worker`. `local` says that it listens on loopback alone."""
     jobs = Jobs(worker, store)
 
@@ -158,16 +117,16 @@ def make_app(worker: Worker, store: JobStore, key: str | None = None, local: boo
             check_local_host(request.headers.get("host", ""))
 
     app = FastAPI(title="yue2-hf", version=__version__, lifespan=lifespan, redoc_url=None)
-    for kind in (ApiError, HTTPException, Exception):
+    for kind in (ApiError, HTTPException, QueueFullError, Exception):
         app.add_exception_handler(kind, error_reply)
     router = APIRouter(prefix="/v1", dependencies=[Depends(authorize)], responses=ERRORS)
     add_song_routes(router, worker, jobs)
     app.include_router(router)
 
     @app.get("/health", response_model=Health)
-    async def health(response: Response) -> Any:
+    async def health(response: Response) -> dict[str, Any]:
         """The queue's state. Needs no key."""
         response.status_code = 200 if worker.alive else 503
-        return {"status": "ok" if worker.alive else "stopped", "queue": worker.state()}
+        return {"status": "ok" if worker.alive else "stopped", "queue": worker.engine.state()}
 
     return app

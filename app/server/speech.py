@@ -1,84 +1,78 @@
-"""A reply that makes its song. It lasts as long as the connection, and the song no longer."""
+"""The reply of the speech route. It makes its song while the connection is open, and cancels it when that closes."""
 
 import asyncio
-from collections import deque
 
 from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from ...song.audio import Floats
+from ...song.request import Request
 from ...song.song import Song
-from ...workflows.queue import Ticket
+from ...workflows.events import Chunk, Done, Ended, Event, Failed
+from ...workflows.song_task import SongTask
 from ...workflows.streaming import Streaming
-from ...workflows.work import Work
-from .bodies import Speech
+from .bodies import SpeechBody
 from .errors import failure
 from .formats import audio_headers, encoded, pcm, wav_header
-from .worker import Worker
+from .worker import EngineThread
 
 
 class SpeechResponse(Response):
-    def __init__(self, worker: Worker, speech: Speech) -> None:
+    def __init__(self, worker: EngineThread, speech: SpeechBody, request: Request) -> None:
         super().__init__()
-        self.worker, self.speech = worker, speech
+        self.worker, self.speech, self.request = worker, speech, request
+        self.started = False  # Whether the headers have been sent.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop, news, ended = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-        work = (Streaming if self.speech.stream else Work)(self.worker.pipe)
-        chunks: deque[Floats] = work.chunks if isinstance(work, Streaming) else deque()
+        end = await self._make_song(receive, send)
+        if isinstance(end, Failed):
+            error = failure(end.error)
+            if not self.started:
+                raise error
+            # A stream that is left without its end tells the client that the song is not whole.
+        elif isinstance(end, Done) and self.started:
+            await send({"type": "http.response.body", "body": b""})
+        elif isinstance(end, Done):
+            assert end.song.audio is not None
+            name = self.speech.response_format
+            headers = audio_headers(name, self.request.seed, bool(end.song.truncated))
+            data = await run_in_threadpool(encoded, end.song.audio, name)
+            await Response(data, headers=headers)(scope, receive, send)
 
-        def on_progress(ticket: Ticket) -> None:
-            if chunks:
-                loop.call_soon_threadsafe(news.set)
+    async def _make_song(self, receive: Receive, send: Send) -> Ended:
+        """Send the song's chunks as they come, and return its last event."""
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+        task = SongTask(Song(self.request), Streaming(self.worker.pipe) if self.speech.streams else None)
 
-        def end() -> None:
-            ended.set()
-            news.set()
-
-        def on_end(ticket: Ticket) -> None:
-            loop.call_soon_threadsafe(end)
+        def listener(event: Event) -> None:
+            if isinstance(event, Chunk | Ended):
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
         async def cancel_on_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            self.worker.cancel(ticket)
+            task.cancel()
 
-        ticket = Ticket.to_finish(Song(self.speech.request), work, on_progress=on_progress, on_stage=on_progress)
-        self.worker.submit(ticket, on_end)
-        watcher, started = asyncio.create_task(cancel_on_disconnect()), False
+        await run_in_threadpool(self.worker.submit, task, listener)  # It tokenizes the request.
+        watcher = asyncio.create_task(cancel_on_disconnect())
         try:
-            while chunks or not ended.is_set():
-                if chunks:
-                    await self._send_chunk(send, chunks.popleft(), first=not started)
-                    started = True
-                else:
-                    await news.wait()
-                    news.clear()
+            while isinstance(event := await events.get(), Chunk):
+                await self._send_chunk(send, event.audio)
         finally:
             watcher.cancel()
-            if not ended.is_set():
-                self.worker.cancel(ticket)
+            task.cancel()
+        assert isinstance(event, Ended)
+        return event
 
-        if ticket.error is not None:
-            error = failure(ticket.error)
-            if not started:
-                raise error
-            # A stream that is left without its end tells the client that the song is not whole.
-        elif started and not ticket.cancelled:
-            await send({"type": "http.response.body", "body": b""})
-        elif not ticket.cancelled:
-            song, name = ticket.song, self.speech.format
-            assert song.audio is not None
-            headers = audio_headers(name, song.request.seed, bool(song.truncated))
-            await Response(await run_in_threadpool(encoded, song.audio, name), headers=headers)(scope, receive, send)
-
-    async def _send_chunk(self, send: Send, audio: Floats, first: bool) -> None:
+    async def _send_chunk(self, send: Send, audio: Floats) -> None:
         """The headers wait for the first audio, so that an early failure still gets its status."""
-        data = pcm(audio)
-        if first:
-            headers = audio_headers(self.speech.format, self.speech.request.seed, None)
-            raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        data, name = pcm(audio), self.speech.response_format
+        if not self.started:
+            headers = audio_headers(name, self.request.seed, None)
+            raw = [(key.lower().encode(), value.encode()) for key, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
-            data = wav_header(len(audio)) + data if self.speech.format == "wav" else data
+            self.started = True
+            if name == "wav":
+                data = wav_header(len(audio)) + data
         await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -28,7 +28,7 @@ BLOCK_BYTES = 4096
 
 
 @dataclass
-class Job:
+class JobRecord:
     id: str
     created_at: float
     seed: int
@@ -37,11 +37,11 @@ class Job:
     error: dict[str, Any] | None = None
 
 
-def read_job(folder: Path) -> Job:
+def read_job(folder: Path) -> JobRecord:
     record = read_json(folder / RECORD)
     if (version := record.pop("format_version", None)) != FORMAT_VERSION:
         raise ValueError(f"its format version {version!r} needs a newer yue2-hf")
-    job = Job(**record)
+    job = JobRecord(**record)
     if job.id != folder.name or job.status not in STATUSES or not isinstance(job.created_at, int | float):
         raise ValueError(f"its {RECORD} was changed, or is another job's")
     return job
@@ -66,7 +66,7 @@ class JobStore:
     def close(self) -> None:
         self._lock.release()
 
-    def _found(self) -> list[Job]:
+    def _found(self) -> list[JobRecord]:
         jobs = []
         for folder in self.root.iterdir():
             if not ID.fullmatch(folder.name) or folder.is_symlink():
@@ -80,11 +80,11 @@ class JobStore:
                 logger.warning(f"{folder} is left alone: {error}.")
         return jobs
 
-    def folder(self, job: Job) -> Path:
+    def folder(self, job: JobRecord) -> Path:
         return self.root / job.id
 
-    def create(self, song: Song) -> Job:
-        job = Job(f"job_{secrets.token_hex(16)}", time.time(), song.request.seed)
+    def create(self, song: Song) -> JobRecord:
+        job = JobRecord(f"job_{secrets.token_hex(16)}", time.time(), song.request.seed)
         self.folder(job).mkdir(parents=True)
         try:
             song.save(self.folder(job))
@@ -95,10 +95,10 @@ class JobStore:
         self.jobs[job.id] = job
         return job
 
-    def write(self, job: Job) -> None:
+    def write(self, job: JobRecord) -> None:
         write_bytes(self.folder(job) / RECORD, json_bytes({"format_version": FORMAT_VERSION, **asdict(job)}), True)
 
-    def settle(self, job: Job) -> None:
+    def settle(self, job: JobRecord) -> None:
         """Count a job that has ended, and remove older ones until the cap holds. The job itself always stays."""
         self._sizes[job.id] = self._size(job)
         excess = sum(self._sizes.values()) - self.most_bytes
@@ -108,7 +108,7 @@ class JobStore:
             excess -= self._sizes[name]
             self.remove(self.jobs[name])
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: JobRecord) -> None:
         folder = self.folder(job)
         del self.jobs[job.id]
         self._sizes.pop(job.id, None)
@@ -120,7 +120,7 @@ class JobStore:
         except OSError as error:
             logger.warning(f"{folder} could not be removed: {error}.")
 
-    def _size(self, job: Job) -> int:
+    def _size(self, job: JobRecord) -> int:
         size = 0
         for name in (*FILE_NAMES, RECORD):
             with suppress(OSError):

@@ -1,7 +1,6 @@
 """What the page's buttons do, without the page."""
 
 import hashlib
-import logging
 import os
 import re
 import shutil
@@ -13,28 +12,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...common.checks import check_integer
+from ...common.checks import check_integer, check_number
+from ...common.errors import warn
 from ...common.files import write_bytes
 from ...loaders.sources import SYNTHETIC
-from ...protocol_yue2 import MAX_SEED
+from ...pipeline_yue2 import Yue2Pipeline
+from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...score.formats.reading import read_any_abc
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song import spans
 from ...song.arguments import make_request
-from ...song.request import NO_LYRICS, Request
+from ...song.request import FIELDS, NO_LYRICS, Request
 from ...song.song import Song
 from ...song.steering import parsed
 from ...workflows.editing import Extending, Retaking
-from ...workflows.queue import Ticket
 from ...workflows.recognition import Recognizer
+from ...workflows.song_task import SongTask
 from ...workflows.timed_lyrics import align
 from ...workflows.words import lyric_lines
-from ...workflows.work import Work
-from .jobs import Job, collecting
 from .library import Library, clock
-
-logger = logging.getLogger("yue2_hf")
+from .operation import Operation, collecting
 
 MOST_TAKES = 4
 
@@ -95,13 +93,15 @@ def _readable_score(song: Song) -> Score | None:
 class Studio:
     """`defaults` are further fields of every request, such as `num_inference_steps`."""
 
-    def __init__(self, pipe: Any, songs: Path, recognizer: Any = None, offline: bool = False, **defaults: Any) -> None:
+    def __init__(
+        self, pipe: Yue2Pipeline, songs: Path, recognizer: str | None = None, offline: bool = False, **defaults: object
+    ) -> None:
         self.pipe, self.library, self.defaults = pipe, Library(songs), defaults
         self.recognizer, self.offline = recognizer, offline
         # The page is served copies from here, and nothing from the songs' own folders.
         self.scratch = Path(tempfile.mkdtemp(prefix="yue2-studio-"))
         self._worker, self._lock = ThreadPoolExecutor(1), threading.Lock()
-        self._latest: tuple[Job, Future[Any]] | None = None
+        self._latest: tuple[Operation, Future[Any]] | None = None
 
     @property
     def is_synthetic(self) -> bool:
@@ -112,21 +112,21 @@ class Studio:
         self._worker.shutdown()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def start(self, action: Callable[..., Any], *arguments: Any) -> tuple[Job, Future[Any]]:
-        """Run `action(job, *arguments)` in the background, where it goes on if the page is closed."""
+    def start(self, action: Callable[..., Any], *arguments: object) -> tuple[Operation, Future[Any]]:
+        """Run `action(operation, *arguments)` in the background, where it goes on if the page is closed."""
 
         def work() -> Any:
-            with collecting(job.notes):
-                return action(job, *arguments)
+            with collecting(operation.notes):
+                return action(operation, *arguments)
 
         with self._lock:
             if self.running():
                 raise ValueError("the studio is still working: wait for it, or press Stop")
-            job = Job()
-            self._latest = job, self._worker.submit(work)
+            operation = Operation()
+            self._latest = operation, self._worker.submit(work)
             return self._latest
 
-    def running(self) -> tuple[Job, Future[Any]] | None:
+    def running(self) -> tuple[Operation, Future[Any]] | None:
         latest = self._latest
         return None if latest is None or latest[1].done() else latest
 
@@ -139,8 +139,10 @@ class Studio:
         fields = {
             "style": form.style,
             "lyrics": form.lyrics if form.lyrics.strip() else None,
-            "audio_duration": form.length or None,
-            "bpm": round(form.bpm) if form.bpm else None,
+            "audio_duration": FIELDS["audio_duration"].check("the length in seconds", form.length)
+            if form.length
+            else None,
+            "bpm": FIELDS["bpm"].check("the tempo", round(form.bpm)) if form.bpm else None,
             "key": form.key or None,
             "seed": _seed(form.seed),
             "abc": score,
@@ -149,7 +151,7 @@ class Studio:
         if score is not None and request.abc is not None:
             written, sung = score, parsed(request.abc)
             if (written.key, written.bpm, written.seconds) != (sung.key, sung.bpm, sung.seconds):
-                logger.warning(
+                warn(
                     f"The score's text is in {written.key} at {written.bpm} bpm and lasts {clock(written.seconds)}. "
                     "It is fitted to the length, tempo and key that you set; clear those to keep it as written."
                 )
@@ -163,53 +165,57 @@ class Studio:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             return score, score.save(Path(folder, "score.svg")).read_bytes()
 
-    def plan(self, job: Job, form: Form) -> Song:
+    def plan(self, operation: Operation, form: Form) -> Song:
         _check_style(form)
         request = self._request(form._replace(score=""))
         if self.is_synthetic and not request.is_steered:
             raise ValueError("synthetic weights can write a score only if you set a length, a tempo or a key")
-        (song,) = job.songs(self.pipe, [Ticket.to_finish(Song(request), Work(self.pipe), "abc")])
-        job.score = song.abc
+        (song,) = operation.songs(self.pipe, [SongTask(Song(request), last="abc")])
+        operation.score = song.abc
         return song
 
-    def render(self, job: Job, form: Form, takes: int = 1) -> None:
+    def render(self, operation: Operation, form: Form, takes: int = 1) -> None:
         """Takes of one score, which is planned first if the form has none."""
         takes = check_integer("the number of takes", takes, 1, MOST_TAKES)
         _check_style(form)
-        first = Song(self._request(form)) if form.score.strip() else self.plan(job, form)
-        seeds = [(first.request.seed + take) % (MAX_SEED + 1) for take in range(takes)]
-        songs = [replace(first, request=replace(first.request, seed=seed)) for seed in seeds]
-        self._make(job, [Ticket.to_finish(song, Work(self.pipe)) for song in songs])
+        first = Song(self._request(form)) if form.score.strip() else self.plan(operation, form)
+        self._make(operation, [SongTask(replace(first, request=take)) for take in first.request.takes(takes)])
 
-    def retake(self, job: Job, name: str, section: int | None, start: float | None, end: float | None) -> None:
+    def retake(
+        self, operation: Operation, name: str, section: int | None, start: float | None, end: float | None
+    ) -> None:
         song = self.library.open(name)
         times = (start, end or None) if section is None else (None, None)
         asked = spans.retake(song, *times, section, None, None)
-        self._make(job, [Retaking(self.pipe, song, asked).ticket()])
+        self._make(operation, [Retaking(self.pipe, song, asked).task()])
 
-    def extend(self, job: Job, name: str, seconds: float | None, lyrics: str = "", keep: float | None = None) -> None:
+    def extend(
+        self, operation: Operation, name: str, seconds: float | None, lyrics: str = "", keep: float | None = None
+    ) -> None:
         song = self.library.open(name)
+        if keep and song.codes is not None:
+            check_number("the time to go on from", keep, 0, len(song.codes) / FRAMES_PER_SECOND, above=True)
         asked = spans.extension(song, seconds or 0, lyrics if lyrics.strip() else None, keep or None, None, None)
-        self._make(job, [Extending(self.pipe, song, asked).ticket()])
+        self._make(operation, [Extending(self.pipe, song, asked).task()])
 
-    def _make(self, job: Job, tickets: list[Ticket]) -> None:
-        for song in job.songs(self.pipe, tickets):
-            job.saved.append(self.library.add(song))
+    def _make(self, operation: Operation, tasks: list[SongTask]) -> None:
+        for song in operation.songs(self.pipe, tasks):
+            operation.saved.append(self.library.add(song))
 
-    def time_lyrics(self, job: Job, name: str) -> list[Path]:
+    def time_lyrics(self, operation: Operation, name: str) -> list[Path]:
         song = self.library.open(name)
         if song.audio is None or song.request.instrumental or not lyric_lines(song.request.lyrics):
             raise ValueError("this take has no sung words to time")
-        job.doing = "Loading the speech recognizer, which is downloaded the first time"
+        operation.doing = "Loading the speech recognizer, which is downloaded the first time"
         whisper = Recognizer(self.recognizer, None, self.pipe._recognizer_device, self.offline)
-        job.doing = "Listening for the words"
+        operation.doing = "Listening for the words"
         # The recognizer has no way to be stopped but from inside its own steps.
-        with whisper.model.register_forward_pre_hook(lambda *_: job.check()):
+        with whisper.model.register_forward_pre_hook(lambda *_: operation.check()):
             timed = align(song, recognizer=whisper)
         if not timed.lines:
             raise ValueError("no line of the lyrics was heard in this take")
         for line in timed.unsung:
-            logger.warning(f"Not heard: {line}")
+            warn(f"Not heard: {line}")
         return [timed.save(self._export(name, suffix), overwrite=True) for suffix in (".lrc", ".srt")]
 
     def _export(self, name: str, suffix: str) -> Path:

@@ -10,7 +10,7 @@ import gradio as gr
 from ...score.theory import MAJOR_KEYS, MINOR_KEYS
 from . import markup
 from .actions import MOST_TAKES, Form, Studio, import_score
-from .jobs import Job, StoppedError, collecting, explain
+from .operation import Operation, StoppedError, collecting, explain
 
 Updates = dict[Any, Any]
 
@@ -36,7 +36,7 @@ class Page:
     def __init__(self, studio: Studio) -> None:
         self.studio = studio
         with gr.Blocks(title="YuE2 Studio", analytics_enabled=False) as self.blocks:
-            gr.HTML("<h1>YuE2 Studio</h1>" + markup.BANNER * studio.is_synthetic)
+            gr.HTML("<h1>YuE2 Studio</h1>" + (markup.BANNER if studio.is_synthetic else ""))
             with gr.Row():
                 with gr.Column(scale=2):
                     self._song_fields()
@@ -197,20 +197,20 @@ class Page:
 
         return [lists, *self._chosen(self.a, a), *self._chosen(self.b, b)]
 
-    def _started(self, values: Updates, done: str, action: Callable[..., Any], *arguments: Any) -> Iterator[Updates]:
+    def _started(self, values: Updates, done: str, action: Callable[..., Any], *arguments: object) -> Iterator[Updates]:
         try:
-            job, future = self.studio.start(action, *arguments)
+            operation, future = self.studio.start(action, *arguments)
         except ValueError as error:
             yield {self.status: markup.status(explain(error), failed=True), self.stop: gr.update(interactive=True)}
         else:
-            yield from self._followed(values, done, job, future, sings_form=action == self.studio.render)
+            yield from self._followed(values, done, operation, future, sings_form=action == self.studio.render)
 
     def _followed(
-        self, values: Updates, done: str, job: Job, future: Future[Any], sings_form: bool = False
+        self, values: Updates, done: str, operation: Operation, future: Future[Any], sings_form: bool = False
     ) -> Iterator[Updates]:
-        yield self._buttons(busy=True) | {self.status: markup.progress(*job.progress())}
+        yield self._buttons(busy=True) | {self.status: markup.progress(*operation.progress())}
         while not wait([future], POLL_SECONDS).done:
-            yield {self.status: markup.progress(*job.progress())}
+            yield {self.status: markup.progress(*operation.progress())}
 
         def result() -> Updates:
             made = future.result()
@@ -218,14 +218,14 @@ class Page:
 
         steps: list[Callable[[], Updates]] = [result]
         form = self._form(values)
-        if job.score is not None:
-            steps += [lambda: {self.score: job.score}, *self._scored(form._replace(score=job.score))]
-        elif sings_form and job.saved:
+        if operation.score is not None:
+            steps += [lambda: {self.score: operation.score}, *self._scored(form._replace(score=operation.score))]
+        elif sings_form and operation.saved:
             steps += self._scored(form)
-        if job.saved:
-            steps += self._compared(*[*job.saved, values[self.a.name]][:2])
-            done = f"Saved {', '.join(job.saved)}. Listen under step 3."
-        yield self._buttons(busy=False) | self._answer(done, *steps, notes=job.notes)
+        if operation.saved:
+            steps += self._compared(*[*operation.saved, values[self.a.name]][:2])
+            done = f"Saved {', '.join(operation.saved)}. Listen under step 3."
+        yield self._buttons(busy=False) | self._answer(done, *steps, notes=operation.notes)
 
     def on_load(self, values: Updates) -> Iterator[Updates]:
         """Shows the newest song, and follows work that was started before the page was opened."""

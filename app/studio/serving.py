@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import gradio as gr
 from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...score.formats.reading import MAX_MUSICXML_BYTES
 from ..network import is_loopback
@@ -24,18 +24,18 @@ POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-a
 class Guard:
     """Refuses files from outside `folder`, URLs among them, and on loopback a request under another site's name."""
 
-    def __init__(self, app: Any, folder: Path, local: bool) -> None:
+    def __init__(self, app: ASGIApp, folder: Path, local: bool) -> None:
         self.app, self.folder, self.local = app, folder.resolve(), local
 
-    def _allows(self, scope: Any) -> bool:
+    def _allows(self, scope: Scope) -> bool:
         host = re.sub(r":[0-9]+$", "", dict(scope["headers"]).get(b"host", b"").decode("latin-1"))
         if self.local and not is_loopback(host):
             return False
         asked = re.search(r"/gradio_api/(?:file[=/]|proxy=)(.*)", scope["path"], re.DOTALL)
         return not asked or Path(os.path.normpath(asked[1])).is_relative_to(self.folder)
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        async def send_with_policy(message: Any) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), (b"content-security-policy", POLICY)]
             await send(message)

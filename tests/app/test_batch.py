@@ -12,7 +12,7 @@ from yue2_hf.app.batch import rows as batch_rows
 from yue2_hf.app.batch import worker as batch_worker
 from yue2_hf.app.batch.output import STAGING, SUMMARY, open_output
 from yue2_hf.app.batch.rows import read_rows
-from yue2_hf.workflows.work import Work
+from yue2_hf.workflows.stages import Stages
 
 BRIEF = {"cot": "off", "semantic_sampling": {"max_tokens": 2}}
 
@@ -62,8 +62,8 @@ def test_a_song_keeps_the_record_of_its_scheduler(batch, pipe, tmp_path):
 
 
 def test_bad_rows_fail_alone_with_their_lines(batch, pipe, tmp_path, monkeypatch):
-    real = Work.synthesize
-    monkeypatch.setattr(Work, "synthesize", lambda s, song, on: 1 / 0 if song.request.id == "z" else real(s, song, on))
+    real = Stages.synthesize
+    monkeypatch.setattr(Stages, "synthesize", lambda s, song: 1 / 0 if song.request.id == "z" else real(s, song))
     (tmp_path / "out/mine").mkdir(parents=True)
     (tmp_path / "out/mine/notes.txt").write_text("keep")
     bad = [
@@ -133,13 +133,22 @@ def test_a_run_stopped_while_saving_is_finished_by_the_next(batch, tmp_path, mon
     assert not (tmp_path / "out" / STAGING).exists()
 
 
-def test_the_queue_is_topped_up_and_no_more(batch, monkeypatch):
-    real, sizes = batch_worker.SongQueue.advance, []
-    monkeypatch.setattr(
-        batch_worker.SongQueue, "advance", lambda queue: sizes.append(len(queue.tickets)) or real(queue)
-    )
+def test_the_engine_is_topped_up_and_no_more(batch, monkeypatch):
+    real, sizes = batch_worker.SongEngine.step, []
+
+    def step(engine):
+        sizes.append(engine.state()["running"] + engine.state()["waiting"])
+        return real(engine)
+
+    monkeypatch.setattr(batch_worker.SongEngine, "step", step)
     assert batch([row(f"s{index}") for index in range(6)], "--slots", 2)[0] == 0
-    assert max(sizes) == 3 and sizes == sorted(sizes, reverse=True)
+    assert max(sizes) == 4 and sizes == sorted(sizes, reverse=True)
+
+
+def test_warnings_name_their_row(batch):
+    err = batch([row("a"), row("b", abc="not a score", **SHORT)])[1]
+    assert "line 1 (a): The music was truncated" in err and "line 2 (b): The score is outside" in err
+    assert all(line.startswith("yue2-hf: line ") for line in err.splitlines()[:-1])
 
 
 def test_refusals(batch, tmp_path):

@@ -13,8 +13,12 @@ from support import LYRICS, QUICK, QUICK_FLAGS, ROOT, STYLE, assert_refused, ass
 
 from yue2_hf import Song, Yue2Config, Yue2Pipeline
 from yue2_hf.app.bench.workloads import WORKLOADS, floor_seconds
-from yue2_hf.app.commands import verify
+from yue2_hf.app.cli import build_parser
+from yue2_hf.app.commands import options, verify
+from yue2_hf.app.commands.request_flags import asked_fields
 from yue2_hf.protocol_yue2 import acoustic_prefix
+from yue2_hf.song.request import Request
+from yue2_hf.workflows.stages import Stages
 
 SONG = ["generate", "--model", "TINY", "--dtype", "float32", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
 
@@ -45,6 +49,23 @@ def test_synthetic_says_that_it_is_noise(cli):
     assert code == 0 and "noise" in err and soundfile.info("a.mp3").samplerate == 48000
 
 
+@pytest.mark.skipif(
+    torch.cuda.is_available() or torch.backends.mps.is_available(), reason="needs a machine without a GPU"
+)
+def test_a_missing_gpu_is_warned_of_before_the_download(cli, monkeypatch):
+    words = ["generate", "--style", STYLE, "--model", "./absent"]
+    assert "No GPU was found" in cli(*words)[2] and "No GPU" not in cli(*words, "--device", "cpu")[2]
+    assert "pip uninstall torch" in options.no_gpu_warning("win32", torch_has_gpu_support=False)
+    assert "driver" in options.no_gpu_warning("win32", torch_has_gpu_support=True)
+
+
+@pytest.mark.parametrize("length", ["150", "150s", "2:30", "2m30s", "2 min 30 sec", " 2.5 MIN"])
+def test_lengths_and_tempos_are_read_as_people_type_them(length):
+    fields = asked_fields(build_parser().parse_args(["generate", "--duration", length, "--bpm", "120 bpm"]))
+    assert fields == {"audio_duration": 150, "bpm": 120}
+    assert Request("", "", audio_duration=length, bpm="120BPM") == Request("", "", **fields)
+
+
 def test_plan_then_resume(cli, expected):
     assert cli(*SONG, "--stop-after", "abc", "-o", "out")[0] == 0
     plan = Song.load("out")
@@ -62,7 +83,7 @@ def test_plan_then_resume(cli, expected):
     ("stage", "fault", "words"),
     [
         ("plan", KeyboardInterrupt(), "interrupted"),
-        ("generate_codes", KeyboardInterrupt(), "interrupted"),
+        ("music", KeyboardInterrupt(), "interrupted"),
         ("synthesize", torch.OutOfMemoryError("CUDA out of memory.\nTried"), "out of memory; try --offload model"),
         ("decode", MemoryError(), "out of memory"),
     ],
@@ -72,7 +93,7 @@ def test_resume_after_a_fault_gives_the_same_file(cli, expected, tmp_path, monke
         raise fault
 
     with monkeypatch.context() as patch:
-        patch.setattr(Yue2Pipeline, stage, fail)
+        patch.setattr(Stages, stage, fail)
         assert_refused(cli(*SONG, "-o", "a.wav"), words, "--resume")
     seed = Song.load("a.wav.partial").request.seed
     (tmp_path / "a.wav").write_text("to be replaced")
@@ -127,6 +148,7 @@ def test_decode_with_another_vae(cli, checkpoint, load, expected):
     [
         (["--seed", "-1"], "seed must be from 0"),
         (["--seed", "x"], "invalid int"),
+        (["--duration", "2:75"], "such as 90, 90s or 2:30"),
         (["--guidance-scale", "21"], "from 0 to 20"),
         (["--semantic-sampling", '{"topk": 3}'], "did you mean 'top_k'"),
         (["--abc-sampling", "{"], "not valid JSON"),

@@ -15,8 +15,8 @@ from support import LYRICS, STYLE, assert_same_song
 
 from yue2_hf import Song
 from yue2_hf.app.batch import cluster as batch_ray
-from yue2_hf.app.batch.cluster import RayCrew, plan_workers
-from yue2_hf.app.batch.worker import Job, Outcome, Ready
+from yue2_hf.app.batch.cluster import RayPool, plan_workers
+from yue2_hf.app.batch.worker import Outcome, Ready, SongRow
 
 HEAD = """
 import sys, ray
@@ -104,21 +104,21 @@ class DeathError(Exception):
     pass
 
 
-def scripted_crew(monkeypatch, load):
+def scripted_pool(monkeypatch, load):
     """For faults that would take many real workers. A call runs when it is fetched, and the song "fatal" kills."""
 
     def actor(args):
         held = []
 
-        def step(jobs):
-            held.extend(jobs)
-            if any(job.request == "fatal" for job in held):
+        def step(rows):
+            held.extend(rows)
+            if any(row.request == "fatal" for row in held):
                 raise DeathError
             return [Outcome(held.pop(0).number, "song", None)] if held else []
 
         return SimpleNamespace(
             load=SimpleNamespace(remote=lambda: lambda: load()),
-            step=SimpleNamespace(remote=lambda jobs: lambda: step(jobs)),
+            step=SimpleNamespace(remote=lambda rows: lambda: step(rows)),
         )
 
     ray = SimpleNamespace(
@@ -131,13 +131,13 @@ def scripted_crew(monkeypatch, load):
         exceptions=SimpleNamespace(RayTaskError=(), RayError=DeathError),
     )
     monkeypatch.setattr(batch_ray, "require", lambda *names: ray)
-    return RayCrew(SimpleNamespace(model=None, vae=None, lora=[], workers=None, device="auto"), None)
+    return RayPool(SimpleNamespace(model=None, vae=None, lora=[], workers=None, device="auto"), None)
 
 
 @pytest.mark.parametrize("fatal", [{0}, {4, 5}, {11}])
 def test_a_song_that_kills_workers_fails_alone(monkeypatch, fatal):
-    jobs = (Job(number, number + 1, "fatal" if number in fatal else "fine") for number in range(12))
-    outcomes = [outcome for _, outcome in scripted_crew(monkeypatch, lambda: Ready("same", 3)).make(jobs)]
+    rows = (SongRow(number, number + 1, "fatal" if number in fatal else "fine") for number in range(12))
+    outcomes = [outcome for _, outcome in scripted_pool(monkeypatch, lambda: Ready("same", 3)).make(rows)]
     assert sorted(outcome.number for outcome in outcomes) == list(range(12))
     assert {outcome.number for outcome in outcomes if outcome.error} == fatal
 
@@ -147,7 +147,7 @@ def test_workers_that_cannot_serve_stop_the_run(monkeypatch):
         raise DeathError
 
     with pytest.raises(OSError, match="die as they start"):
-        scripted_crew(monkeypatch, die)
+        scripted_pool(monkeypatch, die)
     weights = iter("ab")
     with pytest.raises(ValueError, match="different weights"):
-        list(scripted_crew(monkeypatch, lambda: Ready(next(weights), 3)).make(iter([Job(0, 1, "fine")])))
+        list(scripted_pool(monkeypatch, lambda: Ready(next(weights), 3)).make(iter([SongRow(0, 1, "fine")])))

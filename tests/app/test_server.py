@@ -14,11 +14,12 @@ from support import LYRICS, STYLE
 
 from yue2_hf.app.server import bodies
 from yue2_hf.app.server.speech import SpeechResponse
-from yue2_hf.song.request import STEERING_FIELDS
+from yue2_hf.engine.token_engine import TokenEngine
+from yue2_hf.song.request import FIELDS
 from yue2_hf.song.song import Song
 from yue2_hf.workflows import streaming
-from yue2_hf.workflows.queue import SongQueue, Ticket
-from yue2_hf.workflows.work import Work
+from yue2_hf.workflows.song_task import SongTask
+from yue2_hf.workflows.stages import Stages
 
 JSON = {"Content-Type": "application/json"}
 
@@ -64,7 +65,20 @@ def test_speech_plans_and_takes_guidance_and_steering(pipe, client):
     extra = {"cot": "full", "cfg_scale": 1.5, "bpm": 91, "abc_sampling": {"max_tokens": 90}}
     expected = alone(pipe, cot="full", guidance_scale=1.5, bpm=91, abc_sampling={"max_tokens": 90})
     assert_audio(client.post(SPEECH, json=speech(**extra)).content, expected.audio)
-    assert set(STEERING_FIELDS) <= set(bodies.SETTINGS)
+
+
+def test_the_schema_has_every_field_of_a_request_with_its_bounds(client):
+    paths = client.get("/openapi.json").json()["paths"]
+    jobs, spoken = (
+        paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"] for path in ("/v1/jobs", SPEECH)
+    )
+    assert set(jobs["properties"]) == set(FIELDS) and jobs["required"] == ["style"]
+    assert spoken["required"] == ["input", "instructions"] and "$ref" not in json.dumps([jobs, spoken])
+    for bpm in (jobs["properties"]["bpm"], spoken["properties"]["extra_params"]["properties"]["bpm"]):
+        assert (bpm["type"], bpm["minimum"], bpm["maximum"]) == ("integer", 20, 400)
+    for path, schema in (("/v1/jobs", jobs), (SPEECH, spoken)):
+        body = bodies.SpeechBody if path == SPEECH else bodies.JobBody
+        assert body.model_validate(schema["example"]).request().style == "slow folk, low voice"
 
 
 def test_every_format_is_readable(client):
@@ -92,10 +106,10 @@ def test_a_stream_starts_early_and_leaving_it_cancels(client, small_windows):
     with client.stream("POST", SPEECH, json=body) as reply:
         parts = reply.iter_bytes()
         assert next(parts)
-        (ticket,) = client.worker.running
-        assert ticket.stages[0] == "semantic"
+        (task,) = client.worker.listeners
+        assert task.stage == "semantic"
     until(lambda: client.songs() == (0, 0))
-    assert ticket.cancelled and ticket.song.codes is None
+    assert task.cancelled and task.song.codes is None
 
 
 def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypatch):
@@ -131,11 +145,11 @@ def test_odd_values_raise_only_what_becomes_a_400():
     values = [None, True, -1, 2, 1e400, 10**400, float("nan"), "", "\ud800", "x\0", [], [1], {}, {"a": 1}, "X:1"]
     draw, refused = random.Random(0), 0
     for _ in range(1500):
-        extra = {"cot": "full", draw.choice(list(bodies.SETTINGS)): draw.choice(values)}
-        top = {draw.choice(list(bodies.SPEECH_FIELDS)): draw.choice(values)}
-        for read, body in [(bodies.speech_request, speech() | top), (bodies.job_request, job(**extra))]:
+        extra = {"cot": "full", draw.choice(list(bodies.ExtraParams.model_fields)): draw.choice(values)}
+        top = {draw.choice(list(bodies.SpeechBody.model_fields)): draw.choice(values)}
+        for kind, body in [(bodies.SpeechBody, speech() | top), (bodies.JobBody, job(**extra))]:
             try:
-                read(body)
+                kind.from_bytes(json.dumps(body).encode()).request()
             except (TypeError, ValueError) as error:
                 refused += 1
                 assert "\n" not in str(error)
@@ -167,8 +181,8 @@ def test_songs_share_steps_a_full_queue_refuses_and_a_disconnect_cancels(pipe, t
     with serving(pipe, tmp_path, capacity=3) as client:
         connections = [client.open_speech(speech(seed, None, **ENDLESS)) for seed in range(3)]
         until(lambda: client.songs() == (2, 1))
-        tickets = [*client.worker.running, *client.worker.waiting]
-        until(lambda: all(ticket.done for ticket in tickets[:2]))
+        tasks = list(client.worker.listeners)
+        until(lambda: sum(task.done > 0 for task in tasks) == 2)
         for reply in (client.post(SPEECH, json=speech()), client.post("/v1/jobs", json=job())):
             assert_error(reply, 429, "full")
             assert reply.headers["retry-after"]
@@ -176,17 +190,17 @@ def test_songs_share_steps_a_full_queue_refuses_and_a_disconnect_cancels(pipe, t
         for connection in connections:
             connection.close()
         until(lambda: client.songs() == (0, 0))
-        assert all(ticket.cancelled and ticket.song.codes is None for ticket in tickets)
+        assert all(task.cancelled and task.song.codes is None for task in tasks)
         assert client.post(SPEECH, json=speech()).status_code == 200
 
 
 def test_one_failure_is_one_error(client, monkeypatch):
-    def decode(self, song, on_tile, real=Work.decode):
+    def decode(self, song, real=Stages.decode):
         if song.request.seed == 13:
             raise OSError("/private/weights")
-        return real(self, song, on_tile)
+        return real(self, song)
 
-    monkeypatch.setattr(Work, "decode", decode)
+    monkeypatch.setattr(Stages, "decode", decode)
     with ThreadPoolExecutor() as pool:
         bad, good = pool.map(lambda seed: client.post(SPEECH, json=speech(seed)), (13, 14))
     assert_error(bad, 500, "OSError")
@@ -194,7 +208,7 @@ def test_one_failure_is_one_error(client, monkeypatch):
     state = client.ended(client.submit(job(13, cot="off")))
     assert (state["status"], state["error"]["code"]) == ("failed", "song_failed")
     with monkeypatch.context() as patch:
-        patch.setattr(SongQueue, "advance", lambda self: 1 / 0)
+        patch.setattr(TokenEngine, "add", lambda *_: 1 / 0)
         assert_error(client.post(SPEECH, json=speech()), 500)
     assert client.post(SPEECH, json=speech()).status_code == 200
 
@@ -229,7 +243,7 @@ def crowd(client, expected):
 def test_fifty_clients_get_their_own_songs_and_leave_nothing(pipe, tmp_path):
     def alive():
         gc.collect()
-        return {id(one) for one in gc.get_objects() if type(one) in (Ticket, Song, Work, SongQueue, SpeechResponse)}
+        return {id(one) for one in gc.get_objects() if type(one) in (SongTask, Song, Stages, SpeechResponse)}
 
     expected = [alone(pipe, seed).audio for seed in range(13)]
     assert min(np.abs(one - expected[0]).max() for one in expected[1:]) > 1e-2

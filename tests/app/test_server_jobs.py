@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from server_support import ENDLESS, Client, assert_audio, assert_error, job, serving, until
@@ -16,7 +18,7 @@ from yue2_hf import Song
 from yue2_hf.app.commands import serve
 from yue2_hf.app.server.store import JobStore
 from yue2_hf.song.request import Request
-from yue2_hf.workflows.work import Work
+from yue2_hf.workflows.stages import Stages
 
 
 @pytest.fixture(scope="module")
@@ -52,14 +54,16 @@ def test_jobs_survive_a_restart(pipe, tmp_path, monkeypatch):
     expected = pipe(STYLE, LYRICS, seed=[1, 2, 3], **QUICK).songs
     reached = threading.Event()
 
-    def until_stopped(self, song, on_tile):
+    def until_stopped(self, song):
         reached.set()
-        until(lambda: on_tile(0))
+        while True:
+            time.sleep(0.01)
+            yield SimpleNamespace(done=0, total=1)
 
     with monkeypatch.context() as patch, serving(pipe, tmp_path) as client:
         paths = [client.submit(job(1))]
         client.ended(paths[0])
-        patch.setattr(Work, "decode", until_stopped)
+        patch.setattr(Stages, "decode", until_stopped)
         paths.append(client.submit(job(2)))
         assert reached.wait(90)
         paths.append(client.submit(job(3)))

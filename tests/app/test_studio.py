@@ -15,7 +15,7 @@ from yue2_hf import Score, Song
 from yue2_hf.app.commands import studio as command
 from yue2_hf.app.studio import markup
 from yue2_hf.app.studio.actions import Form, Studio, import_score
-from yue2_hf.app.studio.jobs import Job, StoppedError, explain
+from yue2_hf.app.studio.operation import Operation, StoppedError, explain
 from yue2_hf.app.studio.serving import serving
 from yue2_hf.song.request import Request
 
@@ -33,9 +33,9 @@ def studio(pipe, tmp_path):
 
 
 def done(studio, action, *arguments):
-    job, future = studio.start(action, *arguments)
+    operation, future = studio.start(action, *arguments)
     future.result()
-    return job
+    return operation
 
 
 def free_port():
@@ -44,9 +44,11 @@ def free_port():
 
 
 def test_takes_are_the_pipelines_songs_and_reopen(studio):
-    job = done(studio, studio.render, FORM._replace(bpm=100, key="A"), 2)
-    assert job.saved == ["take-001", "take-002"]
-    assert any("in G at 88 bpm" in note for note in job.notes) and any("length limit" in note for note in job.notes)
+    operation = done(studio, studio.render, FORM._replace(bpm=100, key="A"), 2)
+    assert operation.saved == ["take-001", "take-002"]
+    assert any("in G at 88 bpm" in note for note in operation.notes) and any(
+        "truncated" in note for note in operation.notes
+    )
     wanted = studio.pipe(STYLE, LYRICS, abc=Score.from_abc(SCORE), bpm=100, key="A", seed=8, **SMALL).songs[0]
     assert studio.library.open("take-002").codes.tolist() == wanted.codes.tolist()
     take = studio.take("take-002")
@@ -66,7 +68,7 @@ def test_edits_are_new_songs(studio):
     np.testing.assert_array_equal(studio.library.open("take-001").audio, old.audio)
 
 
-def test_stop_ends_the_work_and_the_next_job_runs(studio, monkeypatch):
+def test_stop_ends_the_work_and_the_next_operation_runs(studio, monkeypatch):
     reached, pressed, calls, velocity = threading.Event(), threading.Event(), [], studio.pipe.model.velocity
 
     def held(*arguments):
@@ -75,8 +77,8 @@ def test_stop_ends_the_work_and_the_next_job_runs(studio, monkeypatch):
         return velocity(*arguments)
 
     monkeypatch.setattr(studio.pipe.model, "velocity", held)
-    job, future = studio.start(studio.render, FORM, 2)
-    assert reached.wait(60) and job.progress()[0] == "Take 1 of 2: Shaping the sound"
+    operation, future = studio.start(studio.render, FORM, 2)
+    assert reached.wait(60) and operation.progress()[0] == "Take 1 of 2: Shaping the sound"
     with pytest.raises(ValueError, match="still working"):
         studio.start(studio.render, FORM)
     studio.stop()
@@ -99,7 +101,7 @@ def test_stop_ends_the_work_and_the_next_job_runs(studio, monkeypatch):
 )
 def test_errors_use_the_pages_words(studio, changes, words):
     with pytest.raises(ValueError) as caught:
-        studio.render(Job(), FORM._replace(**changes))
+        studio.render(Operation(), FORM._replace(**changes))
     assert explain(caught.value).startswith(words)
 
 
@@ -122,11 +124,11 @@ def test_timed_lyrics_and_stopping_them(studio):
     line, studio.recognizer = "The morning light is on the water", "openai/whisper-tiny"
     sung = {1: line, 4: "I walk along the empty street"}
     name = studio.library.add(Song(Request(STYLE, "\n".join(sung.values())), audio=recording(sung, 8)))
-    lrc, srt = studio.time_lyrics(job := Job(), name)
+    lrc, srt = studio.time_lyrics(operation := Operation(), name)
     assert lrc.read_text().startswith(("[00:00.", "[00:01.")) and line in lrc.read_text() and line in srt.read_text()
-    job.stop()
+    operation.stop()
     with pytest.raises(StoppedError):
-        studio.time_lyrics(job, name)
+        studio.time_lyrics(operation, name)
 
 
 def test_the_command_refuses_before_loading(tmp_path):
