@@ -32,9 +32,10 @@ def folder_of(root, path):
 
 def test_a_job_reports_progress_and_is_cancelled_for_good(pipe, tmp_path):
     with serving(pipe, tmp_path, rows=2) as client:
-        running, waiting = client.submit(job(cfg_scale=2, **ENDLESS)), client.submit(job())
+        running = client.submit(job(cfg_scale=2, **ENDLESS))
         until(lambda: (now := client.get(running).json()["progress"]) and now["total"] == 9000 and now["done"])
         assert client.get(running).json()["progress"]["stage"] == "semantic"
+        waiting = client.submit(job())
         assert client.get(waiting).json()["status"] == "queued"
         assert client.get(f"{running}/score").text == Song.load(folder_of(tmp_path, running)).abc
         assert_error(client.get(f"{running}/audio"), 409, "running")
