@@ -13,7 +13,7 @@ from .steering import request_warnings, steered, with_scores_as_text
 MAX_SONGS = 10_000
 ARGUMENTS = (
     *("prompt", "lyrics", "cot", "abc", "seed", "guidance_scale", "num_inference_steps"),
-    *("abc_sampling", "semantic_sampling"),
+    *("abc_sampling", "semantic_sampling", "seamless", "title"),
     *STEERING_FIELDS,
 )
 RENAMED = {"prompt": "style", "guidance_scale": "cfg_scale"}

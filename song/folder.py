@@ -120,6 +120,8 @@ def _files(song: Any) -> dict[str, bytes]:
     }
     config = {"generation": generation, "cot": request.cot, "cfg_scale": request.guidance}
     config["steering"] = {name: value for name in STEERING_FIELDS if (value := getattr(request, name))}
+    if request.seamless:
+        config["seamless"] = True
     files = {"request.json": json_bytes(request.official_fields()), "config.json": json_bytes(config)}
     if song.prompt_ids is not None:
         files |= _plan_files(song)
@@ -138,6 +140,7 @@ def _files(song: Any) -> dict[str, bytes]:
     result = {
         "format_version": FORMAT_VERSION,
         "status": "unfinished" if song.audio is None else "complete",
+        "title": request.title,
         "identity": _sha256(compact.encode()),
         "truncated": {phase: phase in song.truncated for phase in ("abc", "semantic")},
         "sample_rate": SAMPLING_RATE,
@@ -228,6 +231,8 @@ def _read(folder: Path) -> dict[str, Any]:
         abc_sampling=generation.get("abc"),
         semantic_sampling=generation.get("semantic"),
         num_inference_steps=generation.get("ode_steps", Request.num_inference_steps),
+        seamless=config.get("seamless", False),
+        title=result.get("title"),
     )
     truncated = result.get("truncated", {"abc": plan.get("truncated")})
     timing = result.get("timing", {"abc": plan.get("timing")})

@@ -17,6 +17,7 @@ from .fields import FieldSpec, parse_bpm, parse_seconds
 
 OFFICIAL_SEED = 831001
 OFFICIAL_FIELDS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
+MAX_TITLE_CHARACTERS = 300
 IMPORTED_SUFFIXES = (".mid", ".midi", ".musicxml", ".mxl", ".xml")
 # The planner's cue for a song without words.
 NO_LYRICS = "[Intro]\n\n[Verse]\n\n[Chorus]\n\n[Outro]\n"
@@ -30,13 +31,21 @@ def check_id(name: object) -> str:
     return name
 
 
+def check_title(title: object) -> str:
+    """The title on one line. The model never sees it."""
+    words = " ".join(check_text("title", title).split())
+    if not 0 < len(words) <= MAX_TITLE_CHARACTERS:
+        raise ValueError(f"title must have from 1 to {MAX_TITLE_CHARACTERS} characters, not {len(words):,}")
+    return words
+
+
 def _field(default: object, spec: FieldSpec) -> Any:
     return dataclasses.field(default=default, metadata={"spec": spec})
 
 
 @dataclass(frozen=True)
 class Request:
-    """Everything that decides a song, apart from the weights. `FIELDS` has each field's meaning and bounds.
+    """What a song is made from, apart from the weights. `FIELDS` has each field's meaning and bounds.
 
     The two sampling fields may be given as dicts of overrides; they are stored complete.
     """
@@ -70,6 +79,10 @@ class Request:
         None,
         FieldSpec(str, "an opening for the score", normalize=lambda text: check_text("abc_prefix", text), steers=True),
     )
+    seamless: bool = _field(
+        False, FieldSpec(bool, "overlap the acoustic chunks of a long song, so that it has no seam")
+    )
+    title: str | None = _field(None, FieldSpec(str, "names the song in lists and tags", normalize=check_title))
 
     def __post_init__(self) -> None:
         check_song_text(self.style, self.lyrics, self.cot, self.abc)

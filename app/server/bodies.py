@@ -78,7 +78,9 @@ def with_song_fields(model_name: str, names: Iterable[str]) -> Any:
 
 
 SongFields: Any = with_song_fields("SongFields", FIELDS)
-Settings: Any = with_song_fields("Settings", [name for name in FIELDS if name not in ("style", "lyrics", "seed", "id")])
+Settings: Any = with_song_fields(
+    "Settings", [name for name in FIELDS if name not in ("style", "lyrics", "seed", "id", "title")]
+)
 Seed: Any = song_field("seed")
 
 

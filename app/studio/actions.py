@@ -136,12 +136,11 @@ class Studio:
 
     def _request(self, form: Form) -> Request:
         score = read_score(form.score) if form.score.strip() else None
+        length = FIELDS["audio_duration"].check("the length in seconds", form.length) if form.length else None
         fields = {
             "style": form.style,
             "lyrics": form.lyrics if form.lyrics.strip() else None,
-            "audio_duration": FIELDS["audio_duration"].check("the length in seconds", form.length)
-            if form.length
-            else None,
+            "audio_duration": length,
             "bpm": FIELDS["bpm"].check("the tempo", round(form.bpm)) if form.bpm else None,
             "key": form.key or None,
             "seed": _seed(form.seed),
