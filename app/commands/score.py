@@ -51,7 +51,8 @@ def load(args: Namespace) -> Score:
 
 def summary(score: Score) -> str:
     bars, chords = score.sections[-1].bars.stop, "with chords" if score.has_chords else "no chords"
-    return f"{score.key}, {score.meter}, {score.bpm} bpm, {bars} bar{'s' if bars > 1 else ''}, {score.seconds:.1f} s, {chords}"
+    length = "1 bar" if bars == 1 else f"{bars} bars"
+    return f"{score.key}, {score.meter}, {score.bpm} bpm, {length}, {score.seconds:.1f} s, {chords}"
 
 
 def check(args: Namespace) -> None:
