@@ -7,7 +7,6 @@ choruses. Here a whole line may be left out, and anything may be heard between l
 from typing import NamedTuple
 
 import numpy as np
-from rapidfuzz import fuzz, process
 
 # An equal word earns 1, and a similar one less, down to -WRONG. A missing or an extra word costs MISS.
 WRONG, MISS = 0.25, 0.3
@@ -24,6 +23,8 @@ class Match(NamedTuple):
 
 
 def _in_order(lines: list[list[str]], heard: list[str], needed: float) -> list[Match]:
+    from rapidfuzz import fuzz, process
+
     slope = MISS * np.arange(len(heard) + 1)
     columns = np.arange(len(heard) + 1)
     best = np.zeros(len(heard) + 1)  # The score of the lines so far, by the number of heard words used.

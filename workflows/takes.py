@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rapidfuzz.distance import Levenshtein
-
 from ..song.audio_input import read_audio
 from ..song.song import Song
 from .recognition import RATE, Recognizer, is_silent
@@ -16,6 +14,8 @@ from .words import UNSPACED, lyric_lines, units
 
 def lyric_error(lyrics: str, transcript: str) -> dict[str, Any]:
     """Edits for each word or character of the lyrics; without lyrics, the number of words that were heard."""
+    from rapidfuzz.distance import Levenshtein
+
     wanted, heard = units(" ".join(lyric_lines(lyrics))), units(transcript)
     if not wanted:
         return {"score": len(heard)}
