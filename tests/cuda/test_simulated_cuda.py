@@ -211,3 +211,15 @@ def test_triton_rounds_bfloat16_as_torch_does(card):
     target = torch.empty_like(matrix)
     square_plus[(1,)](matrix, target)
     assert torch.equal(target, (matrix.float() @ matrix.float()).bfloat16() + matrix)
+
+
+def test_without_values_the_counts_and_the_memory_are_the_same():
+    def measure(values):
+        with simulate(values=values) as card:
+            matrix = ones(600, 600)
+            graph = captured(lambda: F.silu(matrix @ matrix).add_(1).sum())
+            graph.replay()
+            return graph.result.item(), card.counts, card.memory.peak
+
+    (computed, *with_values), (skipped, *without) = measure(True), measure(False)
+    assert with_values == without and computed == pytest.approx(600 * 600 * 601) != skipped

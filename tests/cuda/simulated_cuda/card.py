@@ -64,7 +64,8 @@ def calling_line():
 
 
 class Card:
-    def __init__(self, spec):
+    def __init__(self, spec, values):
+        self.computes_values = values
         self.spec, self.memory, self.counts, self.thread = spec, Memory(spec.memory), Counts(), ThreadState()
         self.cublas_workspaces = {}  # By stream.
         self.fault_message = None

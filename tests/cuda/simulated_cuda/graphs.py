@@ -55,7 +55,7 @@ class Address:
 
 class Node(NamedTuple):
     launch: Launch
-    function: Callable
+    function: Callable | None  # None if the card does not compute this launch.
     addresses: tuple  # The arguments, the keyword arguments and the result, with an `Address` for each tensor.
     line: str
 
@@ -138,6 +138,8 @@ class Graph:
 
 def run(node, scratch):
     args, kwargs, targets = tree_map_only(Address, lambda address: address.tensor(scratch, node.line), node.addresses)
+    if node.function is None:
+        return
     results = node.function(*args, **kwargs)
     for target, result in zip(tensors_in(targets), tensors_in(results), strict=False):
         target.copy_(result)

@@ -10,6 +10,7 @@ from .card import Launch, SimulatedCudaError, calling_line
 from .graphs import cublas_workspace
 from .memory import on_card, storage_of, tensors_in
 from .traffic import elementwise_bytes
+from .without_values import is_skipped, zeros_for
 
 # The host needs a value from these, or the size of their result.
 WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
@@ -35,6 +36,12 @@ def written_tensors(func, args, kwargs):
     return tensors_in([given.get(one.name) for one in parameters if one.alias_info and one.alias_info.is_write])
 
 
+def unchanged(func, written):
+    """What an operation that works in place returns."""
+    returned = written[: len(func._schema.returns)]
+    return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+
 class OperationMode(TorchDispatchMode):
     def __init__(self, card):
         super().__init__()
@@ -52,6 +59,8 @@ class OperationMode(TorchDispatchMode):
             inputs, thread = tensors_in(args, kwargs), self.card.thread
             if any(map(on_card, inputs)):
                 self.check_devices(func, args, inputs)
+                if thread.destination is False and func is torch.ops.aten._to_copy.default and self.skips(func, inputs):
+                    return zeros_for(func, args, kwargs)
                 runs_on_card = thread.destination is not False and kwargs.get("device") != torch.device("meta")
             else:
                 # A tensor that torch makes for its own use inside a function goes where that function's inputs are.
@@ -59,6 +68,10 @@ class OperationMode(TorchDispatchMode):
                     thread.inputs_on_card and not inputs if thread.destination is None else thread.destination
                 )
             return self.launch(func, args, kwargs, inputs) if runs_on_card else func(*args, **kwargs)
+
+    def skips(self, func, inputs):
+        name = func.overloadpacket.__name__
+        return not self.card.computes_values and name not in WAITING and is_skipped(name, inputs)
 
     def check_devices(self, func, args, inputs):
         name = func.overloadpacket.__name__
@@ -84,20 +97,19 @@ class OperationMode(TorchDispatchMode):
         card, name = self.card, func.overloadpacket.__name__
         card.raise_if_faulted()
         graph, written = card.thread.capture, written_tensors(func, args, kwargs)
-        if graph is not None and not all(map(graph.owns, written)):
-            # Capturing changes nothing. The graph's own tensors are computed only to learn their shapes.
-            result = (
-                written[0] if len(func._schema.returns) == 1 else tuple(written[: len(func._schema.returns)]) or None
-            )
+        skipped = self.skips(func, inputs)
+        # Capturing changes nothing. The graph's own tensors are computed only to learn their shapes.
+        if written and (skipped or (graph is not None and not all(map(graph.owns, written)))):
+            result = unchanged(func, written)
         else:
-            result = self.compute(func, args, kwargs)
+            result = zeros_for(func, args, kwargs) if skipped else self.compute(func, args, kwargs)
 
         known = [storage_of(tensor) for tensor in inputs]
         fresh = [one for one in tensors_in(result) if not any(storage_of(one) is other for other in known)]
         for tensor in fresh:
             if not on_card(tensor):
                 card.allocate(storage_of(tensor))
-        if name in ALLOCATING and graph is not None:
+        if name in ALLOCATING and graph is not None and not skipped:
             result.zero_()  # A Triton kernel may fill it with indices, but only when the graph is replayed.
         if name in NO_KERNEL:
             return result
@@ -107,7 +119,7 @@ class OperationMode(TorchDispatchMode):
         if graph is None:
             card.count(launch)
         else:
-            graph.record(launch, func, args, kwargs, None if written else result, workspace)
+            graph.record(launch, None if skipped else func, args, kwargs, None if written else result, workspace)
         return result
 
     def compute(self, func, args, kwargs):

@@ -94,8 +94,8 @@ class PlacementMode(TorchFunctionMode):
             if isinstance(kwargs.get("device"), int):
                 kwargs["device"] = torch.device("cuda", kwargs["device"])
             device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
-            if device is not None and device.type == "meta":
-                return tensor.to(*args, **kwargs)
+            if (device or tensor.device).type == "meta":
+                return tensor.to(*args, copy=copy, **kwargs)
             to_card = on_card(tensor) if device is None else names_card(device)
         crosses = to_card != on_card(tensor)
         if crosses:

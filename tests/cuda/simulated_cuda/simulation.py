@@ -46,9 +46,13 @@ def in_new_threads(card):
 
 
 @contextmanager
-def simulate(spec=H100):
-    """Inside the block, this machine has one card as `spec` describes it. Yields the `Card`."""
-    card = Card(spec)
+def simulate(spec=H100, values=True):
+    """Inside the block, this machine has one card as `spec` describes it. Yields the `Card`.
+
+    With `values=False`, matrix products, Triton kernels and operations on large tensors are checked and counted, but
+    not computed: their results are zeros. The counts and the memory are the same as with values.
+    """
+    card = Card(spec, values)
     patches = [
         mock.patch.multiple(torch.cuda, **cuda_functions(card)),
         mock.patch.multiple(torch.backends.cuda, **backend_functions(spec)),

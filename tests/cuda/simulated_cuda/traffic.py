@@ -10,6 +10,10 @@ SCATTERS = {"index_put_", "_index_put_impl_", "index_copy_", "scatter_", "scatte
 OVERWRITES = {"copy_", "fill_", "zero_", "exponential_", "normal_", "uniform_"}
 
 
+def is_product(name):
+    return name in PRODUCTS or "attention" in name
+
+
 def distinct_bytes(tensor):
     """A dimension that is broadcast is read once."""
     sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -17,7 +21,7 @@ def distinct_bytes(tensor):
 
 
 def elementwise_bytes(name, inputs, outputs):
-    if name in PRODUCTS or "attention" in name:
+    if is_product(name):
         return 0
     if name in GATHERS:
         inputs = [*inputs[1:], *outputs]

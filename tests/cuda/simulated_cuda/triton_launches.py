@@ -57,7 +57,8 @@ def simulated_triton(card):
 
     from .triton_bfloat16 import bfloat16_arithmetic
 
-    interpret = InterpretedFunction.run
+    interpret, call = InterpretedFunction.run, InterpretedFunction.__call__
+    prepared_modules = set()
 
     def run(kernel, *args, grid, warmup, **kwargs):
         if warmup:
@@ -68,6 +69,9 @@ def simulated_triton(card):
             raise SimulatedCudaError(f"Pointer argument cannot be accessed from Triton (cpu tensor?): {calling_line()}")
 
         def function(*args, **kwargs):
+            if not card.computes_values:
+                return
+            prepared_modules.clear()
             args, kwargs = tree_map_only(torch.Tensor, borrowed, (args, kwargs))
             interpret(InterpretedFunction(kernel.fn), *args, grid=grid, warmup=False, **kwargs)
 
@@ -80,11 +84,16 @@ def simulated_triton(card):
                 card.thread.capture.record(launch, function, args, kwargs)
 
     def call_from_a_kernel(kernel, *args, **kwargs):
-        return InterpretedFunction(kernel.fn)(*args, **kwargs)
+        # The interpreter patches `triton.language` anew at each call, which is slow. Once for each module is enough.
+        kernel = kernel if isinstance(kernel, InterpretedFunction) else InterpretedFunction(kernel.fn)
+        if kernel.fn.__module__ in prepared_modules:
+            return kernel.rewrite()(*args, **kwargs)
+        prepared_modules.add(kernel.fn.__module__)
+        return call(kernel, *args, **kwargs)
 
     # Without TRITON_INTERPRET=1, as on a machine that has a real card, the kernels are JITFunctions.
     with (
-        mock.patch.object(InterpretedFunction, "run", run),
+        mock.patch.multiple(InterpretedFunction, run=run, __call__=call_from_a_kernel),
         mock.patch.multiple(JITFunction, run=run, __call__=call_from_a_kernel),
         bfloat16_arithmetic(),
     ):
