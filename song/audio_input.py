@@ -7,7 +7,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
-import soxr
 
 from ..common.checks import check_integer
 from .audio import SAMPLING_RATE, Floats
@@ -85,6 +84,8 @@ def read_audio(source: AudioSource, rate: int = SAMPLING_RATE, channels: int = 2
     if audio.size and len(audio) > channels:
         audio = audio.mean(axis=0, keepdims=True)
     if audio.size and found != rate:
+        import soxr  # Not among the packages that remote code can rely on.
+
         audio = soxr.resample(np.ascontiguousarray(audio.T), found, rate).T
     if not audio.size:
         raise ValueError(f"{name} has no samples")

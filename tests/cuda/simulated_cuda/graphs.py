@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -48,7 +49,7 @@ class Address:
             raise SimulatedCudaError(f"a replay uses freed memory, which was captured at {line}")
         if storage is None:
             if self.scratch_number not in scratch:
-                scratch[self.scratch_number] = torch.UntypedStorage(self.size)
+                scratch[self.scratch_number] = torch.from_numpy(np.zeros(self.size, np.uint8)).untyped_storage()
             storage = scratch[self.scratch_number]
         return torch.empty(0, dtype=self.dtype).set_(storage, *self.view)
 
@@ -84,7 +85,7 @@ class Graph:
         self.card.thread.capture = None
         with unsimulated():
             for storage in (reference() for reference in self.owned):
-                if storage is not None:
+                if storage is not None and self.card.computes_values:
                     storage.fill_(0xFF)  # NaN or -1, since on a card no result exists before the first replay.
         if self.invalidated_by:
             raise SimulatedCudaError(self.invalidated_by)
@@ -103,7 +104,7 @@ class Graph:
             # A number in a CPU tensor is fixed at capture.
             return Address(tensor, self.owns(tensor)) if on_card(tensor) else tensor.clone()
 
-        addresses = tree_map_only(torch.Tensor, address, (args, kwargs, result))
+        addresses = tree_map_only(torch.Tensor, address, (args, kwargs, tensors_in(result)))
         self.nodes.append(Node(launch, function, addresses, calling_line()))
         if workspace is not None:
             self.workspaces.append(weakref.ref(workspace))
@@ -136,10 +137,21 @@ class Graph:
         self.reset()
 
 
+def resolved(value, scratch, line):
+    """`value` with a tensor in the place of each `Address`."""
+    if isinstance(value, Address):
+        return value.tensor(scratch, line)
+    if type(value) in (list, tuple):
+        return type(value)(resolved(item, scratch, line) for item in value)
+    if isinstance(value, dict):
+        return {key: resolved(item, scratch, line) for key, item in value.items()}
+    return value
+
+
 def run(node, scratch):
-    args, kwargs, targets = tree_map_only(Address, lambda address: address.tensor(scratch, node.line), node.addresses)
+    args, kwargs, targets = resolved(node.addresses, scratch, node.line)
     if node.function is None:
         return
     results = node.function(*args, **kwargs)
-    for target, result in zip(tensors_in(targets), tensors_in(results), strict=False):
+    for target, result in zip(targets, tensors_in(results), strict=False):
         target.copy_(result)
