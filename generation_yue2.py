@@ -1,173 +1,184 @@
-"""`generate()`: the score, then the codec tokens, for a batch of prompts."""
+"""How a song's tokens are drawn: the logits processors, their order, and the `generate()` that runs both phases.
 
-import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+The processors have fixed shapes and read each row's settings from tensors, so one CUDA graph of them serves a batch
+whose songs come and go. Where the official code has a Python number, they round as torch rounds such a number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, MaxTimeCriteria
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, MaxTimeCriteria
 from transformers.utils import ModelOutput
 
-from .common.checks import check_keys
-from .engine.batch_state import Kind
-from .engine.callbacks import PhaseWatch, Watchers
-from .engine.selfcheck import execution_device
-from .engine.token_engine import TokenEngine
-from .protocol_yue2 import (
-    ABC_END,
-    ABC_START,
-    CODEC_OFFSET,
-    EOD,
-    MUSIC,
-    MUSIC_START,
-    SCORE,
-    Phase,
-    Sampling,
-    TokenJob,
-    check_seed,
-    close_score,
-    fit,
-    guidance_for,
-)
+from .engine.batch_state import SamplingBatch
+from .engine.callbacks import BatchCallbacks, TokenCallback
+from .engine.generate_options import GenerateOptions, is_per_prompt, unpadded
+from .engine.offload import execution_device
+from .engine.phases import PhaseRunner
+from .protocol_yue2 import CODEC_OFFSET, EOD, MAX_PENALTY_WINDOW, MUSIC, SCORE, Processor, Sampling
 
-# transformers' names for the settings of the music phase.
-MUSIC_OPTIONS = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "repetition_penalty": "repetition_penalty",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-}
-# Only the plain loop can honour these.
-PLAIN_OPTIONS = ("cache_implementation", "prefill_chunk_size", "use_cache")
-OTHER_OPTIONS = ("do_sample", "max_time", "output_scores", "return_dict_in_generate")
-UNWANTED_OUTPUTS = (("output_attentions", False), ("output_hidden_states", False), ("output_logits", False))
-# Stock callers pass these out of habit. The model's own markers begin, end and pad a song.
-IGNORED_OPTIONS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
+if TYPE_CHECKING:
+    from transformers import StoppingCriteria
+    from transformers.generation import BaseStreamer
+
+    from .engine.drafting import Guesser
+
+SamplingSettings = Mapping[str, float] | Sampling | None
+
+
+class SongProcessor(LogitsProcessor):
+    def __init__(self, batch: SamplingBatch) -> None:
+        self.batch, self.rows, self.phase = batch, batch.rows, batch.kind.phase
+
+
+class Guidance(SongProcessor):
+    """Mix the raw logits with those of the negative prompt's row, rounding each operation to the model's dtype."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        positive = scores.to(self.batch.model_dtype)
+        negative = positive[self.rows.negative[:, 0]]
+        return negative + ((positive - negative).float() * self.rows.guidance).to(positive.dtype)
+
+
+class Precision(SongProcessor):
+    """Sample in float32, except with cot="off", where the official code stays in the model's dtype."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        return scores.to(self.batch.model_dtype if self.batch.kind.cot_off else torch.float32)
+
+
+class PhaseMask(SongProcessor):
+    """Allow only the phase's tokens and the token that ends it."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        phase, first = self.phase, self.batch.columns.start
+        if scores.shape[1] == len(phase.tokens) + 1:
+            return scores
+        masked = torch.full_like(scores, -torch.inf)
+        for start, stop in ((phase.tokens.start, phase.tokens.stop), (phase.end, phase.end + 1)):
+            masked[:, start - first : stop - first] = scores[:, start - first : stop - first]
+        return masked
+
+
+class MinimumLength(SongProcessor):
+    """Forbid the end token until the phase has `min_tokens`."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        end = self.phase.end - self.batch.columns.start
+        scores = scores.clone()
+        scores[:, end : end + 1].masked_fill_(self.rows.count < self.rows.min_tokens, -torch.inf)
+        return scores
+
+
+class WindowedPenalty(SongProcessor):
+    """Penalize a token once for each time it occurs among the last `penalty_window`."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        recent = self.rows.recent
+        age = torch.arange(MAX_PENALTY_WINDOW, 0, -1, device=scores.device)
+        counted = (recent >= 0) & (age <= self.rows.penalty_window)
+        columns = (recent - self.batch.columns.start).clamp(0, scores.shape[1] - 1)
+        # Places that name one column get one count, so the order in which they are written does not matter.
+        counts = ((columns[:, :, None] == columns[:, None, :]) & counted[:, None, :]).sum(-1)
+        factor = self.rows.repetition_penalty.to(scores.dtype) ** counts.to(scores.dtype)
+        seen = scores.gather(1, columns)
+        return scores.scatter(1, columns, torch.where(seen < 0, seen * factor, seen / factor))
+
+
+class Temperature(SongProcessor):
+    """Divide by the temperature. A greedy row, whose temperature is 0, stays as it is."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        temperature = self.rows.temperature
+        return (scores.float() / temperature.masked_fill(temperature == 0, 1)).to(scores.dtype)
+
+
+class TopKTopP(SongProcessor):
+    """Keep the `top_k` best scores and whatever ties with the last of them, then cut these off at `top_p`.
+
+    The result is that of a stable sort of the whole row, but only the k best are sorted. Any number of scores can tie
+    with the k-th, and these need no sorting: they have one probability, and they rank in the order of their ids.
+    """
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        rows, greedy = self.rows, self.rows.temperature == 0
+        best = scores.topk(min(self.batch.largest_top_k, scores.shape[1])).values
+        last = rows.top_k.clamp(max=best.shape[1]) - 1
+        kth = best.gather(1, last)
+        survivors = scores.masked_fill(scores < kth, -torch.inf)
+        probabilities = survivors.softmax(-1)
+
+        # Find the lowest score that top-p keeps. The softmax is monotonic, so its k best belong to the k best scores.
+        ranked = probabilities.topk(best.shape[1]).values
+        total = ranked.cumsum(-1, dtype=self._sum_dtype(scores))
+        kept = self._is_within(total, ranked, torch.arange(1, best.shape[1] + 1, device=scores.device))
+        lowest = best.gather(1, torch.minimum(kept.sum(-1, keepdim=True) - 1, last))
+
+        # Of the scores that equal it, keep as many as top-p reaches.
+        above, tied = best > lowest, survivors == lowest
+        place = tied.cumsum(-1, dtype=torch.int32)
+        total = (ranked * above).sum(-1, keepdim=True, dtype=total.dtype) + place * probabilities.to(total.dtype)
+        reached = self._is_within(total, probabilities, place + above.sum(-1, keepdim=True))
+        # Written as what to remove, so that a NaN stays and the draw can report it.
+        return scores.masked_fill(((scores < lowest) | (tied & ~reached)) & ~greedy, -torch.inf)
+
+    def _is_within(self, total: Tensor, probabilities: Tensor, ranks: Tensor) -> Tensor:
+        """Whether top-p keeps the entries with these running totals and ranks. The best, or best three, always stay."""
+        top_p = self.rows.top_p
+        limit = top_p.to(probabilities.dtype).masked_fill(top_p >= 1, torch.inf)
+        exempt = ranks <= (3 if self.batch.kind.cot_off else 1)
+        return (total.to(probabilities.dtype) - probabilities <= limit) | exempt
+
+    @staticmethod
+    def _sum_dtype(scores: Tensor) -> torch.dtype:
+        """What `cumsum` sums in on a CPU. Apple's GPUs have no float64."""
+        return torch.float64 if scores.dtype == torch.float32 and not scores.is_mps else torch.float32
+
+
+class SeededDraw(SongProcessor):
+    """Give scores whose argmax is the token that `torch.multinomial` would draw from the song's own generator."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        rows, columns, leader = self.rows, self.batch.columns, self.rows.leader[:, 0]
+        drawable = scores.amax(-1, keepdim=True).isfinite()[leader]
+        rows.drawable.copy_(torch.where(rows.are_of(self.batch.kind), drawable, rows.drawable))
+        noise = rows.noise[:, columns.start : columns.stop].to(scores.dtype)
+        race = (scores.softmax(-1) / noise).masked_fill(scores == -torch.inf, -1)
+        return torch.where(rows.temperature == 0, scores, race)[leader]
 
 
 @dataclass
 class Yue2GenerateOutput(ModelOutput):
-    """Each list has an entry per prompt."""
+    """What `generate()` returns with `return_dict_in_generate=True`. Each list has an entry for each sequence."""
 
     sequences: Tensor | None = None  # The prompts as given, then what followed, padded on the right.
     abc_ids: list[list[int]] | None = None
     codes: list[list[int]] | None = None  # From 0 to 32767.
-    truncated: list[tuple[str, ...]] | None = None
+    truncated: list[tuple[str, ...]] | None = None  # The phases that reached `max_tokens`.
     seeds: list[int] | None = None
-    scores: tuple[Tensor, ...] | None = None
-    execution: dict[str, str] | None = None  # For each phase that ran, the loop that ran it.
-
-
-@dataclass
-class Row:
-    """One song of the batch, as its phases go by."""
-
-    ids: list[int]
-    negative: list[int] | None
-    seed: int
-    score_sampling: Sampling
-    music_sampling: Sampling
-    guidance_scale: float | None
-    truncated: list[str] = field(default_factory=list)
-    stopped: bool = False
-
-    def __post_init__(self) -> None:
-        self.given = len(self.ids)
-        if ABC_START not in self.ids:
-            raise ValueError("input_ids is not a song prompt: build it with tokenizer.encode_song()")
-        marker = ABC_START if self.phase == SCORE else MUSIC_START
-        begun = [marker, *self.drawn(self.phase)]
-        if self.ids[-len(begun) :] != begun:
-            raise ValueError("input_ids must end where the score or the music begins, or inside one of them")
-        # An empty score looks like cot="off" in the prompt, but not in the negative prompt.
-        unplanned = self.phase == MUSIC and not self.drawn(SCORE)
-        self.cot_off = unplanned and ABC_START not in (self.negative or [])
-        self.guidance = guidance_for(self.guidance_scale, self.cot_off)
-        if self.guidance != 1 and self.negative is None:
-            raise ValueError("guidance needs negative_prompt_ids: pass all that encode_song() returns")
-
-    @property
-    def phase(self) -> Phase:
-        return MUSIC if ABC_END in self.ids else SCORE
-
-    def drawn(self, phase: Phase) -> list[int]:
-        start = ABC_START if phase == SCORE else MUSIC_START
-        after = self.ids[self.ids.index(start) + 1 :] if start in self.ids else []
-        return [token for token in after if token in phase.tokens]
-
-    def job(self, context: int) -> TokenJob:
-        tokens = self.drawn(self.phase)
-        prompt = self.ids[: len(self.ids) - len(tokens)]
-        if self.phase == SCORE:
-            job = TokenJob(SCORE, prompt, self.score_sampling, self.seed, tokens=tokens)
-        else:
-            negative = self.negative
-            if negative and MUSIC_START not in negative:
-                negative = close_score(negative, self.drawn(SCORE))
-            job = TokenJob(MUSIC, prompt, self.music_sampling, self.seed, negative, self.guidance, self.cot_off, tokens)
-        return fit(job, self.music_sampling, context)
-
-    def take(self, job: TokenJob) -> None:
-        job.report()
-        self.stopped = job.outcome == "stopped"
-        self.truncated += [job.phase.name] * (job.outcome == "truncated")
-        if job.phase == SCORE and not self.stopped:
-            self.ids = close_score(job.prompt, job.tokens)
-        else:
-            self.ids = job.prompt + job.tokens + [job.phase.end] * (job.outcome == "ended")
-
-
-def per_row(name: str, value: Any, rows: int) -> list[Any]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list | tuple):
-        return [value] * rows
-    if len(value) != rows:
-        raise ValueError(f"{name} has {len(value)} entries for {rows} prompts")
-    return list(value)
-
-
-def unpadded(name: str, ids: Any, mask: Any, vocab_size: int) -> list[list[int]]:
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
-        raise ValueError(f"{name} must be a [batch, length] tensor of ids, as tokenizer.encode_song() gives")
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        raise ValueError(f"{name} must lie from 0 to {vocab_size - 1}")
-    if mask is None:
-        # A prompt opens with one EOD; any before it are padding.
-        mask = torch.cat([ids[:, 1:], torch.zeros_like(ids[:, :1])], dim=1).ne(EOD).cumsum(1) > 0
-    elif mask.shape != ids.shape:
-        raise ValueError(f"the attention mask of {name} has shape {list(mask.shape)}, not {list(ids.shape)}")
-    return [row[kept.bool()].tolist() for row, kept in zip(ids.cpu(), mask.cpu(), strict=True)]
-
-
-def stock_options(generation_config: GenerationConfig | None, options: dict[str, Any]) -> dict[str, Any]:
-    configured = generation_config.to_diff_dict() if generation_config is not None else {}
-    merged = {name: value for name, value in (configured | options).items() if value is not None}
-    for name, harmless in (("num_beams", 1), ("num_return_sequences", 1), ("use_cache", True), *UNWANTED_OUTPUTS):
-        if merged.get(name) == harmless:
-            del merged[name]
-    merged = {name: value for name, value in merged.items() if name not in IGNORED_OPTIONS and name[0] != "_"}
-    ours = ("abc_sampling", "semantic_sampling", "guidance_scale", "seed", "stop_after", "tuned", "draft")
-    check_keys("generate()", merged, (*MUSIC_OPTIONS, *PLAIN_OPTIONS, *OTHER_OPTIONS, *ours))
-    return merged
-
-
-def sampling_for(phase: Phase, overrides: Any, options: dict[str, Any]) -> Sampling:
-    if not isinstance(overrides, Mapping | None):
-        raise TypeError(f"{phase.name}_sampling must be a dict of settings, not {overrides!r:.60}")
-    settings = dict(overrides or {})
-    for stock, ours in MUSIC_OPTIONS.items() if phase == MUSIC else ():
-        if stock in options and settings.setdefault(ours, options[stock]) != options[stock]:
-            raise ValueError(f"{stock} and semantic_sampling[{ours!r}] disagree")
-    if options.get("do_sample") is False:
-        settings["temperature"] = 0.0
-    return phase.sampling(settings)
+    scores: tuple[Tensor, ...] | None = None  # [batch, vocabulary] for each new column of `sequences`.
+    execution: dict[str, str] | None = None  # For each phase that ran, the path that ran it.
+    timings: list[dict[str, float]] | None = None  # Seconds for each phase that ran.
+    stopped: list[bool] | None = None  # True if `cancelled` or a stopping criterion ended the sequence.
+    errors: list[Exception | None] | None = None
 
 
 class Yue2GenerationMixin(GenerationMixin):
+    @staticmethod
+    def _song_processors(batch: SamplingBatch) -> LogitsProcessorList:
+        """The sampling rules, in their order. Every path draws the argmax of what they return."""
+        processors = LogitsProcessorList([Guidance(batch)] if batch.guided else [])
+        processors += [Precision(batch), PhaseMask(batch), MinimumLength(batch), WindowedPenalty(batch)]
+        if batch.custom:
+            processors += [*batch.custom, PhaseMask(batch)]
+        processors += [Temperature(batch), TopKTopP(batch), *batch.observers, SeededDraw(batch)]
+        return processors
+
     @torch.no_grad()
     def generate(
         self,
@@ -176,97 +187,106 @@ class Yue2GenerationMixin(GenerationMixin):
         *,
         negative_prompt_ids: Tensor | None = None,
         negative_prompt_attention_mask: Tensor | None = None,
-        seed: int | list[int] | None = None,
-        abc_sampling: dict[str, Any] | list[dict[str, Any]] | None = None,
-        semantic_sampling: dict[str, Any] | list[dict[str, Any]] | None = None,
-        guidance_scale: float | list[float] | None = None,
+        seed: int | Sequence[int | None] | None = None,
+        abc_sampling: SamplingSettings | Sequence[SamplingSettings] = None,
+        semantic_sampling: SamplingSettings | Sequence[SamplingSettings] = None,
+        guidance_scale: float | Sequence[float | None] | None = None,
         stop_after: str | None = None,
-        tuned: bool = True,
-        draft: bool = True,
-        logits_processor: Any = None,
-        stopping_criteria: Any = None,
-        streamer: Any = None,
+        tuned: bool | None = None,
+        draft: bool | type[Guesser] | None = None,
+        logits_processor: Sequence[Processor] | Sequence[Sequence[Processor] | None] | None = None,
+        stopping_criteria: Sequence[StoppingCriteria] | None = None,
+        streamer: BaseStreamer | None = None,
+        callback_on_tokens: TokenCallback | None = None,
+        cancelled: Callable[[], bool] | None = None,
+        return_errors: bool = False,
         generation_config: GenerationConfig | None = None,
-        **options: Any,
+        **kwargs: Any,
     ) -> Tensor | Yue2GenerateOutput:
         """Continue prompts from `tokenizer.encode_song()`: with a score if one is due, then with codec tokens.
 
-        `seed`, the two dicts of sampling settings and `guidance_scale` take one value or a list with one per
-        prompt. `stop_after="abc"` only plans. `tuned=False` runs transformers' own loop. Plain
-        `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p` and `repetition_penalty` set the
-        music phase; `do_sample=False` makes both phases greedy.
+        As many prompts as fit in memory run at once, and the others take their rows as they finish.
+
+        Args:
+            input_ids, attention_mask, negative_prompt_ids, negative_prompt_attention_mask: From `encode_song()`.
+            seed: The song's seed. Without one, it is drawn from torch's generator and reported in `seeds`.
+            abc_sampling, semantic_sampling: Settings of the score phase and of the music phase, as a dict.
+            guidance_scale: From 0 to 20. This and the three before it take one value, or a list with one per prompt.
+            stop_after: "abc" writes only the score.
+            tuned: False runs transformers' own loop.
+            draft: False turns off the drafting of the score, which changes only the time it takes.
+            logits_processor: Processors for the whole batch, or a list of processors for each prompt.
+            stopping_criteria, streamer: As in transformers.
+            callback_on_tokens: Called with a sequence's index, the phase's name and its new ids.
+            cancelled: Asked every few steps. Once it returns True, the call returns what it has.
+            return_errors: Put a sequence's error in `errors` instead of raising it, and log no truncation.
+            generation_config: Overrides `model.generation_config`, and is overridden by the other arguments.
+            kwargs: transformers' options. `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p` and
+                `repetition_penalty` set the music phase, and `do_sample=False` makes both phases greedy.
+
+        Example:
+            >>> inputs = tokenizer.encode_song("slow folk", "[Verse]\\nla la la")
+            >>> out = model.generate(**inputs, seed=7, max_new_tokens=250, return_dict_in_generate=True)
+            >>> score, codes = tokenizer.decode(out.abc_ids[0]), out.codes[0]
         """
-        input_ids = options.pop("inputs", input_ids)
-        options = stock_options(generation_config, options)
-        if stop_after not in (None, SCORE.name, MUSIC.name):
-            raise ValueError(f"stop_after must be 'abc', 'semantic' or None, not {stop_after!r}")
-        prompts = unpadded("input_ids", input_ids, attention_mask, self.config.vocab_size)
-        assert input_ids is not None
-        count, negatives = len(prompts), None
+        input_ids, vocab_size = kwargs.pop("inputs", input_ids), self.config.vocab_size
+        kwargs |= {"seed": seed, "abc_sampling": abc_sampling, "semantic_sampling": semantic_sampling}
+        kwargs |= {"guidance_scale": guidance_scale, "stop_after": stop_after, "tuned": tuned, "draft": draft}
+        options = GenerateOptions(self, generation_config, kwargs)
+        if return_errors and not options.get("return_dict_in_generate"):
+            raise ValueError("return_errors=True needs return_dict_in_generate=True")
+
+        prompts, negatives = unpadded("input_ids", input_ids, attention_mask, vocab_size), None
         if negative_prompt_ids is not None:
-            negatives = unpadded(
-                "negative_prompt_ids",
-                negative_prompt_ids,
-                negative_prompt_attention_mask,
-                self.config.vocab_size,
-            )
-        columns = zip(
-            prompts,
-            per_row("negative_prompt_ids", negatives, count),
-            [secrets.randbits(32) if one is None else check_seed(one) for one in per_row("seed", seed, count)],
-            [sampling_for(SCORE, one, options) for one in per_row("abc_sampling", abc_sampling, count)],
-            [sampling_for(MUSIC, one, options) for one in per_row("semantic_sampling", semantic_sampling, count)],
-            per_row("guidance_scale", guidance_scale, count),
-            strict=True,
-        )
-        rows = [Row(*values) for values in columns]
+            negatives = unpadded("negative_prompt_ids", negative_prompt_ids, negative_prompt_attention_mask, vocab_size)
+        processors: list[Any] = list(logits_processor or [])
+        shared, own = ([], processors) if is_per_prompt(processors) else (processors, None)
+        songs = options.sequences(prompts, negatives, own)
+        assert input_ids is not None
+        input_ids = input_ids.repeat_interleave(options.takes, dim=0)
 
         criteria = list(stopping_criteria or [])
-        criteria += [MaxTimeCriteria(options["max_time"])] if "max_time" in options else []
-        watchers = Watchers(count, logits_processor, criteria, streamer, options.get("output_scores", False))
-        plain_options = {name: options[name] for name in PLAIN_OPTIONS if name in options}
-        loop_options, execution = {"tuned": tuned, "draft": draft, "plain_options": plain_options}, {}
+        if options.get("max_time") is not None:
+            criteria.append(MaxTimeCriteria(options.get("max_time")))
+        device, output_scores = execution_device(self), options.get("output_scores", False)
+        batch = BatchCallbacks(len(songs), vocab_size, device, shared, criteria, streamer, output_scores)
+        runner = PhaseRunner(self, options, batch, callback_on_tokens, cancelled, return_errors)
         try:
             if streamer is not None:
                 streamer.put(input_ids.cpu())
-            for kind in (Kind(SCORE, False), Kind(MUSIC, False), Kind(MUSIC, True)):
-                if path := self._run_kind(kind, rows, watchers, loop_options):
-                    execution[kind.phase.name] = path
-                if stop_after == SCORE.name:
-                    break
+            for phase in options.phases:
+                runner.run(phase, songs)
         finally:
             if streamer is not None:
                 streamer.end()
 
-        added = [row.ids[row.given :] for row in rows]
-        padded = [tokens + [EOD] * (max(map(len, added)) - len(tokens)) for tokens in added]
-        sequences = torch.cat([input_ids, input_ids.new_tensor(padded)], dim=1)
+        added = [song.ids[song.given :] for song in songs]
+        length = max(map(len, added))
+        sequences = torch.cat(
+            [input_ids, input_ids.new_tensor([ids + [EOD] * (length - len(ids)) for ids in added])], 1
+        )
         if not options.get("return_dict_in_generate"):
             return sequences
         return Yue2GenerateOutput(
             sequences=sequences,
-            abc_ids=[row.drawn(SCORE) for row in rows],
-            codes=[[token - CODEC_OFFSET for token in row.drawn(MUSIC)] for row in rows],
-            truncated=[tuple(row.truncated) for row in rows],
-            seeds=[row.seed for row in rows],
-            scores=None if watchers.scores is None else tuple(watchers.scores),
-            execution=execution,
+            abc_ids=[song.tokens_of(SCORE) for song in songs],
+            codes=[[token - CODEC_OFFSET for token in song.tokens_of(MUSIC)] for song in songs],
+            truncated=[tuple(song.truncated) for song in songs],
+            seeds=[song.seed for song in songs],
+            scores=batch.scores(length),
+            execution=runner.execution,
+            timings=[song.timings for song in songs],
+            stopped=[song.stopped for song in songs],
+            errors=[song.error for song in songs],
         )
 
-    def _run_kind(self, kind: Kind, rows: list[Row], watchers: Watchers, loop_options: dict[str, Any]) -> str | None:
-        """Run the rows that are due for this kind of phase, and say on which loop."""
-        due = {index: row for index, row in enumerate(rows) if (row.phase, row.cot_off) == kind and not row.stopped}
-        if not due:
-            return None
-        jobs = {index: row.job(self.config.max_position_embeddings) for index, row in due.items()}
-        hooks = PhaseWatch(watchers, jobs, execution_device(self)).hooks()
-        width = sum(len(job.prompts) for job in jobs.values())
-        with TokenEngine(self, width, hooks, **loop_options) as loop:
-            loop.add(jobs.values())
-            loop.finish()
-        for index, job in jobs.items():
-            due[index].take(job)
-        if kind.phase == SCORE:
-            watchers.stream({index: ABC_END for index, job in jobs.items() if job.outcome == "truncated"})
-            watchers.stream({index: MUSIC_START for index, row in due.items() if not row.stopped})
-        return loop.path
+    def compute_transition_scores(
+        self,
+        sequences: Tensor,
+        scores: tuple[Tensor, ...],
+        beam_indices: Tensor | None = None,
+        normalize_logits: bool = False,
+    ) -> Tensor:
+        """As in transformers. A marker that was inserted rather than drawn scores 0, and so does padding."""
+        # The prompts may be on the CPU while the model is on a GPU.
+        return super().compute_transition_scores(sequences.to(scores[0].device), scores, beam_indices, normalize_logits)

@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization
 
+from .common.backends import EAGER, PLAIN
 from .common.checks import check_integer
 from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
+from .engine.backends import BackendMixin
 from .engine.loading import CheckedPreTrainedModel
-from .engine.selfcheck import PLAIN, execution_device, first_working, require_close
+from .engine.offload import execution_device
+from .engine.selfcheck import first_working, require_close
 
 DILATIONS = (1, 3, 9)
 TUNED_CORE_FRAMES = 512
@@ -179,12 +182,13 @@ def exact_convolutions(device: torch.device) -> Iterator[None]:
         cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = before
 
 
-class Yue2Vae(CheckedPreTrainedModel):
+class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
     """Audio is [batch, 2, samples] and latents are [batch, 64, frames]."""
 
     config_class = Yue2VaeConfig
     main_input_name = "latents"
     _no_split_modules = ["ResidualUnit"]
+    _group_offload_block_modules = ["encoder", "decoder"]
 
     def __init__(self, config: Yue2VaeConfig) -> None:
         super().__init__(config)
@@ -305,7 +309,7 @@ class Yue2Vae(CheckedPreTrainedModel):
             latents = torch.randn(1, self.config.latent_dim, 2, generator=torch.Generator().manual_seed(0))
             require_close(self(latents, channels_last=True), self(latents))
 
-        return first_working(self, "VAE", ["tuned"] if tuned else [], check)
+        return first_working(self, "VAE", self.allowed_backends([EAGER] if tuned else []), check)
 
     @staticmethod
     def _check_shape(name: str, tensor: Tensor, channels: int, least: int) -> None:

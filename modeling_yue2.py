@@ -5,7 +5,7 @@ The token path is Qwen3 but for the norm's rounding. Modules have the checkpoint
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,12 +19,15 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
 
+from .common.backends import EAGER, PLAIN
 from .configuration_yue2 import Yue2Config
 from .engine.attention import AcousticPrefix, Attend, Attended, configured_attention
+from .engine.backends import BackendMixin
 from .engine.cpu.matmul import tuned_products
+from .engine.generate_options import default_generation_config
 from .engine.loading import CheckedPreTrainedModel
-from .engine.selfcheck import PLAIN, execution_device, first_working, require_close
-from .engine.token_engine import release_runner
+from .engine.offload import execution_device
+from .engine.selfcheck import first_working, require_close
 from .engine.training import Yue2TrainingOutput, training_losses
 from .generation_yue2 import Yue2GenerationMixin
 
@@ -167,6 +170,11 @@ class Yue2PreTrainedModel(PreTrainedModel):
     _supports_attention_backend = True
     _can_record_outputs = {"hidden_states": Yue2DecoderLayer, "attentions": Yue2Attention}
 
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        """transformers decides this by searching this file for a call that is in engine/attention.py."""
+        return True
+
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         table = getattr(module, "pe", None)
@@ -230,11 +238,16 @@ class Yue2Model(Yue2PreTrainedModel):
         return BaseModelOutputWithPast(last_hidden_state=self.run(hidden, position_ids, attend))
 
 
-class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2GenerationMixin):
+class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2GenerationMixin, BackendMixin):
     """YuE2-3B. `forward` and `generate` are the token path; `velocity` is the acoustic one."""
 
     # The flow loss is a mean over one batch, so Trainer has to divide by its accumulation steps itself.
     accepts_loss_kwargs = False
+    # diffusers' group offload moves these in their own `forward`. The acoustic path never calls the model's.
+    _group_offload_block_modules = [
+        *("model", "embed_tokens", "norm", "lm_head"),
+        *("vae2llm", "llm2vae", "time_embedder", "latent_pos_embed"),
+    ]
 
     def __init__(self, config: Yue2Config) -> None:
         super().__init__(config)
@@ -244,7 +257,13 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         self.llm2vae = nn.Linear(config.hidden_size, config.latent_dim)
         self.time_embedder = Yue2TimeEmbedder(config)
         self.latent_pos_embed = Yue2LatentPositions(config)
+        self.generation_config = default_generation_config()
         self.post_init()
+
+    def adjust_generation_fn(self, *args: object, **kwargs: object) -> None:
+        super().adjust_generation_fn(*args, **kwargs)
+        # With this flag, loading a saved generation config would drop `seed` and the sampling dicts.
+        self.generation_config._from_model_config = None
 
     @can_return_tuple
     def forward(
@@ -299,7 +318,8 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
 
     def acoustic_prefix(self, ids: Sequence[int], frames: int, tuned: bool = True) -> AcousticPrefix:
         """Run the token path over a chunk's prompt, codec ids and MUSIC_END, ready for `velocity`."""
-        tuned = tuned and first_working(self, "acoustic path", ["tuned"], self._check_acoustic) != PLAIN
+        paths = self.allowed_backends([EAGER] if tuned else [])
+        tuned = first_working(self, "acoustic path", paths, self._check_acoustic) != PLAIN
         prefix = AcousticPrefix(len(ids), frames, tuned)
         with self._products(tuned):
             self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record)
@@ -337,8 +357,3 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
                 latents = layer(noise[1], rotary, prefix.attend, True)
             outputs.append(torch.stack([tokens, latents]).to(device) - noise)
         require_close(*outputs)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        # Moving off a device should leave nothing of ours on it.
-        release_runner(self)
-        return super()._apply(fn, *args, **kwargs)

@@ -1,19 +1,25 @@
 """The model's token ids, sampling settings and length rules. No torch, so requests are checked at once."""
 
-import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from .common.checks import check_integer, check_keys, check_number
+from .common.errors import is_out_of_memory, warn
 
-logger = logging.getLogger("yue2_hf")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A logits processor, as in transformers: (input_ids, scores) -> scores.
+Processor = Callable[["Tensor", "Tensor"], "Tensor"]
 
 EOD = 151643
 ABC_START, ABC_END = 151847, 151848
 MUSIC_START, MUSIC_END = 151851, 151852
 CODEC_OFFSET, CODEBOOK_SIZE = 151853, 32768
+VOCAB_SIZE = 184704
 CONTEXT = 24576
 FRAMES_PER_SECOND = 25
 MAX_PENALTY_WINDOW = 100
@@ -25,15 +31,20 @@ MAX_GUIDANCE = 20
 SHORTEST_MUSIC = 5
 
 
-def check_seed(seed: Any) -> int:
+def check_seed(seed: object) -> int:
     return check_integer("seed", seed, 0, MAX_SEED)
 
 
-def check_steps(steps: Any) -> int:
+def take_seed(seed: int, take: int) -> int:
+    """The takes of one prompt have consecutive seeds."""
+    return (seed + take) % (MAX_SEED + 1)
+
+
+def check_steps(steps: object) -> int:
     return check_integer("num_inference_steps", steps, 1, MAX_STEPS)
 
 
-def guidance_for(scale: Any, cot_off: bool, name: str = "guidance_scale") -> float:
+def guidance_for(scale: object, cot_off: bool, name: str = "guidance_scale") -> float:
     if scale is None:
         return 1.01 if cot_off else 1.0
     return check_number(name, scale, 0, MAX_GUIDANCE)
@@ -51,7 +62,7 @@ class Sampling:
     min_tokens: int
     max_tokens: int
 
-    def updated(self, name: str, overrides: Any) -> "Sampling":
+    def updated(self, name: str, overrides: object) -> "Sampling":
         """These settings with some replaced. `name` is what errors call the overrides."""
         if overrides is None:
             return self
@@ -65,7 +76,7 @@ class Sampling:
         return Sampling(
             check_number(f"{name}.temperature", new["temperature"], 0, 5),
             check_number(f"{name}.top_p", new["top_p"], 0, 1, above=True),
-            check_integer(f"{name}.top_k", new["top_k"], 1, 2**31 - 1),
+            check_integer(f"{name}.top_k", new["top_k"], 0, 2**31 - 1) or VOCAB_SIZE,  # 0 keeps every token.
             check_number(f"{name}.repetition_penalty", new["repetition_penalty"], 0, 1e6, above=True),
             check_integer(f"{name}.penalty_window", new["penalty_window"], 1, MAX_PENALTY_WINDOW),
             check_integer(f"{name}.min_tokens", least, 0, most),
@@ -87,7 +98,7 @@ class Phase:
         """The shortest run of the vocabulary that holds every id this phase can draw."""
         return range(min(self.tokens.start, self.end), max(self.tokens.stop, self.end + 1))
 
-    def sampling(self, overrides: Any) -> Sampling:
+    def sampling(self, overrides: object) -> Sampling:
         return self.defaults.updated(f"{self.name}_sampling", overrides)
 
 
@@ -102,10 +113,9 @@ MUSIC = Phase(
 
 @dataclass(eq=False)
 class TokenJob:
-    """One phase of one song. A loop appends to `tokens` and sets `outcome`.
+    """One phase of one song. The token engine appends to `tokens` and sets `outcome`.
 
     Tokens given at the start follow both prompts, and count in the penalty window and the bounds.
-    Setting `outcome` to "stopped" cancels the job at the loop's next check.
     """
 
     phase: Phase
@@ -116,10 +126,12 @@ class TokenJob:
     guidance: float = 1.0
     cot_off: bool = False  # The music phase of cot="off": it samples in the model's dtype.
     tokens: list[int] = field(default_factory=list)
-    processor: Any = None  # A logits processor for this job alone, called with [tokens] and its scores.
+    processors: Sequence[Processor] = ()  # Logits processors for this job alone.
     outcome: Literal["ended", "truncated", "failed", "stopped"] | None = None
-    started: float | None = None  # time.perf_counter() when a loop took it up.
-    path: str | None = None  # Which loop that was.
+    error: Exception | None = None
+    started: float | None = None  # time.perf_counter() when the engine started it.
+    seconds: float = 0.0  # How long it ran.
+    path: str | None = None  # The path that ran it.
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -134,16 +146,33 @@ class TokenJob:
     def positions(self) -> int:
         return max(map(len, self.prompts)) + self.sampling.max_tokens
 
-    def report(self) -> None:
-        """Raise if the job failed, and warn if it was cut off."""
-        if self.outcome == "failed":
-            raise FloatingPointError(
+    @property
+    def recent_tokens(self) -> list[int]:
+        """The tokens that the repetition penalty can see, padded on the left with -1."""
+        return ([-1] * MAX_PENALTY_WINDOW + self.tokens[-MAX_PENALTY_WINDOW:])[-MAX_PENALTY_WINDOW:]
+
+    def stop(self) -> None:
+        """Cancel the job, unless it has finished."""
+        self.outcome = self.outcome or "stopped"
+
+    def fail(self, error: Exception | None = None) -> None:
+        """End the job with `error`. Without one, the reason is that its scores left no token to draw."""
+        if error is None:
+            error = FloatingPointError(
                 f"no token can be drawn in the {self.phase.name} phase: the scores are not finite, or a "
                 "logits processor removed them all. Check the weights, and use bfloat16 or float32"
             )
+        # A traceback holds the tensors of its frames, and the other songs need that memory.
+        traceback.clear_frames(error.__traceback__)
+        self.outcome, self.error = "failed", error.with_traceback(None) if is_out_of_memory(error) else error
+
+    def report(self) -> None:
+        """Raise if the job failed, and warn if it was cut off."""
+        if self.error is not None:
+            raise self.error
         if self.outcome == "truncated":
             what = "score" if self.phase == SCORE else "music"
-            logger.warning(
+            warn(
                 f"The {what} was truncated at {len(self.tokens)} tokens, before the model ended it "
                 f"({self.phase.name}_sampling max_tokens)."
             )
@@ -167,7 +196,7 @@ def fit(job: TokenJob, music: Sampling, context: int) -> TokenJob:
     """`job` with its cap lowered to what the context holds."""
     room = room_for(job.phase, max(map(len, job.prompts)), job.sampling, music, context)
     if room < job.sampling.max_tokens:
-        logger.warning(
+        warn(
             f"{job.phase.name}_sampling max_tokens is lowered from {job.sampling.max_tokens} to {room}, "
             "which is what fits after the prompt."
         )

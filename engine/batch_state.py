@@ -1,42 +1,31 @@
-"""Seats token jobs in the rows of a batch, builds their stack of rules, and hands back what they drew."""
+"""The state of a batch: which job has which rows, each row's settings on the device, and what the rows have drawn."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from ..protocol_yue2 import MAX_PENALTY_WINDOW, Phase, TokenJob
-from .processors import (
-    ENDED,
-    FAILED,
-    IDLE,
-    RUNNING,
-    TRUNCATED,
-    Guidance,
-    MinimumLength,
-    PhaseMask,
-    Precision,
-    Rows,
-    Scope,
-    SeededDraw,
-    Temperature,
-    TopK,
-    TopP,
-    WindowedPenalty,
-)
+from .offload import execution_device
 
-ScoreHook = Callable[[list[TokenJob], Tensor], Tensor]
-OUTCOMES: dict[int, Any] = {ENDED: "ended", TRUNCATED: "truncated", FAILED: "failed"}
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2ForCausalLM
+
+IDLE, RUNNING, ENDED, TRUNCATED, FAILED = range(5)
 # Every usual top_k is below this, so songs that differ in it share a captured step.
 USUAL_TOP_K = 128
+
+ScoreHook = Callable[[list[TokenJob], Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Hooks:
-    """Host code in a loop. The score hooks get the running jobs and their scores, [jobs, vocabulary]."""
+    """Python code to run inside a loop. The first two get the running jobs and their scores, [jobs, vocabulary]."""
 
     adjust: ScoreHook | None = None  # After the penalty, before the temperature.
     observe: ScoreHook | None = None  # Just before the draw.
@@ -44,126 +33,208 @@ class Hooks:
 
 
 class Kind(NamedTuple):
-    """Jobs of one kind share a stack of rules."""
+    """Jobs of one kind are sampled by one list of processors."""
 
     phase: Phase
     cot_off: bool
 
     @classmethod
-    def of(cls, job: TokenJob) -> "Kind":
+    def of(cls, job: TokenJob) -> Kind:
         return cls(job.phase, job.cot_off)
 
 
 class Slot(NamedTuple):
+    """A job's place in the batch: one row, or two with guidance, and its source of noise."""
+
     rows: Sequence[int]
     generator: torch.Generator
 
 
-class HostHook(LogitsProcessor):
-    """Shows host code the whole vocabulary, whichever columns the loop computes."""
+@dataclass
+class Rows:
+    """Settings and progress for each row of the batch, on the device. All but the last two are [rows, 1]."""
 
-    def __init__(self, scope: Scope, hook: ScoreHook, leaders: dict[TokenJob, int]) -> None:
-        self.scope, self.hook, self.leaders = scope, hook, leaders
+    temperature: Tensor
+    top_p: Tensor
+    repetition_penalty: Tensor
+    guidance: Tensor
+    top_k: Tensor
+    penalty_window: Tensor
+    min_tokens: Tensor
+    max_tokens: Tensor
+    end: Tensor
+    cot_off: Tensor
+    leader: Tensor  # The row whose draw this one takes: itself, unless it follows a negative prompt.
+    negative: Tensor  # The row that follows this one's negative prompt; itself without guidance.
+    count: Tensor
+    status: Tensor
+    drawable: Tensor  # 0 if the last step's scores left no token to draw.
+    recent: Tensor  # [rows, MAX_PENALTY_WINDOW]: the latest tokens, newest last, after -1s.
+    noise: Tensor  # [rows, vocabulary]: this step's Exp(1) values.
+
+    @classmethod
+    def idle(cls, rows: int, vocab_size: int, device: torch.device) -> Rows:
+        floats = ("temperature", "top_p", "repetition_penalty", "guidance", "noise")
+        widths = {"recent": MAX_PENALTY_WINDOW, "noise": vocab_size}
+        tensors = {}
+        for name in (field.name for field in fields(cls)):
+            dtype = torch.float32 if name in floats else torch.long
+            tensors[name] = torch.ones(rows, widths.get(name, 1), dtype=dtype, device=device)
+        tensors["status"].fill_(IDLE)
+        for name in ("leader", "negative"):
+            tensors[name].copy_(torch.arange(rows, device=device)[:, None])
+        return cls(**tensors)
+
+    def first(self, rows: int) -> Rows:
+        return Rows(**{name: tensor[:rows] for name, tensor in vars(self).items()})
+
+    def are_of(self, kind: Kind) -> Tensor:
+        return (self.end == kind.phase.end) & (self.cot_off == int(kind.cot_off))
+
+    def record(self, tokens: Tensor) -> None:
+        """Take one drawn token per row, [rows, 1]. A row that has finished stays as it is."""
+        running, ended, failed = self.status == RUNNING, tokens == self.end, self.drawable == 0
+        grows = running & ~(ended | failed)
+        torch.where(grows, torch.cat([self.recent[:, 1:], tokens], dim=1), self.recent, out=self.recent)
+        self.count.add_(grows)
+        self.status.masked_fill_(grows & (self.count >= self.max_tokens), TRUNCATED)
+        self.status.masked_fill_(running & ended, ENDED)
+        self.status.masked_fill_(running & failed, FAILED)
+
+
+@dataclass
+class SamplingBatch:
+    """What the logits processors of one kind of job work on."""
+
+    rows: Rows
+    kind: Kind
+    columns: range  # The ids that the columns of the scores stand for.
+    model_dtype: torch.dtype
+    guided: bool
+    largest_top_k: int
+    custom: Sequence[LogitsProcessor] = ()  # The caller's processors.
+    observers: Sequence[LogitsProcessor] = ()  # These record the final scores.
+
+
+class HostHook(LogitsProcessor):
+    """Runs Python code on the scores of some jobs. It sees the whole vocabulary, whichever columns are computed."""
+
+    def __init__(self, hook: ScoreHook, rows: dict[TokenJob, int], columns: range, vocab_size: int) -> None:
+        self.hook, self.rows, self.vocab_size = hook, rows, vocab_size
+        self.columns = slice(columns.start, columns.stop)
 
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
-        jobs = [job for job in self.leaders if job.outcome is None]
+        jobs = [job for job in self.rows if job.outcome is None]
         if not jobs:
             return scores
-        rows, columns = [self.leaders[job] for job in jobs], self.scope.columns
-        whole = scores.new_full((len(jobs), self.scope.rows.noise.shape[1]), -torch.inf, dtype=torch.float32)
+        rows = [self.rows[job] for job in jobs]
+        whole = scores.new_full((len(jobs), self.vocab_size), -torch.inf, dtype=torch.float32)
         # Indexing with the list would wait for the device; this way the hook's own work overlaps the forward pass.
-        whole[:, columns.start : columns.stop] = torch.stack([scores[row] for row in rows])
+        whole[:, self.columns] = torch.stack([scores[row] for row in rows])
         scores = scores.clone()
         for row, adjusted in zip(rows, self.hook(jobs, whole), strict=True):
-            scores[row] = adjusted[columns.start : columns.stop]
+            scores[row] = adjusted[self.columns]
         return scores
 
 
 def run_own_processors(jobs: list[TokenJob], scores: Tensor) -> Tensor:
-    return torch.cat([job.processor([job.tokens], row[None]) for job, row in zip(jobs, scores, strict=True)])
+    """Run each job's own logits processors on its row. One that raises fails its job, and no other."""
+    results = []
+    for job, row in zip(jobs, scores.split(1), strict=True):
+        ids = torch.tensor([job.prompt + job.tokens], device="cpu")
+        try:
+            for processor in job.processors:
+                # Reading ids that are on a GPU waits for the forward pass, which a processor may want to overlap.
+                on_cpu = getattr(processor, "cpu_input_ids", False)
+                row = processor(ids if on_cpu else ids.to(scores.device), row)
+        except Exception as error:
+            job.fail(error)
+        results.append(row)
+    return torch.cat(results)
 
 
 class BatchState:
-    def __init__(self, rows: int, vocab_size: int, device: torch.device, model_dtype: torch.dtype) -> None:
+    """Gives jobs their rows, draws their noise, and copies what the rows have drawn back into the jobs."""
+
+    def __init__(
+        self,
+        rows: int,
+        vocab_size: int,
+        device: torch.device,
+        model_dtype: torch.dtype,
+        build_processors: Callable[[SamplingBatch], LogitsProcessorList],
+    ) -> None:
         self.rows = Rows.idle(rows, vocab_size, device)
-        self.device, self.model_dtype = device, model_dtype
-        self.seats: dict[TokenJob, Slot] = {}
+        self.device, self.model_dtype, self.build_processors = device, model_dtype, build_processors
+        self.slots: dict[TokenJob, Slot] = {}
+
+    @classmethod
+    def for_model(cls, model: Yue2ForCausalLM, rows: int) -> BatchState:
+        return cls(rows, model.config.vocab_size, execution_device(model), model.dtype, model._song_processors)
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return tuple(sorted(set(map(Kind.of, self.seats)), key=lambda kind: (kind.phase.name, kind.cot_off)))
+        return tuple(sorted(set(map(Kind.of, self.slots)), key=lambda kind: (kind.phase.name, kind.cot_off)))
 
     @property
     def guided(self) -> bool:
-        return any(len(seat.rows) > 1 for seat in self.seats.values())
+        return any(len(slot.rows) > 1 for slot in self.slots.values())
 
     @property
     def largest_top_k(self) -> int:
-        return max([USUAL_TOP_K, *(job.sampling.top_k for job in self.seats)])
+        return max([USUAL_TOP_K, *(job.sampling.top_k for job in self.slots)])
 
     def free_rows(self) -> list[int]:
-        taken = {row for seat in self.seats.values() for row in seat.rows}
+        taken = {row for slot in self.slots.values() for row in slot.rows}
         return [row for row in range(len(self.rows.status)) if row not in taken]
 
-    def seat(self, job: TokenJob) -> Sequence[int]:
-        """Give `job` the first free rows: one, or two with guidance."""
+    def add(self, job: TokenJob) -> Sequence[int]:
+        """Give `job` the first free rows, and return them."""
         rows = self.free_rows()[: len(job.prompts)]
         generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu").manual_seed(job.seed)
-        self.seats[job] = Slot(rows, generator)
-        self.catch_up(job)
+        self.slots[job] = Slot(rows, generator)
+        self.sync(job)
         return rows
 
-    def seat_copies(self, job: TokenJob) -> None:
+    def fill_with(self, job: TokenJob) -> None:
         """Give every row the settings of `job`, each with a draw of its own. The caller supplies the noise."""
-        self.seats = {job: Slot([0], torch.Generator())}
+        self.slots = {job: Slot([0], torch.Generator())}
         for row in range(len(self.rows.status)):
-            self._fill(row, job, leader=row, negative=row)
+            self._write_row(row, job, leader=row, negative=row)
 
-    def catch_up(self, job: TokenJob) -> None:
-        """Take over the tokens that `job` has got from elsewhere."""
-        rows = self.seats[job].rows
+    def sync(self, job: TokenJob) -> None:
+        """Write the job's settings and tokens to its rows on the device."""
+        rows = self.slots[job].rows
         for row in rows:
-            self._fill(row, job, leader=rows[0], negative=rows[-1])
+            self._write_row(row, job, leader=rows[0], negative=rows[-1])
 
-    def _fill(self, row: int, job: TokenJob, **values: Any) -> None:
-        values |= asdict(job.sampling) | {"guidance": job.guidance, "end": job.phase.end, "cot_off": int(job.cot_off)}
-        self.rows.recent[row] = torch.tensor(([-1] * MAX_PENALTY_WINDOW + job.tokens)[-MAX_PENALTY_WINDOW:])
-        for name, value in (values | {"count": len(job.tokens), "status": RUNNING}).items():
-            getattr(self.rows, name)[row] = value
+    def _write_row(self, row: int, job: TokenJob, leader: int, negative: int) -> None:
+        values = asdict(job.sampling) | {"guidance": job.guidance, "end": job.phase.end, "cot_off": int(job.cot_off)}
+        values |= {"leader": leader, "negative": negative, "count": len(job.tokens), "status": RUNNING}
+        self.rows.recent[row] = torch.tensor(job.recent_tokens, device="cpu")
+        for name, value in values.items():
+            getattr(self.rows, name)[row].fill_(value)
 
-    def stack(self, kind: Kind, rows: int, columns: range, hooks: Hooks, fixed_shapes: bool) -> LogitsProcessorList:
-        """The rules, in their order, for the first `rows` rows."""
-        scope = Scope(
-            self.rows.first(rows),
-            kind.phase,
-            columns,
-            self.model_dtype,
-            kind.cot_off,
-            self.largest_top_k,
-            fixed_shapes,
-        )
-        leaders = {job: seat.rows[0] for job, seat in self.seats.items() if Kind.of(job) == kind}
-        steered = {job: row for job, row in leaders.items() if job.processor is not None}
-        return LogitsProcessorList(
-            [
-                *([Guidance(scope)] if self.guided else []),
-                Precision(scope),
-                PhaseMask(scope),
-                MinimumLength(scope),
-                WindowedPenalty(scope),
-                *([HostHook(scope, hooks.adjust, leaders), PhaseMask(scope)] if hooks.adjust else []),
-                *([HostHook(scope, run_own_processors, steered)] if steered else []),
-                Temperature(scope),
-                TopK(scope),
-                TopP(scope),
-                *([HostHook(scope, hooks.observe, leaders)] if hooks.observe else []),
-                SeededDraw(scope),
-            ]
-        )
+    def processors(self, kind: Kind, rows: int, columns: range, hooks: Hooks) -> LogitsProcessorList:
+        """The logits processors for the jobs of one kind among the first `rows` rows."""
+        leaders = {job: slot.rows[0] for job, slot in self.slots.items() if Kind.of(job) == kind}
+        with_own = {job: row for job, row in leaders.items() if job.processors}
+        vocab_size, custom, observers = self.rows.noise.shape[1], [], []
+        if hooks.adjust:
+            custom.append(HostHook(hooks.adjust, leaders, columns, vocab_size))
+        if with_own:
+            custom.append(HostHook(run_own_processors, with_own, columns, vocab_size))
+        if hooks.observe:
+            observers.append(HostHook(hooks.observe, leaders, columns, vocab_size))
+        settings = self.model_dtype, self.guided, self.largest_top_k
+        return self.build_processors(SamplingBatch(self.rows.first(rows), kind, columns, *settings, custom, observers))
 
     def draw_noise(self) -> None:
-        """One full-width row per song and step, as `torch.multinomial` draws: a slice is another stream."""
-        for job, (rows, generator) in self.seats.items():
+        """Draw one row over the whole vocabulary for each song, as `torch.multinomial` does.
+
+        Drawing only the phase's columns would give another random stream, and so other songs.
+        """
+        for job, (rows, generator) in self.slots.items():
             if job.sampling.temperature == 0:
                 continue
             noise = self.rows.noise[rows[0]]
@@ -177,15 +248,20 @@ class BatchState:
     def collect(self) -> None:
         """Wait for the device, bring the jobs up to date, and free the rows of those that have finished."""
         report = torch.cat([self.rows.status, self.rows.count, self.rows.recent], dim=1).tolist()
-        for job, seat in self.seats.items():
-            status, count, *recent = report[seat.rows[0]]
-            if job.outcome is None:
-                job.tokens += recent[len(recent) - (count - len(job.tokens)) :]
-                job.outcome = OUTCOMES.get(status)
+        for job, slot in self.slots.items():
+            status, count, *recent = report[slot.rows[0]]
+            if job.outcome is not None:
+                continue
+            job.tokens += recent[len(recent) - (count - len(job.tokens)) :]
+            if status == FAILED:
+                job.fail()
+            elif status in (ENDED, TRUNCATED):
+                job.outcome = "ended" if status == ENDED else "truncated"
         self.release_finished()
 
     def release_finished(self) -> None:
-        for job in [job for job in self.seats if job.outcome is not None]:
-            for row in self.seats.pop(job).rows:
-                self.rows.status[row], self.rows.count[row] = IDLE, 0
-                self.rows.leader[row] = self.rows.negative[row] = row
+        for job in [job for job in self.slots if job.outcome is not None]:
+            for row in self.slots.pop(job).rows:
+                idle = {"status": IDLE, "count": 0, "leader": row, "negative": row}
+                for name, value in idle.items():
+                    getattr(self.rows, name)[row].fill_(value)

@@ -1,94 +1,165 @@
-"""Gives `generate()`'s processors, stopping criteria and streamer the batch they expect, on either loop."""
+"""Serves the callbacks of `generate()` on either loop: those for each song, and transformers' own for the batch."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ..protocol_yue2 import EOD, MUSIC_END, TokenJob
+from ..protocol_yue2 import ABC_END, EOD, MUSIC_END, MUSIC_START, SCORE, Processor, TokenJob
 from .batch_state import Hooks
-from .token_engine import left_padded
+from .sequence import left_padded
+
+if TYPE_CHECKING:
+    from transformers import StoppingCriteria
+    from transformers.generation import BaseStreamer
+
+# Gets the index of a sequence, the name of the phase and the ids that are new.
+TokenCallback = Callable[[int, str, list[int]], object]
 
 
-class Watchers:
-    """What the caller passed, and the scores kept for them over all phases."""
+class SongCallbacks:
+    """Reports each job's new tokens, and stops all jobs when the caller cancels."""
+
+    def __init__(
+        self, jobs: dict[int, TokenJob], on_tokens: TokenCallback | None, cancelled: Callable[[], bool] | None
+    ) -> None:
+        self.jobs, self.on_tokens, self.cancelled = dict(jobs), on_tokens, cancelled
+        self.reported = {index: len(job.tokens) for index, job in jobs.items()}
+
+    def check(self) -> None:
+        for index, job in list(self.jobs.items()):
+            if job.started is None:
+                break  # Jobs start in order, and a long queue should not slow each step down.
+            new, self.reported[index] = job.tokens[self.reported[index] :], len(job.tokens)
+            if new and self.on_tokens is not None:
+                try:
+                    self.on_tokens(index, job.phase.name, new)
+                except Exception as error:
+                    job.fail(error)
+            if job.outcome is not None:
+                del self.jobs[index]
+        if self.cancelled is not None and self.cancelled():
+            for job in self.jobs.values():
+                job.stop()
+
+
+class BatchCallbacks:
+    """transformers' processors, stopping criteria, streamer and scores, which see all rows of a batch at each step.
+
+    `follow` starts a phase, whose jobs must all start together.
+    """
 
     def __init__(
         self,
         batch_size: int,
-        processors: Sequence[Any] | None,
-        criteria: Sequence[Any] | None,
-        streamer: Any,
+        vocab_size: int,
+        device: torch.device,
+        processors: Sequence[Processor],
+        criteria: Sequence["StoppingCriteria"],
+        streamer: "BaseStreamer | None",
         output_scores: bool,
     ) -> None:
-        self.batch_size, self.streamer = batch_size, streamer
-        self.processors = LogitsProcessorList(processors or [])
-        self.criteria = StoppingCriteriaList(criteria or [])
-        self.scores: list[Tensor] | None = [] if output_scores else None
+        self.batch_size, self.vocab_size, self.device, self.streamer = batch_size, vocab_size, device, streamer
+        self.processors, self.criteria = LogitsProcessorList(processors), StoppingCriteriaList(criteria)
+        self.output_scores = output_scores
+        self.step_scores: list[Tensor] = []  # [batch, vocabulary] for each step that was taken.
+        self.row_scores: list[list[Tensor]] = [[] for _ in range(batch_size)]  # [vocabulary] for each token of a row.
+        self.jobs: dict[int, TokenJob] = {}
+        self.given: dict[int, int] = {}
+        self.ids = torch.empty(0)
+        self.steps = 0
 
-    def stream(self, tokens: dict[int, int]) -> None:
-        """One step's tokens by batch row; the other rows get padding."""
+    @property
+    def in_use(self) -> bool:
+        return bool(self.processors or self.criteria or self.streamer is not None or self.output_scores)
+
+    def follow(self, jobs: dict[int, TokenJob], then: Callable[[], None]) -> Hooks:
+        """The hooks for an engine that runs `jobs`, which are keyed by their row of the batch."""
+        if not self.in_use:
+            return Hooks(check=then)
+        self.jobs, self.steps = jobs, 0
+        self.given = {row: len(job.tokens) for row, job in jobs.items()}
+        self.ids = left_padded([job.prompt + job.tokens for job in jobs.values()], self.device)[0]
+
+        def check() -> None:
+            self._replay_steps()
+            then()
+
+        return Hooks(self._adjust if self.processors else None, self._observe if self.output_scores else None, check)
+
+    def add_markers(self, jobs: dict[int, TokenJob]) -> None:
+        """Report the markers that follow a finished score without having been drawn."""
+        scores = {row: job for row, job in jobs.items() if job.phase == SCORE}
+        for marker, outcomes in ((ABC_END, ("truncated",)), (MUSIC_START, ("truncated", "ended"))):
+            rows = [row for row, job in scores.items() if job.outcome in outcomes]
+            self._stream(dict.fromkeys(rows, marker))
+            for row in rows if self.output_scores else ():
+                self.row_scores[row].append(self._certain(marker))
+
+    def scores(self, length: int) -> tuple[Tensor, ...] | None:
+        """[batch, vocabulary] for each new column of the sequences. Markers and padding are certain."""
+        if not self.output_scores:
+            return None
+        self.step_scores.clear()
+        padding = self._certain(EOD)
+        return tuple(
+            torch.stack([row[column] if column < len(row) else padding for row in self.row_scores])
+            for column in range(length)
+        )
+
+    def _certain(self, token: int) -> Tensor:
+        scores = torch.full((self.vocab_size,), -torch.inf, dtype=torch.float32, device=self.device)
+        scores[token] = 0
+        return scores
+
+    def _stream(self, tokens: dict[int, int]) -> None:
+        """Give the streamer one step's tokens. The rows that have none get padding."""
         if self.streamer is not None and tokens:
             self.streamer.put(torch.tensor([tokens.get(row, EOD) for row in range(self.batch_size)]))
 
+    def _adjust(self, running: list[TokenJob], scores: Tensor) -> Tensor:
+        jobs = list(self.jobs.values())
+        places = [jobs.index(job) for job in running]
+        batch = scores.new_zeros(len(jobs), scores.shape[1])
+        batch[places] = scores
+        return self.processors(self.ids, batch)[places]
 
-class PhaseWatch:
-    """Follows jobs that start together. The tuned loop reports several steps at once; they are replayed."""
-
-    def __init__(self, watchers: Watchers, jobs: dict[int, TokenJob], device: torch.device) -> None:
-        self.watchers, self.device = watchers, device
-        self.batch_rows, self.jobs = list(jobs), list(jobs.values())
-        self.given = [len(job.tokens) for job in self.jobs]
-        self.ids = left_padded([job.prompt + job.tokens for job in self.jobs], device)[0]
-        self.steps = 0
-
-    def hooks(self) -> Hooks:
-        watchers = self.watchers
-        watched = watchers.processors or watchers.criteria or watchers.streamer is not None
-        return Hooks(
-            adjust=self.adjust if watchers.processors else None,
-            observe=self.observe if watchers.scores is not None else None,
-            check=self.check if watched else lambda: None,
-        )
-
-    def adjust(self, running: list[TokenJob], scores: Tensor) -> Tensor:
-        rows = [self.jobs.index(job) for job in running]
-        batch = scores.new_zeros(len(self.jobs), scores.shape[1])
-        batch[rows] = scores
-        return self.watchers.processors(self.ids, batch)[rows]
-
-    def observe(self, running: list[TokenJob], scores: Tensor) -> Tensor:
-        batch = scores.new_full((self.watchers.batch_size, scores.shape[1]), -torch.inf)
-        batch[[self.batch_rows[self.jobs.index(job)] for job in running]] = scores
-        if self.watchers.scores is not None:
-            self.watchers.scores.append(batch)
+    def _observe(self, running: list[TokenJob], scores: Tensor) -> Tensor:
+        row_of = {job: row for row, job in self.jobs.items()}
+        batch = scores.new_full((self.batch_size, scores.shape[1]), -torch.inf)
+        batch[[row_of[job] for job in running]] = scores
+        self.step_scores.append(batch)
+        for job in running:
+            self.row_scores[row_of[job]].append(batch[row_of[job]])
         return scores
 
-    def check(self) -> None:
+    def _replay_steps(self) -> None:
+        """The tuned loop reports several steps at once, and the streamer and the criteria expect one at a time."""
         while drawn := self._drawn_at(self.steps):
             self.steps += 1
-            column = [[drawn.get(index, EOD)] for index in range(len(self.jobs))]
+            column = [[drawn.get(row, EOD)] for row in self.jobs]
             self.ids = torch.cat([self.ids, torch.tensor(column, device=self.device)], dim=1)
-            self.watchers.stream({self.batch_rows[index]: token for index, token in drawn.items()})
-            if self.watchers.criteria:
-                scores = None if self.watchers.scores is None else tuple(self.watchers.scores)
-                stops = self.watchers.criteria(self.ids, scores).tolist()
-                for index in filter(stops.__getitem__, drawn):
-                    self._stop(index, drawn[index])
+            self._stream(drawn)
+            if self.criteria:
+                stops = self.criteria(self.ids, tuple(self.step_scores) if self.output_scores else None).tolist()
+                for row, stop in zip(self.jobs, stops, strict=True):
+                    if stop and row in drawn:
+                        self._stop(row, drawn[row])
 
     def _drawn_at(self, step: int) -> dict[int, int]:
         drawn = {}
-        for index, (job, given) in enumerate(zip(self.jobs, self.given, strict=True)):
-            if given + step < len(job.tokens):
-                drawn[index] = job.tokens[given + step]
-            elif given + step == len(job.tokens) and job.outcome == "ended":
-                drawn[index] = job.phase.end
+        for row, job in self.jobs.items():
+            at = self.given[row] + step
+            if at < len(job.tokens):
+                drawn[row] = job.tokens[at]
+            elif at == len(job.tokens) and job.outcome == "ended":
+                drawn[row] = job.phase.end
         return drawn
 
-    def _stop(self, index: int, token: int) -> None:
-        job = self.jobs[index]
-        del job.tokens[self.given[index] + self.steps :]
+    def _stop(self, row: int, token: int) -> None:
+        job = self.jobs[row]
+        del job.tokens[self.given[row] + self.steps :]
         if token != MUSIC_END:
             job.outcome = "stopped"

@@ -4,13 +4,18 @@ Position i is drawn with the i-th row of noise and the history that the draft im
 far as those draws agree with it. So the score is the undrafted one, on kernels whose sums ignore the number of rows.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..protocol_yue2 import MAX_PENALTY_WINDOW, SCORE, TokenJob
 from .batch_state import BatchState, Hooks, Kind
+
+if TYPE_CHECKING:
+    from .model_runner import ModelRunner
 
 DRAFT_TOKENS = 7
 LONGEST_MATCH = 12
@@ -40,57 +45,90 @@ class Guesser:
 
 
 class Drafter:
-    """Serves a decoder while its only job is a score. Its buffers outlive the job, as its graphs do."""
+    """Serves a runner while its only job is a score. Its buffers outlive the job, as graphs hold their addresses."""
 
-    def __init__(self, vocab_size: int, device: torch.device, dtype: torch.dtype) -> None:
-        rows = DRAFT_TOKENS + 1
-        self.sampler = BatchState(rows, vocab_size, device, dtype)
-        self.logits = torch.zeros(rows, vocab_size, dtype=dtype, device=device)
+    def __init__(self, runner: ModelRunner) -> None:
+        rows, device = DRAFT_TOKENS + 1, runner.device
+        self.state = BatchState.for_model(runner.model, rows)
+        self.logits = runner.logits.new_zeros(rows, runner.logits.shape[1])
         # For each row of the pass: its token, cache row and position, its count, and its recent tokens.
         self.inputs = torch.zeros(4 + MAX_PENALTY_WINDOW, rows, dtype=torch.long, device=device)
         self.draws = torch.zeros(rows, dtype=torch.long, device=device)
         self.job: TokenJob | None = None
+        self.guesser = Guesser()
 
-    def advance(self, decoder: Any, job: TokenJob, guesser: Guesser, width: int) -> None:
-        """One pass, which yields one to eight tokens."""
-        (row,), generator = decoder.sampler.seats[job]
+    def step(self, runner: ModelRunner, job: TokenJob, guesser: type[Guesser]) -> None:
+        """Run one pass, which gives the job one to eight tokens."""
         if job is not self.job:
-            self.job = job
-            self.sampler.seat_copies(job)
-        draft = (guesser.guess(job.tokens) + [0] * DRAFT_TOKENS)[:DRAFT_TOKENS]
-        count, history = (
-            len(job.tokens),
-            ([-1] * MAX_PENALTY_WINDOW + job.tokens[-MAX_PENALTY_WINDOW:])[-MAX_PENALTY_WINDOW:] + draft,
-        )
+            self.job, self.guesser = job, guesser()
+            self.state.fill_with(job)
+        (row,) = runner.state.slots[job].rows
+        draft = (self.guesser.guess(job.tokens) + [0] * DRAFT_TOKENS)[:DRAFT_TOKENS]
+        count, history = len(job.tokens), job.recent_tokens + draft
         columns = [
             [token, row, len(job.prompt) - 1 + count + at, count + at, *history[at : at + MAX_PENALTY_WINDOW]]
             for at, token in enumerate([(job.tokens or job.prompt)[-1], *draft])
         ]
         self.inputs.copy_(torch.tensor(columns, device="cpu").T)
-        states = []
-        for noise in self.sampler.rows.noise:
+        width = runner.attention_width(len(job.prompt) + count + DRAFT_TOKENS)
+        if job.processors:
+            self._draw_in_turn(runner, job, draft, width)
+        else:
+            self._draw_together(runner, job, draft, width)
+        runner.state.release_finished()
+
+    def hand_back(self, runner: ModelRunner) -> None:
+        """Bring the runner's own row up to date, so that ordinary steps can go on with the job."""
+        job, self.job = self.job, None
+        if job is not None and job in runner.state.slots:
+            runner.state.sync(job)
+            runner.tokens[runner.state.slots[job].rows[0]].fill_(job.tokens[-1])
+
+    def _draw_in_turn(self, runner: ModelRunner, job: TokenJob, draft: list[int], width: int) -> None:
+        """Draw one position after another, so that the job's processors are called exactly as without drafting."""
+        (row,) = runner.state.slots[job].rows
+        runner.run_captured(("draft", width), lambda: self._forward(runner, width))
+        for at, logits in enumerate(self.logits):
+            runner.logits[row] = logits
+            runner.state.draw_noise()
+            runner.draw(row + 1, Hooks())
+            runner.state.collect()
+            if job.outcome or draft[at : at + 1] != job.tokens[-1:]:
+                break
+
+    def _draw_together(self, runner: ModelRunner, job: TokenJob, draft: list[int], width: int) -> None:
+        """Draw all positions on the device, and keep those that the draft predicted."""
+        generator, states = runner.state.slots[job].generator, []
+        for noise in self.state.rows.noise:
             if job.sampling.temperature > 0:
                 noise.exponential_(generator=generator)
             states.append(generator.get_state())
-        decoder.graphs.run(("draft", width, self.sampler.largest_top_k), lambda: self._step(decoder, width))
+        runner.run_captured(("draft", width, self.state.largest_top_k), lambda: self._forward_and_draw(runner, width))
 
-        for at, token in enumerate(guesser.drawn(job.tokens, self.draws.tolist())):
+        for at, token in enumerate(self.guesser.drawn(job.tokens, self.draws.tolist())):
             generator.set_state(states[at])  # The noise of positions that were not reached is drawn again.
-            if token in (SCORE.end, -1):
-                job.outcome = "ended" if token == SCORE.end else "failed"
-                break
-            job.tokens.append(token)
-            job.outcome = "truncated" if len(job.tokens) == job.sampling.max_tokens else None
+            if token == -1:
+                job.fail()
+            elif token == SCORE.end:
+                job.outcome = "ended"
+            else:
+                job.tokens.append(token)
+                if len(job.tokens) == job.sampling.max_tokens:
+                    job.outcome = "truncated"
             if job.outcome or draft[at : at + 1] != [token]:
                 break
 
-    def _step(self, decoder: Any, width: int) -> None:
-        tokens, slots, positions, counts = self.inputs[:4]
-        rows, columns = self.sampler.rows, SCORE.columns
-        rows.count.copy_(counts[:, None])
+    def _forward(self, runner: ModelRunner, width: int) -> None:
+        tokens, slots, positions = self.inputs[:3]
+        runner.run_fused(tokens[:, None], slots, positions, width, self.logits)
+
+    def _forward_and_draw(self, runner: ModelRunner, width: int) -> None:
+        """Fill `draws` with each position's token, or with -1 where none can be drawn."""
+        rows, columns = self.state.rows, SCORE.columns
+        rows.count.copy_(self.inputs[3, :, None])
         rows.recent.copy_(self.inputs[4:].T)
-        decoder.run_fused(tokens[:, None], slots, positions, width, self.logits)
+        self._forward(runner, width)
         scores = self.logits[:, columns.start : columns.stop]
-        for rule in self.sampler.stack(Kind(SCORE, False), len(tokens), columns, Hooks(), scores.is_cuda):
-            scores = rule(None, scores)
+        for processor in self.state.processors(Kind(SCORE, False), len(scores), columns, Hooks()):
+            scores = processor(None, scores)
         self.draws.copy_((scores.argmax(-1) + columns.start).masked_fill(rows.drawable[:, 0] == 0, -1))

@@ -189,5 +189,4 @@ def release_files(model: nn.Module, folder: Path) -> None:
     """Before `folder` is written over: where mapped files are locked, copy weights loaded from it into memory."""
     place = loaded_from(model)
     if MAPPED_FILES_ARE_LOCKED and place is not None and Path(place.source).resolve().is_relative_to(folder.resolve()):
-        # Like any move, this also drops what the engine has built from the old tensors.
         model._apply(lambda tensor: tensor.clone() if tensor.device.type == "cpu" else tensor)

@@ -1,85 +1,36 @@
-"""The tuned loop. Tokens, positions and stop flags stay on the device, and a GPU replays one graph a step."""
+"""The tuned decode loop. Tokens, positions and stop flags stay on the device, and a GPU replays one graph a step."""
 
-import functools
-import threading
-import weakref
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..common.backends import GRAPH_FLASH, GRAPH_MASKED, TRITON
 from ..protocol_yue2 import MUSIC_START, SCORE, Phase, TokenJob
 from .attention import Attend
-from .batch_state import BatchState, Hooks
+from .backends import TOKEN_BACKENDS, can_capture
+from .batch_state import RUNNING, BatchState, Hooks
 from .cache import SlotCache
 from .cpu.matmul import tuned_products
 from .cuda.decode import run_head, run_layers
 from .drafting import DRAFT_TOKENS, Drafter, Guesser
-from .offload import offload_of
-from .processors import RUNNING
-from .selfcheck import execution_device
+from .graphs import Graphs
+from .offload import execution_device, offload_of
 
-TRITON, GRAPH_FLASH, GRAPH_MASKED, EAGER = "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned"
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2ForCausalLM
+
 STEPS_PER_CHECK = 16
-# Capacities and masked widths are multiples of this, so that songs of like length share their graphs.
+# The cache's capacity and the width that attention reads are multiples of this, so that a graph serves many steps.
 LENGTH_STEP = 1024
-
-KNOWN_MODULES = ("torch.nn.", "peft.tuners.lora.layer")
-
-Step = Callable[[], None]
-
-_recording = threading.Lock()
 
 
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> Any:
-    """One per device, because cuBLAS keeps a workspace for every stream it has seen."""
-    return torch.cuda.Stream(device)
-
-
-class Graphs:
-    """Steps recorded as CUDA graphs. They share their scratch memory, as only one runs at a time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.recorded: dict[Hashable, Any] = {}
-
-    def run(self, key: Hashable, step: Step) -> None:
-        if key in self.recorded:
-            self.recorded[key].replay()
-        else:
-            self.recorded[key] = self.run_and_record(step)
-
-    def run_and_record(self, step: Step) -> Any:
-        """The warm-up that recording needs is the real step. Recording runs nothing, so nothing is undone."""
-        stream, graph = _capture_stream(self.device), torch.cuda.CUDAGraph()
-        pool = next((earlier.pool() for earlier in self.recorded.values()), None)
-        with _recording, torch.cuda.device(self.device):
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                step()
-            torch.cuda.current_stream().wait_stream(stream)
-            # In the default mode, another thread that reads memory statistics aborts the capture. The outer
-            # context puts the stream back, which a failed capture does not.
-            with (
-                torch.cuda.stream(stream),
-                torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"),
-            ):
-                step()
-        return graph
-
-
-def can_capture(module: nn.Module) -> bool:
-    """Whether a graph can stand for `module`: no hook, and no code that `weights_signature` does not follow."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    known = type(module).__name__.startswith("Yue2") or type(module).__module__.startswith(KNOWN_MODULES)
-    return not hooked and known and not (module.training and isinstance(module, nn.Dropout))
 
 
 def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
@@ -90,20 +41,10 @@ def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
     return F.linear(hidden.to(head.weight.device), head.weight[part])
 
 
-def weights_signature(model: Any) -> Hashable:
-    """A graph reads weights by address, so it sees changes in place. It is stale after any other, or an adapter's."""
-    adapters = tuple(
-        (tuple(layer.active_adapters), tuple(layer.scaling.items()), layer.disable_adapters, layer.merged)
-        for layer in model.modules()
-        if hasattr(layer, "lora_A")
-    )
-    return adapters, tuple((weight.data_ptr(), weight.dtype, weight.device) for weight in model.parameters())
-
-
 class OffloadedTables:
     """With offload, the device holds only one phase's rows of the embedding and of the head."""
 
-    def __init__(self, model: Any, phase: Phase, device: torch.device) -> None:
+    def __init__(self, model: Yue2ForCausalLM, phase: Phase, device: torch.device) -> None:
         # The marker that opens a phase is fed, but never drawn.
         self.first, columns = min(phase.columns.start, MUSIC_START), phase.columns
         self.embedding = model.model.embed_tokens.weight[self.first : columns.stop].to(device, copy=True)
@@ -116,120 +57,135 @@ class OffloadedTables:
 
 
 class ModelRunner:
-    """A batch of `rows` rows, in which jobs of any phase start and finish independently."""
+    """Runs the model for a batch of `rows` rows, in which jobs of any phase start and finish independently."""
 
-    def __init__(self, model: Any, rows: int, path: str) -> None:
-        # Kept between songs under a weak key, which a strong reference from here would keep alive.
-        self.model = weakref.proxy(model)
-        self.rows, self.path, self.signature = rows, path, weights_signature(model)
+    def __init__(self, model: Yue2ForCausalLM, rows: int, path: str) -> None:
+        self.model, self.rows, self.path, self.backend = model, rows, path, TOKEN_BACKENDS[path]
         self.device, self.dtype = execution_device(model), model.dtype
-        self.offload, self.moves = offload_of(model), 0
+        self.offload, self.offload_moves = offload_of(model), 0
         self.tables: dict[Phase, OffloadedTables] = {}
         self.cache = SlotCache(model.config, rows, self.device, self.dtype)
-        self.sampler = BatchState(rows, model.config.vocab_size, self.device, self.dtype)
+        self.state = BatchState.for_model(model, rows)
         self.graphs = Graphs(self.device)
-        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=self.device)
-        self.first_positions = torch.zeros_like(self.tokens)
+        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=self.device)  # What each row is fed next.
+        self.first_positions = torch.zeros_like(self.tokens)  # The position of the last token of each row's prompt.
         self.logits = torch.zeros(rows, model.config.vocab_size, dtype=self.dtype, device=self.device)
         self.drafter: Drafter | None = None
-        self.drafted: tuple[TokenJob, Guesser] | None = None  # The job that the rows on the device lag behind.
 
     def reserve(self, positions: int) -> None:
-        positions += DRAFT_TOKENS * (self.path == TRITON)
+        """Grow the cache so that each row holds this many positions."""
+        if self.backend.sums_ignore_rows:
+            positions += DRAFT_TOKENS
         if positions > self.cache.capacity:
-            self.graphs.recorded.clear()
+            self.graphs.clear()
             self.cache.grow(round_up(positions, LENGTH_STEP))
 
-    def admit(self, job: TokenJob) -> None:
-        """Prefill all but the last token. That one is fed by the first step, which is then like any other."""
+    def add(self, job: TokenJob) -> None:
+        """Prefill all but the job's last token. That one is fed by the first step, which is then like any other."""
         self.reserve(job.positions)
-        for row, prompt in zip(self.sampler.seat(job), job.prompts, strict=True):
+        for row, prompt in zip(self.state.add(job), job.prompts, strict=True):
             ids = torch.tensor([prompt + job.tokens], device=self.device)
-            self.tokens[row], self.first_positions[row] = ids[0, -1], len(prompt) - 1
+            self.tokens[row] = ids[0, -1]
+            self.first_positions[row].fill_(len(prompt) - 1)
             if self.path == GRAPH_MASKED:
                 self.cache.clear(row)
             if ids.shape[1] > 1:
                 with tuned_products(self.device, self.dtype):
                     self.model.model.prefill(ids[:, :-1], self.cache.prefill(row))
 
-    def advance(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK, guesser: type[Guesser] | None = None) -> None:
+    def step(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK, guesser: type[Guesser] | None = None) -> None:
         """Take a few steps without waiting for the device, then bring the jobs up to date."""
-        seats = self.sampler.seats
+        slots = self.state.slots
         self._follow_offload()
-        on_host = bool(hooks.adjust or hooks.observe) or any(job.processor for job in seats)
-        if self._draft(None if on_host else guesser):
+        if self._draft(None if hooks.adjust or hooks.observe else guesser):
             return
-        left = max(job.sampling.max_tokens - len(job.tokens) for job in seats)
-        steps = 1 if on_host or (self.device.type == "cpu" and self.path == EAGER) else min(most_steps, left)
+        on_host = bool(hooks.adjust or hooks.observe) or any(job.processors for job in slots)
+        left = max(job.sampling.max_tokens - len(job.tokens) for job in slots)
+        # On a CPU there is no device to run ahead of, and a step after a song's end would be wasted.
+        steps = 1 if on_host or (self.device.type == "cpu" and not self.backend.uses_graphs) else min(most_steps, left)
 
-        rows = max(max(seat.rows) for seat in seats.values()) + 1
-        if self.path != EAGER and rows > 2:
+        rows = max(max(slot.rows) for slot in slots.values()) + 1
+        if self.backend.uses_graphs and rows > 2:
             rows = min(self.rows, round_up(rows, 4))
         lengths = [1] * rows
-        for job, seat in seats.items():
-            for row, prompt in zip(seat.rows, job.prompts, strict=True):
+        for job, slot in slots.items():
+            for row, prompt in zip(slot.rows, job.prompts, strict=True):
                 lengths[row] = len(prompt) + len(job.tokens)
-        # A kernel may split its sums by the width, so that follows from the live length alone: not from the
-        # cap, the capacity or when the host looks.
-        width = round_up(max(lengths), LENGTH_STEP)
+        width = self.attention_width(max(lengths))
         steps = min(steps, width - max(lengths) + 1)
-        shape = (rows, self.sampler.kinds, width)
-        rules = None if on_host else (self.sampler.guided, self.sampler.largest_top_k)
+        sampling = None if on_host else (self.state.guided, self.state.largest_top_k)
 
-        def step() -> None:
+        def one_step() -> None:
             self._forward(lengths, width)
             if not on_host:
-                self._draw(rows, hooks)
+                self.draw(rows, hooks)
 
         for _ in range(steps):
-            self.sampler.draw_noise()
-            if self.path == EAGER:
-                step()
-                lengths = [length + 1 for length in lengths]
-            else:
-                self.graphs.run((shape, rules), step)
+            self.state.draw_noise()
+            self.run_captured((rows, self.state.kinds, width, sampling), one_step)
+            lengths = [length + 1 for length in lengths]
             if on_host:
-                self._draw(rows, hooks)
-        self.sampler.collect()
+                self.draw(rows, hooks)
+        self.state.collect()
+
+    def attention_width(self, length: int) -> int:
+        """How many positions of the cache a step may read when its longest row has `length`."""
+        if self.backend.sums_ignore_rows:
+            return self.cache.capacity  # Such kernels skip what is past a row's end, so one graph serves a phase.
+        # torch's kernels split their sums by the width. For a song to be repeatable, the width must follow from the
+        # live length alone: not from the cap, the capacity or when the host looks.
+        return round_up(length, LENGTH_STEP)
+
+    def run_captured(self, key: Hashable, step: Callable[[], None]) -> None:
+        """Run `step`: on a GPU, as the graph that is kept under `key`."""
+        if self.backend.uses_graphs:
+            self.graphs.run(key, step)
+        else:
+            step()
 
     def _draft(self, guesser: type[Guesser] | None) -> bool:
-        """Take a drafted pass if the only job is a score. Beside other songs a step is no longer idle."""
-        job, *others = self.sampler.seats
-        wanted = self.path == TRITON and not others and job.phase == SCORE
-        if self.drafted is not None and not (guesser and wanted and self.drafted[0] is job):
-            behind, self.drafted = self.drafted[0], None
-            if behind in self.sampler.seats:
-                self.sampler.catch_up(behind)
-                self.tokens[self.sampler.seats[behind].rows[0]] = behind.tokens[-1]
+        """Take a drafted pass if the only job is a score. Drafting pays only at batch size 1."""
+        job, *others = self.state.slots
+        wanted = guesser is not None and self.backend.sums_ignore_rows and not others and job.phase == SCORE
+        if self.drafter is not None and not (wanted and self.drafter.job is job):
+            self.drafter.hand_back(self)
         if guesser is None or not wanted:
             return False
-        self.drafter = self.drafter or Drafter(self.logits.shape[1], self.device, self.dtype)
-        self.drafted = self.drafted or (job, guesser())
-        width = round_up(len(job.prompt) + len(job.tokens) + DRAFT_TOKENS, LENGTH_STEP)
-        self.drafter.advance(self, *self.drafted, width)
-        self.sampler.release_finished()
+        self.drafter = self.drafter or Drafter(self)
+        self.drafter.step(self, job, guesser)
         return True
 
     def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None:
-        """`_forward` on the Triton kernels, for rows that may share a row of the cache."""
+        """Feed row i its token at `positions[i]` of cache row `slots[i]`, and fill `logits`. Rows may share a slot."""
         body = self.model.model
         hidden = run_layers(body, self.cache, self._embedded(tokens)[:, 0], slots, positions, width)
-        for phase in {kind.phase for kind in self.sampler.kinds}:
+        for phase in self._phases:
             part = slice(phase.columns.start, phase.columns.stop)
-            run_head(
-                body,
-                hidden,
-                self.tables[phase].head if self.tables else self.model.lm_head.weight[part],
-                logits[:, part],
-            )
+            weight = self.tables[phase].head if self.tables else self.model.lm_head.weight[part]
+            run_head(body, hidden, weight, logits[:, part])
+
+    def draw(self, rows: int, hooks: Hooks) -> None:
+        """Draw a token for each of the first `rows` rows from `logits`, and record it on the device."""
+        state, tokens = self.state.rows.first(rows), self.tokens[:rows]
+        for kind in self.state.kinds:
+            columns = kind.phase.columns
+            scores = self.logits[:rows, columns.start : columns.stop]
+            for processor in self.state.processors(kind, rows, columns, hooks):
+                scores = processor(None, scores)
+            torch.where(state.are_of(kind), scores.argmax(-1, keepdim=True) + columns.start, tokens, out=tokens)
+        state.record(tokens)
+
+    @property
+    def _phases(self) -> set[Phase]:
+        return {kind.phase for kind in self.state.kinds}
 
     def _follow_offload(self) -> None:
-        phases = {kind.phase for kind in self.sampler.kinds}
-        if self.offload is not None and (self.offload.moves, phases) != (self.moves, set(self.tables)):
-            self.graphs.recorded.clear()
+        """Graphs hold the addresses of weights, which change whenever offload moves them."""
+        if self.offload is not None and (self.offload.moves, self._phases) != (self.offload_moves, set(self.tables)):
+            self.graphs.clear()
             self.tables.clear()
-            self.tables = {phase: OffloadedTables(self.model, phase, self.device) for phase in phases}
-            self.moves = self.offload.moves
+            self.tables = {phase: OffloadedTables(self.model, phase, self.device) for phase in self._phases}
+            self.offload_moves = self.offload.moves
 
     def _embedded(self, tokens: Tensor) -> Tensor:
         hidden = None
@@ -247,7 +203,7 @@ class ModelRunner:
     def _forward(self, lengths: list[int], width: int) -> None:
         """Feed each row its token, and fill the columns of `logits` that the running phases can draw."""
         rows, body, head = len(lengths), self.model.model, self.model.lm_head
-        state = self.sampler.rows.first(rows)
+        state = self.state.rows.first(rows)
         # A row that is not running computes on at position 0 of its own cache, where it costs nothing.
         positions = (self.first_positions[:rows] + state.count) * (state.status == RUNNING)
         if self.path == TRITON:
@@ -256,22 +212,9 @@ class ModelRunner:
         with tuned_products(self.device, self.dtype):
             attend = self._attend(positions[:, 0], lengths, width)
             hidden = body.run(self._embedded(self.tokens[:rows]), positions, attend)[:, 0]
-            for phase in {kind.phase for kind in self.sampler.kinds}:
-                logits = (
-                    F.linear(hidden, self.tables[phase].head)
-                    if self.tables
-                    else head_columns(head, hidden, phase.columns)
-                )
+            for phase in self._phases:
+                if self.tables:
+                    logits = F.linear(hidden, self.tables[phase].head)
+                else:
+                    logits = head_columns(head, hidden, phase.columns)
                 self.logits[:rows, phase.columns.start : phase.columns.stop] = logits
-
-    def _draw(self, rows: int, hooks: Hooks) -> None:
-        state, tokens = self.sampler.rows.first(rows), self.tokens[:rows]
-        fixed_shapes = self.path != EAGER or self.device.type != "cpu"
-        for kind in self.sampler.kinds:
-            columns = kind.phase.columns
-            scores = self.logits[:rows, columns.start : columns.stop]
-            for rule in self.sampler.stack(kind, rows, columns, hooks, fixed_shapes):
-                scores = rule(None, scores)
-            ours = (state.end == kind.phase.end) & (state.cot_off == int(kind.cot_off))
-            tokens.copy_(torch.where(ours, scores.argmax(-1, keepdim=True) + columns.start, tokens))
-        state.record(tokens)

@@ -1,26 +1,48 @@
 """Stage offload: the weights rest on the CPU, and only what the running stage needs is copied to the device."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+    from transformers import PreTrainedModel
+
+    from ..modeling_vae import Yue2Vae
+    from ..modeling_yue2 import Yue2DecoderLayer, Yue2ForCausalLM
 
 # "layers" brings each layer over for its own forward, which suits a single pass.
 Part = Literal["tokens", "plain tokens", "layers", "acoustic", "vae"]
 
 
-def offload_of(model: Any) -> "StageOffload | None":
+def offload_of(model: nn.Module) -> StageOffload | None:
     return vars(model).get("stage_offload")
 
 
-def activate(model: Any, part: Part) -> None:
+def execution_device(model: PreTrainedModel) -> torch.device:
+    """Where a model computes. Offloaded weights are stored elsewhere, and their hooks know the device."""
+    if offload := offload_of(model):
+        return offload.device
+    for module in model.modules():
+        device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+        if hasattr(module, "_diffusers_hook") and (group := module._diffusers_hook.get_hook("group_offloading")):
+            device = group.config.onload_device
+        if device is not None:
+            return torch.empty(0, device=device).device
+    return model.device
+
+
+def activate(model: nn.Module, part: Part) -> None:
     """Put `part` on the device and everything else off it. Does nothing if the model is not offloaded."""
     if offload := offload_of(model):
         offload.place(part)
 
 
-def release(model: Any) -> None:
+def release(model: nn.Module) -> None:
     """Take all offloaded weights off the device. Does nothing if the model is not offloaded."""
     if offload := offload_of(model):
         offload.place(None)
@@ -29,12 +51,12 @@ def release(model: Any) -> None:
 class StageOffload:
     """The CPU keeps the originals, so taking a part off the device copies nothing."""
 
-    def __init__(self, model: Any, vae: Any, device: torch.device) -> None:
+    def __init__(self, model: Yue2ForCausalLM, vae: Yue2Vae, device: torch.device) -> None:
         self.model, self.vae, self.device = model, vae, device
         self.part: Part | None = None
-        self.moves = 0  # Whoever remembers addresses on the device watches this.
+        self.moves = 0  # Counts the changes of place, after which a CUDA graph's addresses are stale.
         self.originals: dict[Tensor, Tensor] = {}
-        self.hooks: list[Any] = []
+        self.hooks: list[RemovableHandle] = []
 
     def place(self, part: Part | None) -> None:
         if part == self.part:
@@ -74,10 +96,10 @@ class StageOffload:
         for weight in weights:
             weight.data = self.originals.pop(weight)
 
-    def _enter(self, layer: Any, arguments: tuple[Any, ...]) -> None:
-        self._bring(layer.parts(acoustic=len(arguments) > 3 and arguments[3]))
+    def _enter(self, layer: Yue2DecoderLayer, arguments: tuple[object, ...]) -> None:
+        self._bring(layer.parts(acoustic=len(arguments) > 3 and bool(arguments[3])))
 
-    def _leave(self, layer: Any, *_: Any) -> None:
+    def _leave(self, layer: Yue2DecoderLayer, *_: object) -> None:
         self._drop([weight for weight in layer.parameters() if weight in self.originals])
 
     def _look_up_on_cpu(self, table: nn.Module) -> None:

@@ -2,35 +2,39 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from .offload import offload_of
+from ..common.backends import EAGER, GRAPH_FLASH, GRAPH_MASKED, PLAIN, TRITON, YUE2_BACKEND, DeviceFaultError
+from ..common.errors import is_out_of_memory
+from .offload import execution_device
 
 logger = logging.getLogger("yue2_hf")
 
-PLAIN = "plain"
-_verdicts: WeakKeyDictionary[Any, dict[Hashable, str]] = WeakKeyDictionary()
+_verdicts: WeakKeyDictionary[PreTrainedModel, dict[Hashable, str]] = WeakKeyDictionary()
 
 
-def execution_device(model: Any) -> torch.device:
-    """Where a model computes. Offloaded weights rest elsewhere, and their hooks know the place."""
-    if offload := offload_of(model):
-        return offload.device
-    for module in model.modules():
-        device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-        if device is not None:
-            return torch.empty(0, device=device).device
-    return model.device
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's and Apple's allocators raise a bare RuntimeError."""
-    worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and worded)
+def raise_if_faulted(device: torch.device, error: BaseException, path: str | None = None) -> None:
+    """After `error`, find out whether the GPU still works. If it does not, no slower path can take over."""
+    if isinstance(error, DeviceFaultError):
+        raise error
+    if device.type != "cuda":
+        return
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as fault:
+        safer = {None: GRAPH_MASKED, TRITON: GRAPH_MASKED, GRAPH_FLASH: GRAPH_MASKED, GRAPH_MASKED: EAGER}.get(
+            path, PLAIN
+        )
+        where = f" on the path {path}" if path else ""
+        advice = f"backend={safer!r}, --backend {safer} or {YUE2_BACKEND}={safer}"
+        raise DeviceFaultError(
+            f"{device} has faulted{where} ({str(fault).splitlines()[0]}), and this process cannot use it again. "
+            + ("Check the driver and the card." if path == PLAIN else f"Start again on a slower path: {advice}.")
+        ) from error
 
 
 def require_close(tuned: Tensor, plain: Tensor) -> None:
@@ -43,7 +47,7 @@ def require_close(tuned: Tensor, plain: Tensor) -> None:
         raise ArithmeticError(f"it differs from the plain path by {error:.2g}, where {allowed} is allowed")
 
 
-def first_working(model: Any, stage: str, paths: Sequence[str], check: Callable[[str], None]) -> str:
+def first_working(model: PreTrainedModel, stage: str, paths: Sequence[str], check: Callable[[str], None]) -> str:
     """The first of `paths` for which `check` raises nothing, else "plain". Checked once per setting."""
     device = execution_device(model)
     verdicts = _verdicts.setdefault(model, {})
@@ -58,6 +62,7 @@ def first_working(model: Any, stage: str, paths: Sequence[str], check: Callable[
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            raise_if_faulted(device, error, path)
             faults.append(f"{path}: {' '.join(str(error).split())[:200]}")
         else:
             chosen = path

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ..common.checks import check_keys
 from ..common.extras import require
-from ..engine.token_engine import release_runner
 from .lora_layouts import ACOUSTIC, TOKEN, Adapter, Change, changed, fitted, parameter_shapes, read_adapter
 from .lora_peft import is_wrapper, unwrap, wrap, wrappers
 
@@ -138,7 +137,6 @@ def _become(model: Any, new: LoraState) -> None:
         raise ValueError("the model has PEFT layers that load_lora_weights() did not make; merge or remove them first")
     targets = (change.target for adapter in new.loaded.values() for change in adapter.changes)
     _check_changeable(model, itertools.chain(new.originals, targets))
-    release_runner(model)
     with torch.inference_mode(False), torch.no_grad():
         try:
             _set_layers(model, new, [] if old.fused else list(old.loaded))

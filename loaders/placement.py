@@ -7,9 +7,7 @@ import torch
 
 from ..engine import offload
 from ..engine.int8 import quantize
-from ..engine.offload import StageOffload
-from ..engine.selfcheck import execution_device
-from ..engine.token_engine import release_runner
+from ..engine.offload import StageOffload, execution_device
 
 
 class PlacementMixin:
@@ -45,7 +43,6 @@ class PlacementMixin:
     def enable_int8(self, token: bool = True, acoustic: bool = True) -> None:
         """Store these paths' layer weights in 8 bits. It changes the result, and only reloading undoes it."""
         offload.release(self.model)
-        release_runner(self.model)
         quantize(self.model, ["token"] * token + ["acoustic"] * acoustic)
 
     def remove_all_hooks(self) -> None:

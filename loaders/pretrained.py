@@ -16,7 +16,7 @@ from .. import scheduling_yue2
 from ..common.checks import check_keys
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
-from ..engine.selfcheck import execution_device
+from ..engine.offload import execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..configuration_yue2 import Yue2Config
 from ..engine.loading import stored_shapes
-from ..engine.selfcheck import execution_device
+from ..engine.offload import execution_device
 from ..modeling_vae import Yue2Vae, Yue2VaeConfig
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..scheduling_yue2 import FlowMatchMidpointScheduler

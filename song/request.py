@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ..common.checks import check_keys
 from ..common.files import read_json, read_text
-from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Sampling, guidance_for
+from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Sampling, guidance_for, take_seed
 from ..score.music import Meter
 from ..score.theory import parse_key
 from ..tokenizer.prompts_yue2 import INSTRUCTIONS, check_song_text, check_text, request_text
@@ -108,7 +108,7 @@ class Request:
 
     def takes(self, count: int) -> list[Self]:
         """This request `count` times, with consecutive seeds that start from its own."""
-        return [replace(self, seed=(self.seed + take) % (MAX_SEED + 1)) for take in range(count)]
+        return [replace(self, seed=take_seed(self.seed, take)) for take in range(count)]
 
     @property
     def is_steered(self) -> bool:

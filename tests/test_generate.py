@@ -116,7 +116,7 @@ def test_processors_and_scores_stay_on_the_chosen_loop(generate, tuned):
     usual = generate()
     banned = [usual.abc_ids[0][0], usual.codes[0][0] + CODEC_OFFSET]
     out = generate(logits_processor=[SuppressTokensLogitsProcessor(banned)], output_scores=True)
-    drawn = out.abc_ids[0] + [code + CODEC_OFFSET for code in out.codes[0]]
+    drawn = [*out.abc_ids[0], ABC_END, MUSIC_START, *(code + CODEC_OFFSET for code in out.codes[0])]
     assert not set(banned) & set(drawn) and set(out.execution.values()) == {"tuned" if tuned else "plain"}
     assert all(step[0, token].isfinite() for step, token in zip(out.scores, drawn, strict=True))
     assert out.scores[0].shape == (1, 184704)

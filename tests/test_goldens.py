@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import CHECKPOINTS, ROOT, assert_golden, cases
 
-from yue2_hf import FlowMatchMidpointScheduler, Yue2Vae
+from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Vae
 from yue2_hf.engine.batch_state import BatchState, Hooks, Kind
 from yue2_hf.loaders.synthetic_files import model_config, vae_config
 from yue2_hf.modeling_yue2 import rotary_tables, rotate
@@ -88,20 +88,19 @@ def test_logits(case, golden_pipe):
     assert_golden(case, logits=logits[:, given["columns"]], logsumexp=logits.logsumexp(-1))
 
 
-@pytest.mark.parametrize("fixed_shapes", [True, False], ids=["fixed", "narrowed"])
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "columns"])
 @cases("sampler")
-def test_sampler(case, whole, fixed_shapes):
+def test_sampler(case, whole):
     given, phase, expect = case["tensors"], PHASES[case["phase"]], case["expect"]
     ids, names = given["ids"].long(), ["logits", *["negative_logits"] * ("guidance" in case)]
     logits = torch.full((len(names), VOCABULARY), case["fill"], dtype=given["logits"].dtype)
     logits[:, ids] = torch.stack([given[name] for name in names])
     sampling = phase.sampling(case["sampling"])
     job = TokenJob(phase, [0], sampling, case["seed"], [0], case.get("guidance", 1), case["legacy"], case["history"])
-    sampler = BatchState(len(names), VOCABULARY, logits.device, logits.dtype)
-    sampler.seat(job)
+    sampler = BatchState(len(names), VOCABULARY, logits.device, logits.dtype, Yue2ForCausalLM._song_processors)
+    sampler.add(job)
     columns = range(VOCABULARY) if whole else phase.columns
-    *rules, draw = sampler.stack(Kind.of(job), len(names), columns, Hooks(), fixed_shapes)
+    *rules, draw = sampler.processors(Kind.of(job), len(names), columns, Hooks())
 
     outputs = {"mixed": rules[0](None, logits)[0, ids]} if "guidance" in case else {}
     scores = logits[:, columns.start : columns.stop]

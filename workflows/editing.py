@@ -15,8 +15,7 @@ from ..common.errors import warn
 from ..engine import offload
 from ..engine.cpu.matmul import tuned_products
 from ..engine.model_runner import head_columns
-from ..engine.offload import offload_of
-from ..engine.selfcheck import execution_device
+from ..engine.offload import execution_device, offload_of
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, TokenJob, fit
 from ..score import edits
 from ..score.grammar import Goal, Grammar
@@ -175,7 +174,8 @@ class Extending(Edit):
         job = fit(
             job, replace(sampling, min_tokens=self.extension.frames), self.pipe.model.config.max_position_embeddings
         )
-        job.processor = grammar and ScoreSteering(tokenizer, grammar, job.sampling, len(tokens))
+        if grammar is not None:
+            job.processors = [ScoreSteering(tokenizer, grammar, job.sampling, len(job.prompt), len(tokens))]
         return job
 
     def _planned(self, song: Song, abc: str | None, abc_ids: list[int]) -> Song:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..common.backends import PLAIN
 from ..engine import offload
-from ..engine.selfcheck import PLAIN, execution_device
+from ..engine.offload import execution_device
 from ..protocol_yue2 import acoustic_prefix, chunk_ranges, raw_time
 
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 import psutil
 import torch
 
+from ..common.errors import is_out_of_memory
 from ..engine import offload
 from ..engine.batch_state import Hooks
 from ..engine.cache import bytes_per_position
-from ..engine.offload import offload_of
-from ..engine.selfcheck import execution_device, is_out_of_memory
+from ..engine.offload import execution_device, offload_of
 from ..engine.token_engine import TokenEngine
 from ..protocol_yue2 import TokenJob
 from ..song.request import Request
@@ -162,14 +162,14 @@ class SongQueue:
                 )
                 self._loop = self._exits.enter_context(loop)
             ticket.job, ticket.total = job, job.sampling.max_tokens
-            self._loop.add([job])
+            self._loop.add(job)
 
     def _draw_tokens(self) -> None:
         if self._loop is None:
             return
         try:
             self._check()
-            self._loop.advance()
+            self._loop.step()
         except Exception as error:
             # The batch itself failed. Songs that had not started go to a new one.
             started = [one for one in self.tickets if one.job and one.job.started and not one.job.outcome]

@@ -266,25 +266,14 @@ class SongEngine:
             engine = TokenEngine(pipe.model, self.rows, hooks, pipe.tuned, draft=pipe.draft)
             self._token_engine = self._exits.enter_context(engine)
         running.job, task.total = job, job.sampling.max_tokens
-        self._token_engine.add([job])
+        self._token_engine.add(job)
 
     def _draw_tokens(self) -> None:
         drawing = [song for song in self._running if song.job is not None and song.job.outcome is None]
         # A stream that is alone solves its window first, so that its audio is not late.
         if self._token_engine is None or all(song.steps is not None for song in drawing):
             return
-        try:
-            self._follow_tokens()
-            self._token_engine.advance()
-        except Exception as error:
-            started = [song for song in drawing if song.job and song.job.started and not song.job.outcome]
-            waiting = [song for song in drawing if song.job and not song.job.started]
-            for song in started or waiting[:1]:
-                song.task.fail(error)
-            for song in waiting:
-                song.job = None
-            self._token_engine = None
-            self._exits.__exit__(type(error), error, error.__traceback__)
+        self._token_engine.step()
 
     def _follow_tokens(self) -> None:
         """Called by the token engine whenever it has brought its jobs up to date."""

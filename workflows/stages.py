@@ -119,7 +119,9 @@ def score_job(pipe: Any, request: Request) -> TokenJob:
         return fit(job, request.semantic_sampling, context)
     sampling = replace(job.sampling, max_tokens=len(opening) + token_budget(tokenizer, request, context).score)
     return replace(
-        job, sampling=sampling, processor=ScoreSteering(tokenizer, grammar_for(request), sampling, len(opening))
+        job,
+        sampling=sampling,
+        processors=[ScoreSteering(tokenizer, grammar_for(request), sampling, len(job.prompt), len(opening))],
     )
 
 
@@ -135,7 +137,7 @@ def music_job(pipe: Any, song: Song, sampling: Sampling | None = None) -> TokenJ
 
 def with_tokens(pipe: Any, song: Song, job: TokenJob) -> Song:
     request = song.request
-    if job.outcome == "ended" and job.processor is not None and job.processor.cut_short:
+    if job.outcome == "ended" and job.processors and job.processors[0].cut_short:
         job.outcome = "truncated"
     elif job.outcome == "truncated" and request.audio_duration and job.sampling == music_sampling(request):
         job.outcome = "ended"  # It has the length that was asked for.
@@ -143,7 +145,7 @@ def with_tokens(pipe: Any, song: Song, job: TokenJob) -> Song:
     fields: dict[str, Any] = {"codes": np.array(job.tokens, dtype=np.int32) - np.int32(CODEC_OFFSET)}
     if job.phase == SCORE:
         abc, abc_ids = pipe.tokenizer.decode(job.tokens), job.tokens
-        if job.processor is not None and (edited := finished_score(request, abc)) != abc:
+        if job.processors and (edited := finished_score(request, abc)) != abc:
             abc, abc_ids = edited, pipe.tokenizer.text_ids(edited)
         fields = {"abc": abc, "abc_ids": abc_ids, "prompt_ids": music_prompt(pipe.tokenizer, request, abc, abc_ids)}
     return with_stage(song, job.phase.name, pipe.model, job.path, job.started, job.outcome == "truncated", **fields)

@@ -71,12 +71,15 @@ def candidates_of(tokenizer: Any) -> Candidates:
 
 
 class ScoreSteering(LogitsProcessor):
-    """Keeps one song's score in the dialect and ends it on time. `input_ids` holds only the score's tokens.
+    """Keeps one song's score in the dialect and ends it on time.
 
     Candidates are tried from the best down until `top_k` have passed, which is all that top-k would keep.
     """
 
-    def __init__(self, tokenizer: Any, grammar: Grammar, sampling: Sampling, given: int = 0) -> None:
+    cpu_input_ids = True
+
+    def __init__(self, tokenizer: Any, grammar: Grammar, sampling: Sampling, prompt: int = 0, given: int = 0) -> None:
+        self.prompt = prompt
         self.tokenizer, self.sampling, self.seen = tokenizer, sampling, given
         self.candidates, self.cursor = candidates_of(tokenizer), Cursor(grammar, grammar.start)
         self.forced: deque[int] = deque()
@@ -84,7 +87,7 @@ class ScoreSteering(LogitsProcessor):
         self.cut_short = False  # The token cap, not the model or the goal, brought the end.
 
     def __call__(self, input_ids: Any, scores: Tensor) -> Tensor:
-        for token in input_ids[0][self.seen :]:
+        for token in input_ids[0][self.prompt + self.seen :]:
             cursor = self.cursor.read(self.tokenizer.decode(int(token)))
             if cursor is None:
                 raise ScoreError("a token outside the dialect was drawn in spite of the grammar")

@@ -12,10 +12,10 @@ from typing import Any
 import psutil
 import torch
 
+from ...common.backends import TRITON
 from ...engine.cpu.matmul import widens
 from ...engine.drafting import Guesser
-from ...engine.model_runner import TRITON
-from ...engine.token_engine import TokenEngine, release_runner
+from ...engine.token_engine import TokenEngine
 from ...loaders.synthetic import byte_vocabulary, synthetic_model, synthetic_vae
 from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import ABC_START, EOD, MUSIC, SCORE, close_score
@@ -193,5 +193,4 @@ def compare(
             report[side]["songs_per_hour"] = songs_per_hour(pipe, work, songs)
         if side == "tuned" and score:
             report["drafting"] = time_drafting(pipe, work, score)
-        release_runner(pipe.model)
     return report | {"speedup": report["plain"]["total_s"] / report["tuned"]["total_s"]}

@@ -1,7 +1,5 @@
 """The decode step as a CUDA graph of library kernels, on the simulated card."""
 
-import gc
-import weakref
 from dataclasses import replace
 
 import peft
@@ -63,7 +61,7 @@ def test_captured_steps_make_the_plain_songs_with_refilled_rows(pipe, path, monk
     assert list(map(tokens, captured)) == list(map(tokens, pipe(lyrics=LYRICS, output_type="latent", **MIXED).songs))
 
 
-def test_graphs_serve_later_songs_and_the_host_seldom_waits(pipe, card):
+def test_a_phase_is_captured_once_and_the_host_seldom_waits(pipe, card):
     def codes(style, length, **sampling):
         counts = card.reset_counts()
         song = pipe.plan(style, LYRICS, seed=2, **FEW | {"semantic_sampling": {"max_tokens": length, **sampling}})
@@ -72,7 +70,7 @@ def test_graphs_serve_later_songs_and_the_host_seldom_waits(pipe, card):
     codes(STYLE, 6)
     _, short = codes("jazz", 16)
     song, long = codes("other words", 32, temperature=0.8, top_k=7)
-    assert short.captures == long.captures == 0
+    assert short.captures == long.captures == 2
     assert (long.replays - short.replays, long.waits.total() - short.waits.total()) == (16, 1)
     pipe.tuned = False
     assert tokens(song) == tokens(codes("other words", 32, temperature=0.8, top_k=7)[0])
@@ -110,20 +108,12 @@ def test_host_code_between_captured_steps(model, tokenizer):
         assert model.generate(**inputs, **extra).tolist() == model.generate(**inputs, **extra, tuned=False).tolist()
 
 
-def test_kept_graphs_end_when_their_model_leaves_the_card(card, shallow):
-    for leave in ("moved", "deleted"):
-        pipe = shallow().to("cuda")
-        weights = card.memory.allocated
-        pipe.plan(STYLE, LYRICS, **FEW)
-        assert card.memory.allocated > weights
-        if leave == "moved":
-            pipe.to("cpu")
-        else:
-            model = weakref.ref(pipe.model)
-            del pipe
-            gc.collect()
-            assert model() is None
-        assert card.memory.allocated == 0
+def test_only_the_weights_stay_on_the_card_after_a_phase(pipe, card):
+    weights = card.memory.allocated
+    pipe.plan(STYLE, LYRICS, **FEW)
+    assert card.memory.allocated - weights < 4096 < card.memory.peak - weights
+    pipe.to("cpu")
+    assert card.memory.allocated < 4096
 
 
 def test_the_callers_modes_do_not_reach_the_loop(model, inputs):
@@ -141,10 +131,6 @@ def test_the_attended_width_follows_from_the_live_length_alone(model, tokenizer,
     model.generate(**inputs, seed=1, max_new_tokens=25)
     start = inputs.input_ids.shape[1]
     assert set(widths) == {-(-(start + step) // 10) * 10 for step in range(25)}
-    # A shorter song in the same, larger cache needs no other width, and so no other graph.
-    widths.clear()
-    model.generate(**inputs, seed=1, max_new_tokens=7)
-    assert not widths
 
 
 @pytest.mark.parametrize("path", [FLASH])

@@ -8,9 +8,10 @@ from support import run_python
 
 from yue2_hf.app.bench.timing import synthetic_pipeline, workload_song
 from yue2_hf.app.bench.workloads import Workload
+from yue2_hf.engine.backends import token_backends
 from yue2_hf.engine.batch_state import Hooks
 from yue2_hf.engine.model_runner import ModelRunner
-from yue2_hf.engine.token_engine import check_decoder, tuned_paths
+from yue2_hf.engine.token_check import check_token_backend
 from yue2_hf.loaders.synthetic import synthetic_model
 from yue2_hf.protocol_yue2 import MUSIC, TokenJob
 
@@ -31,17 +32,17 @@ def distance(first, second):
 @torch.no_grad()
 def test_every_path_is_as_near_float32_as_the_plain_one(full):
     song, exact = full(workload_song(WORK)).songs[0], synthetic_model("full", torch.float32, "cuda")
-    for path in tuned_paths(full.model):
-        check_decoder(full.model, path)
-        job, decoder, logits = (
+    for path in token_backends(full.model):
+        check_token_backend(full.model, path)
+        job, runner, logits = (
             TokenJob(MUSIC, song.prompt_ids, MUSIC.sampling({"max_tokens": 64}), 1),
             ModelRunner(full.model, 1, path),
             [],
         )
-        decoder.admit(job)
+        runner.add(job)
         while job.outcome is None:
-            decoder.advance(Hooks(), most_steps=1)
-            logits.append(decoder.logits[0, PART].clone())
+            runner.step(Hooks(), most_steps=1)
+            logits.append(runner.logits[0, PART].clone())
         ids = torch.tensor([job.prompt + job.tokens[:-1]], device="cuda")
         plain, truth = (model(ids, logits_to_keep=64).logits[0, :, PART] for model in (full.model, exact))
         assert distance(torch.stack(logits), truth) < 1.25 * distance(plain, truth), path

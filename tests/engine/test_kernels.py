@@ -4,11 +4,13 @@ import pytest
 import torch
 from support import LYRICS, STYLE, run_python
 
+from yue2_hf.common.backends import TRITON
 from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.cuda import decode as fused_yue2
 from yue2_hf.engine.drafting import Drafter, Guesser
+from yue2_hf.engine.graphs import Graphs
 from yue2_hf.engine.int8 import quantize
-from yue2_hf.engine.model_runner import TRITON, Graphs
+from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.loaders.synthetic import synthetic_model
 from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE, TokenJob
@@ -24,7 +26,7 @@ def interpreted(monkeypatch):
         for name, size in {"BLOCK_OUT": 128, "BLOCK_IN": 64, "HEAD_BLOCK_OUT": 16384, "SPLIT": 128}.items():
             monkeypatch.setattr(fused_yue2, name, size)
         monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 128)
-        monkeypatch.setattr("yue2_hf.engine.token_engine.tuned_paths", lambda model: [TRITON])
+        monkeypatch.setattr("yue2_hf.engine.token_engine.token_backends", lambda model: [TRITON])
         monkeypatch.setattr(Graphs, "run", lambda self, key, step: step())
     with torch.no_grad():
         yield
@@ -80,24 +82,25 @@ def test_drafting_never_changes_the_score(shallow, monkeypatch):
         return TokenJob(SCORE, [EOD, 5, 6, ABC_START], SCORE.sampling(settings), seed)
 
     with TokenEngine(shallow, 1, tuned=False) as loop:
-        loop.add([expected := job()])
-        loop.finish()
+        loop.add(expected := job())
+        loop.step()
 
     class PartlyRight(Guesser):
         def guess(self, tokens):
             return [0 if at in (3, 13) else token for at, token in enumerate(expected.tokens)][len(tokens) :][:7]
 
     assert TokenEngine(shallow, 1).path == TRITON
-    passes, advance = [], Drafter.advance
-    monkeypatch.setattr(Drafter, "advance", lambda *args: (advance(*args), passes.append(len(args[2].tokens))))
+    passes, advance = [], Drafter.step
+    monkeypatch.setattr(Drafter, "step", lambda *args: (advance(*args), passes.append(len(args[2].tokens))))
     with TokenEngine(shallow, 2, draft=PartlyRight) as loop:
-        loop.add([drafted := job()])
-        loop.advance()
-        loop.add([job(2, 1)])  # Another song joins for a while, so ordinary steps take over.
-        monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 9)
-        loop.advance()
-        monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 128)
-        loop.finish()
+        loop.add(drafted := job())
+        loop.step()
+        loop.add(job(2, 1))  # Another song joins for a while, so ordinary steps take over.
+        with monkeypatch.context() as patch:
+            patch.setattr(ModelRunner.step, "__defaults__", (2, None))
+            loop.step()
+        while loop.busy:
+            loop.step()
     assert (drafted.tokens, drafted.outcome, passes) == (expected.tokens, "truncated", [4, 14, 22])
 
 

@@ -15,8 +15,8 @@ from yue2_hf.app.bench.workloads import WORKLOADS
 from yue2_hf.app.commands import options
 from yue2_hf.app.memory import GIB, plan_memory
 from yue2_hf.engine import attention as attention_yue2
+from yue2_hf.engine.backends import can_capture
 from yue2_hf.engine.int8 import Yue2Int8Linear
-from yue2_hf.engine.model_runner import can_capture
 from yue2_hf.loaders.synthetic import byte_vocabulary, synthetic_vae
 from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
 
@@ -90,7 +90,7 @@ def test_offload_gives_the_same_song_with_one_part_in_place(pipe, offloaded, tun
 def test_offloads_own_hooks_never_cost_a_song_its_graphs(offloaded, monkeypatch):
     bare = []
     monkeypatch.setattr(
-        "yue2_hf.engine.token_engine.tuned_paths",
+        "yue2_hf.engine.token_engine.token_backends",
         lambda model: bare.append(all(map(can_capture, model.modules()))) or ["tuned"],
     )
     offloaded([STYLE, "jazz"], LYRICS, output_type="latent", **QUICK)

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from support import LYRICS, QUICK, SHORT, STYLE, assert_same_song
 
+from yue2_hf.engine.backends import can_capture
 from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.cpu import matmul as products_yue2
-from yue2_hf.engine.model_runner import can_capture
 from yue2_hf.modeling_vae import exact_convolutions
 
 

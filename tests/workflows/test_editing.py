@@ -197,9 +197,9 @@ def test_a_stream_adds_up_to_its_song_and_has_the_same_tokens(pipe, song, small_
 
 
 def test_audio_comes_while_tokens_are_drawn_and_closing_stops_them(pipe, song, small_windows, monkeypatch):
-    steps, advance = [], ModelRunner.advance
+    steps, advance = [], ModelRunner.step
     pipe.plan(STYLE, LYRICS, **QUICK)
-    monkeypatch.setattr(ModelRunner, "advance", lambda *args, **more: (steps.append(1), advance(*args, **more)))
+    monkeypatch.setattr(ModelRunner, "step", lambda *args, **more: (steps.append(1), advance(*args, **more)))
     stream = pipe.stream(Song(song.request))
     assert next(stream).shape[0] == 2 and len(steps) == 20 + 25 + 1
     stream.close()

@@ -1,0 +1,164 @@
+"""Chooses the paths that a model may run on. The choice is a pure function of facts about the device and the model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from ..common.backends import AUTO, EAGER, GRAPH_FLASH, GRAPH_MASKED, TRITON, allows, check_backend, chosen_backend
+from .cuda.decode import can_fuse
+from .offload import execution_device, offload_of
+
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2ForCausalLM
+
+logger = logging.getLogger("yue2_hf")
+
+AMPERE = (8, 0)
+CAPTURABLE_MODULES = ("torch.nn.", "peft.tuners.lora.layer")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One way to run the decode step."""
+
+    name: str
+    uses_graphs: bool  # A step is captured as a CUDA graph and replayed.
+    # A row's logits are the same bits whatever other rows are computed with it. Drafting needs this.
+    sums_ignore_rows: bool
+
+
+TOKEN_BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend(TRITON, uses_graphs=True, sums_ignore_rows=True),
+        Backend(GRAPH_FLASH, uses_graphs=True, sums_ignore_rows=False),
+        Backend(GRAPH_MASKED, uses_graphs=True, sums_ignore_rows=False),
+        Backend(EAGER, uses_graphs=False, sums_ignore_rows=False),
+    )
+}
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    """What a device and the installed libraries offer."""
+
+    type: str
+    capability: tuple[int, int] = (0, 0)
+    rocm: bool = False
+    has_flash: bool = False  # torch's builds for Windows have no flash attention.
+    has_triton: bool = False
+
+    @classmethod
+    def of(cls, device: torch.device) -> DeviceFacts:
+        if device.type != "cuda":
+            return cls(device.type)
+        return cls(
+            "cuda",
+            torch.cuda.get_device_capability(device),
+            rocm=torch.version.hip is not None,
+            has_flash=torch.backends.cuda.is_flash_attention_available(),
+            has_triton=find_spec("triton") is not None,
+        )
+
+    @property
+    def is_ampere_or_later(self) -> bool:
+        return self.type == "cuda" and not self.rocm and self.capability >= AMPERE
+
+    def runs_triton(self, dtype: torch.dtype) -> bool:
+        """The kernels are written for tensor cores, which float32 cannot use without losing precision."""
+        return self.has_triton and self.is_ampere_or_later and dtype.itemsize == 2
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a model allows, as it is loaded and placed now."""
+
+    dtype: torch.dtype
+    on_one_device: bool = True  # False under a device_map, sequential offload or group offload.
+    capturable: bool = True  # False with hooks, foreign modules or eager attention.
+    fusable: bool = True  # False with an adapter that is not fused, or sizes that the kernels do not take.
+
+    @classmethod
+    def of(cls, model: Yue2ForCausalLM) -> ModelFacts:
+        tables = (model.model.embed_tokens, model.lm_head)
+        modules = [module for module in model.modules() if module is not model]
+        if offload_of(model) is None:
+            device = execution_device(model)
+            on_one_device = all(weight.device == device for weight in model.parameters())
+        else:
+            # The runner copies rows out of the two tables, and never calls them.
+            on_one_device = (type(tables[0]), type(tables[1])) == (nn.Embedding, nn.Linear)
+            modules = [module for module in modules if module not in tables]
+        capturable = model.config._attn_implementation != "eager" and all(map(can_capture, modules))
+        return cls(model.dtype, on_one_device, capturable, can_fuse(model))
+
+
+def can_capture(module: nn.Module) -> bool:
+    """Whether replaying a graph does all that calling `module` would: it has no hooks and no code unknown to us."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    known = type(module).__name__.startswith("Yue2") or type(module).__module__.startswith(CAPTURABLE_MODULES)
+    return not hooked and known and not (module.training and isinstance(module, nn.Dropout))
+
+
+def choose_token_backends(device: DeviceFacts, model: ModelFacts) -> list[str]:
+    """The tuned paths that can run the token phases, fastest first. With none, transformers' own loop runs them."""
+    if not model.on_one_device:
+        return []
+    if device.type != "cuda" or not model.capturable:
+        return [EAGER]
+    usable = {
+        TRITON: device.runs_triton(model.dtype) and model.fusable,
+        GRAPH_FLASH: device.has_flash and device.is_ampere_or_later and model.dtype.itemsize == 2,
+        GRAPH_MASKED: True,
+        EAGER: True,
+    }
+    return [name for name, can_run in usable.items() if can_run]
+
+
+def choose_dtype(device: DeviceFacts) -> torch.dtype:
+    """The released weights are bfloat16, which NVIDIA's cards before Ampere, such as the T4, only emulate."""
+    emulated = device.type == "cuda" and not device.rocm and device.capability < AMPERE
+    return torch.float16 if emulated else torch.bfloat16
+
+
+def default_dtype(device: torch.device | str) -> torch.dtype:
+    """The dtype to load the transformer in, for this device, when the user names none."""
+    return choose_dtype(DeviceFacts.of(torch.device(device)))
+
+
+def token_backends(model: Yue2ForCausalLM) -> list[str]:
+    """The tuned paths that can run this model's token phases and that the user's choice allows."""
+    usable = choose_token_backends(DeviceFacts.of(execution_device(model)), ModelFacts.of(model))
+    chosen = chosen_backend(model.backend)
+    if chosen in TOKEN_BACKENDS and chosen not in usable:
+        logger.warning(f"The backend {chosen} cannot run this model on this device, so a slower one is used.")
+    return model.allowed_backends(usable)
+
+
+class BackendMixin:
+    """Lets a user keep a model off the faster paths."""
+
+    backend = AUTO
+
+    def set_backend(self, backend: str) -> None:
+        """Use no path that is faster than `backend`. This is the way around a kernel that fails on some GPU.
+
+        Args:
+            backend: From the fastest, "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned" or "plain".
+                With "auto", the environment variable `YUE2_BACKEND` chooses, and without that the fastest that works.
+
+        Example:
+            >>> model.set_backend("tuned-graph")
+        """
+        self.backend = check_backend(backend)
+
+    def allowed_backends(self, backends: Sequence[str]) -> list[str]:
+        """Those of `backends` that the user's choice leaves."""
+        return [name for name in backends if allows(chosen_backend(self.backend), name)]

@@ -1,0 +1,180 @@
+"""Reads and checks the arguments of `generate()`, and merges them with the generation configs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ..common.checks import check_integer, check_keys
+from ..protocol_yue2 import EOD, MAX_TAKES, MUSIC, MUSIC_END, SCORE, Processor, Sampling, check_seed, take_seed
+from .sequence import SongSequence
+
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2ForCausalLM
+
+Options = dict[str, Any]
+
+# transformers' names for the settings of the music phase, and ours.
+MUSIC_OPTIONS = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "repetition_penalty": "repetition_penalty",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
+# Only transformers' own loop can honour these.
+PLAIN_OPTIONS = ("cache_implementation", "prefill_chunk_size", "use_cache")
+SONG_OPTIONS = ("abc_sampling", "semantic_sampling", "guidance_scale", "seed")
+OTHER_OPTIONS = ("do_sample", "max_time", "num_return_sequences", "output_scores", "return_dict_in_generate")
+CALL_OPTIONS = ("stop_after", "tuned", "draft")
+KNOWN_OPTIONS = (*MUSIC_OPTIONS, *PLAIN_OPTIONS, *SONG_OPTIONS, *OTHER_OPTIONS, *CALL_OPTIONS)
+# Stock callers pass these out of habit. The model's own markers begin, end and pad a song.
+IGNORED_OPTIONS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
+# We lack these features of transformers, so each is accepted only with the value that turns it off.
+TURNED_OFF = {"num_beams": 1, "output_attentions": False, "output_hidden_states": False, "output_logits": False}
+
+
+def default_generation_config() -> GenerationConfig:
+    """The defaults in transformers' terms, as in this repository's generation_config.json."""
+    music = {stock: getattr(MUSIC.defaults, ours) for stock, ours in MUSIC_OPTIONS.items() if ours != "min_tokens"}
+    return GenerationConfig(bos_token_id=EOD, eos_token_id=MUSIC_END, pad_token_id=EOD, do_sample=True, **music)
+
+
+def draw_seed() -> int:
+    """A seed from torch's global generator, so that `set_seed()` makes a song repeatable."""
+    return int(torch.randint(2**32, (), device="cpu"))
+
+
+def _checked(where: str, options: Options) -> Options:
+    kept = {
+        name: value
+        for name, value in options.items()
+        if value is not None
+        and not name.startswith("_")
+        and name not in IGNORED_OPTIONS
+        and not (name in TURNED_OFF and value == TURNED_OFF[name])
+    }
+    check_keys(where, kept, KNOWN_OPTIONS)
+    return kept
+
+
+def _model_options(model: Yue2ForCausalLM) -> Options:
+    """What `model.generation_config` changes. The released checkpoint's file only repeats the defaults."""
+    # transformers copies `use_cache` from the model's config, where training often leaves it off.
+    unchanged = default_generation_config().to_diff_dict() | {"use_cache": model.config.use_cache}
+    options = model.generation_config.to_diff_dict()
+    return _checked("model.generation_config", {k: v for k, v in options.items() if v != unchanged.get(k)})
+
+
+def per_prompt(name: str, value: Any, count: int) -> list[Any]:
+    """A value for each prompt, from one for all or from a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries for {count} prompts")
+    return list(value)
+
+
+def unpadded(name: str, ids: Tensor | None, mask: Tensor | None, vocab_size: int) -> list[list[int]]:
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
+        raise ValueError(f"{name} must be a [batch, length] tensor of ids, as tokenizer.encode_song() gives")
+    ids = ids.cpu()
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise ValueError(f"{name} must lie from 0 to {vocab_size - 1}")
+    if mask is None:
+        # A prompt opens with one EOD; any before it are padding.
+        mask = torch.cat([ids[:, 1:], torch.zeros_like(ids[:, :1])], dim=1).ne(EOD).cumsum(1) > 0
+    elif mask.shape != ids.shape:
+        raise ValueError(f"the attention mask of {name} has shape {list(mask.shape)}, not {list(ids.shape)}")
+    return [row[kept.bool()].tolist() for row, kept in zip(ids, mask.cpu(), strict=True)]
+
+
+def is_per_prompt(processors: Sequence[object]) -> bool:
+    """Whether `logits_processor` is a list of processors for each prompt, rather than one list for the batch."""
+    nested = [entry is None or isinstance(entry, list | tuple) for entry in processors]
+    if any(nested) and not all(nested):
+        raise TypeError("logits_processor must be a list of processors, or hold one such list for each prompt")
+    return any(nested)
+
+
+class GenerateOptions:
+    """The settings of one call. Its arguments override its `generation_config`, and that overrides the model's."""
+
+    def __init__(self, model: Yue2ForCausalLM, config: GenerationConfig | None, arguments: Options) -> None:
+        passed = _checked("generation_config", config.to_diff_dict() if config is not None else {})
+        self.sources = [_model_options(model), passed, _checked("generate()", arguments)]
+        self.merged = {name: value for source in self.sources for name, value in source.items()}
+        if self.merged.get("use_cache"):
+            del self.merged["use_cache"]
+        if (stop_after := self.get("stop_after")) not in (None, SCORE.name, MUSIC.name):
+            raise ValueError(f"stop_after must be 'abc', 'semantic' or None, not {stop_after!r}")
+        self.phases = (SCORE,) if stop_after == SCORE.name else (SCORE, MUSIC)
+        self.takes = check_integer("num_return_sequences", self.get("num_return_sequences", 1), 1, MAX_TAKES)
+        self.plain_options = {name: self.merged[name] for name in PLAIN_OPTIONS if name in self.merged}
+
+    def get(self, name: str, default: object = None) -> Any:
+        return self.merged.get(name, default)
+
+    def sampling_overrides(self, name: str, count: int) -> list[Options]:
+        """For each prompt, the settings of `abc_sampling` or `semantic_sampling` that some source gives."""
+        merged: list[Options] = [{} for _ in range(count)]
+        for source in self.sources:
+            for settings, given in zip(merged, per_prompt(name, source.get(name), count), strict=True):
+                settings.update(self._sampling_in(source, name, given))
+        return merged
+
+    def _sampling_in(self, source: Options, name: str, given: object) -> Options:
+        if not isinstance(given, Mapping | Sampling | None):
+            raise TypeError(f"{name} must be a dict of settings, not {given!r:.60}")
+        settings = asdict(given) if isinstance(given, Sampling) else dict(given or {})
+        for stock, ours in MUSIC_OPTIONS.items():
+            if name != "semantic_sampling" or stock not in source:
+                continue
+            # A config that was loaded from a file spells the defaults out, and those are nobody's choice.
+            is_filler = source is not self.sources[-1] and source[stock] == getattr(MUSIC.defaults, ours)
+            if settings.setdefault(ours, source[stock]) != source[stock] and not is_filler:
+                raise ValueError(f"{stock} and semantic_sampling[{ours!r}] disagree")
+        if source.get("do_sample") is False and self.get("do_sample") is False:
+            settings["temperature"] = 0.0
+        return settings
+
+    def sequences(
+        self,
+        prompts: list[list[int]],
+        negatives: list[list[int]] | None,
+        processors: Sequence[Sequence[Processor] | None] | None,
+    ) -> list[SongSequence]:
+        """`num_return_sequences` sequences for each prompt, with consecutive seeds."""
+        count = len(prompts)
+        if processors is not None and self.takes > 1:
+            raise ValueError("processors for each prompt cannot go with num_return_sequences: repeat the prompts")
+        columns = zip(
+            prompts,
+            per_prompt("negative_prompt_ids", negatives, count),
+            [draw_seed() if one is None else check_seed(one) for one in per_prompt("seed", self.get("seed"), count)],
+            map(SCORE.sampling, self.sampling_overrides("abc_sampling", count)),
+            map(MUSIC.sampling, self.sampling_overrides("semantic_sampling", count)),
+            per_prompt("guidance_scale", self.get("guidance_scale"), count),
+            per_prompt("logits_processor", processors, count),
+            strict=True,
+        )
+        return [
+            SongSequence(ids, negative_ids, take_seed(seed, take), score, music, guidance, own or ())
+            for ids, negative_ids, seed, score, music, guidance, own in columns
+            for take in range(self.takes)
+        ]
+
+
+def configured_request(model: Yue2ForCausalLM) -> Options:
+    """The request's fields that `model.generation_config` sets: `seed`, `guidance_scale` and the two sampling dicts."""
+    options = GenerateOptions(model, None, {})
+    fields = {name: options.sampling_overrides(name, 1)[0] or None for name in ("abc_sampling", "semantic_sampling")}
+    fields |= {name: options.get(name) for name in ("guidance_scale", "seed")}
+    return {name: value for name, value in fields.items() if value is not None}

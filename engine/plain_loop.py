@@ -1,0 +1,67 @@
+"""Runs token jobs on transformers' own generation loop. This is the reference for the tuned paths."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
+
+from ..protocol_yue2 import EOD, MUSIC_END, TokenJob
+from .batch_state import RUNNING, BatchState, Hooks, Kind
+from .sequence import left_padded
+
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2ForCausalLM
+
+# Spelled out, or transformers would apply the model's generation config on top of our processors.
+GREEDY_SEARCH = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 50,
+    "repetition_penalty": 1.0,
+    "guidance_scale": 1.0,
+    "min_new_tokens": 0,
+    "max_time": float("inf"),
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "output_scores": False,
+    "use_cache": True,
+}
+
+
+class RecordStep(StoppingCriteria):
+    """Copies each step's tokens into the jobs, and stops the rows whose jobs have finished."""
+
+    def __init__(self, state: BatchState, hooks: Hooks) -> None:
+        self.state, self.hooks = state, hooks
+
+    def __call__(self, input_ids: Tensor, scores: Tensor | None, **kwargs: object) -> Tensor:
+        self.state.rows.record(input_ids[:, -1:])
+        self.state.collect()
+        self.hooks.check()
+        self.state.release_finished()
+        self.state.draw_noise()
+        return self.state.rows.status[:, 0] != RUNNING
+
+
+def run_plain(model: Yue2ForCausalLM, jobs: Sequence[TokenJob], hooks: Hooks, options: Mapping[str, object]) -> None:
+    """Run jobs of one kind to their end, as a padded batch in a greedy search over what our processors return."""
+    prompts = [prompt + job.tokens for job in jobs for prompt in job.prompts]
+    state = BatchState.for_model(model, len(prompts))
+    ids, mask = left_padded(prompts, state.device)
+    for job in jobs:
+        state.add(job)
+    state.draw_noise()
+    most = max(job.sampling.max_tokens - len(job.tokens) for job in jobs)
+    config = GenerationConfig(max_new_tokens=most, eos_token_id=MUSIC_END, pad_token_id=EOD, **GREEDY_SEARCH | options)
+    GenerationMixin.generate(
+        model,
+        ids,
+        attention_mask=mask,
+        generation_config=config,
+        logits_processor=state.processors(Kind.of(jobs[0]), len(ids), range(model.config.vocab_size), hooks),
+        stopping_criteria=StoppingCriteriaList([RecordStep(state, hooks)]),
+    )
