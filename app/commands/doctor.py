@@ -41,10 +41,9 @@ def facts(device: Any, dtype: Any) -> dict[str, str]:
     import torch
 
     from ...engine.cpu.matmul import widens
-    from ...engine.token_engine import TokenEngine
+    from ...engine.token_engine import TokenEngine, free_memory
     from ...loaders.synthetic import synthetic_model, synthetic_vae
     from ...protocol_yue2 import EOD
-    from ...workflows.queue import free_memory
 
     model, vae = synthetic_model(dtype=dtype, device=device), synthetic_vae(device=device)
     total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total

@@ -101,7 +101,7 @@ def safe_dtype(name: str | None, device: "torch.device") -> str:
 
 
 def chosen_memory_plan(args: Namespace, device: "torch.device", dtype: str) -> MemoryPlan:
-    from ...workflows.queue import free_memory
+    from ...engine.token_engine import free_memory
 
     free, int8 = free_memory(device), {None: 0, "both": 2}.get(args.int8, 1)
     plan = plan_memory(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from ...common.hub import Place
+from ...engine.token_engine import free_memory
 from ...loaders.pretrained import explained, load_model, locate, place_of
 from ...loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ...modeling_yue2 import Yue2ForCausalLM
 from ...protocol_yue2 import MUSIC, SCORE, acoustic_prefix
-from ...workflows.queue import free_memory
 
 # What is checked, and what is wrong with it, if anything.
 Check = tuple[str, str | None]

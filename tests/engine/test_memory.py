@@ -173,7 +173,7 @@ def test_the_choice_by_free_memory(gib, itemsize, int8, expected):
 def test_the_command_line_says_what_it_chose(caplog, monkeypatch):
     from yue2_hf.app.cli import build_parser
 
-    monkeypatch.setattr("yue2_hf.workflows.queue.free_memory", lambda device: 5.5 * GIB)
+    monkeypatch.setattr("yue2_hf.engine.token_engine.free_memory", lambda device: 5.5 * GIB)
     with caplog.at_level("INFO", "yue2_hf"):
         options.chosen_memory_plan(build_parser().parse_args(["generate"]), torch.device("cuda"), "bfloat16")
     assert "5.5 GiB free on cuda: --offload model --tile-frames 512" in caplog.text
