@@ -3,10 +3,10 @@
 import difflib
 import numbers
 from collections.abc import Iterable
-from typing import Any
 
 
-def check_integer(name: str, value: Any, low: int, high: int) -> int:
+def check_integer(name: str, value: object, low: int, high: int) -> int:
+    """Return `value` as an int if it is an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r:.60}")
     if not low <= int(value) <= high:
@@ -14,18 +14,19 @@ def check_integer(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def check_number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
-    """`above` leaves out `low` itself."""
+def check_number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+    """Return `value` as a float if it is from `low` to `high`. With `above`, `low` itself is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r:.60}")
-    given: Any = value
-    if not low <= given <= high or (above and given == low):
+    # Compared before it is converted, since a huge integer has no float. NaN fails the first comparison.
+    if not value <= high or value < low or (above and value == low):
         bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
         raise ValueError(f"{name} must be {bounds}, not {value!s:.60}")
     return float(value)
 
 
-def check_keys(where: str, given: Iterable[Any], known: Iterable[str]) -> None:
+def check_keys(where: str, given: Iterable[object], known: Iterable[str]) -> None:
+    """Raise for a key that is not known, and suggest the nearest one that is."""
     names = sorted(known)
     for key in given:
         if key not in names:

@@ -1,4 +1,4 @@
-"""Chord symbols, modes and section names as people write them, in the dialect's words."""
+"""Turns chord symbols, modes and section names as people write them into those of the dialect."""
 
 import re
 import unicodedata
@@ -39,6 +39,7 @@ def is_no_chord(text: str) -> bool:
 
 
 def _quality(triad: str, major: str, degree: str, more: str) -> str:
+    """The dialect's nearest chord quality, given the groups of `SUFFIX`."""
     seventh = degree in ("7", "9", "11", "13") or (major == "Δ" and not degree)
     sixth = degree.startswith("6")
     if triad == "ø":
@@ -59,7 +60,7 @@ def _quality(triad: str, major: str, degree: str, more: str) -> str:
 
 
 def reduced_chord(text: str) -> str | None:
-    """The nearest symbol in the vocabulary, or None if the text is no chord."""
+    """The nearest chord symbol that the dialect has, or None if the text is not a chord."""
     if CHORD.fullmatch(text):
         return text
     symbol = SYMBOL.fullmatch(re.sub("[()]", "", text.translate(SIGNS))) if len(text) <= 24 else None
@@ -70,7 +71,7 @@ def reduced_chord(text: str) -> str | None:
 
 
 def label_of(text: str) -> str | None:
-    """The section that a marker such as "[Verse 2]" names."""
+    """The section label that a marker such as "[Verse 2]" stands for, or None."""
     plain = unicodedata.normalize("NFKC", text[:80]).lower()
     for words in (plain, re.split(r"(?<=\w)\s*[:(0-9]|\s-\s|\s(?:[a-d]|[iv]+)\b", plain)[0]):
         letters = re.sub(r"\b(?:[0-9](?:st|nd|rd|th)|first|second|third|final|last|guitar|piano)\b|[\W\d_]", "", words)

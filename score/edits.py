@@ -1,4 +1,4 @@
-"""Edits on notes and bars, never on text."""
+"""The edits behind `Score`'s methods. They work on notes and bars, not on text."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -8,8 +8,8 @@ from itertools import pairwise
 from .music import MAX_BARS, Bar, Music, Note, ScoreError
 from .theory import SIGNATURES, is_minor, shifted_chord, tonic, transposed_key
 
-# Where the middle of a model-written vocal line lies.
-VOCAL_BAND = range(60, 83)
+# The MIDI pitches between which the median of a sung line lies when the model writes it.
+VOCAL_RANGE = range(60, 83)
 
 
 def _transposed_bar(bar: Bar, semitones: int) -> Bar:
@@ -36,22 +36,26 @@ def transposed(music: Music, semitones: int) -> Music:
 
 
 def middle_pitch(notes: Sequence[Note]) -> int:
+    """The median pitch."""
     return sorted(note.pitch for note in notes)[len(notes) // 2]
 
 
 def interval_to(music: Music, key: str) -> int:
-    """Semitones from the opening key to `key`: the short way, unless only the long way keeps the voice in its band."""
+    """The semitones from the opening key to `key`.
+
+    It is the smaller interval, unless only the larger one keeps the voice in its range.
+    """
     now = music.bars[0].key
     if is_minor(now) != is_minor(key):
         mode = "minor" if is_minor(now) else "major"
-        relative = transposed_key(key.removesuffix("m") + "m" * is_minor(now), -3 if is_minor(now) else 3)
+        relative = transposed_key(f"{key}m", -3) if is_minor(now) else transposed_key(key.removesuffix("m"), 3)
         raise ScoreError(
             f"the score is in {now}, and transposing keeps it {mode}, so it cannot be put in {key}; "
             f"{relative} has the same signature"
         )
     short = (tonic(key) - tonic(now) + 6) % 12 - 6
     ways = (short, short - 12 if short > 0 else short + 12) if short and music.vocal else ()
-    return next((way for way in ways if middle_pitch(music.vocal) + way in VOCAL_BAND), short)
+    return next((way for way in ways if middle_pitch(music.vocal) + way in VOCAL_RANGE), short)
 
 
 def without_chords(music: Music) -> Music:
@@ -59,7 +63,7 @@ def without_chords(music: Music) -> Music:
 
 
 def instrumental(music: Music) -> Music:
-    """The sung line moves to the instrument, which gives way where the two overlap."""
+    """Move the sung line to the instrument. Where the two overlap, the instrument's own notes are cut."""
     kept, ends = [], [note.end for note in music.vocal]
     for note in music.ins:
         start, index = note.start, bisect_right(ends, note.start)
@@ -72,12 +76,16 @@ def instrumental(music: Music) -> Music:
 
 
 def section_bars(music: Music) -> list[range]:
+    """The bar indices of each section."""
     starts = [index for index, bar in enumerate(music.bars) if bar.labels or index == 0]
     return [range(*pair) for pair in pairwise([*starts, len(music.bars)])]
 
 
 def joined(music: Music, spans: Iterable[range]) -> Music:
-    """These runs of bars, one after another. A note is cut where its run ends, unless the next goes on from there."""
+    """The music of these ranges of bars, one after another.
+
+    A note is cut at the end of its range, unless the next range continues from there.
+    """
     runs: list[range] = []
     for span in spans:
         runs.append(range(runs.pop().start, span.stop) if runs and runs[-1].stop == span.start else span)

@@ -1,4 +1,4 @@
-"""Brings a finished score to a length."""
+"""Fits a finished score to a wanted length."""
 
 from itertools import count, cycle
 
@@ -6,24 +6,27 @@ from . import edits
 from .music import MAX_BPM, QUARTER
 from .score import Score
 
-MOST_TEMPO_CHANGE = 0.15
+MAX_TEMPO_CHANGE = 0.15
 
 
 def is_on_time(score: Score, seconds: float) -> bool:
-    """Within 2%, or half of the last bar."""
+    """Whether the score lasts `seconds`, to within 2% or half of its last bar."""
     music = score._music
     return abs(score.seconds - seconds) <= max(0.02 * seconds, music.seconds_at(music.bars[-1].meter.ticks) / 2)
 
 
 def retimed(score: Score, seconds: float) -> Score:
-    """At the tempo that takes `seconds`, if it is off by more than is allowed and the change is a small one."""
+    """The score at the tempo that makes it last `seconds`.
+
+    It is unchanged if it is on time already, or if the tempo would change too much.
+    """
     bpm = round(score.bpm * score.seconds / seconds)
-    small = abs(bpm - score.bpm) <= MOST_TEMPO_CHANGE * score.bpm and bpm <= MAX_BPM
+    small = abs(bpm - score.bpm) <= MAX_TEMPO_CHANGE * score.bpm and bpm <= MAX_BPM
     return score.with_tempo(bpm) if small and not is_on_time(score, seconds) else score
 
 
 def resized(score: Score, seconds: float) -> Score:
-    """With bars left out, or sections played again, before its outro."""
+    """The score brought to `seconds` by leaving out or repeating bars before its outro."""
     music, sections = score._music, score.sections
     starts, left = music.bar_starts, seconds * score.bpm / 60 * QUARTER
     last = sections[-1]

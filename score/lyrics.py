@@ -1,4 +1,4 @@
-"""Lyrics beside a score: their sections and syllables, and how well the two fit."""
+"""Checks how well lyrics fit a score, by their sections and syllables."""
 
 import re
 import unicodedata
@@ -8,14 +8,14 @@ from typing import NamedTuple
 from .score import Score
 
 TAG = re.compile(r"^[ \t]*\[([^\[\]\n]{1,60})\]", re.MULTILINE)
-# Chinese characters, kana but for the small ones that only colour a syllable, and Hangul.
+# Chinese characters, kana and Hangul. Small kana are left out, since they only modify the syllable before.
 ONE_SYLLABLE = re.compile(
     r"(?![ぁぃぅぇぉゃゅょァィゥェォャュョ])[\u3041-\u3096\u30a1-\u30fa\u3400-\u9fff\uac00-\ud7a3]"
 )
 VOWELS = re.compile("[aeiouyæøœ]+|[аеиоуыэюяіє]|[αεηιουω]+")
-# Sung notes per syllable. Melismas are common, and syllables without a note are not sung.
-FITTING = (0.7, 2.2)
-# Fewer syllables than this say nothing, as they are only estimated.
+# The range of sung notes per syllable. A syllable often has several notes, but one without a note is not sung.
+NOTES_PER_SYLLABLE = (0.7, 2.2)
+# Syllables are only estimated, so fewer than this give no warning.
 ENOUGH_SYLLABLES = 8
 FASTEST_SYLLABLES_PER_SECOND = 6
 
@@ -35,7 +35,11 @@ def stanzas(lyrics: str) -> list[Stanza]:
 
 
 def count_syllables(text: str) -> int:
-    """An estimate: runs of vowels less English's silent e; in other scripts, a syllable for every two letters."""
+    """Estimate the number of syllables.
+
+    Each run of vowels counts, except for a silent e as in English. In a script whose vowels are not listed, two letters
+    count as one syllable.
+    """
     rest, count = ONE_SYLLABLE.subn(" ", unicodedata.normalize("NFKC", text))
     bare = "".join(one for one in unicodedata.normalize("NFD", rest.lower()) if not unicodedata.combining(one))
     for word in re.findall(r"[^\W\d_]+", re.sub("['’]", "", bare)):
@@ -45,16 +49,18 @@ def count_syllables(text: str) -> int:
 
 
 def instrumental_lyrics(score: Score) -> str:
+    """The lyrics of an instrumental: the tags of the score's sections, without words."""
     return "\n\n".join(f"[{(section.label or 'instrumental').title()}]" for section in score.sections) + "\n"
 
 
 def _mismatch(what: str, syllables: int, notes: int) -> list[str]:
-    if syllables < ENOUGH_SYLLABLES or FITTING[0] <= notes / syllables <= FITTING[1]:
+    if syllables < ENOUGH_SYLLABLES or NOTES_PER_SYLLABLE[0] <= notes / syllables <= NOTES_PER_SYLLABLE[1]:
         return []
     return [f"{what} about {syllables} syllables for the score's {notes} sung notes; aim at one for each"]
 
 
 def fit_warnings(lyrics: str, score: Score) -> list[str]:
+    """Warnings about lyrics that have too many or too few syllables for the score, or other sections."""
     syllables, notes = Counter[str](), Counter[str]()
     for stanza in stanzas(lyrics):
         syllables[stanza.label] += count_syllables(stanza.words)
@@ -76,6 +82,7 @@ def fit_warnings(lyrics: str, score: Score) -> list[str]:
 
 
 def pace_warnings(lyrics: str, seconds: float) -> list[str]:
+    """A warning if the lyrics are too long to sing in `seconds`."""
     syllables = sum(count_syllables(stanza.words) for stanza in stanzas(lyrics))
     if syllables <= FASTEST_SYLLABLES_PER_SECOND * seconds:
         return []

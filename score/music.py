@@ -1,4 +1,4 @@
-"""What a score holds, apart from how it is written. Time is in ticks."""
+"""The music of a score, independent of any file format. Times are in ticks."""
 
 import re
 from dataclasses import dataclass
@@ -45,11 +45,11 @@ class Meter(NamedTuple):
 
 
 class Note(NamedTuple):
-    """One attack, however many tied pieces it is written in."""
+    """One sounding note, however many tied pieces it is written in."""
 
     start: int
     length: int
-    pitch: int  # MIDI.
+    pitch: int  # As a MIDI note number.
 
     @property
     def end(self) -> int:
@@ -59,10 +59,10 @@ class Note(NamedTuple):
 @dataclass(frozen=True)
 class Bar:
     meter: Meter
-    key: str  # At the bar's start.
+    key: str  # The key at the bar's start.
     labels: tuple[str, ...] = ()  # Not empty where a section begins. The last one names it.
     chords: tuple[tuple[int, str], ...] = ()  # (ticks into the bar, symbol); a chord ends with its bar.
-    key_changes: tuple[tuple[int, str], ...] = ()  # (ticks into the bar, above 0; key).
+    key_changes: tuple[tuple[int, str], ...] = ()  # (ticks into the bar, key), after its start.
 
     def key_at(self, offset: int) -> str:
         return next((key for start, key in reversed(self.key_changes) if start <= offset), self.key)
@@ -70,13 +70,13 @@ class Bar:
 
 @dataclass(frozen=True)
 class Music:
-    """Each voice's notes are in order, never overlap, and lie within the bars. All times are whole units."""
+    """A whole score. Each voice's notes are in order, never overlap, and start and end on multiples of the unit."""
 
     bpm: int  # Quarter notes a minute.
     unit: int  # The shortest length is 1/unit of a whole note.
     bars: tuple[Bar, ...]
     vocal: tuple[Note, ...] = ()
-    ins: tuple[Note, ...] = ()
+    ins: tuple[Note, ...] = ()  # The instrumental line, which the dialect calls Ins.
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.bars) <= MAX_BARS:
@@ -86,7 +86,7 @@ class Music:
 
     @cached_property
     def bar_starts(self) -> tuple[int, ...]:
-        """With the score's end as a last entry."""
+        """The tick at which each bar starts, followed by the tick at which the score ends."""
         return tuple(accumulate((bar.meter.ticks for bar in self.bars), initial=0))
 
     def seconds_at(self, ticks: int) -> float:

@@ -1,4 +1,7 @@
-"""Reads the model's dialect of ABC, strictly. An error names the line, the voice and the bar."""
+"""Reads the model's dialect of ABC strictly. An error names the line, the voice and the bar.
+
+After the header, a score is a series of groups: a line of up to four bars for Vocal, then the same bars for Ins.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -20,7 +23,7 @@ ITEM = re.compile(
 class Reading(NamedTuple):
     music: Music
     warnings: list[str]
-    mended: bool  # The text was cut off, and the music ends at its last whole group.
+    repaired: bool  # The text was cut off, and the music ends at its last whole group.
 
 
 class CutOffError(ScoreError):
@@ -35,13 +38,13 @@ class Voice:
     bars: list[Bar] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     time: int = 0
-    tied: tuple[str, str] | None = None  # The letter and octave marks of the note that a tie leads on from.
+    tied: tuple[str, str] | None = None  # The letter and octave marks of the note at which a tie starts.
 
 
 class Reader:
     def __init__(self, text: str) -> None:
         *self.lines, last = text.split("\n")
-        # Without its newline, a last line that ends on a barline may be whole: the bar counts will tell.
+        # A last line without a newline may still be whole if it ends on a barline. `group` counts its bars.
         self.lines += [last] if last.endswith("|") else []
         self.unfinished, self.unterminated = bool(last) and not last.endswith("|"), last.endswith("|")
         self.number, self.place, self.unit_ticks = 0, "", 1
@@ -56,11 +59,11 @@ class Reader:
         return self.lines[self.number]
 
     def take(self, start: str = "", whole: bool = False) -> str:
-        """The rest of the next line, which must begin with `start` or be it."""
+        """Consume the next line and return what follows `start`. With `whole`, the line must equal `start`."""
         line = self.peek()
         self.number += 1
         if not line.startswith(start) or (whole and line != start):
-            raise self.error(f"expected {start + '...' * (not whole)!r}, found {line[:60]!r}")
+            raise self.error(f"expected {start if whole else start + '...'!r}, found {line[:60]!r}")
         return line[len(start) :]
 
     def meter(self) -> Meter:
@@ -92,7 +95,7 @@ class Reader:
         key = self.key(self.take("K:"))
         vocal, ins = (Voice(name, meter, key) for name in VOICES)
 
-        whole_bars, whole_lines, mended = 0, 0, False
+        whole_bars, whole_lines, repaired = 0, 0, False
         try:
             while self.number < len(self.lines) or self.unfinished or not whole_bars:
                 self.group(vocal, ins)
@@ -100,12 +103,12 @@ class Reader:
         except CutOffError:
             if not whole_bars:
                 raise
-            mended = True
+            repaired = True
             self.warnings.append(
                 f"the score is cut off; it is kept up to line {whole_lines}, the end of its last whole group"
             )
         for voice in (vocal, ins):
-            if voice.tied and not mended:
+            if voice.tied and not repaired:
                 self.warnings.append(f"the score is cut off in a tied {voice.name} note; the tie is dropped")
         bars = tuple(vocal.bars[:whole_bars])
         end = sum(bar.meter.ticks for bar in bars)
@@ -113,9 +116,12 @@ class Reader:
             tuple(note._replace(length=min(note.end, end) - note.start) for note in voice.notes if note.start < end)
             for voice in (vocal, ins)
         ]
-        return Reading(Music(int(bpm), int(unit), bars, *notes), self.warnings, mended or bool(vocal.tied or ins.tied))
+        return Reading(
+            Music(int(bpm), int(unit), bars, *notes), self.warnings, repaired or bool(vocal.tied or ins.tied)
+        )
 
     def group(self, vocal: Voice, ins: Voice) -> None:
+        """Read any section labels, then one line of each voice."""
         labels, first, self.place = [], len(vocal.bars), ""
         while self.peek().startswith("%"):
             labels.append(self.take("% "))
@@ -133,6 +139,7 @@ class Reader:
                 raise self.error("its meter or key is not Vocal's; a change is written in both voices")
 
     def block(self, voice: Voice, labels: tuple[str, ...]) -> None:
+        """Read a voice's V: line, any change of meter or key, and its line of bars."""
         first = len(voice.bars)
         self.place = f", voice {voice.name}, bar {first + 1}"
         self.take(f"V: {voice.name}", whole=True)
@@ -153,12 +160,12 @@ class Reader:
             raise self.error(f"expected bars that each end in '|', found {after[:40]!r}")
 
     def bar(self, voice: Voice, text: str | None, labels: tuple[str, ...]) -> None:
-        """`text` is None for a silent bar."""
+        """Read one bar into `voice`. `text` is None for a silent bar."""
         if len(voice.bars) == MAX_BARS:
             raise self.error(f"a score may have at most {MAX_BARS:,} bars")
         start, size, at = voice.time, voice.meter.ticks, 0
         chords: dict[int, str] = {}
-        keys, memory = {0: voice.key}, dict[str, int]()
+        keys, accidentals = {0: voice.key}, dict[str, int]()
         if text is None:
             self.rest(voice, size)
         while text is not None and at < len(text):
@@ -178,11 +185,11 @@ class Reader:
                 chords[offset] = item["chord"]
             elif item["key"] is not None:
                 voice.key = keys[offset] = self.key(item["key"])
-                memory.clear()
+                accidentals.clear()
             elif item["rest"] is not None:
                 self.rest(voice, self.length(item["rest"]))
             else:
-                self.note(voice, item, memory)
+                self.note(voice, item, accidentals)
         if voice.time - start != size:
             found, needed = (voice.time - start) / self.unit_ticks, size / self.unit_ticks
             raise self.error(f"its lengths add up to {found:g} units, and a bar of {voice.meter} has {needed:g}")
@@ -198,12 +205,12 @@ class Reader:
             raise self.error("a tie leads into a rest")
         voice.time += ticks
 
-    def note(self, voice: Voice, item: re.Match[str], memory: dict[str, int]) -> None:
+    def note(self, voice: Voice, item: re.Match[str], accidentals: dict[str, int]) -> None:
         letter, ticks, written = item["letter"].upper(), self.length(item["length"]), (item["letter"], item["octave"])
         if item["sign"]:
-            memory[letter] = ALTERATIONS[item["sign"]]
+            accidentals[letter] = ALTERATIONS[item["sign"]]
         octave = item["letter"].islower() + item["octave"].count("'") - item["octave"].count(",")
-        pitch = 60 + 12 * octave + NATURALS[letter] + memory.get(letter, key_alteration(voice.key, letter))
+        pitch = 60 + 12 * octave + NATURALS[letter] + accidentals.get(letter, key_alteration(voice.key, letter))
         if voice.tied:
             held = voice.notes[-1]
             if pitch != held.pitch and (item["sign"] or written != voice.tied):

@@ -1,4 +1,4 @@
-"""`Score`: a song's plan, to inspect and edit. Every edit returns a new one."""
+"""`Score`: the sheet music from which the model performs a song."""
 
 import os
 import re
@@ -17,33 +17,62 @@ from .writer import write_abc
 
 
 class Section(NamedTuple):
+    """A run of bars under one label, such as a verse."""
+
     label: str  # Empty for bars before the first label.
-    bars: range
-    start: float  # Written seconds.
+    bars: range  # Counted from 0.
+    start: float  # In seconds, at the written tempo.
     end: float
     vocal_notes: int
 
 
 @dataclass(frozen=True)
 class Score:
-    """Made by `from_abc` or `load`. Two scores are equal if their music is, however it is spelled."""
+    """A song's sung line, instrumental line, chords and sections.
+
+    Make one with `Score.load` or `Score.from_abc`, and pass it to the pipeline as `abc`. Every edit returns a new
+    score. Two scores are equal if their music is, however it is spelled. A notebook shows a score as sheet music.
+
+    Example:
+        >>> score = Score.load("examples/score.abc")
+        >>> score.with_key("Bb").with_tempo(100)
+        Score(Bb, 4/4, 100 bpm, 16 bars, 38.4 s)
+    """
 
     _music: Music = field(repr=False)
-    # The text it was read from, until the first edit: another spelling would be other tokens to the model.
+    # The text that was read is kept until the first edit, because another spelling gives the model other tokens.
     _text: str | None = field(default=None, repr=False, compare=False)
-    warnings: tuple[str, ...] = field(default=(), compare=False)  # What reading it mended or lost.
+    warnings: tuple[str, ...] = field(default=(), compare=False)  # What was repaired or left out in reading.
 
     @classmethod
     def from_abc(cls, text: str) -> "Score":
-        """Read the model's dialect. A text that was cut off is mended back to its last whole group."""
+        """Read a score in the model's dialect of ABC. Other text raises a `ValueError` that names the line.
+
+        Args:
+            text: The score, such as `song.abc`. If it was cut off, the unfinished bars at its end are dropped, with a
+                warning.
+
+        Example:
+            >>> Score.from_abc(song.abc).key
+            'G'
+        """
         if not isinstance(text, str):
             raise TypeError(f"from_abc takes a score's text, not {type(text).__name__}; a file goes to Score.load")
-        music, warnings, mended = read_abc(text)
-        return cls(music, None if mended else text, tuple(warnings))._logged()
+        music, warnings, repaired = read_abc(text)
+        return cls(music, None if repaired else text, tuple(warnings))._logged()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], track: int | str | None = None) -> "Score":
-        """Read ABC, MIDI or MusicXML, by suffix. `track` picks the melody, by number from 1 or by name."""
+        """Read a score from a file. `warnings` lists whatever the model's dialect could not hold.
+
+        Args:
+            path: An ABC (.abc, .txt), MIDI (.mid, .midi) or MusicXML (.musicxml, .xml, .mxl) file.
+            track: The track that holds the melody, by name or by number from 1. If None, the likeliest one is taken.
+
+        Example:
+            >>> Score.load("examples/score.abc", track="Vocal").bpm
+            88
+        """
         from .formats.reading import read_score
 
         music, text, warnings = read_score(Path(path), track)
@@ -55,10 +84,25 @@ class Score:
         return self
 
     def to_abc(self) -> str:
+        """The score in the model's dialect of ABC. An unedited score gives the text that it was read from.
+
+        Example:
+            >>> "Q:1/4=88" in score.to_abc()
+            True
+        """
         return write_abc(self._music) if self._text is None else self._text
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
-        """Write ABC, MIDI, MusicXML or engraved SVG, by suffix."""
+        """Write the score to a file, and return the path.
+
+        Args:
+            path: Its suffix chooses the format: one that `load` reads, or .svg for sheet music.
+            overwrite: Whether to replace a file that exists.
+
+        Example:
+            >>> score.save("score.mid").name
+            'score.mid'
+        """
         from .formats.reading import write_score
 
         write_score(self._music, self.to_abc(), Path(path), overwrite)
@@ -67,31 +111,44 @@ class Score:
     def __repr__(self) -> str:
         return f"Score({self.key}, {self.meter}, {self.bpm} bpm, {len(self._music.bars)} bars, {self.seconds:.1f} s)"
 
+    def _repr_svg_(self) -> str | None:
+        """The sheet music, which a notebook shows. If it cannot be engraved, the notebook shows `repr` instead."""
+        from .formats.svg import engrave
+
+        try:
+            return engrave(self._music).decode()
+        except (ImportError, ScoreError) as error:
+            warn(f"The score cannot be shown as sheet music: {error}.")
+            return None
+
     @property
     def bpm(self) -> int:
-        """Quarter notes a minute, in any meter."""
+        """The tempo in quarter notes a minute, whatever the meter."""
         return self._music.bpm
 
     @property
     def key(self) -> str:
-        """The opening key."""
+        """The opening key, such as "G" or "F#m"."""
         return self._music.bars[0].key
 
     @property
     def meter(self) -> str:
-        """The opening meter."""
+        """The opening meter, such as "4/4"."""
         return str(self._music.bars[0].meter)
 
     @property
     def seconds(self) -> float:
+        """The length at the written tempo."""
         return self._music.seconds_at(self._music.bar_starts[-1])
 
     @property
     def has_chords(self) -> bool:
+        """Whether the score has any chord symbol."""
         return any(bar.chords for bar in self._music.bars)
 
     @property
     def sections(self) -> tuple[Section, ...]:
+        """The sections, in the order in which they are played."""
         music, sections, sung = self._music, [], 0
         for bars in edits.section_bars(music):
             start, end, before = music.bar_starts[bars.start], music.bar_starts[bars.stop], sung
@@ -105,25 +162,73 @@ class Score:
         return self if music == self._music else Score(music)
 
     def transpose(self, semitones: int) -> "Score":
+        """Return the score with its notes, chords and keys moved.
+
+        Args:
+            semitones: How far to move them. A negative number moves them down.
+
+        Example:
+            >>> score.transpose(2).key
+            'A'
+        """
         semitones = check_integer("semitones", semitones, -127, 127)
         return self._edited(edits.transposed(self._music, semitones)) if semitones else self
 
     def with_key(self, key: str) -> "Score":
-        """Transposed so that it opens in `key`, which must have the score's mode."""
+        """Return the score transposed to open in another key.
+
+        It moves by the smaller interval, unless only the larger one keeps the voice in its range.
+
+        Args:
+            key: A key such as "Bb" or "F# minor". A major score needs a major key, and a minor score a minor one.
+
+        Example:
+            >>> score.with_key("B flat").key
+            'Bb'
+        """
         return self._edited(edits.transposed(self._music, edits.interval_to(self._music, parse_key(key))))
 
     def with_tempo(self, bpm: int) -> "Score":
+        """Return the score at another tempo.
+
+        Args:
+            bpm: Quarter notes a minute, from 1 to 999.
+
+        Example:
+            >>> score.with_tempo(120).seconds
+            32.0
+        """
         return self._edited(replace(self._music, bpm=check_integer("bpm", bpm, 1, MAX_BPM)))
 
     def without_chords(self) -> "Score":
+        """Return the score without chord symbols, which leaves the harmony to the model.
+
+        Example:
+            >>> score.without_chords().has_chords
+            False
+        """
         return self._edited(edits.without_chords(self._music))
 
     def instrumental(self) -> "Score":
-        """With the sung line given to the instrument."""
+        """Return the score with the sung line played by the instrument, in place of its notes at those times.
+
+        Example:
+            >>> sum(section.vocal_notes for section in score.instrumental().sections)
+            0
+        """
         return self._edited(edits.instrumental(self._music))
 
     def find(self, section: int | str) -> list[int]:
-        """Indices into `sections`: an index, a label (all that have it), or a label and a count ("chorus 2")."""
+        """Return the indices in `sections` that a name stands for. An unknown name raises a `ValueError`.
+
+        Args:
+            section: An index into `sections`, a label such as "chorus" for every section that has it, or a label and a
+                count such as "chorus 2".
+
+        Example:
+            >>> score.find("chorus")
+            [2]
+        """
         labels = [one.label.lower() for one in self.sections]
         if not isinstance(section, str):
             return [check_integer("section", section, -len(labels), len(labels) - 1) % len(labels)]
@@ -138,24 +243,51 @@ class Score:
         return found
 
     def arrange(self, sections: Iterable[int | str]) -> "Score":
-        """These sections, in this order. An upbeat belongs to the section before its phrase, and moves with that."""
+        """Return a score made of these sections, in this order.
+
+        An upbeat lies in the bar before its label, so it moves with the section before.
+
+        Args:
+            sections: Indices or names, as for `find`. A section may be named more than once.
+
+        Example:
+            >>> [section.label for section in score.arrange(["chorus", 1, "chorus"]).sections]
+            ['chorus', 'verse', 'chorus']
+        """
         spans, wanted = edits.section_bars(self._music), [sections] if isinstance(sections, str) else list(sections)
         found = {one: self.find(one) for one in wanted if isinstance(one, str)}
-        indices = [
-            index
-            for one in wanted
-            for index in (
-                found[one] if isinstance(one, str) else [check_integer("section", one, -len(spans), len(spans) - 1)]
-            )
-        ]
+        indices = []
+        for one in wanted:
+            if isinstance(one, str):
+                indices += found[one]
+            else:
+                indices.append(check_integer("section", one, -len(spans), len(spans) - 1))
         return self._edited(edits.joined(self._music, (spans[index] for index in indices)))
 
     def cut(self, section: int | str) -> "Score":
+        """Return the score without a section.
+
+        Args:
+            section: An index or a name, as for `find`.
+
+        Example:
+            >>> [section.label for section in score.cut("intro").sections]
+            ['verse', 'chorus', 'outro']
+        """
         gone = set(self.find(section))
         return self.arrange(index for index in range(len(self.sections)) if index not in gone)
 
     def repeat(self, section: int | str, times: int = 2) -> "Score":
-        """With the section played `times` times in a row."""
+        """Return the score with a section played several times in a row.
+
+        Args:
+            section: An index or a name, as for `find`.
+            times: How often it is played in all.
+
+        Example:
+            >>> [section.label for section in score.repeat("chorus").sections]
+            ['intro', 'verse', 'chorus', 'chorus', 'outro']
+        """
         again, times = set(self.find(section)), check_integer("times", times, 1, MAX_BARS)
         check_integer("the number of sections", len(again) * times, 1, MAX_BARS)
         return self.arrange(index for index in range(len(self.sections)) for _ in range(times if index in again else 1))

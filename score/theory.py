@@ -29,6 +29,7 @@ class Spelling(NamedTuple):
 
 
 def fifths_of(name: str) -> int:
+    """The place of a note name such as "F#" on the line of fifths."""
     return FIFTHS.index(name[0]) - 1 + 7 * (name.count("#") - name[1:].count("b"))
 
 
@@ -46,27 +47,28 @@ def is_minor(key: str) -> bool:
 
 
 def tonic(key: str) -> int:
-    """Its pitch class, from 0 for C."""
+    """The pitch class of the key's tonic, from 0 for C."""
     return 7 * fifths_of(key.removesuffix("m")) % 12
 
 
 def transposed_key(key: str, semitones: int) -> str:
-    """Spelled as the model spells it."""
+    """The key moved by `semitones`, in the spelling that the model uses."""
     return (MINOR_KEYS if is_minor(key) else MAJOR_KEYS)[(tonic(key) + semitones) % 12]
 
 
 def key_alteration(key: str, letter: str) -> int:
+    """The semitones by which the key's signature raises a note of this letter."""
     return (SIGNATURES[key] - FIFTHS.index(letter) + 6) // 7
 
 
 def spell(pitch: int, key: str) -> Spelling:
-    """A pitch's one name between two fifths below the key's signature and nine above."""
+    """The name of a MIDI pitch in a key: the one from two fifths below the signature to nine above."""
     lowest = SIGNATURES[key] - 2
     return Spelling.at(lowest + (7 * pitch - lowest) % 12)
 
 
 def parse_key(text: object) -> str:
-    """A key as people name it ("F# minor", "bb", "E♭m"), as the model spells it."""
+    """Turn a key as people name it ("F# minor", "bb", "E♭m") into the model's spelling."""
     tidy = text.replace("♯", "#").replace("♭", "b").strip() if isinstance(text, str) else ""
     match = re.fullmatch(r"(?i)([a-g])[ -]?(#|b|sharp|flat|)[ -]?(m|min|minor|maj|major|)", tidy)
     if match is None:
@@ -74,11 +76,12 @@ def parse_key(text: object) -> str:
     sign = {"sharp": "#", "flat": "b"}.get(match[2].lower(), match[2].lower())
     if match[3] == "M":
         raise ValueError(f"the key {text!r} is ambiguous: write major or minor")
-    return transposed_key(match[1].upper() + sign + "m" * (match[3].lower() in ("m", "min", "minor")), 0)
+    mode = "m" if match[3].lower() in ("m", "min", "minor") else ""
+    return transposed_key(match[1].upper() + sign + mode, 0)
 
 
 def shifted_chord(symbol: str, fifths: int) -> str:
-    """The chord moved along the line of fifths, which keeps its spelling relative to a key that moves alike."""
+    """The chord moved along the line of fifths. Its spelling then suits a key that has moved as far."""
 
     def moved(name: re.Match[str]) -> str:
         place = fifths_of(name[0]) + fifths

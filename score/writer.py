@@ -1,4 +1,4 @@
-"""Writes music as the model spells it."""
+"""Writes music in the model's dialect of ABC, spelled as the model spells it."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -17,28 +17,29 @@ VOICE_LINES = (
 
 
 def written_lengths(units: int) -> Iterator[str]:
+    """The lengths, longest first, of the tied pieces that add up to `units`."""
     while units:
         length = max(one for one in LENGTHS if one <= units)
         yield str(length) if length > 1 else ""
         units -= length
 
 
-def written_pitch(pitch: int, key: str, memory: dict[str, int]) -> str:
-    """`memory` holds the bar's accidentals so far, by letter in any octave, and is updated."""
+def written_pitch(pitch: int, key: str, accidentals: dict[str, int]) -> str:
+    """The text of a pitch. `accidentals` holds those of the bar so far, by letter, and is updated."""
     letter, alteration = spell(pitch, key)
-    sign = "" if memory.get(letter, key_alteration(key, letter)) == alteration else ACCIDENTALS[alteration]
-    memory[letter] = alteration
+    sign = "" if accidentals.get(letter, key_alteration(key, letter)) == alteration else ACCIDENTALS[alteration]
+    accidentals[letter] = alteration
     octave = (pitch - alteration - NATURALS[letter] - 60) // 12
     return sign + (letter.lower() + "'" * (octave - 1) if octave > 0 else letter + "," * -octave)
 
 
 def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, unit: int) -> str:
-    """`notes` are those that sound in this bar."""
+    """The text of one bar of one voice. `notes` are those that sound in it."""
     chords, keys, size = dict(bar.chords if with_chords else ()), dict(bar.key_changes), bar.meter.ticks
     if not (notes or chords or keys):
         return "Z"
     edges = {min(max(edge - start, 0), size) for note in notes for edge in (note.start, note.end)}
-    memory: dict[str, int] = {}
+    accidentals: dict[str, int] = {}
     parts, upcoming, key = [], iter(notes), bar.key
     note = next(upcoming, None)
     for begin, end in pairwise(sorted({0, size, *edges, *chords, *keys})):
@@ -46,7 +47,7 @@ def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, 
         if odd:
             raise ScoreError(f"a length of {end - begin}/{WHOLE} cannot be written in units of 1/{unit}")
         if begin in keys:
-            key, memory = keys[begin], {}
+            key, accidentals = keys[begin], {}
             parts.append(f"[K:{key}]")
         if begin in chords:
             parts.append(f'"{chords[begin]}"')
@@ -55,8 +56,8 @@ def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, 
         if note is None or note.start > start + begin:
             parts += [f"z{length}" for length in written_lengths(units)]
         else:
-            pieces = [written_pitch(note.pitch, key, memory) + length for length in written_lengths(units)]
-            parts.append("-".join(pieces) + "-" * (note.end > start + end))
+            pieces = [written_pitch(note.pitch, key, accidentals) + length for length in written_lengths(units)]
+            parts.append("-".join(pieces) + ("-" if note.end > start + end else ""))
     return "".join(parts)
 
 
@@ -71,6 +72,7 @@ def written_voice(music: Music, notes: Sequence[Note], with_chords: bool) -> lis
 
 
 def music_line(bars: Sequence[str]) -> str:
+    """Join bars into a line. A run of silent bars becomes one rest, such as Z3."""
     merged = []
     for silent, run in groupby(bars, lambda bar: bar == "Z"):
         texts = list(run)
@@ -79,9 +81,15 @@ def music_line(bars: Sequence[str]) -> str:
 
 
 def changes_before(music: Music, index: int) -> list[str]:
+    """The M: and K: lines that must come before this bar."""
     bar, before = music.bars[index], music.bars[max(index - 1, 0)]
     key = before.key_at(before.meter.ticks) if index else bar.key
-    return [f"M:{bar.meter}"] * (bar.meter != before.meter) + [f"K:{bar.key}"] * (bar.key != key)
+    lines = []
+    if bar.meter != before.meter:
+        lines.append(f"M:{bar.meter}")
+    if bar.key != key:
+        lines.append(f"K:{bar.key}")
+    return lines
 
 
 def write_abc(music: Music) -> str:

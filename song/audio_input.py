@@ -1,11 +1,12 @@
-"""Audio from the user: a file, its bytes or an array, at any rate."""
+"""Reads the user's audio from a file, its bytes or an array, at any sampling rate."""
 
 import io
 import os
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
+import numpy.typing as npt
 import soundfile
 
 from ..common.checks import check_integer
@@ -17,7 +18,7 @@ RATES = (1000, 768_000)
 MAX_VALUES = MAX_SECONDS * 96_000 * 2
 UNKNOWN_LENGTH = 2**63 - 1
 
-AudioSource = str | os.PathLike[str] | bytes | tuple[Any, int]
+AudioSource = str | os.PathLike[str] | bytes | tuple[npt.ArrayLike, int]
 
 
 def _check_size(name: object, channels: int, samples: int, rate: int) -> None:
@@ -44,10 +45,12 @@ def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
         ) from None
 
 
-def _from_array(values: Any, rate: Any) -> tuple[Floats, int]:
+def _from_array(values: npt.ArrayLike, rate: int) -> tuple[Floats, int]:
+    """An array or a torch tensor as float32 [channels, samples]. Integers are scaled to the range -1 to 1."""
     rate = check_integer("the sampling rate", rate, *RATES)
-    if hasattr(values, "detach"):  # A torch tensor; numpy has no bfloat16.
-        values = (values.float() if values.is_floating_point() else values).detach().cpu().numpy()
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu()
+        values = (tensor.float() if tensor.is_floating_point() else tensor).numpy()  # numpy has no bfloat16.
     array = np.asarray(values)
     if array.dtype.kind not in "fiu" or (array.dtype.kind != "f" and array.itemsize > 4):
         raise TypeError(f"audio must be floats, or integers of 8, 16 or 32 bits, not {array.dtype}")

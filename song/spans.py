@@ -1,4 +1,4 @@
-"""What an edit asks for, checked against the song before any model is loaded."""
+"""Checks the arguments of `extend` and `retake` against the song, and turns their seconds into frames."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -19,17 +19,18 @@ from .steering import parsed
 class Extension(NamedTuple):
     request: Request
     seconds: float
-    kept: int  # Frames of the old song.
-    frames: int  # Of the new one.
+    kept: int  # How many frames of the old song stay.
+    frames: int  # The length of the new song.
 
 
 class Retake(NamedTuple):
     request: Request
-    start: int  # Frames.
+    start: int  # In frames.
     stop: int
 
 
-def editable_frames(song: Any) -> int:
+def editable_frames(song: object) -> int:
+    """The song's length in frames. Raises if the song lacks what an edit needs."""
     if not isinstance(song, Song):
         raise TypeError(
             f"an edit takes a Song, not {type(song).__name__}: audio alone cannot be turned back into codes"
@@ -42,14 +43,17 @@ def editable_frames(song: Any) -> int:
 
 
 def _request(song: Song, seed: int | None, steps: int | None, **changes: Any) -> Request:
-    """An edit changes the length, so a duration that the song was made to no longer describes it."""
+    """The request of the edited song. It has no `audio_duration`, because an edit may change the length."""
     steps = song.request.num_inference_steps if steps is None else steps
     seed = random_seed() if seed is None else seed
     return replace(song.request, seed=seed, num_inference_steps=steps, audio_duration=None, **changes)
 
 
 def _sung_by(song: Song, seconds: float) -> str:
-    """The lines that are probably sung by then: their share of the syllables is that of the score's sung notes."""
+    """The lines of the lyrics that have probably been sung after `seconds`.
+
+    Their share of the syllables is taken to be the share of the score's sung notes that have begun by then.
+    """
     share = seconds * FRAMES_PER_SECOND / editable_frames(song)
     with suppress(ScoreError, ZeroDivisionError):
         music = parsed(song.abc or "")._music
@@ -65,7 +69,7 @@ def _sung_by(song: Song, seconds: float) -> str:
 
 
 def extension(
-    song: Song, seconds: Any, lyrics: str | None, keep: Any, seed: int | None, steps: int | None
+    song: Song, seconds: float, lyrics: str | None, keep: float | None, seed: int | None, steps: int | None
 ) -> Extension:
     kept, seconds = editable_frames(song), check_number("seconds", seconds, 1, 360)
     if keep is not None:
@@ -93,7 +97,9 @@ def _section_times(song: Song, section: str | int) -> tuple[float, float]:
     return score.sections[found[0]].start, score.sections[found[0]].end
 
 
-def retake(song: Song, start: Any, end: Any, section: str | int | None, seed: int | None, steps: int | None) -> Retake:
+def retake(
+    song: Song, start: float | None, end: float | None, section: str | int | None, seed: int | None, steps: int | None
+) -> Retake:
     frames = editable_frames(song)
     length = frames / FRAMES_PER_SECOND
     if section is not None:

@@ -1,4 +1,4 @@
-"""Works a request's score and steering arguments out, before any model is loaded."""
+"""Applies a request's steering arguments to the score that it supplies. No model is needed for this."""
 
 import os
 import re
@@ -18,13 +18,16 @@ SCORE_FIELDS = ("abc", "abc_prefix")
 
 
 def parsed(text: str) -> Score:
-    """Like `Score.from_abc`, but silent, for a score that is read more than once."""
-    music, warnings, mended = read_abc(text)
-    return Score(music, None if mended else text, tuple(warnings))
+    """Like `Score.from_abc`, but without logging its warnings, for a score that is read more than once."""
+    music, warnings, repaired = read_abc(text)
+    return Score(music, None if repaired else text, tuple(warnings))
 
 
 def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
-    """A `Score`, or a file's, becomes its text, and sets `cot` by its chords unless that is given."""
+    """Replace a `Score` or a path in `fields` by the score's text.
+
+    If `cot` is not given, it is set to match whether the score has chords.
+    """
     fields = dict(fields)
     for name in SCORE_FIELDS:
         score = Score.load(fields[name]) if isinstance(fields.get(name), os.PathLike) else fields.get(name)
@@ -35,6 +38,7 @@ def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _edited(score: Score, request: Request) -> Score:
+    """The score in the key and at the tempo that the request asks for."""
     if request.meter not in (None, score.meter):
         raise ValueError(f"the score is in {score.meter}, and an existing score cannot be put into {request.meter}")
     score = score if request.key is None else score.with_key(request.key)
@@ -42,6 +46,7 @@ def _edited(score: Score, request: Request) -> Score:
 
 
 def _fitted(score: Score, request: Request) -> Score:
+    """The score at the length that the request asks for."""
     seconds = request.audio_duration
     if seconds is None:
         return score
@@ -82,7 +87,7 @@ def steered(request: Request, instrumental_implied: bool) -> Request:
 
 
 def request_warnings(request: Request) -> list[str]:
-    """What is likely to make the song disappoint. None of it is refused."""
+    """Warnings about a request that is valid but likely to give a disappointing song."""
     warnings, bpm, sung = [], request.bpm, not request.instrumental
     if request.abc is not None:
         try:

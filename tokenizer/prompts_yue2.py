@@ -1,6 +1,4 @@
-"""The text of a request, and the rules for its parts. No torch."""
-
-from typing import Any
+"""Builds the text of a prompt, and checks the style, lyrics and score that go into it. It needs no torch."""
 
 INSTRUCTIONS = {
     "full": "Generate a chord-annotated ABC transcription, "
@@ -13,7 +11,7 @@ INSTRUCTIONS = {
 MAX_CHARACTERS = 500_000
 
 
-def check_text(name: str, text: Any) -> str:
+def check_text(name: str, text: object) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string, not {text!r:.60}")
     if len(text) > MAX_CHARACTERS:
@@ -25,14 +23,13 @@ def check_text(name: str, text: Any) -> str:
     return text
 
 
-def check_song_text(style: Any, lyrics: Any, cot: Any, abc: Any) -> None:
+def check_song_text(style: object, lyrics: object, cot: object, abc: object) -> None:
     check_text("style", style)
     check_text("lyrics", lyrics)
     if not isinstance(cot, str) or cot not in INSTRUCTIONS:
         raise ValueError(f"cot must be 'full', 'melody' or 'off', not {cot!r:.60}")
     if abc is not None:
-        check_text("abc", abc)
-        if not abc.strip():
+        if not check_text("abc", abc).strip():
             raise ValueError("abc is blank; leave it out to have the model write the score")
         if cot == "off":
             raise ValueError("cot='off' uses no score, so it cannot go with abc")

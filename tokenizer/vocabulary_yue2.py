@@ -12,6 +12,7 @@ SPECIAL_TOKENS = [
     *(f"<extra_{index}>" for index in range(196)),
     *("<abc>", "</abc>", "<extra_198>", "<extra_199>"),
 ]
+# Text is split by this pattern first, and no token spans two pieces.
 PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -23,6 +24,7 @@ STAND_INS = {byte: 256 + index for index, byte in enumerate(OTHER_BYTES)}
 
 
 def read_tiktoken(path: Path) -> list[bytes]:
+    """The bytes of each ordinary token, in the order of their ids."""
     tokens: list[bytes] = []
     for number, line in enumerate(path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
         if not line.strip():
@@ -40,6 +42,7 @@ def read_tiktoken(path: Path) -> list[bytes]:
 
 
 def build_backend(tokens: Sequence[bytes]) -> Tokenizer:
+    """A byte-level BPE tokenizer that encodes text as tiktoken does with these tokens."""
     ranks = {token.decode("latin-1").translate(STAND_INS): rank for rank, token in enumerate(tokens)}
     # tiktoken joins the pair whose result has the lowest rank, so every split of a token is a merge.
     merges = [

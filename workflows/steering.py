@@ -105,7 +105,7 @@ class ScoreSteering(LogitsProcessor):
 
     def _forced_tokens(self) -> list[int]:
         """Whole lines are forced as the tokenizer spells them, which a mask alone would not ensure."""
-        in_body = self.cursor.point.mode not in ("start", "meter", "unit", "tempo", "voices", "key")
+        in_body = self.cursor.state.mode not in ("start", "meter", "unit", "tempo", "voices", "key")
         if in_body and self.seen >= self.next_budget_check:
             ending = self.cursor.completion()
             slack = self.sampling.max_tokens - self.seen - len(ending) - TOKEN_MARGIN

@@ -20,7 +20,7 @@ class Key(NamedTuple):
 
 
 def read_key(text: str) -> Key | None:
-    """None if the field only sets a clef or the like."""
+    """Read a K: field. Returns None if it sets only a clef or the like."""
     text = re.sub(r'\b[a-z]{2,}=("[^"]*"|\S*)', "", text).replace("♯", "#").replace("♭", "b")
     text = re.sub(r"(?i)\b(treble|bass|alto|tenor|perc|none)\S*", "", text).strip()
     if not text:
@@ -40,7 +40,7 @@ def read_key(text: str) -> Key | None:
 
 
 def read_meter(text: str) -> tuple[int, int] | None:
-    """None for free meter."""
+    """Read an M: field as (beats, denominator). Returns None for free meter."""
     tidy = re.sub(r"[\s()]", "", text).upper()
     named = {"C": (4, 4), "C|": (2, 2), "NONE": None, "": None}
     if tidy in named:
@@ -52,6 +52,7 @@ def read_meter(text: str) -> tuple[int, int] | None:
 
 
 def read_unit(text: str) -> Fraction:
+    """Read an L: field, in whole notes."""
     match = re.fullmatch(RATIO, "1/1" if text == "1" else text)
     if match is None or 3072 % int(match[2]):
         raise ScoreError(f"{text[:20]!r} is not a note length such as 1/8")
@@ -59,7 +60,7 @@ def read_unit(text: str) -> Fraction:
 
 
 def read_tempo(text: str, unit: Fraction) -> Fraction | None:
-    """In quarter notes a minute. A bare number counts quarter notes, as today's programs and writers mean it."""
+    """Read a Q: field, in quarter notes a minute. A bare number counts quarter notes, as most programs mean it."""
     beat, equals, count = re.sub(r'"[^"]*"', "", text).rpartition("=")
     number = re.search(r"[0-9]{1,4}(?:\.[0-9]{1,3})?", count)
     if number is None or not Fraction(number[0]):
@@ -71,7 +72,7 @@ def read_tempo(text: str, unit: Fraction) -> Fraction | None:
 
 
 def read_order(text: str) -> str:
-    """The parts' letters as played: "A2(BC)2" is "AABCBC". Empty if the field is prose."""
+    """Read a P: field as the order of parts: "A2(BC)2" gives "AABCBC". Prose gives an empty string."""
     tidy, stack, last = re.sub(r"[.\s]", "", text), [""], ""
     if not re.fullmatch(r"[A-Z(][A-Z()0-9]*", tidy) or tidy.count("(") != tidy.count(")"):
         return ""

@@ -1,16 +1,19 @@
-"""Standard MIDI files, in and out. Sections are markers, and chord symbols are text events."""
+"""Reads and writes standard MIDI files. Sections are markers, and chord symbols are text events."""
 
 import io
 import re
 from collections import defaultdict, deque
 from contextlib import suppress
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...common.extras import require
 from ..chords import NO_CHORD, is_no_chord, reduced_chord
 from ..music import MAX_BARS, MAX_NOTES, QUARTER, VOICES, Music, ScoreError
-from .reduction import Material, Part, Tone
+from .reduction import ImportedNote, ImportedScore, Part
+
+if TYPE_CHECKING:
+    from mido import MetaMessage, MidiFile, MidiTrack
 
 MAX_BYTES = 2 * 2**20  # A dense arrangement of a song has about 100 kB.
 DRUM_CHANNEL = 9
@@ -33,7 +36,7 @@ def _encoded(text: str) -> str:
     return text.encode().decode("latin-1")
 
 
-def _parsed(data: bytes, name: str) -> Any:
+def _parsed(data: bytes, name: str) -> "MidiFile":
     mido = require("mido", "score")
     if data.startswith(b"RIFF") and data[8:12] == b"RMID":
         data = data[20:]
@@ -55,32 +58,32 @@ def _parsed(data: bytes, name: str) -> Any:
     return file
 
 
-def _read_meta(message: Any, time: Fraction, material: Material) -> None:
+def _read_meta(message: "MetaMessage", time: Fraction, imported: ImportedScore) -> None:
     if message.type == "set_tempo" and message.tempo:
-        material.tempos.append((time, Fraction(MICROSECONDS, message.tempo)))
+        imported.tempos.append((time, Fraction(MICROSECONDS, message.tempo)))
     elif message.type == "time_signature":
-        material.meters.append((time, (message.numerator, message.denominator)))
+        imported.meters.append((time, (message.numerator, message.denominator)))
     elif message.type == "key_signature":
-        material.keys.append((time, message.key))
+        imported.keys.append((time, message.key))
     elif message.type == "marker":
-        material.markers.append((time, _decoded(message.text)))
+        imported.markers.append((time, _decoded(message.text)))
     elif message.type == "text":
         text = _decoded(message.text)
         if text in UNITS:
-            material.unit = UNITS[text]
+            imported.unit = UNITS[text]
         else:
-            material.chords.append((time, text))
+            imported.chords.append((time, text))
 
 
-def _read_track(track: Any, whole: int, material: Material) -> tuple[Fraction, set[Fraction]]:
-    """Adds a part for each channel. Returns the track's end and the times of its lyrics."""
-    tones: defaultdict[int, list[Tone]] = defaultdict(list)
+def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> tuple[Fraction, set[Fraction]]:
+    """Add a part for each channel of the track. Returns the time of its end, and those of its lyrics."""
+    tones: defaultdict[int, list[ImportedNote]] = defaultdict(list)
     held: defaultdict[tuple[int, int], deque[int]] = defaultdict(deque)
     now, syllables, losses = 0, set(), {}
 
     def release(channel: int, pitch: int) -> None:
         if (start := held[channel, pitch].popleft()) < now:
-            tones[channel].append(Tone(Fraction(start, whole), Fraction(now - start, whole), pitch))
+            tones[channel].append(ImportedNote(Fraction(start, whole), Fraction(now - start, whole), pitch))
 
     for message in track:
         now += message.time
@@ -98,59 +101,59 @@ def _read_track(track: Any, whole: int, material: Material) -> tuple[Fraction, s
         elif message.type == "lyrics":
             syllables.add(Fraction(now, whole))
         elif message.is_meta:
-            _read_meta(message, Fraction(now, whole), material)
+            _read_meta(message, Fraction(now, whole), imported)
     for place, starts in held.items():
         while starts:
             losses["notes that are never released end with their track"] = True
             release(*place)
     name = _decoded(track.name).strip()
     for channel in sorted(tones):
-        material.parts.append(
+        imported.parts.append(
             Part(name if len(tones) == 1 else f"{name} channel {channel + 1}".strip(), tones[channel])
         )
     if not tones and name in VOICES:
-        material.parts.append(Part(name))
-    material.losses += losses
+        imported.parts.append(Part(name))
+    imported.losses += losses
     return Fraction(now, whole), syllables
 
 
-def _tidy_foreign(material: Material) -> None:
-    """Undoes other programs' habits."""
+def _normalize_other_programs(imported: ImportedScore) -> None:
+    """Interpret the text events, markers and upbeat of a file that another program wrote."""
 
     def is_chord(text: str) -> bool:
         return is_no_chord(text) or reduced_chord(text.strip()) is not None
 
-    chords = [event for event in material.chords if is_chord(event[1])]
+    chords = [event for event in imported.chords if is_chord(event[1])]
     # In a karaoke file the text events are syllables, and a few of them look like chords.
-    material.chords = chords if 4 * len(chords) >= len(material.chords) else []
-    marked = [event for event in material.markers if is_chord(event[1])]
+    imported.chords = chords if 4 * len(chords) >= len(imported.chords) else []
+    marked = [event for event in imported.markers if is_chord(event[1])]
     if any(len(text.strip()) > 1 for _, text in marked):
-        material.chords += marked
-        material.markers = [event for event in material.markers if not is_chord(event[1])]
+        imported.chords += marked
+        imported.markers = [event for event in imported.markers if not is_chord(event[1])]
     # Notation programs give an upbeat a meter of its own.
-    meters = sorted(dict(material.meters).items())
+    meters = sorted(dict(imported.meters).items())
     if len(meters) > 1 and meters[0][0] == 0 and meters[1][0] == Fraction(*meters[0][1]) < Fraction(*meters[1][1]):
-        material.pickup, material.meters = meters[1][0], [(Fraction(0), meters[1][1]), *meters[1:]]
+        imported.pickup, imported.meters = meters[1][0], [(Fraction(0), meters[1][1]), *meters[1:]]
 
 
-def read_midi(data: bytes, name: str) -> Material:
-    file, material = _parsed(data, name), Material()
-    tracks = [_read_track(track, 4 * file.ticks_per_beat, material) for track in file.tracks]
-    if sum(len(part.tones) for part in material.parts) > MAX_NOTES:
+def read_midi(data: bytes, name: str) -> ImportedScore:
+    file, imported = _parsed(data, name), ImportedScore()
+    tracks = [_read_track(track, 4 * file.ticks_per_beat, imported) for track in file.tracks]
+    if sum(len(part.tones) for part in imported.parts) > MAX_NOTES:
         raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
-    if material.tempos and min(time for time, _ in material.tempos) > 0:
-        material.tempos.append((Fraction(0), Fraction(120)))  # MIDI's tempo until one is set.
+    if imported.tempos and min(time for time, _ in imported.tempos) > 0:
+        imported.tempos.append((Fraction(0), Fraction(120)))  # MIDI's tempo until one is set.
     if syllables := {time for _, times in tracks for time in times}:
-        material.losses.append("the words are left out; give them as lyrics")
-        for part in material.parts:
+        imported.losses.append("the words are left out; give them as lyrics")
+        for part in imported.parts:
             starts = {tone.start for tone in part.tones}
             part.has_words = len(starts & syllables) > 0.6 * max(len(starts), len(syllables))
-    if material.unit is None:
-        _tidy_foreign(material)
+    if imported.unit is None:
+        _normalize_other_programs(imported)
     else:
-        # Only here are trailing silent bars meant: other programs leave a track open long after its last note.
-        material.end = max(end for end, _ in tracks)
-    return material
+        # Our own files mean their silent bars at the end. Other programs leave a track open after its last note.
+        imported.end = max(end for end, _ in tracks)
+    return imported
 
 
 def write_midi(music: Music) -> bytes:
@@ -164,8 +167,11 @@ def write_midi(music: Music) -> bytes:
         if bar.meter != meter:
             signature = meta("time_signature", numerator=bar.meter.beats, denominator=bar.meter.denominator)
             conductor.append((start, signature))
-        keys = [(0, bar.key)] * (bar.key != key) + list(bar.key_changes)
-        chords = [(0, NO_CHORD)] * (chord_sounds and 0 not in dict(bar.chords)) + list(bar.chords)
+        keys, chords = list(bar.key_changes), list(bar.chords)
+        if bar.key != key:
+            keys.insert(0, (0, bar.key))
+        if chord_sounds and 0 not in dict(chords):
+            chords.insert(0, (0, NO_CHORD))
         conductor += [(start + offset, meta("key_signature", key=one)) for offset, one in keys]
         conductor += [(start, meta("marker", text=_encoded(label))) for label in bar.labels]
         conductor += [(start + offset, meta("text", text=symbol)) for offset, symbol in chords]

@@ -11,11 +11,9 @@ from xml.etree.ElementTree import Element
 from ..music import LABELS, MAX_BARS, MAX_NOTES, WHOLE, ScoreError
 from ..theory import NATURALS, Spelling, fifths_of, key_with
 from .musicxml_file import open_musicxml
-from .musicxml_form import playing_order, signs_of
-from .musicxml_writer import KINDS, PLAIN, SOFTWARE, UNIT_FIELD, write_musicxml
-from .reduction import Material, Part, Tone
-
-__all__ = ["read_musicxml", "write_musicxml"]
+from .musicxml_repeats import playing_order, signs_of
+from .musicxml_writer import KINDS, PLAIN, SOFTWARE, UNIT_FIELD
+from .reduction import ImportedNote, ImportedScore, Part
 
 MAX_PARTS = 256
 MAX_EVENTS = 2 * MAX_NOTES
@@ -39,7 +37,7 @@ SUFFIXES = {kind: quality for quality, kind in KINDS.items() if quality != "7sus
 }
 
 
-class Written(NamedTuple):
+class WrittenNote(NamedTuple):
     offset: int
     length: int
     pitch: int
@@ -49,11 +47,15 @@ class Written(NamedTuple):
 
 @dataclass
 class Measure:
-    """Times are on the grid, from the measure's start. Meter, key and tempo are restated, for jumps to land on."""
+    """One measure of one part.
+
+    Times are on the grid, counted from its start. It repeats the meter, key and tempo in force, since a jump may land
+    on it.
+    """
 
     meter: tuple[int, int] | None = None
     length: int = 0
-    notes: list[Written] = field(default_factory=list)
+    notes: list[WrittenNote] = field(default_factory=list)
     keys: list[tuple[int, str]] = field(default_factory=list)
     tempos: list[tuple[int, Fraction]] = field(default_factory=list)
     chords: list[tuple[int, str]] = field(default_factory=list)
@@ -80,7 +82,7 @@ def letter_of(element: Element, tag: str) -> str:
 
 
 def meter_of(time: Element) -> tuple[int, int] | None:
-    """3+2/8 and 3/8+2/4 are summed."""
+    """Read a time signature as (beats, denominator). Composite ones, such as 3+2/8, are summed."""
     terms = [
         (
             sum(round(number(term, "beats")) for term in (beats.text or "").split("+")),
@@ -95,6 +97,8 @@ def meter_of(time: Element) -> tuple[int, int] | None:
 
 
 class PartReader:
+    """Reads the measures of one part in order. `lost` counts what a score cannot hold."""
+
     def __init__(self, lost: Counter[str]) -> None:
         self.lost, self.has_words, self.is_percussion = lost, False, False
         self.divisions, self.semitones, self.fifths = Fraction(1), 0, 0
@@ -102,6 +106,7 @@ class PartReader:
         self.measure, self.time, self.onset = Measure(), 0, 0
 
     def span(self, element: Element, tag: str = "duration", default: int | None = None) -> int:
+        """A duration or an offset, converted from the file's divisions to the grid."""
         span = round(number(element.findtext(tag), tag, default) * (GRID // 4) / self.divisions)
         if (span < 0 and tag == "duration") or abs(span) > 1000 * GRID:
             raise ScoreError(f"<{tag}> is negative or too long")
@@ -168,7 +173,7 @@ class PartReader:
         self.has_words |= element.find("lyric") is not None
         tied = any(tie.get("type") in ("start", "continue") for tie in (*element.iter("tie"), *element.iter("tied")))
         staff = element.findtext("staff", "1").strip()
-        self.measure.notes.append(Written(self.onset, length, midi + self.semitones, staff, tied))
+        self.measure.notes.append(WrittenNote(self.onset, length, midi + self.semitones, staff, tied))
 
     def chord(self, harmony: Element) -> str | None:
         def name(tag: str) -> str:
@@ -219,7 +224,7 @@ def measures_by_part(root: Element) -> dict[str, list[Element]]:
     return parts
 
 
-def lay_out(material: Material, parts: Sequence[Sequence[Measure]], order: Sequence[int]) -> list[int]:
+def assign_meters(imported: ImportedScore, parts: Sequence[Sequence[Measure]], order: Sequence[int]) -> list[int]:
     """Fills in the meters, the pickup and the end. Returns when each played measure starts, and the last one ends."""
     starts, filled, stated = [0], 0, None
     for position, index in enumerate(order):
@@ -231,25 +236,26 @@ def lay_out(material: Material, parts: Sequence[Sequence[Measure]], order: Seque
             length = size  # Tuplets that the file's divisions could not hold exactly.
         # A repeat sign may split a bar into two measures; any other odd measure is a bar of its own.
         if meter != stated or (filled and filled + length != size):
-            material.meters.append((Fraction(starts[-1], GRID), meter))
+            imported.meters.append((Fraction(starts[-1], GRID), meter))
             filled = 0
         stated, filled = meter, (filled + length) % size
         if position == 0 and length < size and len(order) > 1:
-            material.pickup, filled = Fraction(length, GRID), 0
+            imported.pickup, filled = Fraction(length, GRID), 0
         starts.append(starts[-1] + length)
-    material.end = Fraction(starts[-1], GRID)
+    imported.end = Fraction(starts[-1], GRID)
     return starts
 
 
-def staves_of(played: Sequence[tuple[int, Measure]]) -> dict[str, list[Tone]]:
-    staves: dict[str, list[Tone]] = defaultdict(list)
+def staves_of(played: Sequence[tuple[int, Measure]]) -> dict[str, list[ImportedNote]]:
+    """The notes of each staff with their ties joined. `played` has each measure with its start."""
+    staves: dict[str, list[ImportedNote]] = defaultdict(list)
     held: dict[tuple[str, int, int], int] = {}  # Where a tie leads (staff, pitch, time), to the tone that it prolongs.
     for start, measure in played:
         for offset, length, pitch, staff, tied_on in sorted(measure.notes):
             tones = staves[staff]
             index = held.pop((staff, pitch, start + offset), len(tones))
             if index == len(tones):
-                tones.append(Tone(Fraction(start + offset, GRID), Fraction(length, GRID), pitch))
+                tones.append(ImportedNote(Fraction(start + offset, GRID), Fraction(length, GRID), pitch))
             else:
                 tones[index] = tones[index]._replace(length=tones[index].length + Fraction(length, GRID))
             if tied_on:
@@ -257,8 +263,8 @@ def staves_of(played: Sequence[tuple[int, Measure]]) -> dict[str, list[Tone]]:
     return staves
 
 
-def material_of(root: Element) -> Material:
-    elements, material, lost = measures_by_part(root), Material(), Counter[str]()
+def import_score(root: Element) -> ImportedScore:
+    elements, imported, lost = measures_by_part(root), ImportedScore(), Counter[str]()
     order = playing_order(signs_of(list(elements.values())))
     if sum(len(part[index]) + 1 for part in elements.values() for index in order if index < len(part)) > MAX_EVENTS:
         raise ScoreError(f"with its repeats it has more than the limit of {MAX_EVENTS:,} notes, rests and marks")
@@ -273,32 +279,34 @@ def material_of(root: Element) -> Material:
                 raise ScoreError(f"part {names.get(identifier) or identifier!r:.40}, bar {index}: {error}") from None
     if sum(len(part[index].markers) for part in parts.values() for index in order if index < len(part)) > MAX_EVENTS:
         raise ScoreError(f"with its repeats it has more than the limit of {MAX_EVENTS:,} marks")
-    starts = lay_out(material, list(parts.values()), order)
+    starts = assign_meters(imported, list(parts.values()), order)
     for identifier, measures in parts.items():
         played = [(starts[at], measures[index]) for at, index in enumerate(order) if index < len(measures)]
         name, reader = names.get(identifier, ""), readers[identifier]
         staves = sorted(staves_of(played).items()) or [("1", [])]
         for count, (staff, tones) in enumerate(staves):
-            material.parts.append(
+            imported.parts.append(
                 Part(f"{name} staff {staff}" if count else name, tones, reader.has_words and not count)
             )
         # Parts repeat one another's marks, so each kind is taken from the first part that has any.
-        for kind in ("tempos", "chords", "markers", *["keys"] * (not reader.is_percussion)):
-            events = getattr(material, kind)
+        for kind in ("tempos", "chords", "markers", "keys"):
+            if kind == "keys" and reader.is_percussion:
+                continue
+            events = getattr(imported, kind)
             for start, measure in () if events else played:
                 for offset, value in getattr(measure, kind):
                     if kind in ("chords", "markers") or not events or events[-1][1] != value:
                         events.append((Fraction(start + offset, GRID), value))
-    material.losses += [f"{what} are dropped ({count:,})" for what, count in lost.items() if count]
+    imported.losses += [f"{what} are dropped ({count:,})" for what, count in lost.items() if count]
     unit = root.findtext(f"identification/miscellaneous/miscellaneous-field[@name='{UNIT_FIELD}']", "")
     # A notation program keeps the field when it saves the file again, but names itself.
     if root.findtext("identification/encoding/software") == SOFTWARE and unit in map(str, PLAIN):
-        material.unit = int(unit)
-    return material
+        imported.unit = int(unit)
+    return imported
 
 
-def read_musicxml(data: bytes, name: str) -> Material:
+def read_musicxml(data: bytes, name: str) -> ImportedScore:
     try:
-        return material_of(open_musicxml(data))
+        return import_score(open_musicxml(data))
     except ScoreError as error:
         raise ScoreError(f"{name}: {error}") from None

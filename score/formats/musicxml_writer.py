@@ -52,7 +52,7 @@ def beat_of(meter: Meter) -> int:
 
 
 def values(begin: int, end: int, beat: int, is_rest: bool) -> Iterator[tuple[int, int]]:
-    """Offsets and written values that cover a span and let a reader see the beats."""
+    """Split a span into written note values, with their offsets, so that a reader can see the beats."""
     while begin < end:
         room = end - begin
         syncopated = not is_rest and room in (beat, beat * 3 // 2) and begin % (2 * beat) == beat // 2
@@ -66,13 +66,15 @@ def values(begin: int, end: int, beat: int, is_rest: bool) -> Iterator[tuple[int
 
 
 def pieces_of(bar: Bar, start: int, notes: Sequence[Note], cuts: set[int]) -> list[Piece]:
+    """The written notes and rests of a bar. `cuts` are further offsets at which a note must be split."""
     index = last = bisect_right(notes, start, key=lambda note: note.end)
     size, pieces = bar.meter.ticks, []
     while last < len(notes) and notes[last].start < start + size:
         last += 1
     edges = {min(max(edge - start, 0), size) for note in notes[index:last] for edge in (note.start, note.end)}
     for begin, end in pairwise(sorted({0, size, *edges, *cuts})):
-        index += index < last and notes[index].end <= start + begin
+        if index < last and notes[index].end <= start + begin:
+            index += 1
         note = notes[index] if index < last and notes[index].start <= start + begin else None
         if note is None and end - begin == size:
             return [Piece(0, size, None)]
@@ -81,7 +83,7 @@ def pieces_of(bar: Bar, start: int, notes: Sequence[Note], cuts: set[int]) -> li
 
 
 def beams_of(pieces: Sequence[Piece], beat: int) -> dict[int, str]:
-    """By offset: short notes are joined within a beat."""
+    """The beam marks by offset. Notes shorter than a quarter are joined within a beat."""
     beams: dict[int, str] = {}
     for group, run in groupby(pieces, lambda one: one.offset // beat if one.note and one.ticks < QUARTER else None):
         offsets = [piece.offset for piece in run]
@@ -104,7 +106,7 @@ def add_name(harmony: Element, tag: str, name: str) -> None:
 
 
 def add_harmony(measure: Element, symbol: str | None) -> None:
-    """None ends the chord before, which in sheet music would go on."""
+    """Add a chord symbol. None writes N.C., since in sheet music the chord before would go on."""
     harmony, match = add(measure, "harmony"), CHORD.fullmatch(symbol or "")
     if match is None:
         add(add(harmony, "root"), "root-step", "C", text="")
@@ -131,6 +133,8 @@ def add_tempo(measure: Element, bpm: int) -> None:
 
 
 class PartWriter:
+    """Writes one voice. The one that `leads` also carries the chords, section labels and tempo."""
+
     def __init__(self, music: Music, notes: Sequence[Note], leads: bool) -> None:
         self.music, self.notes, self.leads = music, notes, leads
         self.key, self.spelling = "", Spelling("C", 0)
@@ -188,7 +192,10 @@ class PartWriter:
         if note is None:
             add(element, "rest")
         else:
-            ties = ["stop"] * (note.start < time) + ["start"] * (note.end > time + piece.ticks)
+            if note.start < time:
+                ties.append("stop")
+            if note.end > time + piece.ticks:
+                ties.append("start")
             if "stop" not in ties:  # A tied note keeps its name through a key change.
                 self.spelling = spell(note.pitch, self.key)
             letter, alteration = self.spelling

@@ -1,15 +1,17 @@
-"""Reads and writes scores by file suffix. Only ABC needs no library, so the other formats are imported late."""
+"""Reads and writes score files, choosing the format by suffix."""
 
+import io
 import re
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
 from ...common import files
 from ..music import VOICES, Music, ScoreError
 from ..reader import MAX_CHARACTERS, read_abc
-from .performance import perform
+from .abc_parser import read_tune
+from .abc_playback import play_tune
 from .reduction import Part, find_track, reduce
-from .tunebook import read_tune
 
 ABC_SUFFIXES = (".abc", ".txt")
 MIDI_SUFFIXES = (".mid", ".midi")
@@ -17,7 +19,7 @@ MUSICXML_SUFFIXES = (".musicxml", ".xml", ".mxl")
 READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES)
 WRITABLE = (*READABLE, ".svg")
 MAX_MUSICXML_BYTES = 32 * 2**20
-# The music, its text if that can reach the model as it is, and what was mended or lost.
+# The music; its text, if the model can take that unchanged; and warnings about what was repaired or left out.
 Loaded = tuple[Music, str | None, list[str]]
 Lines = list[tuple[int, str]]  # With their numbers in the file.
 
@@ -29,7 +31,7 @@ def _suffix(path: Path, known: tuple[str, ...], verb: str) -> str:
 
 
 def _unfenced(lines: Lines) -> Lines:
-    """The first markdown block that holds a tune, or else everything."""
+    """The lines of the first Markdown code block that holds a tune, or all lines if there is none."""
     fences = [index for index, (_, line) in enumerate(lines) if line.startswith(("```", "~~~"))]
     blocks = [lines[start + 1 : stop] for start, stop in zip(fences[::2], [*fences[1::2], len(lines)], strict=False)]
     tunes = [block for block in blocks if any(line.startswith("K:") for _, line in block)]
@@ -40,6 +42,8 @@ def _unfenced(lines: Lines) -> Lines:
 
 
 def _read_dialect(lines: Lines, terminated: bool) -> Loaded:
+    """Read the model's dialect, forgiving blank lines and stray spaces. Errors keep the file's line numbers."""
+
     def tidy(line: str) -> str:
         if line.startswith("%"):
             return f"% {line[1:].strip()}"
@@ -54,29 +58,34 @@ def _read_dialect(lines: Lines, terminated: bool) -> Loaded:
 
     text = "\n".join(line for _, line in kept)
     try:
-        music, warnings, mended = read_abc(text + "\n" * terminated)
+        music, warnings, repaired = read_abc(text + "\n" if terminated else text)
     except ScoreError as error:
         raise ScoreError(renumbered(str(error))) from None
-    return music, None if mended else text + "\n", [renumbered(warning) for warning in warnings]
+    return music, None if repaired else text + "\n", [renumbered(warning) for warning in warnings]
 
 
 def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreError | None = None) -> Loaded:
-    """`strict_error` is why the text is not the dialect that it claims to be: its faults are then not forgiven."""
+    """Read ordinary ABC.
+
+    `strict_error` is given for text that has the dialect's voices but is not valid in it. Wrong bar lengths and ties
+    are then errors too.
+    """
     try:
-        material, faults = perform(read_tune(lines))
+        imported, faults = play_tune(read_tune(lines))
     except ScoreError as error:
-        material, faults = None, [str(error)]
-    if material is None or (strict_error and faults):
+        imported, faults = None, [str(error)]
+    if imported is None or (strict_error and faults):
         same_line = faults[0].split(",")[0] == str(strict_error).split(",")[0]
         structural = strict_error and not faults[0].startswith("line")
         raise strict_error if strict_error and (same_line or structural) else ScoreError(faults[0])
-    music, report = reduce(material, track)
+    music, report = reduce(imported, track)
     if strict_error:
         report.insert(0, f"read as ordinary ABC, since it is outside the model's dialect ({strict_error})")
     return music, None, report
 
 
 def read_any_abc(text: str, track: int | str | None = None) -> Loaded:
+    """Read the model's dialect or ordinary ABC, which may be inside a Markdown code block."""
     if len(text) > MAX_CHARACTERS:
         raise ScoreError(f"the score has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
     every = [(number, line.strip()) for number, line in enumerate(re.split(r"\r*\n|\r", text.lstrip("\ufeff")), 1)]
@@ -94,7 +103,9 @@ def read_any_abc(text: str, track: int | str | None = None) -> Loaded:
         return music, clean, warnings
     if not music.ins:
         raise ScoreError("track 2 'Ins' has no notes")
-    return replace(music, vocal=music.ins, ins=()), None, warnings + ["tracks left out: 1 'Vocal'"] * bool(music.vocal)
+    if music.vocal:
+        warnings.append("tracks left out: 1 'Vocal'")
+    return replace(music, vocal=music.ins, ins=()), None, warnings
 
 
 def read_score(path: Path, track: int | str | None = None) -> Loaded:
@@ -105,21 +116,19 @@ def read_score(path: Path, track: int | str | None = None) -> Loaded:
         if suffix in MIDI_SUFFIXES:
             from .midi import MAX_BYTES, read_midi
 
-            material = read_midi(files.read_bytes(path, MAX_BYTES), str(path))
+            imported = read_midi(files.read_bytes(path, MAX_BYTES), str(path))
         else:
             from .musicxml import read_musicxml
 
-            material = read_musicxml(files.read_bytes(path, MAX_MUSICXML_BYTES), str(path))
-        music, report = reduce(material, track)
+            imported = read_musicxml(files.read_bytes(path, MAX_MUSICXML_BYTES), str(path))
+        music, report = reduce(imported, track)
     except ScoreError as error:
         raise ScoreError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
     return music, None, report
 
 
 def _compressed(musicxml: bytes) -> bytes:
-    import io
-    import zipfile
-
+    """A MusicXML document as an .mxl archive."""
     container = '<container><rootfiles><rootfile full-path="score.musicxml"/></rootfiles></container>'
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -143,7 +152,7 @@ def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> Non
 
         data = _compressed(write_musicxml(music)) if suffix == ".mxl" else write_musicxml(music)
     else:
-        from ..engraving import engrave
+        from .svg import engrave
 
         data = engrave(music)
     files.write_bytes(path, data, overwrite)

@@ -1,4 +1,4 @@
-"""Reduces any imported piece to what a score can hold, and says what was lost."""
+"""Reduces an imported piece to what the model's dialect can hold, and reports what was lost."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..chords import is_no_chord, label_of, reduced_chord
-from ..edits import VOCAL_BAND, middle_pitch
+from ..edits import VOCAL_RANGE, middle_pitch
 from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, WHOLE, Bar, Meter, Music, Note, ScoreError
 from ..theory import MAJOR_KEYS, MINOR_KEYS, transposed_key
 
@@ -17,13 +17,13 @@ DEFAULT_BPM = 120
 MELODY_WORDS = ("melod", "vocal", "voice", "vox", "voix", "sing", "soprano", "gesang", "canto", "旋律", "人声")
 BACKING_WORDS = ("back", "bass", "harmon", "chord", "accomp")
 REHEARSAL_LETTERS = {"A": "verse", "B": "chorus", "C": "bridge"}
-# How much each semitone above the tonic speaks for a key: the triad most, then the scale.
+# The evidence for a key of each semitone above its tonic: most for the triad, then for the scale.
 MAJOR_WEIGHTS = (6, 0, 3, 0, 4, 3, 0, 5, 0, 3, 0, 3)
 MINOR_WEIGHTS = (6, 0, 3, 4, 0, 3, 0, 5, 3, 0, 2, 1)
 
 
-class Tone(NamedTuple):
-    """One attack, with its ties joined."""
+class ImportedNote(NamedTuple):
+    """One sounding note, with its ties joined."""
 
     start: Fraction
     length: Fraction
@@ -33,12 +33,12 @@ class Tone(NamedTuple):
 @dataclass
 class Part:
     name: str  # May be empty.
-    tones: list[Tone] = field(default_factory=list)  # In any order; they may overlap.
-    has_words: bool = False  # Which marks it out as the melody.
+    tones: list[ImportedNote] = field(default_factory=list)  # In any order; they may overlap.
+    has_words: bool = False  # A part with words is probably the melody.
 
 
 @dataclass
-class Material:
+class ImportedScore:
     """A piece as played: repeats unrolled, no percussion or grace notes. Times are in WHOLE notes from its start.
 
     Events are (time, value), in any order. Of two meters, keys, tempos or chords at one time the later wins.
@@ -62,7 +62,8 @@ class Material:
 
 def listed(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:24]) + f" and {len(distinct) - 24} more" * (len(distinct) > 24)
+    shown = ", ".join(distinct[:24])
+    return f"{shown} and {len(distinct) - 24} more" if len(distinct) > 24 else shown
 
 
 def meter_for(length: Fraction, denominator: int) -> Meter | None:
@@ -91,6 +92,7 @@ def find_track(parts: Sequence[Part], track: int | str) -> int:
 
 
 def _melody_rank(part: Part, most_attacks: int) -> tuple[bool, bool, float]:
+    """A sort key that is highest for the part most likely to be the melody."""
     name, attacks = part.name.casefold(), len({tone.start for tone in part.tones})
     named = any(word in name for word in MELODY_WORDS) and not any(word in name for word in BACKING_WORDS)
     # A melody is a single line, lies high without being shrill, and is there for much of the piece.
@@ -98,7 +100,10 @@ def _melody_rank(part: Part, most_attacks: int) -> tuple[bool, bool, float]:
     return part.has_words, named, attacks / len(part.tones) + height + 2 * min(4 * attacks / most_attacks, 1)
 
 
-def _voices(parts: Sequence[Part], track: int | str | None, report: list[str]) -> tuple[list[Tone], list[Tone]]:
+def _voices(
+    parts: Sequence[Part], track: int | str | None, report: list[str]
+) -> tuple[list[ImportedNote], list[ImportedNote]]:
+    """Choose the notes of the sung line and of the instrumental line."""
     names = [part.name.strip().casefold().removesuffix(" melody") for part in parts]
     vocal, ins = (names.index(name) if name in names else None for name in ("vocal", "ins"))
     others = [index for index, part in enumerate(parts) if part.tones and index != ins]
@@ -118,11 +123,12 @@ def _voices(parts: Sequence[Part], track: int | str | None, report: list[str]) -
     return [] if vocal is None else parts[vocal].tones, [] if ins is None or ins == vocal else parts[ins].tones
 
 
-def _unit(material: Material, voices: Sequence[Sequence[Tone]], denominator: int) -> int:
+def _unit(imported: ImportedScore, voices: Sequence[Sequence[ImportedNote]], denominator: int) -> int:
+    """The grid to round the notes to, as the n of 1/n of a whole note."""
     tones = [tone for voice in voices for tone in voice]
     grids = {time.denominator for tone in tones for time in (tone.start, tone.length)}
-    if material.unit and all(material.unit % grid == 0 for grid in grids):
-        return material.unit
+    if imported.unit and all(imported.unit % grid == 0 for grid in grids):
+        return imported.unit
     usual = max(4 * denominator, 16)
     if all(32 % grid == 0 for grid in grids):
         return max(usual, *grids, 1)
@@ -138,8 +144,8 @@ def _unit(material: Material, voices: Sequence[Sequence[Tone]], denominator: int
     return max(usual, 32) if finer or crowded else usual
 
 
-def _line(tones: Sequence[Tone], ticks: Callable[[Fraction], int], step: int) -> list[Note]:
-    """The top line. A note too short for the unit stays only if no longer one begins with it."""
+def _top_line(tones: Sequence[ImportedNote], ticks: Callable[[Fraction], int], step: int) -> list[Note]:
+    """Keep the highest note at each time. A note shorter than `step` stays only if no longer one begins with it."""
     rounded = [(ticks(tone.start), ticks(tone.start + tone.length), tone.pitch) for tone in tones]
     notes: list[Note] = []
     for start, end, pitch in sorted(rounded, key=lambda one: (one[0], one[0] == one[1], -one[2], -one[1])):
@@ -151,21 +157,23 @@ def _line(tones: Sequence[Tone], ticks: Callable[[Fraction], int], step: int) ->
     return notes
 
 
-def _in_band(notes: list[Note], report: list[str]) -> list[Note]:
-    middle = middle_pitch(notes) if notes else VOCAL_BAND[0]
-    octaves = min(range(-6, 7), key=lambda one: (middle + 12 * one not in VOCAL_BAND, abs(one)))
+def _in_vocal_range(notes: list[Note], report: list[str]) -> list[Note]:
+    """Move the melody by whole octaves into the range in which the model writes a voice."""
+    middle = middle_pitch(notes) if notes else VOCAL_RANGE[0]
+    octaves = min(range(-6, 7), key=lambda one: (middle + 12 * one not in VOCAL_RANGE, abs(one)))
     if not octaves or not all(0 <= note.pitch + 12 * octaves <= 127 for note in notes):
         return notes
-    way = f"{'up' if octaves > 0 else 'down'} {abs(octaves)} octave{'s' * (abs(octaves) > 1)}"
+    way = f"{'up' if octaves > 0 else 'down'} {abs(octaves)} octave{'s' if abs(octaves) > 1 else ''}"
     report.append(f"the melody is moved {way}, to where the model writes a voice")
     return [note._replace(pitch=note.pitch + 12 * octaves) for note in notes]
 
 
-def _meters(material: Material, report: list[str]) -> dict[Fraction, Meter]:
+def _meters(imported: ImportedScore, report: list[str]) -> dict[Fraction, Meter]:
     meters, refused = {Fraction(0): COMMON_TIME}, []
-    for time, (beats, denominator) in sorted(material.meters, key=lambda event: event[0]):
+    for time, (beats, denominator) in sorted(imported.meters, key=lambda event: event[0]):
         meter = meter_for(Fraction(beats, denominator), denominator) if denominator > 0 else None
-        refused += [f"{beats}/{denominator}"[:12]] * (meter is None)
+        if meter is None:
+            refused.append(f"{beats}/{denominator}"[:12])
         meters[time] = meter or COMMON_TIME
     if refused:
         report.append(f"meters written as 4/4: {listed(refused)}")
@@ -173,6 +181,7 @@ def _meters(material: Material, report: list[str]) -> dict[Fraction, Meter]:
 
 
 def _bar_meters(changes: dict[int, Meter], end: int) -> list[Meter]:
+    """The meter of each bar up to the tick `end`. A bar that a change cuts short gets a meter of its own."""
     bars: list[Meter] = []
     for start, stop in pairwise([*(time for time in changes if time < end), end]):
         meter = changes[start]
@@ -190,6 +199,7 @@ def _bar_meters(changes: dict[int, Meter], end: int) -> list[Meter]:
 
 
 def _bpm(tempos: Sequence[tuple[Fraction, Fraction]], end: Fraction, report: list[str]) -> int:
+    """The one tempo at which the piece keeps its length."""
     changes = dict(sorted((one for one in tempos if one[1] > 0 and one[0] < end), key=lambda event: event[0]))
     if not changes:
         report.append(f"no tempo is given, so it is {DEFAULT_BPM} bpm")
@@ -208,7 +218,7 @@ def _bpm(tempos: Sequence[tuple[Fraction, Fraction]], end: Fraction, report: lis
 
 def _guessed_key(notes: Sequence[Note]) -> str:
     sounding = [0] * 12
-    for note in (*notes, *notes[-1:]):  # The last note counts twice: tunes end at home.
+    for note in (*notes, *notes[-1:]):  # The last note counts twice: tunes tend to end on the tonic.
         sounding[note.pitch % 12] += note.length
     fits = {
         key: sum(weight * sounding[(tonic + step) % 12] for step, weight in enumerate(weights))
@@ -219,7 +229,7 @@ def _guessed_key(notes: Sequence[Note]) -> str:
 
 
 def _chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, str]:
-    """An empty symbol ends the chord before it."""
+    """The dialect's chord symbols by tick. An empty symbol ends the chord before it."""
     chords, changed, unknown = {}, [], []
     for time, text in events:
         symbol = "" if is_no_chord(text) else reduced_chord(text.strip())
@@ -227,16 +237,19 @@ def _chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, s
             unknown.append(f"{text[:24]!r}")
             continue
         chords[time] = symbol
-        changed += [f"{text.strip()} as {symbol}"] * (symbol not in ("", text.strip()))
-    report += [f"chords rewritten: {listed(changed)}"] * bool(changed)
-    report += [f"chords not understood, and left out: {listed(unknown)}"] * bool(unknown)
+        if symbol not in ("", text.strip()):
+            changed.append(f"{text.strip()} as {symbol}")
+    if changed:
+        report.append(f"chords rewritten: {listed(changed)}")
+    if unknown:
+        report.append(f"chords not understood, and left out: {listed(unknown)}")
     return chords
 
 
 def _labels(
     events: Sequence[tuple[int, str]], starts: Sequence[int], as_given: bool, report: list[str]
 ) -> dict[int, list[str]]:
-    """By bar index."""
+    """The section labels by bar index. With `as_given`, the markers' text is taken as it is."""
     labels: dict[int, list[str]] = {}
     letters = {} if any(label_of(text) for _, text in events) else REHEARSAL_LETTERS
     unknown, guessed, last = [], [], None
@@ -250,10 +263,13 @@ def _labels(
             unknown.append(f"{text[:24]!r}")
         elif as_given or label != last:
             labels[index] = [*labels.get(index, ()), label][-8:] if as_given else [label]
-            guessed += [f"{text.strip()} as {label}"] * (not as_given and text.strip() in letters)
+            if not as_given and text.strip() in letters:
+                guessed.append(f"{text.strip()} as {label}")
             last = label
-    report += [f"lettered parts are named by guess: {listed(guessed)}"] * bool(guessed)
-    report += [f"markers that name no known section are left out: {listed(unknown)}"] * bool(unknown)
+    if guessed:
+        report.append(f"lettered parts are named by guess: {listed(guessed)}")
+    if unknown:
+        report.append(f"markers that name no known section are left out: {listed(unknown)}")
     return labels
 
 
@@ -266,22 +282,22 @@ def _by_bar(changes: dict[int, str], starts: Sequence[int]) -> Iterable[dict[int
         yield {0: changes[times[first - 1]] if first else "", **within}
 
 
-def reduce(material: Material, track: int | str | None = None) -> tuple[Music, list[str]]:
+def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Music, list[str]]:
     """The music, and a report of what was lost or chosen. `track` is the melody's number from 1, or its name."""
-    report, ours = list(dict.fromkeys(material.losses)), material.unit is not None
-    voices = _voices(material.parts, track, report)
+    report, ours = list(dict.fromkeys(imported.losses)), imported.unit is not None
+    voices = _voices(imported.parts, track, report)
     if sum(map(len, voices)) > MAX_NOTES:
         raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
     if not all(0 <= tone.pitch <= 127 for voice in voices for tone in voice):
         raise ScoreError("a note is outside the MIDI range")
-    end = max([material.end, *(tone.start + tone.length for voice in voices for tone in voice)])
+    end = max([imported.end, *(tone.start + tone.length for voice in voices for tone in voice)])
     if end <= 0:
         raise ScoreError("there are no pitched notes")
     if end > 32 * MAX_BARS:
         raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
-    meters = _meters(material, report)
-    padding = -material.pickup % Fraction(*meters[Fraction(0)])
-    unit = _unit(material, voices, max(meter.denominator for time, meter in meters.items() if time < end))
+    meters = _meters(imported, report)
+    padding = -imported.pickup % Fraction(*meters[Fraction(0)])
+    unit = _unit(imported, voices, max(meter.denominator for time, meter in meters.items() if time < end))
     unit = max(unit, min(padding.denominator, 32) if 32 % padding.denominator == 0 else 1)
 
     def ticks(time: Fraction, grid: int = 0) -> int:
@@ -293,26 +309,26 @@ def reduce(material: Material, track: int | str | None = None) -> tuple[Music, l
         ordered = sorted(events, key=lambda event: event[0])
         return [(0 if from_start and time <= 0 else ticks(time), value) for time, value in ordered]
 
-    vocal, ins = (_line(voice, ticks, WHOLE // unit) for voice in voices)
+    vocal, ins = (_top_line(voice, ticks, WHOLE // unit) for voice in voices)
     if dropped := sum(map(len, voices)) - len(vocal) - len(ins):
         report.append(f"only the top line is kept; notes under others or too short to write: {dropped}")
     edges = (((tone.start + padding) * unit, tone.length * unit) for voice in voices for tone in voice)
     if moved := sum(start.denominator > 1 or length.denominator > 1 for start, length in edges):
         report.append(f"notes rounded to the nearest 1/{unit}: {moved}")
-    vocal = vocal if ours else _in_band(vocal, report)
+    vocal = vocal if ours else _in_vocal_range(vocal, report)
 
     changes = {ticks(time, 32) if time > 0 else 0: meter for time, meter in meters.items()}
     bar_meters = _bar_meters(changes, max(1, ticks(end), *(note.end for note in vocal[-1:] + ins[-1:])))
     starts = list(accumulate((meter.ticks for meter in bar_meters), initial=0))
-    keys = {time: key if ours else transposed_key(key, 0) for time, key in timed(material.keys, True)}
+    keys = {time: key if ours else transposed_key(key, 0) for time, key in timed(imported.keys, True)}
     if not keys:
         keys[0] = _guessed_key(vocal or ins)
         report.append(f"no key is given; the notes suggest {keys[0]}")
     keys = {0: next(iter(keys.values())), **keys}
     if not ours:
         keys = {time: key for (_, before), (time, key) in pairwise([(0, ""), *keys.items()]) if key != before}
-    chords = _chords(timed(material.chords, False), report)
-    labels = _labels(timed(material.markers, True), starts, ours, report)
+    chords = _chords(timed(imported.chords, False), report)
+    labels = _labels(timed(imported.markers, True), starts, ours, report)
     bars = []
     columns = zip(bar_meters, _by_bar(keys, starts), _by_bar(chords, starts), strict=True)
     for index, (meter, own_keys, own_chords) in enumerate(columns):
@@ -320,4 +336,4 @@ def reduce(material: Material, track: int | str | None = None) -> tuple[Music, l
         bars.append(Bar(meter, own_keys.pop(0), tuple(labels.get(index, ())), symbols, tuple(own_keys.items())))
     finest = max(meter.denominator for meter in bar_meters)
     unit = max(unit, finest) if ours else max(unit, 4 * finest)
-    return Music(_bpm(material.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins)), report
+    return Music(_bpm(imported.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins)), report

@@ -9,7 +9,7 @@ from score_support import random_music
 from yue2_hf.score.chords import label_of, reduced_chord
 from yue2_hf.score.formats.midi import read_midi, write_midi
 from yue2_hf.score.formats.reading import read_score, write_score
-from yue2_hf.score.formats.reduction import Material, Part, Tone, reduce
+from yue2_hf.score.formats.reduction import ImportedNote, ImportedScore, Part, reduce
 from yue2_hf.score.music import QUARTER, Note, ScoreError
 from yue2_hf.score.reader import read_abc
 from yue2_hf.score.writer import write_abc
@@ -125,8 +125,11 @@ def test_any_material_reduces_to_a_valid_score():
         def time(rng=rng):
             return Fraction(rng.randrange(1, 200), rng.choice((16, 24, 32, 35, 64, 480)))
 
-        material = Material(
-            [Part(name, [Tone(time(), time(), rng.randrange(128)) for _ in range(20)]) for name in ("Vocal", "Ins")],
+        imported = ImportedScore(
+            [
+                Part(name, [ImportedNote(time(), time(), rng.randrange(128)) for _ in range(20)])
+                for name in ("Vocal", "Ins")
+            ],
             meters=[(time(), (rng.randrange(40), rng.choice((1, 2, 3, 4, 8, 64)))) for _ in range(rng.randrange(4))],
             keys=[(time(), rng.choice(("Cb", "Am", "E"))) for _ in range(3)],
             chords=[(time(), rng.choice(("C13", "N.C.", "?", "F#m"))) for _ in range(5)],
@@ -134,7 +137,7 @@ def test_any_material_reduces_to_a_valid_score():
             pickup=rng.choice((Fraction(0), time())),
             unit=rng.choice((None, None, 4, 16)),
         )
-        music = reduce(material)[0]
+        music = reduce(imported)[0]
         assert read_abc(write_abc(music)).music == music, seed
 
 

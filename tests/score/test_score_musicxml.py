@@ -15,10 +15,11 @@ from score_support import random_music
 from support import ROOT
 
 from yue2_hf.score import edits
-from yue2_hf.score.engraving import engrave
-from yue2_hf.score.formats.musicxml import read_musicxml, write_musicxml
+from yue2_hf.score.formats.musicxml import read_musicxml
 from yue2_hf.score.formats.musicxml_file import MAX_XML_BYTES
+from yue2_hf.score.formats.musicxml_writer import write_musicxml
 from yue2_hf.score.formats.reduction import reduce
+from yue2_hf.score.formats.svg import engrave
 from yue2_hf.score.music import QUARTER, WHOLE, Bar, Meter, Music, Note, ScoreError
 from yue2_hf.score.reader import read_abc
 from yue2_hf.score.theory import QUALITIES
@@ -115,7 +116,7 @@ def test_repeats_and_jumps_are_played_out(marks, played):
 
 
 def test_a_clarinet_lead_sheet_comes_in_at_concert_pitch():
-    material = read(
+    imported = read(
         document(
             "<attributes><key><fifths>2</fifths></key><transpose><chromatic>-2</chromatic></transpose></attributes>"
             "<direction><metronome><beat-unit>quarter</beat-unit><beat-unit-dot/><per-minute>c. 60</per-minute>"
@@ -131,12 +132,12 @@ def test_a_clarinet_lead_sheet_comes_in_at_concert_pitch():
             note("D", 12, '<tie type="stop"/>'),
         )
     )
-    twelfths = [[(tone.start * 12, tone.length * 12, tone.pitch) for tone in part.tones] for part in material.parts]
+    twelfths = [[(tone.start * 12, tone.length * 12, tone.pitch) for tone in part.tones] for part in imported.parts]
     assert twelfths == [[(0, 3, 67), (3, 1, 60), (4, 2, 62), (4, 2, 65), (6, 21, 60)], [(3, 12, 48)]]
-    assert [(part.name, part.has_words) for part in material.parts] == [("Flûte", True), ("Flûte staff 2", False)]
-    assert (material.keys, material.tempos, material.chords) == ([(0, "C")], [(0, 90)], [(Fraction(1, 2), "C9")])
-    assert (material.pickup, material.markers) == (Fraction(1, 4), [(Fraction(1, 4), "Verse 1")])
-    assert material.losses == ["grace notes are dropped (1)"]
+    assert [(part.name, part.has_words) for part in imported.parts] == [("Flûte", True), ("Flûte staff 2", False)]
+    assert (imported.keys, imported.tempos, imported.chords) == ([(0, "C")], [(0, 90)], [(Fraction(1, 2), "C9")])
+    assert (imported.pickup, imported.markers) == (Fraction(1, 4), [(Fraction(1, 4), "Verse 1")])
+    assert imported.losses == ["grace notes are dropped (1)"]
 
 
 def test_a_bar_split_by_a_repeat_sign_is_one_bar_and_a_short_bar_stays_short():

@@ -20,7 +20,7 @@ WORDS = {
 
 @dataclass
 class Signs:
-    """Those of one measure, in any part."""
+    """The repeat signs, endings and jumps of one measure, gathered from all parts."""
 
     opens: bool = False
     closes: bool = False
@@ -86,7 +86,10 @@ def _with_repeats(signs: Sequence[Signs]) -> list[tuple[int, bool]]:
 
 
 def playing_order(signs: Sequence[Signs]) -> list[int]:
-    """One jump back is taken. After it, as is the custom, repeats are not, and endings are the last ones."""
+    """The measures' indices as played.
+
+    One jump back is followed. After it, by custom, repeats are skipped and only last endings are played.
+    """
     order = _with_repeats(signs)
     played, once = [index for index, _ in order], [index for index, last in order if last]
 

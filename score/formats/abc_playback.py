@@ -1,4 +1,4 @@
-"""Plays a tune of ordinary ABC through: unrolls its repeats, joins its ties and finds its barlines."""
+"""Lays out a tune of ordinary ABC in time: unrolls its repeats, joins its ties and assigns its meters."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 
 from ..music import MAX_BARS, MAX_NOTES, ScoreError
 from ..theory import transposed_key
-from .reduction import Material, Part, Tone, listed, meter_for
-from .tunebook import Measure, Staff, Tune
+from .abc_parser import Measure, Staff, Tune
+from .reduction import ImportedNote, ImportedScore, Part, listed, meter_for
 
 
-def _strain(measures: Sequence[Measure], start: int, stop: int) -> tuple[range, list[range]]:
+def _repeated_passage(measures: Sequence[Measure], start: int, stop: int) -> tuple[range, list[range]]:
     """The bars from `start` up to the next repeat's beginning or end, and the numbered endings that follow them."""
     index = start
     while index < stop and not measures[index].passes and (index == start or not measures[index].opens_repeat):
@@ -23,7 +23,7 @@ def _strain(measures: Sequence[Measure], start: int, stop: int) -> tuple[range, 
         end = index + 1
         while end < stop and not (
             measures[end - 1].repeats
-            or measures[end - 1].ends_strain
+            or measures[end - 1].double_bar
             or measures[end].passes
             or measures[end].opens_repeat
         ):
@@ -37,9 +37,10 @@ def _strain(measures: Sequence[Measure], start: int, stop: int) -> tuple[range, 
 
 
 def _with_repeats(measures: Sequence[Measure], span: range) -> Iterator[int]:
+    """The indices of the measures in `span`, in the order in which they are played."""
     start = span.start
     while start < span.stop:
-        body, endings = _strain(measures, start, span.stop)
+        body, endings = _repeated_passage(measures, start, span.stop)
         start = (endings or [body])[-1].stop
         by_pass = {number: ending for ending in reversed(endings) for number in measures[ending.start].passes}
         # A first ending with no second is simply skipped the second time.
@@ -50,7 +51,7 @@ def _with_repeats(measures: Sequence[Measure], span: range) -> Iterator[int]:
 
 
 def _played(staff: Staff, order: str, allowance: int) -> tuple[list[int], int]:
-    """The measures' indices as played, and how much is left of the allowance of notes and marks."""
+    """The indices of a voice's measures as played, and what is left of `allowance`, a limit on notes and marks."""
     measures, played = staff.measures, list[int]()
     starts = [index for index, measure in enumerate(measures) if measure.part]
     parts = {measures[start].part: range(start, stop) for start, stop in pairwise([*starts, len(measures)])}
@@ -72,11 +73,13 @@ def _has_repeats(staff: Staff) -> bool:
 
 
 def _place(staff: Staff, index: int) -> str:
-    return f"line {staff.measures[index].line}{f', voice {staff.name[:40]}' * bool(staff.name)}, bar {index + 1}"
+    voice = f", voice {staff.name[:40]}" if staff.name else ""
+    return f"line {staff.measures[index].line}{voice}, bar {index + 1}"
 
 
-def _tones(staff: Staff, played: Sequence[int], starts: Sequence[Fraction], faults: list[str]) -> list[Tone]:
-    tones: list[Tone] = []
+def _tones(staff: Staff, played: Sequence[int], starts: Sequence[Fraction], faults: list[str]) -> list[ImportedNote]:
+    """A voice's notes with their ties joined. A tie that leads nowhere is added to `faults`."""
+    tones: list[ImportedNote] = []
     tied: dict[int, int] = {}  # From pitch to index in `tones`.
     for index, start in zip(played, starts, strict=False):
         for event in staff.measures[index].events:
@@ -89,13 +92,13 @@ def _tones(staff: Staff, played: Sequence[int], starts: Sequence[Fraction], faul
                     tones[at] = tones[at]._replace(length=time + event.length - tones[at].start)
                 else:
                     at = len(tones)
-                    tones.append(Tone(time, event.length, head.pitch))
+                    tones.append(ImportedNote(time, event.length, head.pitch))
                 if head.tied:
                     tied[head.pitch] = at
     return tones
 
 
-def _lay_bars(measures: Sequence[Measure], lengths: Sequence[Fraction], material: Material) -> list[int]:
+def _assign_meters(measures: Sequence[Measure], lengths: Sequence[Fraction], imported: ImportedScore) -> list[int]:
     """Sets the meters and the pickup. Returns the positions of the bars that do not fit their meter."""
     usual = meter_for(Counter(lengths).most_common(1)[0][0], 4) if len(lengths) > 1 else None
     odd, time, index = [], Fraction(0), 0
@@ -103,24 +106,25 @@ def _lay_bars(measures: Sequence[Measure], lengths: Sequence[Fraction], material
         meter = measures[index].meter or usual or (4, 4)
         size, length, count = Fraction(*meter), lengths[index], 1
         if index == 0 and length < size and len(measures) > 1:
-            material.pickup = length
+            imported.pickup = length
         elif length < size and index + 1 < len(measures) and length + lengths[index + 1] == size:
             length, count = size, 2  # A bar that a repeat sign or a line's end splits before its upbeat.
         elif length % size and len(measures) > 1 and (length > size or index + 1 < len(measures)):
             odd.append(index)
             meter = (meter_for(length, meter[1]) if length < 2 * size else None) or meter
-        material.meters.append((time, meter))
+        imported.meters.append((time, meter))
         time, index = time + length, index + count
     if measures[0].meter is None:
-        material.losses.append("no meter is given, so it is {}/{}".format(*usual or (4, 4)))
+        imported.losses.append("no meter is given, so it is {}/{}".format(*usual or (4, 4)))
     return odd
 
 
-def perform(tune: Tune) -> tuple[Material, list[str]]:
-    """Also returns the faults that were forgiven, as error messages."""
-    material, faults = Material(losses=tune.losses), list[str]()
+def play_tune(tune: Tune) -> tuple[ImportedScore, list[str]]:
+    """The tune as it is played, and an error message for each fault that was tolerated."""
+    imported, faults = ImportedScore(losses=tune.losses), list[str]()
     staves = [staff for staff in tune.staves if not staff.percussion]
-    material.losses += ["percussion is left out"] * (len(staves) < len(tune.staves))
+    if len(staves) < len(tune.staves):
+        imported.losses.append("percussion is left out")
     if not staves:
         raise ScoreError("there are no pitched notes")
     plays, allowance = [], MAX_NOTES
@@ -137,28 +141,30 @@ def perform(tune: Tune) -> tuple[Material, list[str]]:
     for number, (staff, played, own) in enumerate(zip(staves, plays, lengths, strict=True)):
         measures, spans = [staff.measures[index] for index in played], shared if in_step else own
         starts = list(accumulate(spans, initial=Fraction(0)))
-        trial = Material()
-        for position in _lay_bars(measures, own, trial)[:1] or [0] * bool(trial.pickup and not _has_repeats(staff)):
+        trial = ImportedScore()
+        misfits = _assign_meters(measures, own, trial)
+        if misfits or (trial.pickup and not _has_repeats(staff)):
+            position = misfits[0] if misfits else 0
             faults.append(f"{_place(staff, played[position])}: its lengths do not add up to one bar")
-        material.parts.append(Part(staff.name, _tones(staff, played, starts, faults), staff.has_words))
-        material.end = max(material.end, starts[-1])
+        imported.parts.append(Part(staff.name, _tones(staff, played, starts, faults), staff.has_words))
+        imported.end = max(imported.end, starts[-1])
         for measure, start in zip(measures, starts, strict=False):
-            material.chords += [(start + offset, text) for offset, text in measure.chords]
-            material.markers += [(start + offset, text) for offset, text in measure.markers]
+            imported.chords += [(start + offset, text) for offset, text in measure.chords]
+            imported.markers += [(start + offset, text) for offset, text in measure.markers]
             if number == leader:
-                material.keys += [(start + at, transposed_key(key, staff.transpose)) for at, key in measure.keys]
+                imported.keys += [(start + at, transposed_key(key, staff.transpose)) for at, key in measure.keys]
             if number == leader or not any(one.tempos for one in staves[leader].measures[-1:]):
-                material.tempos += [(start + offset, bpm) for offset, bpm in measure.tempos]
-        if number == leader and (odd := _lay_bars(measures, spans, material)):
+                imported.tempos += [(start + offset, bpm) for offset, bpm in measure.tempos]
+        if number == leader and (odd := _assign_meters(measures, spans, imported)):
             bars = listed(str(played[position] + 1) for position in odd)
-            material.losses.append(f"bars that do not fit the meter get one of their own: {bars}")
+            imported.losses.append(f"bars that do not fit the meter get one of their own: {bars}")
     if not in_step:
-        material.losses.append("the voices have different numbers of bars")
-        faults.append(material.losses[-1])
+        imported.losses.append("the voices have different numbers of bars")
+        faults.append(imported.losses[-1])
     elif any(own[:-1] != shared[:-1] for own in lengths):
-        material.losses.append("bars that are shorter than in another voice are filled with rests")
+        imported.losses.append("bars that are shorter than in another voice are filled with rests")
     if not _has_repeats(staves[leader]):
         for staff, played, own in zip(staves, plays, lengths, strict=True):
             if (meter := staff.measures[played[-1]].meter) and own[-1] != Fraction(*meter):
                 faults.append(f"{_place(staff, played[-1])}: its lengths do not add up to one bar")
-    return material, faults
+    return imported, faults

@@ -1,4 +1,4 @@
-"""Reads ordinary ABC, as tune books and chat models write it, into bars as they are written."""
+"""Parses ordinary ABC, as tune books and chat models write it, into bars. Repeats are not yet unrolled."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ..reader import ALTERATIONS
 from ..theory import NATURALS
 from .abc_fields import Key, read_key, read_meter, read_order, read_tempo, read_unit
 
-MAX_TUNE = 200_000  # Characters. A long song has about 6,000.
+MAX_TUNE = 200_000  # In characters. A long song has about 6,000.
 MAX_VOICES = 64
 MAX_FIELD = 300  # Characters read of a field's value.
 FINEST = 2**12 * 3**3 * 5**2 * 7 * 11 * 13  # Every length is a multiple of 1/FINEST, which keeps sums small.
@@ -46,7 +46,7 @@ OWN_SYMBOL = re.compile(r"(?P<decoration>[H-Wh-w]{1,2}(?![H-Wh-w]))")
 JUMP = re.compile(r"(?i)\bD\.\s?[CS]\b|da\s?capo|dal\s?segno|dacoda")
 
 
-class Head(NamedTuple):
+class NoteHead(NamedTuple):
     pitch: int
     place: tuple[str, int]  # Letter and octave.
     tied: bool = False
@@ -54,11 +54,11 @@ class Head(NamedTuple):
 
 @dataclass
 class Event:
-    """A note, a stack of notes, or a rest if it has no heads."""
+    """A note, several notes at once, or a rest if it has no heads."""
 
     offset: Fraction
     length: Fraction
-    heads: list[Head]
+    heads: list[NoteHead]
 
 
 @dataclass
@@ -75,11 +75,13 @@ class Measure:
     opens_repeat: bool = False
     repeats: int = 0  # How often the barline after it sends the player back.
     passes: frozenset[int] = frozenset()  # Not empty where a numbered ending begins.
-    ends_strain: bool = False  # A double bar follows.
+    double_bar: bool = False  # A double bar follows.
 
 
 @dataclass
 class Staff:
+    """One voice: its finished measures, and the parser's state within it."""
+
     name: str = ""
     key: Key = field(default_factory=lambda: Key("C", {}))
     meter: tuple[int, int] | None = None
@@ -109,6 +111,7 @@ class Tune(NamedTuple):
 
 
 def _multiple(text: str) -> Fraction:
+    """The factor that a length such as "3/2" or "//" applies to the unit."""
     top, _, bottom = text.partition("/")
     divisor = int(bottom) if bottom.isdigit() else 2 ** text.count("/")
     if not divisor or not int(top or 1):
@@ -126,10 +129,11 @@ class TuneReader:
         self.markers: list[str] = []
         self.part = ""
 
-    def lose(self, what: str) -> None:
+    def report_loss(self, what: str) -> None:
         self.losses[what] = None
 
     def voice(self, text: str) -> None:
+        """Read a V: field, which declares a voice or switches to it."""
         label = (text.split() or ["1"])[0]
         if label not in self.staves:
             if len(self.staves) == MAX_VOICES:
@@ -162,6 +166,7 @@ class TuneReader:
         self.staff = next(iter(self.staves.values()), header)
 
     def field(self, letter: str, text: str) -> None:
+        """Read a field such as K: or M:, on a line of its own or inside the music."""
         staff, text = self.staff, text[:MAX_FIELD].strip()
         if letter == "V":
             self.voice(text)
@@ -169,7 +174,7 @@ class TuneReader:
             staff.key, staff.accidentals = read_key(text) or staff.key, {}
             self.transposition(staff, text)
             if staff.key.modal:
-                self.lose(f"a mode is written as {staff.key.name} with accidentals")
+                self.report_loss(f"a mode is written as {staff.key.name} with accidentals")
             if not self.in_body:
                 self.begin_body()
             elif staff.measure.events:
@@ -188,9 +193,9 @@ class TuneReader:
             self.markers, self.part = [text], text if len(text) == 1 else ""
         elif letter in "wW":
             staff.has_words |= letter == "w"
-            self.lose("the words are left out; give them as lyrics")
+            self.report_loss("the words are left out; give them as lyrics")
 
-    def head(self, note: re.Match[str]) -> Head:
+    def head(self, note: re.Match[str]) -> NoteHead:
         staff, (sign, letter, marks, _, tie) = self.staff, note.groups()
         place = letter.upper(), letter.islower() + marks.count("'") - marks.count(",")
         if sign:
@@ -199,9 +204,10 @@ class TuneReader:
             return held._replace(tied=bool(tie))
         alteration = staff.accidentals.get(place[0], staff.key.alterations.get(place[0], 0))
         octave = place[1] + staff.octave + staff.clef_octave
-        return Head(60 + 12 * octave + NATURALS[place[0]] + alteration + staff.transpose, place, bool(tie))
+        return NoteHead(60 + 12 * octave + NATURALS[place[0]] + alteration + staff.transpose, place, bool(tie))
 
-    def add(self, length: Fraction, heads: list[Head]) -> None:
+    def add(self, length: Fraction, heads: list[NoteHead]) -> None:
+        """Append a note, a chord or a rest to the current measure."""
         staff, measure = self.staff, self.staff.measure
         self.count += len(heads) or 1
         if self.count > MAX_NOTES:
@@ -236,7 +242,7 @@ class TuneReader:
         if staff.measures:
             before = staff.measures[-1]
             before.repeats = 1 if sign == "::" else len(sign) - len(sign.lstrip(":")) or before.repeats
-            before.ends_strain |= len(sign.strip(":")) > 1
+            before.double_bar |= len(sign.strip(":")) > 1
         staff.measure.opens_repeat |= sign.endswith(":")
         if text != sign:
             self.ending(text[len(sign) :])
@@ -247,16 +253,17 @@ class TuneReader:
         self.staff.measure.passes = frozenset(number for span in spans for number in span)
 
     def quoted(self, text: str) -> None:
+        """Read text in quotes, which is a section's name, a chord symbol or an annotation."""
         staff, words = self.staff, text.lstrip("^_<>@")
         chord = text.split(";")[0].strip()
         if label_of(words):
             staff.measure.markers.append((staff.offset, words))
         elif JUMP.search(words):
-            self.lose("da capo and dal segno jumps are not followed")
+            self.report_loss("da capo and dal segno jumps are not followed")
         elif is_no_chord(words) or (words == text and (reduced_chord(chord) or re.fullmatch(r"\S{1,12}", chord))):
             staff.measure.chords.append((staff.offset, words if is_no_chord(words) else chord))
         elif words.strip():
-            self.lose("annotations are left out")
+            self.report_loss("annotations are left out")
 
     def token(self, kind: str | None, text: str) -> None:
         staff = self.staff
@@ -287,9 +294,11 @@ class TuneReader:
         elif kind == "text":
             self.quoted(text[1:-1][:MAX_FIELD])
         elif kind == "grace":
-            self.lose("grace notes are left out")
+            self.report_loss("grace notes are left out")
         elif kind == "decoration" and text != "!":
-            self.lose("da capo and dal segno jumps are not followed" if JUMP.search(text) else "ornaments are left out")
+            self.report_loss(
+                "da capo and dal segno jumps are not followed" if JUMP.search(text) else "ornaments are left out"
+            )
         elif kind == "tuplet":
             notes_in, time_of, count = (int(number or 0) for number in (text[1:] + "::").split(":")[:3])
             compound = staff.meter is not None and staff.meter[0] in (6, 9, 12)
@@ -306,6 +315,7 @@ class TuneReader:
             staff.measure.length, staff.offset = max(staff.measure.length, staff.offset), Fraction(0)
 
     def music(self, line: str, after_gap: bool) -> None:
+        """Read a line of music. A line without barlines may turn out to be prose, or a section's name."""
         line = re.sub(r"(?:^|\| +):(?![|:])", "|:", line)
         tokens, at, has_bars = [], 0, "|" in line
         while at < len(line):
@@ -318,7 +328,7 @@ class TuneReader:
             if label_of(line):
                 self.markers = [line]
             else:
-                self.lose("lines of plain text are left out")
+                self.report_loss("lines of plain text are left out")
             return
         for token in tokens:
             if self.staff is self.header and token.lastgroup not in ("field", "space"):
@@ -342,8 +352,9 @@ class TuneReader:
                 elif re.match(r"%MIDI\s+channel\s+10\b", comment) and self.staff is not self.header:
                     self.staff.percussion = True
             except ScoreError as error:
-                place = f", voice {self.staff.name[:40]}" * bool(self.staff.name)
-                place += f", bar {len(self.staff.measures) + 1}" * self.in_body
+                place = f", voice {self.staff.name[:40]}" if self.staff.name else ""
+                if self.in_body:
+                    place += f", bar {len(self.staff.measures) + 1}"
                 raise ScoreError(f"line {self.line}{place}: {error}") from None
             after_gap = not whole_line or (after_gap and "|" not in line)
         for staff in self.staves.values():

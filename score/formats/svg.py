@@ -5,9 +5,9 @@ from dataclasses import replace
 from importlib.resources import files
 from xml.etree.ElementTree import tostring
 
-from ..common.extras import require
-from .formats.musicxml_writer import musicxml_tree
-from .music import Music, ScoreError
+from ...common.extras import require
+from ..music import Music, ScoreError
+from .musicxml_writer import musicxml_tree
 
 # Ten times a long song.
 MAX_ENGRAVED_BARS = 2_500
