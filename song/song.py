@@ -1,4 +1,4 @@
-"""A song, finished or part of the way."""
+"""`Song`: a request, and what the stages of the pipeline have made of it so far."""
 
 import os
 from dataclasses import dataclass, field
@@ -11,19 +11,29 @@ import numpy.typing as npt
 from ..common.files import atomic_file, check_file_target
 from .audio import FORMATS, SAMPLING_RATE, Floats, is_audio_path, write_audio
 from .folder import STAGE_FIELDS, check_folder_target, read_folder, write_folder
+from .player import player_html
 from .request import Request
 
 STAGES = tuple(STAGE_FIELDS)
 
 
 def check_target(path: Path, overwrite: bool) -> None:
-    """Raise now what `Song.save` would raise about this path."""
+    """Raise the error that `Song.save` would raise for this path, before the song is made."""
     (check_file_target if is_audio_path(path) else check_folder_target)(path, overwrite)
 
 
 @dataclass(frozen=True, eq=False)
 class Song:
-    """Each stage of the pipeline returns a copy with more filled in; what is still to come is None."""
+    """A request with its score, codec tokens, latents and audio.
+
+    Each stage of the pipeline returns a copy with more fields filled in; those still to come are None. A notebook
+    shows a song that has audio as a player.
+
+    Example:
+        >>> song = pipe("slow folk, low voice", "[Verse]\\nThe kettle hums", seed=7).songs[0]
+        >>> song.audio.shape[0], song.sampling_rate
+        (2, 48000)
+    """
 
     request: Request
     abc: str | None = None  # Stays None with cot="off".
@@ -32,7 +42,7 @@ class Song:
     codes: npt.NDArray[np.int32] | None = field(default=None, repr=False)  # [frames], from 0 to 32767.
     latents: Floats | None = field(default=None, repr=False)  # [frames, 64]
     audio: Floats | None = field(default=None, repr=False)  # [2, samples]
-    truncated: tuple[str, ...] = ()
+    truncated: tuple[str, ...] = ()  # The phases that reached their token limit before the model ended them.
     timings: dict[str, float] = field(default_factory=dict)  # Seconds, by stage.
     execution: dict[str, str] = field(default_factory=dict)  # The path that ran, by stage.
     weights: dict[str, Any] = field(default_factory=dict)
@@ -42,11 +52,33 @@ class Song:
     sampling_rate: ClassVar[int] = SAMPLING_RATE
 
     def has(self, stage: str) -> bool:
-        """Whether "abc", "semantic", "acoustic" or "vae" has been done."""
+        """Whether a stage has been done.
+
+        Args:
+            stage: "abc" (the score), "semantic" (the codec tokens), "acoustic" (the latents) or "vae" (the audio).
+
+        Example:
+            >>> plan = pipe.plan("slow folk, low voice", "[Verse]\\nThe kettle hums")
+            >>> plan.has("abc"), plan.has("vae")
+            (True, False)
+        """
         return getattr(self, STAGE_FIELDS[stage][-1]) is not None
 
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows. With None, for a song without audio, it shows `repr` instead."""
+        return player_html(self.audio) if self.audio is not None and self.audio.size else None
+
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
-        """Write a .flac, .wav, .mp3 or .ogg file; any other path becomes a song folder."""
+        """Write the audio to a file, or the whole song to a folder, and return the path.
+
+        Args:
+            path: A .flac, .wav, .mp3 or .ogg file. Any other path becomes a song folder, which `Song.load` opens.
+            overwrite: Whether to replace a file or a song folder that exists.
+
+        Example:
+            >>> song.save("song.flac").name
+            'song.flac'
+        """
         path = Path(path).expanduser()
         if not is_audio_path(path):
             write_folder(self, path, overwrite)
@@ -59,5 +91,13 @@ class Song:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Song":
-        """Open a song folder, written by this package or by the official one."""
+        """Open a saved song, finished or not.
+
+        Args:
+            folder: A song folder, written by this package or by the official one.
+
+        Example:
+            >>> Song.load(song.save("runs/kettle")).request.seed
+            7
+        """
         return cls(**read_folder(Path(folder).expanduser()))

@@ -117,7 +117,7 @@ def test_only_the_weights_stay_on_the_card_after_a_phase(pipe, card):
 
 
 def test_the_callers_modes_do_not_reach_the_loop(model, inputs):
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.autocast("cuda", torch.bfloat16):
         first = model.generate(**inputs).tolist()
     assert first == model.generate(**inputs).tolist() == model.generate(**inputs, tuned=False).tolist()
 

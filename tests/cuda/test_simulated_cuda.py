@@ -44,6 +44,8 @@ def test_devices_follow_tensors_modules_and_threads(card):
     assert result.is_cuda and result.device == layer.weight.device == torch.device("cuda", 0)
     assert result[0].is_cuda and result.new_zeros(2).is_cuda and torch.tensor([1], device="cuda").is_cuda
     assert result.cpu().is_cpu and torch.zeros_like(result, device="cpu").is_cpu and layer.cpu().weight.is_cpu
+    with torch.autocast("cuda", torch.bfloat16):
+        assert (result @ result.T).dtype == torch.bfloat16
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: (result + ones(2)).is_cuda).result()
 

@@ -28,6 +28,13 @@ def forget_device_facts():
                     member.cache_clear()
 
 
+class Autocast(torch.autocast):
+    """The card's tensors are CPU tensors underneath, so it is the CPU's autocast that reaches them."""
+
+    def __init__(self, device_type, *args, **kwargs):
+        super().__init__("cpu" if device_type == "cuda" else device_type, *args, **kwargs)
+
+
 @contextmanager
 def torch_modes(card):
     with OperationMode(card), PlacementMode(card):
@@ -60,6 +67,7 @@ def simulate(spec=H100, values=True):
         mock.patch.object(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda")),
         mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", card.cublas_workspaces.clear, create=True),
         mock.patch.object(torch, "Generator", Generator),
+        mock.patch.object(torch, "autocast", Autocast),
         in_new_threads(card),
         torch_modes(card),
     ]
