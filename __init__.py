@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .pipeline_yue2 import Yue2Pipeline
     from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
     from .score.score import Score
+    from .song.listing import list_songs
     from .song.song import Song
     from .tokenizer.tokenization_yue2 import Yue2Tokenizer
     from .workflows.timed_lyrics import align
@@ -27,6 +28,7 @@ __all__ = [
     "Yue2Vae",
     "Yue2VaeConfig",
     "align",
+    "list_songs",
     "register",
 ]
 _MODULES = {
@@ -35,6 +37,7 @@ _MODULES = {
     "FlowMatchMidpointScheduler": "scheduling_yue2",
     "Score": "score.score",
     "Song": "song.song",
+    "list_songs": "song.listing",
     "Yue2Config": "configuration_yue2",
     "Yue2ForCausalLM": "modeling_yue2",
     "Yue2Pipeline": "pipeline_yue2",

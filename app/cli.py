@@ -1,10 +1,12 @@
 """`yue2-hf`: parses the command line and turns errors into one line. Commands import torch when they run."""
 
 import argparse
+import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
@@ -18,6 +20,7 @@ from .commands import (
     export,
     extend,
     generate,
+    list_songs,
     lora,
     retake,
     score,
@@ -34,6 +37,7 @@ COMMANDS = {
     "retake": retake,
     "align": align,
     "decode": decode,
+    "list": list_songs,
     "batch": batch,
     "serve": serve,
     "studio": studio,
@@ -48,6 +52,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break with the next flag that begins alike.
         super().__init__(allow_abbrev=False, **settings)
+        # A shell leaves the "~" of --output=~/x alone. Every flag of type Path is expanded here, and only here.
+        self.register("type", Path, lambda text: Path(os.path.expanduser(text)))  # noqa: PTH111 (it never raises)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"yue2-hf: error: {message} (see {self.prog} --help)\n")
@@ -63,7 +69,18 @@ def build_parser() -> Parser:
     return parser
 
 
+def prepare_stdout() -> None:
+    """Windows gives a redirected console a legacy code page, in which a Chinese path cannot be printed."""
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        return
+    if sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    else:
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    prepare_stdout()
     args = build_parser().parse_args(argv)
     handler, logger = logging.StreamHandler(), logging.getLogger("yue2_hf")
     handler.setFormatter(logging.Formatter("yue2-hf: %(message)s"))

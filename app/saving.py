@@ -6,6 +6,6 @@ from ..workflows.events import Event, StageDone
 
 
 def save_finished_stage(event: Event, folder: Path) -> None:
-    """Write the song into `folder` if `event` ends one of its stages."""
-    if isinstance(event, StageDone):
+    """Write the song into `folder` if `event` ends a stage before the audio. The caller saves the finished song."""
+    if isinstance(event, StageDone) and event.song.audio is None:
         event.song.save(folder, overwrite=True)

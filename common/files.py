@@ -1,25 +1,25 @@
 """Reading files as people save them, and writing files so that nothing is lost."""
 
-import codecs
 import json
 import os
+import re
 import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 MAX_TEXT_BYTES = 8 * 2**20
 STAGING_PREFIX = ".yue2-saving-"
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# A staging folder takes this name once it is complete. From then on its entries count, wherever they lie.
+COMMITTED = f"{STAGING_PREFIX}committed"
+# Windows takes these for devices, whatever suffix follows.
+DEVICE_NAME = re.compile(r"(?i)(con|prn|aux|nul|com[0-9]|lpt[0-9])(?=\.|$)")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -30,24 +30,19 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def encoding_of(data: bytes) -> str:
-    return next((name for mark, name in MARKS if data.startswith(mark)), "utf-8-sig")
-
-
 def decode_text(data: bytes, name: object) -> str:
-    """The text without its byte-order mark and with Windows line ends as newlines. Nothing else changes."""
-    encoding = encoding_of(data)
-    if encoding == "utf-8-sig" and b"\0" in data:
-        raise ValueError(f"{name} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
+    """UTF-8, UTF-16 or UTF-32 as text, without its byte-order mark and with Windows line ends as newlines."""
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        if encoding != "utf-8-sig":
-            raise ValueError(f"{name} is cut off or damaged {encoding.upper()}; save it as UTF-8") from None
         line = error.object[: error.start].count(b"\n") + 1
         raise ValueError(
-            f"{name} is not UTF-8 (line {line}); it may be in GBK, Shift-JIS or Windows-1252: save it as UTF-8"
+            f"{name} is not UTF-8 (line {line}); it may be cut off, or in GBK, Shift-JIS, Windows-1252 or "
+            "unmarked UTF-16: save it as UTF-8"
         ) from None
+    if "\0" in text:
+        raise ValueError(f"{name} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
+    return text.replace("\r\n", "\n")
 
 
 def read_text(path: Path) -> str:
@@ -77,12 +72,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def json_bytes(value: Any) -> bytes:
+def json_bytes(value: object) -> bytes:
     return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n"
 
 
 def check_writable(folder: Path) -> None:
-    """Try it: permission bits say little about read-only mounts and network drives."""
+    """Raise unless a file can be made there. Permission bits say little about read-only mounts and network drives."""
     existing = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
     if not existing.is_dir():
         raise NotADirectoryError(f"cannot write into {folder}: {existing} is not a folder")
@@ -90,6 +85,43 @@ def check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise PermissionError(f"cannot write into {folder}: {error.strerror}") from None
+
+
+def folder_name(name: str, platform: str = sys.platform) -> str:
+    """`name` as this system's file name. On Windows, a "+" sets apart a device's name or a last dot."""
+    if platform != "win32":
+        return name
+    name = f"{device[0]}+{name[device.end() :]}" if (device := DEVICE_NAME.match(name)) else name
+    return f"{name}+" if name.endswith(".") else name
+
+
+class LockedError(OSError):
+    """Another process is writing to the same place."""
+
+
+@contextmanager
+def exclusive(lock: Path, message: str) -> Iterator[None]:
+    """Hold the file `lock`, or raise `LockedError(message)` at once. The system frees it if its holder dies.
+
+    Afterwards the file is removed, and so are the folders that were made for it, if they are empty.
+    """
+    made = [folder for folder in lock.parents if not os.path.lexists(folder)]
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock, thread_local=False).acquire(blocking=False)
+    except Timeout:
+        raise LockedError(message) from None
+    try:
+        with held:
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # Windows keeps an open file, and filelock removes it there.
+                    lock.unlink()
+    finally:
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
 
 
 def occupied(path: Path) -> FileExistsError:
@@ -136,24 +168,26 @@ def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
 
 
 @contextmanager
-def staged_folder(folder: Path, entries: Sequence[str] | None = None) -> Iterator[Path]:
+def staged_folder(folder: Path, entries: Sequence[str] | None = None, within: Path | None = None) -> Iterator[Path]:
     """Yield an empty folder to write into. Its contents reach `folder` only if the block raises nothing.
 
     It replaces what is there, so the caller checks that this is allowed: before the block, and again at its end.
+    If one move fails, the others are undone. After a kill among the moves, `current` finds all the new entries.
 
     Args:
         folder: Where the contents belong. It is made if it does not exist.
         entries: With None, `folder` is replaced as a whole. Otherwise only the files and subfolders of these names
             are replaced, in this order; one that the block did not write is removed, and other names are left alone.
+        within: Where to stage, on the same file system. By default, beside what is replaced.
     """
     folder = folder.resolve() if entries is None else folder
-    # A rename cannot cross file systems, so the staging folder lies beside what it replaces.
-    parent = folder.parent if entries is None else folder
+    parent = within or (folder.parent if entries is None else folder)
     parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=parent))
-    new = staging / "new"
+    new, old = staging / "new", staging / "old"
     try:
         new.mkdir()
+        old.mkdir()
         yield new
         for path in new.rglob("*"):
             if path.is_file() and os.access(path, os.W_OK):
@@ -163,25 +197,48 @@ def staged_folder(folder: Path, entries: Sequence[str] | None = None) -> Iterato
         raise
     # From here on an error keeps the staging folder, which may hold the only copy of an old or a new file.
     if entries is None:
-        _move_over(new, folder, aside=staging / "old")
+        _move_all(_moves_over(new, folder, old))
     else:
-        written = [name for name in entries if os.path.lexists(new / name)]
-        for name in written:
-            _move_over(new / name, folder / name, aside=staging / f"old-{name}")
-        for name in entries:
-            if name not in written and os.path.lexists(folder / name):
-                (folder / name).rename(staging / f"old-{name}")
+        _replace_entries(folder, entries, new, old)
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _move_over(source: Path, target: Path, aside: Path) -> None:
-    """Rename `source` to `target`. No rename can replace a folder, so an old one is first moved to `aside`."""
-    if not source.is_dir() or not os.path.lexists(target):
-        source.replace(target)
-        return
+def current(folder: Path, name: str) -> Path:
+    """Where the entry `name` of a folder that `staged_folder` writes is, even if a kill stopped its moves."""
+    waiting = folder / COMMITTED / name
+    return waiting if waiting.exists() else folder / name
+
+
+def _replace_entries(folder: Path, entries: Sequence[str], new: Path, old: Path) -> None:
+    committed = folder / COMMITTED
+    if committed.exists():  # An earlier save was killed, and has to be finished first.
+        (earlier := old / "earlier").mkdir()
+        for entry in list(committed.iterdir()):
+            _move_all(_moves_over(entry, folder / entry.name, earlier))
+        committed.rmdir()
+    moves = [(new, committed)]
+    for name in entries:
+        if os.path.lexists(new / name):
+            moves += _moves_over(committed / name, folder / name, old)
+    stale = [name for name in entries if os.path.lexists(folder / name) and not os.path.lexists(new / name)]
+    _move_all(moves + [(folder / name, old / name) for name in stale])
+    committed.rmdir()
+
+
+def _moves_over(source: Path, target: Path, old: Path) -> list[tuple[Path, Path]]:
+    """The renames that put `source` in the place of `target`, and keep what was there in the folder `old`."""
+    aside = [(target, old / target.name)] if os.path.lexists(target) else []
+    return [*aside, (source, target)]
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Make all the renames or none. On Windows one fails whenever another program has the file open."""
+    done = []
     try:
-        target.rename(aside)
-        source.rename(target)
-    finally:
-        if not os.path.lexists(target):
-            aside.rename(target)
+        for source, target in moves:
+            source.rename(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.rename(source)
+        raise

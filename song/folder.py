@@ -3,29 +3,32 @@
 import hashlib
 import io
 import json
-import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import soundfile
+import numpy.typing as npt
 
 from ..common.files import (
     STAGING_PREFIX,
     check_writable,
+    current,
     json_bytes,
     occupied,
-    read_bytes,
     read_json,
-    read_text,
     staged_folder,
 )
-from ..protocol_yue2 import CODEBOOK_SIZE, CONTEXT, EOD, MUSIC_START
+from ..protocol_yue2 import CONTEXT
 from .audio import FORMATS, SAMPLING_RATE, write_audio
-from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
+from .request import STEERING_FIELDS
+
+if TYPE_CHECKING:
+    from .song import Song
 
 FORMAT_VERSION = 1
 MAX_ARTIFACT_BYTES = 512 * 2**20
@@ -41,12 +44,20 @@ FILE_NAMES = (
     *("config.json", "request.json", "score.abc", "abc_tokens.npy", "prefix.npy", "plan_manifest.json"),
     *("plan.json", "semantic.npy", "latent.npy", "audio.flac", "result.json"),
 )
+# `generate` holds this file in the folder that it writes.
+LOCK = ".yue2-generate.lock"
+TAKE_SUFFIX = ".take"
 OWN_RECORDS = ("execution", "ranking", "origin")
 OFFICIAL_TIMINGS = {"acoustic": "nar_seconds", "vae": "vae_seconds"}
 
 
+def take_folder(file: Path) -> Path:
+    """The song folder that goes with an audio file: one.mp3.take for one.mp3."""
+    return file.with_name(file.name + TAKE_SUFFIX)
+
+
 def is_song_folder(folder: Path) -> bool:
-    """Judged by content, since a user's own folder may well have a request.json and a config.json."""
+    """Decided by content, since a user's own folder may well have a request.json and a config.json."""
     marks = (
         ("plan.json", "prefix.npy", "prefix"),
         ("result.json", "request.json", "artifacts"),
@@ -54,7 +65,7 @@ def is_song_folder(folder: Path) -> bool:
     )
     for name, beside, key in marks:
         with suppress(OSError, ValueError):
-            if (folder / beside).is_file() and key in read_json(folder / name):
+            if current(folder, beside).is_file() and key in read_json(current(folder, name)):
                 return True
     return False
 
@@ -63,7 +74,7 @@ def is_unused(folder: Path) -> bool:
     """Empty, or holding only what a first save left when it was killed."""
     names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     staging = {name for name in names if name.startswith(STAGING_PREFIX)}
-    return names <= staging | ({FILE_NAMES[0]} if staging else set())
+    return names - {LOCK} <= staging | ({FILE_NAMES[0]} if staging else set()) and not is_song_folder(folder)
 
 
 def check_folder_target(folder: Path, overwrite: bool) -> None:
@@ -76,21 +87,22 @@ def check_folder_target(folder: Path, overwrite: bool) -> None:
         raise occupied(folder)
 
 
-def _sha256(data: bytes) -> str:
+def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _npy(values: Any, dtype: type) -> bytes:
+def _npy(values: npt.ArrayLike, dtype: type) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, np.asarray(values, dtype=dtype), allow_pickle=False)
     return buffer.getvalue()
 
 
-def _timing(song: Any, stage: str) -> dict[str, float]:
+def _timing(song: "Song", stage: str) -> dict[str, float]:
     return {"seconds": song.timings[stage]} if stage in song.timings else {}
 
 
-def _plan_files(song: Any) -> dict[str, bytes]:
+def _plan_files(song: "Song") -> dict[str, bytes]:
+    assert song.abc_ids is not None and song.prompt_ids is not None
     plan = {
         "request": song.request.official_fields(),
         "timing": _timing(song, "abc"),
@@ -106,10 +118,10 @@ def _plan_files(song: Any) -> dict[str, bytes]:
     }
     if song.abc is not None:
         files["score.abc"] = song.abc.encode()
-    return files | {"plan_manifest.json": json_bytes({name: _sha256(data) for name, data in files.items()})}
+    return files | {"plan_manifest.json": json_bytes({name: sha256(data) for name, data in files.items()})}
 
 
-def _files(song: Any) -> dict[str, bytes]:
+def _files(song: "Song") -> dict[str, bytes]:
     request = song.request
     generation = {
         "abc": asdict(request.abc_sampling),
@@ -141,20 +153,21 @@ def _files(song: Any) -> dict[str, bytes]:
         "format_version": FORMAT_VERSION,
         "status": "unfinished" if song.audio is None else "complete",
         "title": request.title,
-        "identity": _sha256(compact.encode()),
+        "saved_at": datetime.now(UTC).isoformat(),
+        "identity": sha256(compact.encode()),
         "truncated": {phase: phase in song.truncated for phase in ("abc", "semantic")},
         "sample_rate": SAMPLING_RATE,
         "audio_seconds": None if song.audio is None else song.audio.shape[1] / SAMPLING_RATE,
         "weights": song.weights,
         "timing": timing,
         **{name: getattr(song, name) for name in OWN_RECORDS},
-        "artifacts": {name: {"sha256": _sha256(data), "bytes": len(data)} for name, data in sorted(files.items())},
+        "artifacts": {name: {"sha256": sha256(data), "bytes": len(data)} for name, data in sorted(files.items())},
     }
     return files | {"result.json": json_bytes(result)}
 
 
-def write_folder(song: Any, folder: Path, overwrite: bool) -> None:
-    """All is written aside first. Files that are not the song's stay, and a kill leaves the last stage whole."""
+def write_folder(song: "Song", folder: Path, overwrite: bool) -> None:
+    """Files that are not the song's stay. After a kill the folder opens as the old song or the new one, whole."""
     check_folder_target(folder, overwrite)
     files = _files(song)
     with staged_folder(folder, FILE_NAMES) as staging:
@@ -165,97 +178,11 @@ def write_folder(song: Any, folder: Path, overwrite: bool) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _artifact(folder: Path, name: str, record: dict[str, Any]) -> io.BytesIO:
-    data = read_bytes(folder / name, MAX_ARTIFACT_BYTES)
-    if _sha256(data) != record["sha256"]:
-        raise ValueError(f"{name} is not the file that was saved: it was changed or cut off")
-    return io.BytesIO(data)
-
-
-def _ids(name: str, values: Any, stop: int) -> list[int]:
-    if not isinstance(values, list) or not all(type(token) is int and 0 <= token < stop for token in values):
-        raise ValueError(f"{name} must be a list of integers below {stop}")
-    return values
-
-
-def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str, Any]:
-    if Request(**plan["request"]).official_fields() != request.official_fields():
-        raise ValueError("request.json was edited after the score was planned; generate it into a new folder")
-    score = folder / "score.abc"
-    if plan["abc"] is not None and score.exists() and score.read_bytes() != plan["abc"].encode():  # noqa: SIM102
-        # An editor or git may have changed only the encoding, the line ends or the last newline.
-        if read_text(score).rstrip() != plan["abc"].replace("\r\n", "\n").rstrip():
-            raise ValueError(
-                "score.abc was edited, so it no longer matches the saved tokens; to render it, "
-                f"pass it as a score (--abc-file {score}) with a new output"
-            )
-    return {
-        "abc": plan["abc"],
-        "abc_ids": _ids("abc_ids", plan["abc_ids"], EOD),
-        "prompt_ids": _ids("prefix", plan["prefix"], MUSIC_START + 1),
-    }
-
-
-def _read_arrays(folder: Path, artifacts: dict[str, Any]) -> dict[str, Any]:
-    fields = {}
-    if record := artifacts.get("semantic.npy"):
-        codes = np.load(_artifact(folder, "semantic.npy", record), allow_pickle=False)
-        fields["codes"] = np.array(_ids("semantic.npy", codes.tolist(), CODEBOOK_SIZE), dtype=np.int32)
-    if record := artifacts.get("latent.npy"):
-        fields["latents"] = np.load(_artifact(folder, "latent.npy", record), allow_pickle=False).astype(np.float32)
-        if fields["latents"].ndim != 2:
-            raise ValueError("latent.npy must be [frames, channels]")
-    if (record := artifacts.get("audio.flac")) and (folder / "audio.flac").exists():  # It can be decoded again.
-        audio, _ = soundfile.read(_artifact(folder, "audio.flac", record), dtype="float32", always_2d=True)
-        fields["audio"] = np.ascontiguousarray(audio.T)
-    return fields
-
-
-def _read(folder: Path) -> dict[str, Any]:
-    def optional(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).exists() else {}
-
-    # The official package writes no version, and for a plan alone no result.json either.
-    result = optional("result.json")
-    if result.get("format_version", 0) not in range(FORMAT_VERSION + 1):
-        raise ValueError(f"its format version {result['format_version']!r} needs a newer yue2-hf")
-    if not result and (folder / "semantic.npy").exists() and not any(folder.glob(f"{STAGING_PREFIX}*")):
-        raise ValueError("result.json is missing, so its arrays cannot be checked")
-    artifacts = result.get("artifacts", {})
-    plan = read_json(folder / "plan.json") if "plan.json" in artifacts else {} if result else optional("plan.json")
-    config, asked = optional("config.json"), optional("request.json") or plan["request"]
-    generation = config.get("generation", {})
-    request = Request(
-        **{name: asked[name] for name in OFFICIAL_FIELDS if name in asked},
-        **config.get("steering", {}),
-        abc_sampling=generation.get("abc"),
-        semantic_sampling=generation.get("semantic"),
-        num_inference_steps=generation.get("ode_steps", Request.num_inference_steps),
-        seamless=config.get("seamless", False),
-        title=result.get("title"),
-    )
-    truncated = result.get("truncated", {"abc": plan.get("truncated")})
-    timing = result.get("timing", {"abc": plan.get("timing")})
-    timings = {stage: (timing.get(stage) or {}).get("seconds") for stage in ("abc", "semantic")}
-    timings |= {stage: timing.get(name) for stage, name in OFFICIAL_TIMINGS.items()}
-    return {
-        "request": request,
-        **(_read_plan(folder, plan, request) if plan else {}),
-        **_read_arrays(folder, artifacts),
-        "truncated": tuple(phase for phase in ("abc", "semantic") if truncated.get(phase)),
-        "timings": {stage: float(seconds) for stage, seconds in timings.items() if seconds is not None},
-        **{name: dict(result.get(name, {})) for name in ("weights", *OWN_RECORDS)},
-    }
-
-
-def read_folder(folder: Path) -> dict[str, Any]:
-    """The fields of a `Song`."""
-    if not is_song_folder(folder):
-        reason = "it has no request.json or plan.json" if os.path.lexists(folder) else "it does not exist"
-        raise FileNotFoundError(f"{folder} is not a song folder: {reason}")
-    try:
-        return _read(folder)
-    except KeyError as error:
-        raise ValueError(f"cannot open the song in {folder}: one of its JSON files lacks {error}") from error
-    except (AttributeError, EOFError, TypeError, ValueError, soundfile.LibsndfileError) as error:
-        raise ValueError(f"cannot open the song in {folder}: {error}") from error
+def remove_folder(folder: Path, also: Iterable[str] = ()) -> None:
+    """Remove a song's files, and then those named in `also`. Any other file stays, and the folder with it."""
+    for staging in folder.glob(f"{STAGING_PREFIX}*"):
+        shutil.rmtree(staging, ignore_errors=True)
+    for name in (*FILE_NAMES, *also):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()

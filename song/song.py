@@ -10,7 +10,8 @@ import numpy.typing as npt
 
 from ..common.files import atomic_file, check_file_target
 from .audio import FORMATS, SAMPLING_RATE, Floats, is_audio_path, write_audio
-from .folder import STAGE_FIELDS, check_folder_target, read_folder, write_folder
+from .folder import STAGE_FIELDS, check_folder_target, write_folder
+from .folder_reader import read_folder
 from .player import player_html
 from .request import Request
 
@@ -94,7 +95,7 @@ class Song:
         """Open a saved song, finished or not.
 
         Args:
-            folder: A song folder, written by this package or by the official one.
+            folder: A song folder, ours or the official package's; or a file such as one.mp3 that has one.mp3.take.
 
         Example:
             >>> Song.load(song.save("runs/kettle")).request.seed

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from ...common.extras import require
 from .worker import Outcome, Ready, SongRow, Worker
@@ -53,6 +54,17 @@ def _with_absolute_paths(args: Namespace) -> Namespace:
     return args
 
 
+def connect(address: str, **options: object) -> None:
+    """Join the cluster at `address`. An empty one means the cluster on this machine, or else a new one."""
+    ray = require("ray", "ray")
+    if address in ("", "local"):
+        options["include_dashboard"] = False
+    # Without a dashboard, a new cluster's API server only gathers usage statistics. Even when those are turned off, it
+    # asks the clouds' metadata addresses where it runs, and Ray has no option against that. So it is not started.
+    with mock.patch("ray._private.services.start_api_server", return_value=(None, None)):
+        ray.init(address or None, logging_level=logging.WARNING, **options)
+
+
 def plan_workers(nodes: list[dict[str, float]], workers: int | None, device: str) -> tuple[int, dict[str, int]]:
     """How many workers to start on nodes with these resources, and what each reserves."""
     gpus = 0 if device.lower() == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
@@ -85,8 +97,7 @@ class RayPool:
     def _start(self, total: int | None) -> None:
         ray, args = self.ray, self.args
         if self.connected:
-            own = {"include_dashboard": False} if args.ray in ("", "local") else {}
-            ray.init(args.ray or None, logging_level=logging.WARNING, **own)
+            connect(args.ray)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count, resources = plan_workers(nodes, args.workers, args.device)
         self.actor_class = ray.remote(RayWorker).options(**resources, scheduling_strategy="SPREAD")

@@ -10,10 +10,9 @@ from dataclasses import MISSING, asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from ...common.files import atomic_file, check_writable, read_bytes, read_json
+from ...common.files import atomic_file, check_writable, exclusive, folder_name, read_bytes, read_json, staged_folder
 from ...song.folder import MAX_ARTIFACT_BYTES, check_folder_target, is_unused, write_folder
+from ...song.folder_reader import read_stored_audio
 from ...song.request import Request
 from ...song.song import Song
 
@@ -29,13 +28,14 @@ def request_digest(request: Request) -> str:
     return hashlib.sha256(json.dumps(given, sort_keys=True, default=asdict).encode()).hexdigest()
 
 
-def _is_intact(path: Path, record: dict[str, Any]) -> bool:
-    """Hashing the audio too would make a large batch slow to resume."""
-    if not path.is_file() or path.stat().st_size != record["bytes"]:
+def _is_intact(folder: Path, name: str, result: dict[str, Any]) -> bool:
+    path, record = folder / name, result["artifacts"][name]
+    if not path.is_file():
         return False
-    return (
-        path.suffix == ".flac" or hashlib.sha256(read_bytes(path, MAX_ARTIFACT_BYTES)).hexdigest() == record["sha256"]
-    )
+    if name == "audio.flac":
+        # Reading all the audio would make a large batch slow to resume. A file of another size may just be tagged.
+        return path.stat().st_size == record["bytes"] or read_stored_audio(folder, result) is not None
+    return hashlib.sha256(read_bytes(path, MAX_ARTIFACT_BYTES)).hexdigest() == record["sha256"]
 
 
 def _difference(folder: Path, request: Request, weights: str) -> str | None:
@@ -50,8 +50,8 @@ def _difference(folder: Path, request: Request, weights: str) -> str | None:
             return "was made from another request"
         if mark["weights"] != weights:
             return "was made with other weights, adapters or precision"
-        for name, record in result["artifacts"].items():
-            if name != "score.abc" and not _is_intact(folder / name, record):  # People edit the score in place.
+        for name in result["artifacts"]:
+            if name != "score.abc" and not _is_intact(folder, name, result):  # People edit the score in place.
                 return f"has a missing or changed {name}"
     except (AttributeError, FileNotFoundError, KeyError, TypeError, ValueError):
         return "has a missing or damaged result.json"
@@ -75,7 +75,7 @@ class Output:
 
     def has(self, request: Request, weights: str) -> bool:
         """Whether the song is done. Raises if something else is in its place and has to stay."""
-        folder = self.folder / request.id
+        folder = self.folder / folder_name(request.id)
         if folder.is_dir() and not is_unused(folder):
             if (difference := _difference(folder, request, weights)) is None:
                 return True
@@ -87,21 +87,18 @@ class Output:
 
     def save(self, song: Song, weights: str) -> None:
         mark = {"format_version": FORMAT_VERSION, "request": request_digest(song.request), "weights": weights}
-        song, folder = replace(song, origin={"batch": mark}), self.folder / song.request.id
+        song, folder = replace(song, origin={"batch": mark}), self.folder / folder_name(song.request.id)
         if folder.exists():
             write_folder(song, folder, self.overwrite)
             return
-        staged = self.folder / STAGING / song.request.id
-        try:
+        with staged_folder(folder, within=self.folder / STAGING) as staged:
             write_folder(song, staged, overwrite=False)
-            staged.rename(folder)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+            check_folder_target(folder, overwrite=False)
 
     def record(self, number: int, line: int, name: str | None, status: str, error: str | None) -> None:
         record = {"format_version": FORMAT_VERSION, "line": line, "id": name, "status": status}
         if error is None:
-            result = read_json(self.folder / str(name) / "result.json")
+            result = read_json(self.folder / folder_name(str(name)) / "result.json")
             record |= {key: result.get(key) for key in ("audio_seconds", "truncated")}
         else:
             record["error"] = error
@@ -109,12 +106,9 @@ class Output:
         self.counts[status] += 1
 
     def write_summary(self) -> None:
-        staged = self.folder / STAGING / SUMMARY
-        with atomic_file(staged, overwrite=True) as path, path.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(
-                f"{row[0]}\n" for row in self.database.execute("SELECT record FROM outcomes ORDER BY number")
-            )
-        staged.replace(self.folder / SUMMARY)
+        records = self.database.execute("SELECT record FROM outcomes ORDER BY number")
+        with atomic_file(self.folder / SUMMARY, True) as path, path.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(f"{record}\n" for (record,) in records)
 
 
 def _check_summary(path: Path) -> None:
@@ -126,15 +120,11 @@ def _check_summary(path: Path) -> None:
 
 @contextmanager
 def open_output(folder: Path, overwrite: bool) -> Iterator[Output]:
-    """For one run at a time. The system frees the lock when its holder dies."""
+    """The output folder, locked against other runs."""
     check_writable(folder)
     _check_summary(folder / SUMMARY)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / LOCK).acquire(timeout=0)
-    except Timeout:
-        raise OSError(f"another batch is writing to {folder}; wait for it, or choose another output") from None
-    with held, closing(sqlite3.connect("")) as database:
+    busy = f"another batch is writing to {folder}; wait for it, or choose another output"
+    with exclusive(folder / LOCK, busy), closing(sqlite3.connect("")) as database:
         shutil.rmtree(folder / STAGING, ignore_errors=True)
         try:
             yield Output(folder, overwrite, database)

@@ -15,6 +15,7 @@ from ..errors import describe
 from .cluster import RayPool
 from .output import Output
 from .rows import Row
+from .sheets import with_json_types
 from .worker import LocalPool, SongRow
 
 logger = logging.getLogger("yue2_hf")
@@ -57,7 +58,7 @@ class BatchRun:
         for number, row in enumerate(rows):
             name = None
             try:
-                values = row.parse()
+                values = with_json_types(row.parse())
                 if name := _id_of(values):
                     self.output.claim(name, row.line)
                 with collect_warnings() as warnings:

@@ -16,9 +16,9 @@ from ...song.song import Song
 from ...workflows.events import Done, Failed, Warned
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
-from ..commands.options import load_pipeline
-from ..commands.resuming import with_weights
 from ..errors import describe
+from ..options import load_pipeline
+from ..resuming import with_weights
 
 SAMPLES_PER_TENSOR = 256
 STEP_SECONDS = 1.0

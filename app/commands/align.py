@@ -4,7 +4,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from .options import add_device, pick_device
+from ..options import add_device, pick_device
 
 logger = logging.getLogger("yue2_hf")
 

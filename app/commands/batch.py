@@ -8,7 +8,7 @@ from pathlib import Path
 from ...common.checks import check_integer
 from ...common.extras import require
 from ...protocol_yue2 import check_steps
-from .options import add_model_options
+from ..options import add_model_options
 
 logger = logging.getLogger("yue2_hf")
 
@@ -16,7 +16,9 @@ MOST_SLOTS, MOST_WORKERS = 256, 4096
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("requests", type=Path, metavar="REQUESTS", help="JSON lines or a JSON array; each has an id")
+    parser.add_argument(
+        "requests", type=Path, metavar="REQUESTS", help="JSON lines, a JSON array or CSV; each row has an id"
+    )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="gets a folder for each song")
     parser.add_argument("--overwrite", action="store_true", help="remake songs whose row or weights have changed")
     parser.add_argument("--steps", type=int, metavar="N", help="flow steps of every song (default: 32)")

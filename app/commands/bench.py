@@ -9,7 +9,7 @@ from ...common.checks import check_integer
 from ...common.files import read_text
 from ...loaders.sources import DEFAULT_MODEL
 from ..bench.workloads import WORKLOADS
-from .options import DTYPES, add_device, pick_device
+from ..options import DTYPES, add_device, pick_device
 
 
 def add_arguments(parser: ArgumentParser) -> None:

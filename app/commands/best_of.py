@@ -10,12 +10,19 @@ from ...common.checks import check_integer
 from ...protocol_yue2 import MAX_TAKES
 from ...song.folder import check_folder_target, is_song_folder
 from ...song.request import Request
-from ...song.song import Song, check_target
+from ...song.song import Song
 from ..errors import describe
-from .options import load_pipeline
-from .resuming import resumed, with_weights
+from ..options import load_pipeline
+from ..resuming import resumed, with_weights
+from .output import check_output, hint_to_resume, save_output
 
 logger = logging.getLogger("yue2_hf")
+
+TAKES_SUFFIX = ".takes"
+
+
+def takes_folder(output: Path) -> Path:
+    return output.with_name(output.name + TAKES_SUFFIX)
 
 
 def saved_seed(takes: Path, count: int) -> int | None:
@@ -27,10 +34,10 @@ def saved_seed(takes: Path, count: int) -> int | None:
 
 
 def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Namespace) -> None:
-    count, takes = check_integer("--best-of", args.best_of, 1, MAX_TAKES), output.with_name(f"{output.name}.takes")
+    count, takes = check_integer("--best-of", args.best_of, 1, MAX_TAKES), takes_folder(output)
     if args.stop_after:
         raise ValueError("--best-of ranks finished takes, so it cannot go with --stop-after")
-    check_target(output, args.overwrite)
+    check_output(output, args.overwrite)
     first = saved_seed(takes, count) if args.resume and "seed" not in fields else None
     requests = (request if first is None else replace(request, seed=first)).takes(count)
     folders, songs = {take.seed: takes / f"seed-{take.seed}" for take in requests}, []
@@ -47,20 +54,18 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
     judge = Judge(args.recognizer, args.language, device=pipe._recognizer_device, offline=args.offline)
     tasks = {SongTask(with_weights(song, pipe, args, takes)): folders[song.request.seed] for song in songs}
     for task, folder in tasks.items():
-        task.song.save(folder, overwrite=True)
-    try:
+        if not is_song_folder(folder):  # An earlier take of this seed stays until a stage is ready to replace it.
+            task.song.save(folder)
+    with hint_to_resume(takes):
         run_tasks(pipe, tasks)
         for task in tasks:
             if task.error is not None:
                 logger.warning(f"The take with seed {task.song.request.seed} failed: {describe(task.error, args)}")
         ranked = judge.ranked([task.song for task in tasks])
-    except BaseException as error:
-        error.add_note(f"The finished stages are in {takes}: add --resume to go on")
-        raise
     for song in ranked:
         song.save(folders[song.request.seed], overwrite=True)
         measure, flaw = song.ranking.get("error", song.ranking.get("score", 0)), song.ranking["last_because"]
         logger.info(
             f"{song.ranking['place']}. seed {song.request.seed}: {measure:.2f}" + (f" ({flaw})" if flaw else "")
         )
-    print(ranked[0].save(output, args.overwrite))
+    save_output(ranked[0], output, args)

@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from ... import __version__
-from .options import add_model_options, pick_device
+from ..options import add_model_options, pick_device
 
 LIBRARIES = ("torch", "transformers", "diffusers", "soundfile", "triton", "flash-attn")
 

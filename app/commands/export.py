@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from .options import add_model_options, load_pipeline
+from ..options import add_model_options, load_pipeline
 
 
 def add_arguments(parser: ArgumentParser) -> None:

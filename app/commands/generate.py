@@ -1,13 +1,30 @@
 """Make a song from flags or a request file."""
 
 import logging
-import shutil
+import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .options import add_model_options, load_pipeline
+from ...common.errors import collect_warnings
+from ...common.files import LockedError
+from ..options import add_model_options, load_pipeline
+from .output import (
+    REPLACEMENT,
+    check_output,
+    default_output,
+    earlier_outputs,
+    hint_to_resume,
+    is_file_output,
+    is_score_file,
+    locked,
+    numbered,
+    save_output,
+)
 from .request_flags import add_request_flags, asked_fields
 
 if TYPE_CHECKING:
@@ -31,16 +48,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "-o",
         "--output",
         type=Path,
-        help="a .flac, .wav, .mp3 or .ogg file, or a song folder (default: runs/ID)",
+        help="an audio file such as song.mp3, a score file, or a song folder (default: a new one in runs)",
     )
     group.add_argument("--stop-after", choices=("abc", "semantic", "acoustic"), help="abc only plans the score")
     group.add_argument("--resume", action="store_true", help="go on from the stages that the output already has")
     group.add_argument("--overwrite", action="store_true", help="replace the output")
-
-
-def work_folder(output: Path) -> Path:
-    """Where the stages go while an audio file is being made."""
-    return output.with_name(f"{output.name}.partial")
 
 
 def run(args: Namespace) -> None:
@@ -49,28 +61,92 @@ def run(args: Namespace) -> None:
 
     fields = asked_fields(args)
     request = make_request(fields) if "style" in fields else None
-    output = args.output or Path("runs", request.id if request else "song")
-    if args.best_of is None:
-        make_one(request, fields, output, args)
-    elif request is None:
+    check_flags(request, args)
+    with ExitStack() as lock:
+        for output in [args.output] if args.output else default_outputs(request, fields, args):
+            try:
+                lock.enter_context(locked(output))
+                break
+            except LockedError:
+                if args.output or args.overwrite or args.resume:
+                    raise
+        if args.best_of is not None and request is not None:
+            run_best_of(request, fields, output, args)
+        else:
+            make_one(request, fields, output, args)
+
+
+def check_flags(request: "Request | None", args: Namespace) -> None:
+    if args.best_of is None and (args.recognizer or args.language):
+        raise ValueError("--recognizer and --language go with --best-of")
+    if args.best_of is not None and request is None:
         raise ValueError("--best-of needs a request file or --style, also to resume")
-    else:
-        run_best_of(request, fields, output, args)
+    if args.output and is_score_file(args.output):
+        if args.stop_after != "abc":
+            raise ValueError(f"{args.output} is a score file, which goes with --stop-after abc")
+        if request is not None and request.cot == "off":
+            raise ValueError(f"--cot off writes no score for {args.output}")
+    elif args.output and args.stop_after and is_file_output(args.output):
+        raise ValueError(
+            "--stop-after makes no audio, so the output must be a folder, or a score file such as plan.abc"
+        )
+
+
+def default_outputs(request: "Request | None", fields: dict[str, Any], args: Namespace) -> Iterator[Path]:
+    """Without --output: the song to resume, or else the free names in runs. Another run may just be taking one."""
+    from .best_of import takes_folder
+
+    first = default_output(request.id if request else "song")
+    if args.resume and (found := song_to_resume(request, fields, args)):
+        yield found
+    if args.overwrite or request is None:
+        yield first
+    for output in numbered(first):
+        if not any(map(os.path.lexists, (output, takes_folder(output), work_folder(output)))):
+            yield output
+
+
+def song_to_resume(request: "Request | None", fields: dict[str, Any], args: Namespace) -> Path | None:
+    """The newest unfinished song in runs that agrees with the command line, or else the newest finished one."""
+    from ..resuming import resumed
+    from .best_of import TAKES_SUFFIX
+
+    if args.best_of is not None:
+        outputs = earlier_outputs(request.id if request else None, TAKES_SUFFIX)
+        return min(outputs, key=os.path.lexists, default=None)
+    finished, refusal = None, None
+    for output in earlier_outputs(request.id if request else None, ""):
+        try:
+            with collect_warnings():  # They come again for the song that is chosen.
+                song = resumed(work_folder(output), fields, copy(args))
+        except OSError:
+            continue
+        except ValueError as error:
+            refusal = refusal or error
+            continue
+        if not song.has("vae") and output.suffix != ".partial":
+            return output
+        finished = finished or output
+    if finished is None and refusal is not None:
+        raise refusal
+    return finished
+
+
+def work_folder(output: Path) -> Path:
+    """Where the stages of an unfinished run lie."""
+    from ...song.folder import is_song_folder
+
+    if is_file_output(output):
+        return output.with_name(f"{output.name}.partial")
+    return output / REPLACEMENT if is_song_folder(output / REPLACEMENT) else output
 
 
 def make_one(request: "Request | None", fields: dict[str, Any], output: Path, args: Namespace) -> None:
-    from ...common.files import check_file_target
-    from ...song.audio import is_audio_path
-    from ...song.folder import check_folder_target, is_song_folder
+    from ...song.folder import check_folder_target, is_song_folder, remove_folder
     from ...song.song import Song
-    from .resuming import resumed
+    from ..resuming import resumed
 
-    if args.recognizer or args.language:
-        raise ValueError("--recognizer and --language go with --best-of")
-    to_file = is_audio_path(output)
-    folder = work_folder(output) if to_file else output
-    if to_file and args.stop_after:
-        raise ValueError("--stop-after makes no audio, so the output must be a folder")
+    folder, to_file = work_folder(output), is_file_output(output)
     if args.resume and is_song_folder(folder):
         song = resumed(folder, fields, args)
     elif request is None:
@@ -80,40 +156,39 @@ def make_one(request: "Request | None", fields: dict[str, Any], output: Path, ar
         raise FileExistsError(f"{folder} already holds a song; add --resume or --overwrite, or choose another output")
     else:
         song = Song(request)
+        if is_song_folder(output):
+            folder = output / REPLACEMENT  # The old song stays whole until the new one is.
     if to_file:
-        check_file_target(output, args.overwrite)
+        check_output(output, args.overwrite, score=True)
+        song = replace(song, audio=None)  # A folder's audio has only 24 bits.
     check_folder_target(folder, overwrite=True)
 
-    if to_file:
-        song = replace(song, audio=None)  # The folder's audio has only 24 bits.
-    if not song.has(args.stop_after or "vae"):
+    has_work = not song.has(args.stop_after or "vae")
+    if has_work:
         song = run_stages(song, folder, args)
-    if to_file:
-        song.save(output, args.overwrite)
-        shutil.rmtree(folder)
-    print(output)
+    with hint_to_resume(folder):
+        if to_file:
+            save_output(song, output, args)
+        else:
+            if folder != output or (has_work and song.has("vae")):
+                song.save(output, overwrite=True)
+            print(output)
+    if folder != output:
+        remove_folder(folder)
 
 
 def run_stages(song: "Song", folder: Path, args: Namespace) -> "Song":
-    from ...song.folder import is_song_folder
-    from .resuming import with_weights
+    from ..resuming import with_weights
 
     pipe = load_pipeline(args, [song.request])
-    song = with_weights(song, pipe, args, folder)
-    logger.info(f"Seed {song.request.seed}, on {pipe._execution_device}.")
-    # A song being overwritten stays until the first stage of the new one is ready to take its place.
     from ...workflows.song_task import SongTask
     from .running import run_tasks
 
-    if saved := args.resume or not is_song_folder(folder):
-        song.save(folder, overwrite=True)
-    task = SongTask(song, last=args.stop_after or "vae")
-    try:
+    task = SongTask(with_weights(song, pipe, args, folder), last=args.stop_after or "vae")
+    logger.info(f"Seed {song.request.seed}, on {pipe._execution_device}.")
+    task.song.save(folder, overwrite=True)
+    with hint_to_resume(folder):
         run_tasks(pipe, {task: folder})
-    except BaseException as error:
-        if saved or task.song is not song:
-            error.add_note(f"The finished stages are in {folder}: add --resume to go on")
-        raise
     song = task.song
     if song.execution:
         logger.info(", ".join(f"{name} {song.timings[name]:.1f} s ({path})" for name, path in song.execution.items()))

@@ -11,7 +11,7 @@ from ...common.checks import check_integer, check_number
 from ...common.extras import require
 from ..memory import GIB
 from ..network import is_loopback, listen
-from .options import add_model_options, load_pipeline
+from ..options import add_model_options, load_pipeline
 
 logger = logging.getLogger("yue2_hf")
 
@@ -62,7 +62,7 @@ def run(args: Namespace) -> None:
 
     from ..server.store import JobStore
 
-    with listen(args.host, port) as listener, closing(JobStore(args.output.expanduser(), most_bytes)) as store:
+    with listen(args.host, port) as listener, closing(JobStore(args.output, most_bytes)) as store:
         address, port = listener.getsockname()[:2]
         local = is_local(address, key)
 

@@ -10,7 +10,7 @@ from ...common.checks import check_integer
 from ...common.extras import require
 from ...common.files import check_writable
 from ..network import is_loopback, listen
-from .options import add_model_options, load_pipeline
+from ..options import add_model_options, load_pipeline
 
 logger = logging.getLogger("yue2_hf")
 

@@ -1,12 +1,13 @@
 """Opens a MusicXML file, plain or compressed, within limits. Nothing that it refers to is fetched."""
 
 import io
+import json
 import zipfile
 import zlib
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from ...common.files import decode_text, encoding_of
+from ...common.files import decode_text
 from ..music import ScoreError
 
 # A long song for a band has about 2 MiB and 60,000 elements.
@@ -19,7 +20,7 @@ TOO_LARGE = f"its XML is larger than the limit of {MAX_XML_BYTES // 2**20} MiB"
 def parse_xml(data: bytes) -> Element:
     if len(data) > MAX_XML_BYTES:
         raise ScoreError(TOO_LARGE)
-    if data.count(b"<") - data.count(b"</") > MAX_ELEMENTS * (1 if encoding_of(data) == "utf-8-sig" else 2):
+    if data.count(b"<") - data.count(b"</") > MAX_ELEMENTS * (1 if json.detect_encoding(data).startswith("utf-8") else 2):
         raise ScoreError(f"it has more than the limit of {MAX_ELEMENTS:,} XML elements")
 
     def check_doctype(name: str, system: str | None, public: str | None, has_declarations: int) -> None:
@@ -34,7 +35,7 @@ def parse_xml(data: bytes) -> Element:
     parser.CharacterDataHandler = builder.data
     try:
         # An editor that saves in another encoding leaves the declaration as it was, so a byte-order mark wins.
-        marked = encoding_of(data) != "utf-8-sig" or data.startswith(b"\xef\xbb\xbf")
+        marked = json.detect_encoding(data) != "utf-8"
         parser.Parse(decode_text(data, "the text").lstrip() if marked else data.lstrip(), True)
     except ScoreError:
         raise

@@ -1,9 +1,12 @@
+import csv
+import io
 import json
 import random
 import shutil
 from pathlib import Path
 
 import pytest
+import soundfile
 import torch
 from support import LYRICS, SHORT, STYLE, assert_refused, assert_same_song
 
@@ -12,6 +15,8 @@ from yue2_hf.app.batch import rows as batch_rows
 from yue2_hf.app.batch import worker as batch_worker
 from yue2_hf.app.batch.output import STAGING, SUMMARY, open_output
 from yue2_hf.app.batch.rows import read_rows
+from yue2_hf.app.batch.sheets import with_json_types
+from yue2_hf.common.files import folder_name
 from yue2_hf.workflows.stages import Stages
 
 BRIEF = {"cot": "off", "semantic_sampling": {"max_tokens": 2}}
@@ -91,6 +96,10 @@ def test_bad_rows_fail_alone_with_their_lines(batch, pipe, tmp_path, monkeypatch
 def test_only_the_same_row_on_the_same_weights_is_done(batch, pipe, tmp_path):
     rows = [row("a"), row("b"), row("c")]
     assert statuses(batch(rows)) == ["made"] * 3
+    samples = Song.load(tmp_path / "out/a").audio.T
+    with soundfile.SoundFile(tmp_path / "out/a/audio.flac", "w", 48000, 2, "PCM_24") as tagged:
+        tagged.artist = "The Kettles"
+        tagged.write(samples)
     rows[1]["seed"] = 2
     (tmp_path / "out/c/audio.flac").write_bytes(b"")
     code, err, _ = result = batch(rows)
@@ -110,7 +119,7 @@ def test_only_the_same_row_on_the_same_weights_is_done(batch, pipe, tmp_path):
     assert statuses(batch(rows)) == ["kept"] * 3
 
 
-@pytest.mark.parametrize("moves", [0, 5, 10, 11, 22])
+@pytest.mark.parametrize("moves", [0, 5, 11, 12, 24])
 def test_a_run_stopped_while_saving_is_finished_by_the_next(batch, tmp_path, monkeypatch, moves):
     rows, left = [row("a"), row("b")], iter(range(moves))
 
@@ -128,7 +137,7 @@ def test_a_run_stopped_while_saving_is_finished_by_the_next(batch, tmp_path, mon
         patch.setattr(Path, "rename", stopping(Path.rename))
         assert batch(rows)[0] == 130
     done = list((tmp_path / "out").glob("[!._]*"))
-    assert len(done) == moves // 11 and all(Song.load(folder).has("vae") for folder in done)
+    assert len(done) == moves // 12 and all(Song.load(folder).has("vae") for folder in done)
     assert statuses(batch(rows)) == ["kept"] * len(done) + ["made"] * (2 - len(done))
     assert not (tmp_path / "out" / STAGING).exists()
 
@@ -158,12 +167,13 @@ def test_refusals(batch, tmp_path):
 
     refused([b" "], words="no requests")
     refused([json.dumps(row("a"), indent=2).encode()], words="several lines")
-    refused([json.dumps(row("a")).encode("utf-16-le")], words="UTF-16")
+    refused([b"id,style,colour"], words="unknown key 'colour' in the header")
     refused([row("a")], "--slots", 0, words="--slots")
     refused([row("a")], "--workers", 2, words="--ray")
     assert not (tmp_path / "out").exists()
     with open_output(tmp_path / "out", overwrite=False):
         refused([row("a")], words="another batch")
+    (tmp_path / "out").mkdir()
     (tmp_path / "out" / SUMMARY).write_text("{}")
     refused([row("a")], words="not a batch's summary")
 
@@ -171,7 +181,7 @@ def test_refusals(batch, tmp_path):
 @pytest.mark.parametrize("seed", range(40))
 def test_rows_are_read_however_they_are_saved(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(batch_rows, "CHUNK_BYTES", rng.randint(4, 40))
+    monkeypatch.setattr(batch_rows, "CHUNK_CHARACTERS", rng.randint(4, 40))
     values = [{"a": ["".join(rng.choices('"\\,[]{}\n é歌🎵\u2028', k=9)), {}]} for _ in range(rng.randint(1, 5))]
     array, lines, text = seed % 2, [], "\n" * rng.randint(0, 9)
     text += "[" * array
@@ -197,7 +207,7 @@ def test_rows_are_read_however_they_are_saved(seed, tmp_path, monkeypatch):
 )
 def test_damage_spoils_one_row(data, good, tmp_path, monkeypatch):
     monkeypatch.setattr(batch_rows, "MAX_ROW_CHARACTERS", 20)
-    monkeypatch.setattr(batch_rows, "CHUNK_BYTES", 8)
+    monkeypatch.setattr(batch_rows, "CHUNK_CHARACTERS", 8)
     (tmp_path / "rows").write_bytes(data)
     for one, is_good in zip(read_rows(tmp_path / "rows"), good, strict=True):
         if is_good:
@@ -205,3 +215,69 @@ def test_damage_spoils_one_row(data, good, tmp_path, monkeypatch):
         else:
             with pytest.raises(ValueError, match="the row"):
                 one.parse()
+
+
+def test_rows_from_a_spreadsheet_run(batch, tmp_path):
+    short = '"{""max_tokens"": 2}"'
+    sheet = "Album\r\n\r\nID;Style;Lyrics;Seed;cot;Semantic sampling;\r\n"
+    sheet += f'2;folk;"[Verse]\r\nla; la";7,0;off;{short};\r\n;;;;;;'
+    assert statuses(batch([sheet.encode("utf-8-sig")])) == ["made"]
+    request = Song.load(tmp_path / "out/2").request
+    assert (request.lyrics, request.seed, request.semantic_sampling.max_tokens) == ("[Verse]\nla; la", 7, 2)
+    same = {"id": 2.0, "style": "folk", "lyrics": request.lyrics, "seed": "7", "key": "", "bpm": float("nan")}
+    assert statuses(batch([same | BRIEF])) == ["kept"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_sheet_is_read_however_it_is_saved(seed, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(batch_rows, "CHUNK_CHARACTERS", rng.randint(4, 40))
+    rows = [
+        {
+            "id": str(number),
+            "style": "folk, slow",
+            "lyrics": "[" + "".join(rng.choices('",;|\t\n é歌\u2028', k=9)) + "]",
+            "bpm": rng.randint(20, 400),
+            "cfg_scale": 1.5,
+            "instrumental": rng.random() < 0.5,
+        }
+        for number in range(rng.randint(1, 4))
+    ]
+    text, lines = io.StringIO(), []
+    writer = csv.writer(text, delimiter=rng.choice(",;\t"), lineterminator="\n", quoting=rng.choice([0, 1]))
+    writer.writerows([["Our album", ""], []][: rng.randint(0, 2)])
+    writer.writerow(["", *(f" {name.upper()}" for name in rows[0])])
+    for index, one in enumerate(rows):
+        lines.append(text.getvalue().count("\n") + 1)
+        typed = {"bpm": f"{one['bpm']}{rng.choice(['', '.0', ',00'])}", "cfg_scale": rng.choice(["1.5", "1,50"])}
+        writer.writerow([index, *(one | typed).values()])
+    encoding, newline = rng.choice(["utf-8", "utf-8-sig", "utf-16"]), rng.choice(["\n", "\r\n", "\r"])
+    (tmp_path / "rows.csv").write_text(text.getvalue(), encoding, newline=newline)
+    read = [(one.line, with_json_types(one.parse())) for one in read_rows(tmp_path / "rows.csv")]
+    assert read == list(zip(lines, rows, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.csv", b"id,style,seed\na,folk,1.23457E+11", "rounded"),
+        ("a.csv", b"id;style;seed\na;folk;831.001", "ambiguous"),
+        ("a.csv", b"id,style\na,folk, slow", "cell 3 has no column"),
+        ("a.csv", b'id,style\na,"folk', "not closed"),
+        ("a.csv", b"id,style\na,caf\xe9", "CSV UTF-8"),
+        ("a.csv", b"a,folk,la", "no header"),
+        ("a.csv", b"id,style,Style", "twice"),
+        ("a.jsonl", b'{"seed": 1.8e19}', "rounded"),
+        ("a.xlsx", b"PK", "workbook"),
+    ],
+)
+def test_what_a_sheet_has_spoiled_is_named(tmp_path, name, data, words):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=words):
+        with_json_types(next(read_rows(tmp_path / name)).parse())
+
+
+def test_every_id_is_a_usable_folder_name_on_windows():
+    names = {"con": "con+", "NUL.v2": "NUL+.v2", "a.": "a.+", "aux.": "aux+.+", "console": "console", "a": "a"}
+    assert {name: folder_name(name, "win32") for name in names} == names
+    assert [folder_name(name, "linux") for name in names] == list(names)

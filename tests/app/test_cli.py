@@ -12,9 +12,10 @@ import torch
 from support import LYRICS, QUICK, QUICK_FLAGS, ROOT, STYLE, assert_refused, assert_same_song, run_python
 
 from yue2_hf import Song, Yue2Config, Yue2Pipeline
+from yue2_hf.app import options
 from yue2_hf.app.bench.workloads import WORKLOADS, floor_seconds
 from yue2_hf.app.cli import build_parser
-from yue2_hf.app.commands import options, verify
+from yue2_hf.app.commands import verify
 from yue2_hf.app.commands.request_flags import asked_fields
 from yue2_hf.protocol_yue2 import acoustic_prefix
 from yue2_hf.song.request import Request
@@ -99,7 +100,7 @@ def test_resume_after_a_fault_gives_the_same_file(cli, expected, tmp_path, monke
     (tmp_path / "a.wav").write_text("to be replaced")
     assert cli(*SONG, "-o", "a.wav", "--resume", "--overwrite")[0] == 0
     assert np.array_equal(soundfile.read("a.wav", dtype="float32")[0].T, expected(seed).audio)
-    assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.wav", "a.wav.take"]
 
 
 def test_resume_keeps_the_plain_path_and_remakes_lost_audio(cli, tmp_path):

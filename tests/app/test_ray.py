@@ -20,9 +20,9 @@ from yue2_hf.app.batch.worker import Outcome, Ready, SongRow
 
 HEAD = """
 import sys, ray
-context = ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=2**27,
-                   _temp_dir=sys.argv[1], log_to_driver=False)
-print(context.address_info["gcs_address"], flush=True)
+from yue2_hf.app.batch.cluster import connect
+connect("local", num_cpus=2, num_gpus=0, object_store_memory=2**27, _temp_dir=sys.argv[1], log_to_driver=False)
+print(ray.get_runtime_context().gcs_address, flush=True)
 sys.stdin.read()
 ray.shutdown()
 """
@@ -33,7 +33,7 @@ def cluster(tmp_path):
     """(its address, the process that owns it, the environment to reach it with)"""
     home = tmp_path / "home"
     home.mkdir()
-    # Without this file Ray asks the clouds' metadata services where it runs, even with usage statistics off.
+    # Should Ray's API server start after all, this file keeps it from asking the clouds' metadata services.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
         "HOME": str(home),
@@ -63,6 +63,8 @@ def working(head):
 
 def test_a_killed_workers_songs_are_made_again_and_equal_one_process(cluster, cli, checkpoint, tmp_path):
     address, head, environment = cluster
+    started = [" ".join(process.cmdline()) for process in head.children(recursive=True)]
+    assert any("raylet" in words for words in started) and not any("UsageStatsHead" in words for words in started)
     short = {"abc_sampling": {"max_tokens": 6}, "semantic_sampling": {"max_tokens": 8}}
     rows = [{"id": f"s{seed}", "style": STYLE, "lyrics": LYRICS, "seed": seed, **short} for seed in range(12)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

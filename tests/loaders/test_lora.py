@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_same_song
 
-from yue2_hf.app.commands.lora import apply_loras, check_loras, parse_lora
+from yue2_hf.app.lora_flag import apply_loras, check_loras, parse_lora
 from yue2_hf.loaders import lora, lora_files
 from yue2_hf.loaders.lora_layouts import read_adapter
 

@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -94,15 +95,49 @@ def test_overwriting_keeps_other_files_and_drops_stale_stages(song, tmp_path):
         song.save(tmp_path, overwrite=True)
 
 
-def test_a_kill_at_any_rename_leaves_the_last_stage(song, tmp_path, monkeypatch):
-    plan, real = replace(song, codes=None, latents=None, audio=None), Path.replace
-    for allowed in range(len(OFFICIAL)):
-        folder, budget = plan.save(tmp_path / str(allowed)), list(range(allowed))
-        with monkeypatch.context() as patch, pytest.raises(IndexError):
-            patch.setattr(Path, "replace", lambda *paths, budget=budget: (budget.pop(), real(*paths)))
-            song.save(folder, overwrite=True)
-        assert (Song.load(folder).abc_ids, Song.load(folder).codes) == (song.abc_ids, None)
+@pytest.mark.parametrize("killed", [True, False], ids=["a kill", "a file in use"])
+def test_a_save_that_stops_at_any_rename_leaves_one_song_whole(song, tmp_path, monkeypatch, killed):
+    other = make_request({"style": "punk", "lyrics": "oi", "cot": "off"})
+    new = replace(song, request=other, abc=None, abc_ids=[], codes=song.codes[::-1].copy(), audio=song.audio / 2)
+    real, opened = Path.rename, []
+    for stop in range(2 * len(OFFICIAL)):
+        folder, count = song.save(tmp_path / str(stop)), itertools.count()
+
+        def rename(*paths, stop=stop, count=count):
+            if next(count) >= stop if killed else next(count) == stop:
+                raise PermissionError
+            return real(*paths)
+
+        with monkeypatch.context() as patch, pytest.raises(PermissionError):
+            patch.setattr(Path, "rename", rename)
+            new.save(folder, overwrite=True)
+        opened.append(new if (found := Song.load(folder)).request == other else song)
+        assert_same_song(found, opened[-1], atol=0)
         assert {path.name for path in song.save(folder, overwrite=True).iterdir()} == set(OFFICIAL)
+    assert opened[0] is song and opened[-1] is (new if killed else song)
+
+
+def test_tagged_audio_is_read_and_cut_audio_is_left_out(song, tmp_path, caplog):
+    path = song.save(tmp_path) / "audio.flac"
+    with soundfile.SoundFile(path, "w", 48000, 2, "PCM_24") as file:
+        file.artist = "The Kettles"
+        file.write(song.audio.T)
+    assert b"The Kettles" in path.read_bytes()
+    assert_same_song(Song.load(tmp_path), song, atol=0)
+    assert not caplog.text
+    whole = path.read_bytes()
+    for size in (0, 60, len(whole) // 2, len(whole) - 9):
+        path.write_bytes(whole[:size])
+        assert (cut := Song.load(tmp_path)).audio is None and np.array_equal(cut.latents, song.latents)
+    assert caplog.text.count("can be decoded again") == 4
+
+
+def test_a_missing_config_is_named(song, tmp_path, caplog):
+    (song.save(tmp_path / "done") / "config.json").unlink()
+    assert Song.load(tmp_path / "done").has("vae") and "config.json is missing" in caplog.text
+    (replace(song, audio=None).save(tmp_path / "unfinished") / "config.json").unlink()
+    with pytest.raises(ValueError, match=r"config\.json is missing.*steering"):
+        Song.load(tmp_path / "unfinished")
 
 
 def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path):
@@ -159,7 +194,7 @@ def test_text_loses_only_its_mark_and_windows_line_ends(tmp_path, encoding):
     ("data", "message"),
     [
         (CHINESE.encode("gbk"), r"not UTF-8 \(line 2\).*GBK"),
-        (CHINESE.encode("utf-16-le"), "UTF-16"),
+        ("石桥 la".encode("utf-16-le"), "UTF-16"),
         (b"a" * 2**24, "limit"),
     ],
     ids=["gbk", "no mark", "huge"],

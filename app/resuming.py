@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...song.arguments import make_request
-from ...song.song import Song
+from ..song.arguments import make_request
+from ..song.song import Song
 
 if TYPE_CHECKING:
-    from ...pipeline_yue2 import Yue2Pipeline
+    from ..pipeline_yue2 import Yue2Pipeline
 
 logger = logging.getLogger("yue2_hf")
 
@@ -56,7 +56,7 @@ def flags_of(pipe: "Yue2Pipeline", args: Namespace) -> dict[str, Any]:
 
 
 def with_weights(song: Song, pipe: "Yue2Pipeline", args: Namespace, folder: Path) -> Song:
-    from ...workflows.stages import weights_record
+    from ..workflows.stages import weights_record
 
     now, started = weights_record(pipe.model), song.weights.get("model")
     if started is not None and started != now["model"]:

@@ -7,17 +7,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...common.checks import check_integer
-from ...loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
-from ...protocol_yue2 import CONTEXT
-from ..memory import GIB, OFFLOADS, TILES, MemoryPlan, plan_memory
-from .lora import add_lora_flag, apply_loras, check_loras
+from ..common.checks import check_integer
+from ..loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
+from ..protocol_yue2 import CONTEXT
+from .lora_flag import add_lora_flag, apply_loras, check_loras
+from .memory import GIB, OFFLOADS, TILES, MemoryPlan, plan_memory
 
 if TYPE_CHECKING:
     import torch
 
-    from ...pipeline_yue2 import Yue2Pipeline
-    from ...song.request import Request
+    from ..pipeline_yue2 import Yue2Pipeline
+    from ..song.request import Request
 
 logger = logging.getLogger("yue2_hf")
 
@@ -101,7 +101,7 @@ def safe_dtype(name: str | None, device: "torch.device") -> str:
 
 
 def chosen_memory_plan(args: Namespace, device: "torch.device", dtype: str) -> MemoryPlan:
-    from ...engine.token_engine import free_memory
+    from ..engine.token_engine import free_memory
 
     free, int8 = free_memory(device), {None: 0, "both": 2}.get(args.int8, 1)
     plan = plan_memory(
@@ -123,10 +123,10 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
     device = pick_device(args.device)
     warn_without_gpu(args, device)
     dtype = safe_dtype(args.dtype, device)
-    from ...loaders.pretrained import load_tokenizer, load_vae
-    from ...loaders.single_file import single_file_tokenizer
-    from ...pipeline_yue2 import Yue2Pipeline
-    from ...workflows.stages import token_budget
+    from ..loaders.pretrained import load_tokenizer, load_vae
+    from ..loaders.single_file import single_file_tokenizer
+    from ..pipeline_yue2 import Yue2Pipeline
+    from ..workflows.stages import token_budget
 
     plan, source, hub = (
         chosen_memory_plan(args, device, dtype),

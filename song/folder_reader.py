@@ -1,0 +1,156 @@
+"""Opens a song folder, ours or the official package's, and says what is wrong with a damaged one."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from ..common.errors import warn
+from ..common.files import STAGING_PREFIX, current, read_bytes, read_json, read_text
+from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC_START
+from .audio import SAMPLING_RATE, Floats
+from .folder import (
+    FORMAT_VERSION,
+    MAX_ARTIFACT_BYTES,
+    OFFICIAL_TIMINGS,
+    OWN_RECORDS,
+    is_song_folder,
+    sha256,
+    take_folder,
+)
+from .request import OFFICIAL_FIELDS, Request
+
+
+def _artifact(folder: Path, name: str, record: dict[str, Any]) -> io.BytesIO:
+    data = read_bytes(current(folder, name), MAX_ARTIFACT_BYTES)
+    if sha256(data) != record["sha256"]:
+        raise ValueError(f"{name} is not the file that was saved: it was changed or cut off")
+    return io.BytesIO(data)
+
+
+def _ids(name: str, values: object, stop: int) -> list[int]:
+    if not isinstance(values, list) or not all(type(token) is int and 0 <= token < stop for token in values):
+        raise ValueError(f"{name} must be a list of integers below {stop}")
+    return values
+
+
+def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str, Any]:
+    if Request(**plan["request"]).official_fields() != request.official_fields():
+        raise ValueError("request.json was edited after the score was planned; generate it into a new folder")
+    score = current(folder, "score.abc")
+    if plan["abc"] is not None and score.exists() and score.read_bytes() != plan["abc"].encode():  # noqa: SIM102
+        # An editor or git may have changed only the encoding, the line ends or the last newline.
+        if read_text(score).rstrip() != plan["abc"].replace("\r\n", "\n").rstrip():
+            raise ValueError(
+                "score.abc was edited, so it no longer matches the saved tokens; to render it, "
+                f"pass it as a score (--abc-file {score}) with a new output"
+            )
+    return {
+        "abc": plan["abc"],
+        "abc_ids": _ids("abc_ids", plan["abc_ids"], EOD),
+        "prompt_ids": _ids("prefix", plan["prefix"], MUSIC_START + 1),
+    }
+
+
+def read_stored_audio(folder: Path, result: dict[str, Any]) -> Floats | None:
+    """The samples of audio.flac, or None if it is damaged or has another length. Tags may have been added to it."""
+    try:
+        with soundfile.SoundFile(
+            io.BytesIO(data := read_bytes(current(folder, "audio.flac"), MAX_ARTIFACT_BYTES))
+        ) as file:
+            if sha256(data) == result["artifacts"]["audio.flac"]["sha256"]:
+                samples = file.frames
+            else:
+                samples = round(result["audio_seconds"] * SAMPLING_RATE)
+            if (file.frames, file.samplerate, file.channels) != (samples, SAMPLING_RATE, 2):
+                return None
+            audio = file.read(dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError:
+        return None
+    return np.ascontiguousarray(audio.T) if len(audio) == samples else None
+
+
+def _read_arrays(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    artifacts = result.get("artifacts", {})
+    if record := artifacts.get("semantic.npy"):
+        codes = np.load(_artifact(folder, "semantic.npy", record), allow_pickle=False)
+        fields["codes"] = np.array(_ids("semantic.npy", codes.tolist(), CODEBOOK_SIZE), dtype=np.int32)
+    if record := artifacts.get("latent.npy"):
+        fields["latents"] = np.load(_artifact(folder, "latent.npy", record), allow_pickle=False).astype(np.float32)
+        if fields["latents"].ndim != 2:
+            raise ValueError("latent.npy must be [frames, channels]")
+    if "audio.flac" in artifacts and current(folder, "audio.flac").exists():
+        fields["audio"] = read_stored_audio(folder, result)
+        if fields["audio"] is None:
+            if "latents" not in fields:
+                raise ValueError("audio.flac is cut off or changed, and there are no latents to decode again")
+            warn(f"{folder / 'audio.flac'} is cut off or changed, so it is left out. The song can be decoded again.")
+    return fields
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    def optional(name: str) -> dict[str, Any]:
+        return read_json(path) if (path := current(folder, name)).exists() else {}
+
+    # The official package writes no version, and for a plan alone no result.json either.
+    result = optional("result.json")
+    if result.get("format_version", 0) not in range(FORMAT_VERSION + 1):
+        raise ValueError(f"its format version {result['format_version']!r} needs a newer yue2-hf")
+    if not result and (folder / "semantic.npy").exists() and not any(folder.glob(f"{STAGING_PREFIX}*")):
+        raise ValueError("result.json is missing, so its arrays cannot be checked")
+    artifacts = result.get("artifacts", {})
+    if result:
+        plan = read_json(current(folder, "plan.json")) if "plan.json" in artifacts else {}
+    else:
+        plan = optional("plan.json")
+    config, asked = optional("config.json"), optional("request.json") or plan["request"]
+    if "config.json" in artifacts and not config:
+        lost = "config.json is missing, and with it the song's steering, sampling settings and steps"
+        if "audio.flac" not in artifacts:
+            raise ValueError(f"{lost}; restore it, or start the song again")
+        warn(f"In {folder}, {lost}. An edit of this song will use the defaults.")
+    generation = config.get("generation", {})
+    request = Request(
+        **{name: asked[name] for name in OFFICIAL_FIELDS if name in asked},
+        **config.get("steering", {}),
+        abc_sampling=generation.get("abc"),
+        semantic_sampling=generation.get("semantic"),
+        num_inference_steps=generation.get("ode_steps", Request.num_inference_steps),
+        seamless=config.get("seamless", False),
+        title=result.get("title"),
+    )
+    truncated = result.get("truncated", {"abc": plan.get("truncated")})
+    timing = result.get("timing", {"abc": plan.get("timing")})
+    timings = {stage: (timing.get(stage) or {}).get("seconds") for stage in ("abc", "semantic")}
+    timings |= {stage: timing.get(name) for stage, name in OFFICIAL_TIMINGS.items()}
+    return {
+        "request": request,
+        **(_read_plan(folder, plan, request) if plan else {}),
+        **_read_arrays(folder, result),
+        "truncated": tuple(phase for phase in ("abc", "semantic") if truncated.get(phase)),
+        "timings": {stage: float(seconds) for stage, seconds in timings.items() if seconds is not None},
+        **{name: dict(result.get(name, {})) for name in ("weights", *OWN_RECORDS)},
+    }
+
+
+def read_folder(folder: Path) -> dict[str, Any]:
+    """The fields of a `Song`. `folder` may also be a file that has its take beside it."""
+    if not folder.is_dir() and folder.name and take_folder(folder).is_dir():
+        folder = take_folder(folder)
+    if folder.is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {take_folder(folder).name} beside it, and audio alone cannot be turned back into a song"
+        )
+    if not is_song_folder(folder):
+        reason = "it has no request.json or plan.json" if os.path.lexists(folder) else "it does not exist"
+        raise FileNotFoundError(f"{folder} is not a song folder: {reason}")
+    try:
+        return _read(folder)
+    except KeyError as error:
+        raise ValueError(f"cannot open the song in {folder}: one of its JSON files lacks {error}") from error
+    except (AttributeError, EOFError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot open the song in {folder}: {error}") from error

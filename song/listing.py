@@ -1,0 +1,99 @@
+"""Lists and searches the songs in a folder, from their JSON files alone."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ..common.errors import one_line, warn
+from ..common.files import current, read_json
+from .folder import TAKE_SUFFIX, is_song_folder
+
+# Enough for runs/album/song, or runs/one.mp3.takes/seed-7, seen from the folder above runs.
+MAX_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class SongSummary:
+    """One saved song. `Song.load(summary.path)` opens it."""
+
+    path: Path  # Its folder; for a take, its audio file if that is still there.
+    saved: datetime
+    title: str | None
+    style: str
+    lyrics: str
+    seconds: float | None  # None while it has no audio.
+    seed: int
+    origin: str  # Such as "generate", "batch", "stream" or "retake of one.mp3".
+
+
+def _folders(folder: Path, depth: int) -> Iterator[Path]:
+    if is_song_folder(folder):
+        yield folder
+    elif depth and os.access(folder, os.R_OK | os.X_OK):
+        for entry in folder.iterdir():
+            if not entry.name.startswith(".") and entry.is_dir():
+                yield from _folders(entry, depth - 1)
+
+
+def _origin(record: dict[str, dict[str, str]]) -> str:
+    if "operation" not in record:
+        return "batch" if "batch" in record else "generate"
+    source = record.get("from", {}).get("folder")
+    return f"{record['operation']} of {source}" if source else str(record["operation"])
+
+
+def _summary(folder: Path) -> SongSummary:
+    # The official package writes only plan.json for a song that is just planned.
+    result_file, request_file, plan_file = (current(folder, f"{name}.json") for name in ("result", "request", "plan"))
+    result = read_json(result_file) if result_file.exists() else {}
+    request = read_json(request_file) if request_file.exists() else read_json(plan_file)["request"]
+    if "saved_at" in result:
+        saved = datetime.fromisoformat(result["saved_at"]).astimezone(UTC)
+    else:
+        saved = datetime.fromtimestamp((result_file if result else folder).stat().st_mtime, UTC)
+    is_take = folder.suffix == TAKE_SUFFIX and folder.with_suffix("").is_file()
+    title, seconds = result.get("title"), result.get("audio_seconds")
+    return SongSummary(
+        path=folder.with_suffix("") if is_take else folder,
+        saved=saved,
+        title=None if title is None else str(title),
+        style=str(request["style"]),
+        lyrics=str(request["lyrics"]),
+        seconds=None if seconds is None else float(seconds),
+        seed=int(request["seed"]),
+        origin=_origin(result.get("origin", {})),
+    )
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None) -> list[SongSummary]:
+    """The songs in `folder` and up to three levels below it, the newest first.
+
+    Args:
+        folder: Where to look. Hidden folders are skipped, and a damaged song is warned of.
+        words: Keep only the songs that have all of these, in any letter case, in their name, title, style or lyrics.
+
+    Example:
+        ```python
+        newest = Song.load(list_songs("runs", "ferry folk")[0].path)
+        ```
+    """
+    root, wanted, songs = Path(folder).expanduser(), _folded(words or "").split(), []
+    if not root.is_dir():
+        raise NotADirectoryError(f"there is no folder {root}")
+    for found in _folders(root, MAX_DEPTH):
+        try:
+            song = _summary(found)
+        except (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError) as error:
+            warn(f"{found} is left out, since its files are damaged ({one_line(error)}).")
+            continue
+        text = _folded("\n".join([song.path.name, song.title or "", song.style, song.lyrics]))
+        if all(word in text for word in wanted):
+            songs.append(song)
+    return sorted(songs, key=lambda song: (song.saved, song.path), reverse=True)
