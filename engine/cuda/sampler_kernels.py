@@ -1,0 +1,172 @@
+"""Triton kernels that draw a token as the logits processors do, without sorting the vocabulary.
+
+The columns are dealt into GROUPS groups. The k-th largest of the groups' maxima is never above the k-th largest score,
+so the scores that reach it hold all of top-k's survivors, ties included, and seldom many more. Only these candidates
+are ranked, by comparing them in pairs.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _guided(logits, negative_logits, column, wanted, guidance, GUIDED: tl.constexpr):
+    scores = tl.load(logits + column, wanted, 0.0)
+    if GUIDED:
+        negative = tl.load(negative_logits + column, wanted, 0.0)
+        scores = negative + ((scores - negative).to(tl.float32) * guidance).to(scores.dtype)
+    return scores.to(tl.float32)
+
+
+@triton.jit
+def score_groups(
+    logits, scores, maxima, found, powers,
+    temperature, guidance, negative, penalty_window, min_tokens, count, recent, logits_stride,
+    FIRST: tl.constexpr, COLUMNS: tl.constexpr, TOKENS_START: tl.constexpr, TOKENS_STOP: tl.constexpr,
+    END: tl.constexpr, GUIDED: tl.constexpr, WINDOW: tl.constexpr, WINDOW_BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """The rules up to the temperature, for some groups of one row, and the largest score of each group."""
+    row, block = tl.program_id(0), tl.program_id(1)
+    group = block * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)
+    column = tl.arange(0, DEPTH)[:, None] * GROUPS + group[None, :]
+    inside, token = column < COLUMNS, column + FIRST
+    negative_logits = logits + tl.load(negative + row) * logits_stride + FIRST
+    logits += row * logits_stride + FIRST
+    scores += row * COLUMNS
+    scale, heat = tl.load(guidance + row), tl.load(temperature + row)
+    heat = tl.where(heat == 0, 1.0, heat)
+    may_end = tl.load(count + row) >= tl.load(min_tokens + row)
+    allowed = ((token >= TOKENS_START) & (token < TOKENS_STOP)) | ((token == END) & may_end)
+    unpenalized = tl.div_rn(_guided(logits, negative_logits, column, inside, scale, GUIDED), heat)
+    tl.store(scores + column, tl.where(allowed, unpenalized, float("-inf")), inside)
+
+    age = tl.arange(0, WINDOW_BLOCK)
+    seen = tl.load(recent + row * WINDOW + WINDOW - 1 - age, age < tl.load(penalty_window + row), -1).to(tl.int32)
+    times = tl.sum((seen[:, None] == seen[None, :]).to(tl.int32), 1)
+    ours = (seen >= TOKENS_START) & (seen < TOKENS_STOP) & ((seen - FIRST) % GROUPS // GROUP_BLOCK == block)
+    factor = tl.load(powers + row * (WINDOW + 1) + times, ours, 1.0)
+    plain = _guided(logits, negative_logits, seen - FIRST, ours, scale, GUIDED)
+    penalized = tl.div_rn(tl.where(plain < 0, plain * factor, tl.div_rn(plain, factor)), heat)
+    tl.debug_barrier()
+    tl.store(scores + seen - FIRST, penalized, ours)
+    tl.debug_barrier()
+
+    final = tl.load(scores + column, inside, float("-inf"))
+    # A maximum would drop a NaN, and the song has to fail on one.
+    tl.store(maxima + row * GROUPS + group, tl.max(tl.where(final == final, final, float("inf")), 0))
+    tl.store(found + row, 0)
+
+
+@triton.jit
+def collect_candidates(
+    scores, maxima, found, candidates, temperature, top_k,
+    COLUMNS: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Lists, in no particular order, the columns that top-k may keep. None if no token can be drawn."""
+    row = tl.program_id(0)
+    column = tl.arange(0, DEPTH)[:, None] * GROUPS + tl.program_id(1) * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)[None, :]
+    own = tl.load(scores + row * COLUMNS + column, column < COLUMNS, float("-inf"))
+    tops = tl.load(maxima + row * GROUPS + tl.arange(0, GROUPS))
+    most = tl.where(tl.load(temperature + row) == 0, 1, tl.load(top_k + row))
+    above = tl.sum((tops[:, None] > tops[None, :]).to(tl.int32), 0)
+    least = tl.min(tl.where(above < most, tops, float("inf")), 0)
+    if tl.max(tops, 0) < float("inf"):
+        chosen = (own >= least) & (own > float("-inf"))
+        place = tl.atomic_add(found + row + tl.zeros_like(column), 1, chosen, sem="relaxed")
+        tl.store(candidates + row * COLUMNS + place, column, chosen)
+
+
+@triton.jit
+def _candidates(scores, candidates, start, found, BLOCK: tl.constexpr):
+    place = start + tl.arange(0, BLOCK)
+    column = tl.load(candidates + place, place < found, 0)
+    return column, tl.load(scores + column, place < found, float("-inf"))
+
+
+@triton.jit
+def _exp(value):
+    """`tl.exp` of a float32 is only approximate."""
+    return tl.exp(value.to(tl.float64)).to(tl.float32)
+
+
+@triton.jit
+def _to_fixed(value):
+    """Sums of integers are exact, so the candidates' order cannot change a result."""
+    return (value * 2.0**44).to(tl.int64)
+
+
+@triton.jit
+def _from_fixed(value):
+    return value.to(tl.float32) * 2.0**-44
+
+
+@triton.jit
+def draw_token(
+    scores, maxima, found, candidates, tokens,
+    temperature, top_k, top_p, leader, end, drawable, noise, noise_stride,
+    FIRST: tl.constexpr, COLUMNS: tl.constexpr, END: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Top-k, top-p and the draw. A row that follows a negative prompt repeats the work of its leader."""
+    row = tl.program_id(0)
+    if tl.load(end + row) == END:
+        source = tl.load(leader + row)
+        scores, candidates = scores + source * COLUMNS, candidates + source * COLUMNS
+        count, most, limit = tl.load(found + source), tl.load(top_k + source), tl.load(top_p + source)
+        limit = tl.where(limit < 1, limit, float("inf"))
+        greedy = tl.load(temperature + source) == 0
+        top = tl.max(tl.load(maxima + source * GROUPS + tl.arange(0, GROUPS)), 0)
+
+        least, mass = top, tl.zeros((), tl.int64)
+        for start in range(0, count, BLOCK):
+            _, own = _candidates(scores, candidates, start, count, BLOCK)
+            above = tl.zeros((BLOCK,), tl.int32)
+            for other_start in range(0, count, BLOCK):
+                _, other = _candidates(scores, candidates, other_start, count, BLOCK)
+                above += tl.sum((other[:, None] > own[None, :]).to(tl.int32), 0)
+            kept = (above < most) & (own > float("-inf"))
+            least = tl.minimum(least, tl.min(tl.where(kept, own, top), 0))
+            mass += tl.sum(tl.where(kept, _to_fixed(_exp(own - top)), 0), 0)
+        total = _from_fixed(mass)
+
+        best, winner = -1.0, 0
+        for start in range(0, count, BLOCK):
+            column, own = _candidates(scores, candidates, start, count, BLOCK)
+            waiting = tl.load(noise + source * noise_stride + FIRST + column)
+            running = tl.zeros((BLOCK,), tl.int64)
+            for other_start in range(0, count, BLOCK):
+                other_column, other = _candidates(scores, candidates, other_start, count, BLOCK)
+                tied = (other[:, None] == own[None, :]) & (other_column[:, None] <= column[None, :])
+                share = _to_fixed(tl.div_rn(_exp(other - top), total))
+                running += tl.sum(tl.where((other[:, None] > own[None, :]) | tied, share[:, None], 0), 0)
+            weight = _exp(own - top)
+            probability = tl.div_rn(weight, total)
+            # The likeliest token is never beyond top-p, whatever the rounding.
+            beyond = (_from_fixed(running) - probability > limit) & (running > _to_fixed(probability))
+            race = tl.where((own >= least) & ~beyond, tl.div_rn(weight, waiting), -1.0)
+            race = tl.where(greedy, tl.where(own == top, 1.0, -1.0), race)
+            fastest = tl.max(race, 0)
+            first = tl.min(tl.where(race == fastest, column, COLUMNS), 0)
+            winner = tl.where((fastest > best) | ((fastest == best) & (first < winner)), first, winner)
+            best = tl.maximum(best, fastest)
+        tl.store(tokens + row, winner + FIRST)
+        tl.store(drawable + row, count > 0)
+
+
+@triton.jit
+def record_token(
+    tokens, end, drawable, max_tokens, count, status, recent,
+    RUNNING: tl.constexpr, ENDED: tl.constexpr, TRUNCATED: tl.constexpr, FAILED: tl.constexpr,
+    WINDOW: tl.constexpr, WINDOW_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """`Rows.record` in one launch."""
+    row, place = tl.program_id(0), tl.arange(0, WINDOW_BLOCK)
+    token, drawn, running = tl.load(tokens + row), tl.load(count + row) + 1, tl.load(status + row) == RUNNING
+    failed, ended = tl.load(drawable + row) == 0, token == tl.load(end + row)
+    shifted = tl.where(place == WINDOW - 1, token, tl.load(recent + row * WINDOW + place + 1, place < WINDOW - 1))
+    going_on = tl.where(drawn >= tl.load(max_tokens + row), TRUNCATED, RUNNING)
+    tl.debug_barrier()
+    if running & ~failed & ~ended:
+        tl.store(recent + row * WINDOW + place, shifted, place < WINDOW)
+        tl.store(count + row, drawn)
+    tl.store(status + row, tl.where(failed, FAILED, tl.where(ended, ENDED, going_on)), running)
