@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization
 
-from .common.backends import EAGER, PLAIN
+from .common.backends import PLAIN, TRITON
 from .common.checks import check_integer
 from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
-from .engine.backends import BackendMixin
+from .engine.backends import BackendMixin, layer_backends
+from .engine.cuda.vae import fused_decode
 from .engine.loading import CheckedPreTrainedModel
 from .engine.offload import execution_device
 from .engine.selfcheck import first_working, require_close
@@ -72,14 +73,17 @@ class Conv(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
     def forward(self, signal: Tensor) -> Tensor:
+        return self.convolve(signal, self.bias)
+
+    def convolve(self, signal: Tensor, bias: Tensor | None) -> Tensor:
         direction = self.weight_v.float()
         weight = (direction * (self.weight_g / direction.norm(dim=(1, 2), keepdim=True))).to(signal.dtype)
         if signal.ndim == 3:
             convolve = F.conv_transpose1d if self.transposed else F.conv1d
-            return convolve(signal, weight, self.bias, self.stride, self.padding, dilation=self.dilation)
+            return convolve(signal, weight, bias, self.stride, self.padding, dilation=self.dilation)
         convolve = F.conv_transpose2d if self.transposed else F.conv2d
         weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-        return convolve(signal, weight, self.bias, (1, self.stride), (0, self.padding), dilation=(1, self.dilation))
+        return convolve(signal, weight, bias, (1, self.stride), (0, self.padding), dilation=(1, self.dilation))
 
     def sources(self, first: int, last: int) -> tuple[int, int]:
         """The first and last input that outputs `first` to `last` depend on."""
@@ -101,9 +105,12 @@ class Snake(nn.Module):
         self.alpha = nn.Parameter(torch.empty(channels))
         self.beta = nn.Parameter(torch.empty(channels))
 
+    def coefficients(self) -> tuple[Tensor, Tensor]:
+        """The rate and the height of each channel's wave."""
+        return self.alpha.exp(), 1 / (self.beta.exp() + 1e-9)
+
     def forward(self, signal: Tensor) -> Tensor:
-        shape = (-1, *[1] * (signal.ndim - 2))
-        rate, height = self.alpha.exp().view(shape), (1 / (self.beta.exp() + 1e-9)).view(shape)
+        rate, height = (part.view(-1, *[1] * (signal.ndim - 2)) for part in self.coefficients())
         if signal.ndim == 3 or torch.is_grad_enabled():
             return signal + height * torch.sin(signal * rate).pow(2)
         return (signal * rate).sin_().square_().mul_(height).add_(signal)
@@ -254,14 +261,17 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
 
     def decode(self, latents: Tensor, tuned: bool = True) -> Tensor:
         """1920 samples a frame, less 64, unclipped. Memory grows with the length: see `decode_tiled`."""
-        return self(latents, self.decode_path(tuned) != PLAIN)
+        path = self.decode_path(tuned)
+        return self(latents, path != PLAIN, fused=path == TRITON and not torch.is_grad_enabled())
 
-    def forward(self, latents: Tensor, channels_last: bool = False) -> Tensor:
+    def forward(self, latents: Tensor, channels_last: bool = False, *, fused: bool = False) -> Tensor:
         self._check_shape("latents", latents, self.config.latent_dim, 1)
         offload.activate(self, "vae")
         device = execution_device(self)
         latents = latents.to(device, self.dtype)
         with exact_convolutions(device):
+            if fused:
+                return fused_decode(self.decoder, latents)
             if not channels_last:
                 return self.decoder(latents)
             return self.decoder(latents[:, :, None].contiguous(memory_format=torch.channels_last))[:, :, 0]
@@ -307,9 +317,9 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
     def decode_path(self, tuned: bool = True) -> str:
         def check(path: str) -> None:
             latents = torch.randn(1, self.config.latent_dim, 2, generator=torch.Generator().manual_seed(0))
-            require_close(self(latents, channels_last=True), self(latents))
+            require_close(self(latents, channels_last=True, fused=path == TRITON), self(latents))
 
-        return first_working(self, "VAE", self.allowed_backends([EAGER] if tuned else []), check)
+        return first_working(self, "VAE", layer_backends(self, [self.decoder]) if tuned else [], check)
 
     @staticmethod
     def _check_shape(name: str, tensor: Tensor, channels: int, least: int) -> None:

@@ -19,11 +19,12 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
 
-from .common.backends import EAGER, PLAIN
+from .common.backends import PLAIN
 from .configuration_yue2 import Yue2Config
 from .engine.attention import AcousticPrefix, Attend, Attended, configured_attention
-from .engine.backends import BackendMixin
+from .engine.backends import BackendMixin, layer_backends
 from .engine.cpu.matmul import tuned_products
+from .engine.cuda.layers import fused_layer
 from .engine.generate_options import default_generation_config
 from .engine.loading import CheckedPreTrainedModel
 from .engine.offload import execution_device
@@ -122,8 +123,12 @@ class Yue2DecoderLayer(GradientCheckpointingLayer):
             return self.nar_input_layernorm, self.nar_self_attn, self.nar_pre_mlp_layernorm, self.nar_mlp
         return self.input_layernorm, self.self_attn, self.post_attention_layernorm, self.mlp
 
-    def forward(self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool = False, *latent: Any) -> Any:
+    def forward(
+        self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool = False, *latent: Any, fused: bool = False
+    ) -> Any:
         """Training adds the latent rows and their rotary tables, so that both paths are checkpointed as one."""
+        if fused:
+            return fused_layer(self.parts(acoustic), hidden, rotary, attend)
         hidden = self._path(hidden, rotary, attend, acoustic)
         return (hidden, self._path(latent[0], latent[1], attend, True)) if latent else hidden
 
@@ -196,16 +201,18 @@ class Yue2Model(Yue2PreTrainedModel):
     def rotary(self, positions: Tensor, dtype: torch.dtype) -> Rotary:
         return rotary_tables(self.config, positions, dtype)
 
-    def run(self, hidden: Tensor, positions: Tensor, attend: Attend, acoustic: bool = False) -> Tensor:
+    def run(
+        self, hidden: Tensor, positions: Tensor, attend: Attend, acoustic: bool = False, fused: bool = False
+    ) -> Tensor:
         """Every layer of one path, and the final norm that the two share."""
         rotary = rotary_tables(self.config, positions.to(hidden.device), hidden.dtype)
         for layer in self.layers:
-            hidden = layer(hidden, rotary, attend, acoustic)
+            hidden = layer(hidden, rotary, attend, acoustic, fused=fused)
         return self.norm(hidden)
 
-    def prefill(self, input_ids: Tensor, attend: Attend) -> None:
+    def prefill(self, input_ids: Tensor, attend: Attend, fused: bool = False) -> None:
         """Run the token path for the keys and values that `attend` keeps."""
-        self.run(self.embed_tokens(input_ids), torch.arange(input_ids.shape[1])[None], attend)
+        self.run(self.embed_tokens(input_ids), torch.arange(input_ids.shape[1])[None], attend, fused=fused)
 
     @capture_outputs
     def forward(
@@ -318,11 +325,10 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
 
     def acoustic_prefix(self, ids: Sequence[int], frames: int, tuned: bool = True) -> AcousticPrefix:
         """Run the token path over a chunk's prompt, codec ids and MUSIC_END, ready for `velocity`."""
-        paths = self.allowed_backends([EAGER] if tuned else [])
-        tuned = first_working(self, "acoustic path", paths, self._check_acoustic) != PLAIN
-        prefix = AcousticPrefix(len(ids), frames, tuned)
-        with self._products(tuned):
-            self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record)
+        paths = layer_backends(self, self.model.layers) if tuned else []
+        prefix = AcousticPrefix(len(ids), frames, first_working(self, "acoustic path", paths, self._check_acoustic))
+        with self._products(prefix.tuned):
+            self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record, prefix.fused)
         return prefix
 
     def velocity(self, state: Tensor, raw_time: float, prefix: AcousticPrefix) -> Tensor:
@@ -330,7 +336,9 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         positions = torch.arange(len(state) + 2, device=state.device)[None] + prefix.length
         with self._products(prefix.tuned):
             # Passed without a name, so that its memory is free after the first layer.
-            hidden = self.model.run(self._latent_rows(state, raw_time)[None], positions, prefix.attend, acoustic=True)
+            hidden = self.model.run(
+                self._latent_rows(state, raw_time)[None], positions, prefix.attend, True, prefix.fused
+            )
             return self.llm2vae(hidden)[0, 1:-1].to(state.device)
 
     def _latent_rows(self, state: Tensor, raw_time: float) -> Tensor:
@@ -350,10 +358,9 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         noise = torch.randn(2, 1, length, self.config.hidden_size, generator=generator).to(device, self.dtype)
         rotary = rotary_tables(self.config, torch.arange(length, device=device)[None], self.dtype)
         outputs = []
-        for tuned in (True, False):
-            prefix = AcousticPrefix(length, frames, tuned)
-            with self._products(tuned):
-                tokens = layer(noise[0], rotary, prefix.record)
-                latents = layer(noise[1], rotary, prefix.attend, True)
+        for prefix in (AcousticPrefix(length, frames, path), AcousticPrefix(length, frames, PLAIN)):
+            with self._products(prefix.tuned):
+                tokens = layer(noise[0], rotary, prefix.record, fused=prefix.fused)
+                latents = layer(noise[1], rotary, prefix.attend, True, fused=prefix.fused)
             outputs.append(torch.stack([tokens, latents]).to(device) - noise)
         require_close(*outputs)

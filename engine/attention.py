@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
 
+from ..common.backends import PLAIN, TRITON
+
 # (module, query, key, value), each [batch, heads, rows, size] -> [batch, rows, heads, size] and the weights.
 Attended = tuple[Tensor, Tensor | None]
 Attend = Callable[[Any, Tensor, Tensor, Tensor], Attended]
@@ -86,8 +88,9 @@ def tuned_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, caus
 class AcousticPrefix:
     """The token path's keys and values for one chunk, which the chunk's latent rows attend to."""
 
-    def __init__(self, length: int, frames: int, tuned: bool) -> None:
-        self.length, self.frames, self.tuned = length, frames, tuned
+    def __init__(self, length: int, frames: int, path: str) -> None:
+        self.length, self.frames, self.path = length, frames, path
+        self.tuned, self.fused = path != PLAIN, path == TRITON and not torch.is_grad_enabled()
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def record(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:

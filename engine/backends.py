@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from .cuda.decode import can_fuse
 from .offload import execution_device, offload_of
 
 if TYPE_CHECKING:
+    from ..modeling_vae import Yue2Vae
     from ..modeling_yue2 import Yue2ForCausalLM
 
 logger = logging.getLogger("yue2_hf")
@@ -140,6 +141,16 @@ def token_backends(model: Yue2ForCausalLM) -> list[str]:
     if chosen in TOKEN_BACKENDS and chosen not in usable:
         logger.warning(f"The backend {chosen} cannot run this model on this device, so a slower one is used.")
     return model.allowed_backends(usable)
+
+
+def layer_backends(model: Yue2ForCausalLM | Yue2Vae, blocks: Iterable[nn.Module]) -> list[str]:
+    """The tuned paths for a pass over many rows. Fused kernels stand in for the modules inside `blocks`."""
+    device = DeviceFacts.of(execution_device(model))
+    inner = (module for block in blocks for module in block.modules() if module is not block)
+    fusable = device.has_triton and device.is_ampere_or_later and all(map(can_capture, inner))
+    # The VAE's kernels are for float32 too, since no product is among them.
+    wanted = model.config.model_type == "yue2_vae" or device.runs_triton(model.dtype)
+    return model.allowed_backends([TRITON, EAGER] if fusable and wanted else [EAGER])
 
 
 class BackendMixin:

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..common.backends import TRITON
 from ..protocol_yue2 import MAX_PENALTY_WINDOW, SCORE, TokenJob
 from .batch_state import BatchState, Hooks, Kind
+from .cuda import sampler
 
 if TYPE_CHECKING:
     from .model_runner import ModelRunner
@@ -128,7 +130,11 @@ class Drafter:
         rows.count.copy_(self.inputs[3, :, None])
         rows.recent.copy_(self.inputs[4:].T)
         self._forward(runner, width)
-        scores = self.logits[:, columns.start : columns.stop]
-        for processor in self.state.processors(Kind(SCORE, False), len(scores), columns, Hooks()):
-            scores = processor(None, scores)
-        self.draws.copy_((scores.argmax(-1) + columns.start).masked_fill(rows.drawable[:, 0] == 0, -1))
+        if runner.path == TRITON and sampler.can_draw(self.state, Hooks()):
+            sampler.draw(self.logits, rows, SCORE, False, self.draws)
+        else:
+            scores = self.logits[:, columns.start : columns.stop]
+            for processor in self.state.processors(Kind(SCORE, False), len(scores), columns, Hooks()):
+                scores = processor(None, scores)
+            self.draws.copy_(scores.argmax(-1) + columns.start)
+        self.draws.masked_fill_(rows.drawable[:, 0] == 0, -1)

@@ -16,6 +16,7 @@ from .backends import TOKEN_BACKENDS, can_capture
 from .batch_state import RUNNING, BatchState, Hooks
 from .cache import SlotCache
 from .cpu.matmul import tuned_products
+from .cuda import sampler
 from .cuda.decode import run_head, run_layers
 from .drafting import DRAFT_TOKENS, Drafter, Guesser
 from .graphs import Graphs
@@ -91,7 +92,7 @@ class ModelRunner:
                 self.cache.clear(row)
             if ids.shape[1] > 1:
                 with tuned_products(self.device, self.dtype):
-                    self.model.model.prefill(ids[:, :-1], self.cache.prefill(row))
+                    self.model.model.prefill(ids[:, :-1], self.cache.prefill(row), fused=self.path == TRITON)
 
     def step(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK, guesser: type[Guesser] | None = None) -> None:
         """Take a few steps without waiting for the device, then bring the jobs up to date."""
@@ -167,6 +168,11 @@ class ModelRunner:
     def draw(self, rows: int, hooks: Hooks) -> None:
         """Draw a token for each of the first `rows` rows from `logits`, and record it on the device."""
         state, tokens = self.state.rows.first(rows), self.tokens[:rows]
+        if self.path == TRITON and sampler.can_draw(self.state, hooks):
+            for phase in self._phases:
+                sampler.draw(self.logits[:rows], state, phase, self.state.guided, tokens)
+            sampler.record(state, tokens)
+            return
         for kind in self.state.kinds:
             columns = kind.phase.columns
             scores = self.logits[:rows, columns.start : columns.stop]

@@ -84,7 +84,7 @@ def solve(
         offload.activate(model, "layers")
         prefix = model.acoustic_prefix(acoustic_prefix(prompt, codes[part]), len(codes[part]), pipe.tuned)
         offload.activate(model, "acoustic")
-        path = "tuned" if prefix.tuned else PLAIN
+        path = prefix.path
         start, known, is_free = (rows[part].to(device) for rows in (noise, latents, free))
         state = start.to(model.dtype)
         scheduler.set_timesteps(steps)

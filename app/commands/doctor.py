@@ -48,7 +48,7 @@ def facts(device: Any, dtype: Any) -> dict[str, str]:
     model, vae = synthetic_model(dtype=dtype, device=device), synthetic_vae(device=device)
     total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     with torch.no_grad():
-        acoustic = "tuned" if model.acoustic_prefix([EOD], 1).tuned else "plain"
+        acoustic = model.acoustic_prefix([EOD], 1).path
     return {
         "yue2-hf": __version__,
         **{name: version_of(name) for name in LIBRARIES},

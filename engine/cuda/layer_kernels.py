@@ -24,46 +24,42 @@ def gated(gate, up):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def add_and_norm(hidden, added, gain, normed, rows, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
-    """Adds `added`, if given, to `hidden` in place, and writes the norm of the sum."""
+def add_and_norm(
+    hidden, added, gain, summed, normed, rows, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+):  # fmt: skip
+    """The norm of `hidden`; or, with `added`, the sum of the two and its norm."""
     row, own = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     places, inside = row * SIZE + own, (row < rows) & (own < SIZE)
     values = tl.load(hidden + places, inside, 0.0)
     if added is not None:
         values += tl.load(added + places, inside, 0.0)
-        tl.store(hidden + places, values, inside)
+        tl.store(summed + places, values, inside)
     wide = values.to(tl.float32)
     root = tl.rsqrt(tl.sum(wide * wide, 1) / SIZE + eps).to(values.dtype)[:, None]
     tl.store(normed + places, values * root * tl.load(gain + own, own < SIZE, 0.0), inside)
 
 
 @triton.jit
-def _heads_of_rows(rows, HEADS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+def _rotate(
+    source, gain, cos, sin, target, rows, stride, eps,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
     index = tl.arange(0, ROWS * BLOCK)[:, None]
     row, head = tl.program_id(0) * ROWS + index // BLOCK, index % BLOCK
-    return tl.minimum(row, rows - 1), head, (row < rows) & (head < HEADS)
+    real, table = (row < rows) & (head < HEADS), tl.minimum(row, rows - 1) * SIZE
+    rotated = normed_and_rotated(source + row * stride + head * SIZE, real, gain, cos + table, sin + table, eps, SIZE)
+    tl.store(target + (row * HEADS + head) * SIZE + tl.arange(0, SIZE)[None, :], rotated, real)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def prepare_heads(
-    query, key, value, query_gain, key_gain, cos, sin, queries, keys, values,
-    rows, query_stride, key_stride, row_stride, head_stride, eps,
+def rotate_heads(
+    query, key, query_gain, key_gain, cos, sin, queries, keys, rows, query_stride, key_stride, eps,
     HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, SHARED: tl.constexpr, SHARED_BLOCK: tl.constexpr,
     SIZE: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Norms and rotates queries and keys, and puts keys and values where attention reads them."""
-    own = tl.arange(0, SIZE)[None, :]
-    row, head, real = _heads_of_rows(rows, HEADS, HEAD_BLOCK, ROWS)
-    source = query + row * query_stride + head * SIZE
-    rotated = normed_and_rotated(source, real, query_gain, cos + row * SIZE, sin + row * SIZE, eps, SIZE)
-    tl.store(queries + (row * HEADS + head) * SIZE + own, rotated, real)
-
-    row, head, real = _heads_of_rows(rows, SHARED, SHARED_BLOCK, ROWS)
-    at, target = row * key_stride + head * SIZE, row * row_stride + head * head_stride + own
-    unchanged = tl.load(value + at + own, real)
-    rotated = normed_and_rotated(key + at, real, key_gain, cos + row * SIZE, sin + row * SIZE, eps, SIZE)
-    tl.store(keys + target, rotated, real)
-    tl.store(values + target, unchanged, real)
+    """The head norms and the rotation of the queries and the keys."""
+    _rotate(query, query_gain, cos, sin, queries, rows, query_stride, eps, HEADS, HEAD_BLOCK, SIZE, ROWS)
+    _rotate(key, key_gain, cos, sin, keys, rows, key_stride, eps, SHARED, SHARED_BLOCK, SIZE, ROWS)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -1,4 +1,6 @@
-"""What lies between the products of a layer with many rows, each as one pass over memory."""
+"""A layer over many rows, with each stretch between two products as one Triton kernel."""
+
+from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
@@ -7,50 +9,61 @@ from torch import Tensor
 from .launch import blocks, launch, power_of_two
 
 if TYPE_CHECKING:
-    from ...modeling_yue2 import Yue2Attention, Yue2RMSNorm
+    from ...modeling_yue2 import Rotary, Yue2Attention, Yue2MLP, Yue2RMSNorm
+    from ..attention import Attend
 
 # About how many values one program takes.
 PROGRAM_VALUES = 2048
+
+
+def fused_layer(
+    parts: tuple[Yue2RMSNorm, Yue2Attention, Yue2RMSNorm, Yue2MLP], hidden: Tensor, rotary: Rotary, attend: Attend
+) -> Tensor:
+    """One path of a layer for one sequence, [1, rows, size]. The products are the modules', so adapters apply."""
+    attention_norm, attention, mlp_norm, mlp = parts
+    hidden = hidden[0].contiguous()
+    hidden, normed = add_and_norm(
+        hidden, self_attention(attention, norm(hidden, attention_norm), rotary, attend), mlp_norm
+    )
+    return hidden.add_(mlp.down_proj(gate_rows(mlp.gate_proj(normed), mlp.up_proj(normed))))[None]
+
+
+def self_attention(attention: Yue2Attention, normed: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+    from . import layer_kernels as kernels
+
+    query, key, value = attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
+    rows, size, step = len(normed), attention.config.head_dim, rows_per_program(query.shape[1])
+    heads, shared = query.shape[1] // size, key.shape[1] // size
+    queries, keys = query.new_empty(1, rows, heads, size), key.new_empty(1, rows, shared, size)
+    launch(
+        kernels.rotate_heads, (blocks(rows, step),), query, key, attention.q_norm.weight, attention.k_norm.weight,
+        *rotary, queries, keys, rows, query.stride(0), key.stride(0), attention.q_norm.eps,
+        HEADS=heads, HEAD_BLOCK=power_of_two(heads), SHARED=shared, SHARED_BLOCK=power_of_two(shared),
+        SIZE=size, ROWS=step,
+    )  # fmt: skip
+    attended, _ = attend(attention, *(part.transpose(1, 2) for part in (queries, keys, value.view(keys.shape))))
+    return attention.o_proj(attended[0].flatten(1))
 
 
 def rows_per_program(width: int) -> int:
     return max(1, PROGRAM_VALUES // power_of_two(width))
 
 
-def add_and_norm(hidden: Tensor, added: Tensor | None, norm: "Yue2RMSNorm") -> Tensor:
-    """Add `added` to `hidden`, [rows, size], in place, and return the norm of the sum."""
+def norm(hidden: Tensor, module: Yue2RMSNorm) -> Tensor:
+    return add_and_norm(hidden, None, module)[1]
+
+
+def add_and_norm(hidden: Tensor, added: Tensor | None, module: Yue2RMSNorm) -> tuple[Tensor, Tensor]:
+    """The sum of the two, [rows, size], and its norm."""
     from . import layer_kernels as kernels
 
     (rows, size), normed = hidden.shape, hidden.new_empty(hidden.shape)
-    step = rows_per_program(size)
+    summed, step = hidden if added is None else hidden.new_empty(hidden.shape), rows_per_program(size)
     launch(
-        kernels.add_and_norm, (blocks(rows, step),), hidden, added, norm.weight, normed, rows, norm.eps,
+        kernels.add_and_norm, (blocks(rows, step),), hidden, added, module.weight, summed, normed, rows, module.eps,
         SIZE=size, BLOCK=power_of_two(size), ROWS=step,
     )  # fmt: skip
-    return normed
-
-
-def prepare_heads(
-    attention: "Yue2Attention",
-    projected: tuple[Tensor, Tensor, Tensor],
-    rotary: tuple[Tensor, Tensor],
-    keys: Tensor,
-    values: Tensor,
-) -> Tensor:
-    """Write the rows' `keys` and `values`, [heads, rows, size], and return their queries in that shape."""
-    from . import layer_kernels as kernels
-
-    (query, key, value), (shared, rows, size) = projected, keys.shape
-    heads, step = query.shape[1] // size, rows_per_program(query.shape[1])
-    queries = query.new_empty(rows, heads, size)
-    launch(
-        kernels.prepare_heads, (blocks(rows, step),), query, key, value,
-        attention.q_norm.weight, attention.k_norm.weight, *rotary, queries, keys, values,
-        rows, query.stride(0), key.stride(0), keys.stride(1), keys.stride(0), attention.q_norm.eps,
-        HEADS=heads, HEAD_BLOCK=power_of_two(heads), SHARED=shared, SHARED_BLOCK=power_of_two(shared),
-        SIZE=size, ROWS=step,
-    )  # fmt: skip
-    return queries.transpose(0, 1)
+    return summed, normed
 
 
 def gate_rows(gate: Tensor, up: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from yue2_hf import Yue2ForCausalLM
 from yue2_hf.engine.batch_state import BatchState, Hooks, Kind
 from yue2_hf.engine.cuda import sampler
 from yue2_hf.protocol_yue2 import MUSIC, SCORE, TokenJob
@@ -35,9 +36,9 @@ def both_samplers(phase, settings, logits_at, steps):
             TokenJob(phase, [1], phase.sampling(one), seed, [2], 1.0 if seed else 1.5, tokens=[start, start + 1, start])
             for seed, one in enumerate(settings)
         ]
-        state = BatchState(len(jobs) + 1, VOCABULARY, DEVICE, DTYPE)
+        state = BatchState(len(jobs) + 1, VOCABULARY, DEVICE, DTYPE, Yue2ForCausalLM._song_processors)
         for job in jobs:
-            state.seat(job)
+            state.add(job)
         tokens = torch.zeros(len(jobs) + 1, 1, dtype=torch.long, device=DEVICE)
         for step in range(steps):
             logits = logits_at(step, len(tokens)).to(DEVICE, DTYPE)
@@ -46,7 +47,7 @@ def both_samplers(phase, settings, logits_at, steps):
                 sampler.draw(logits, state.rows, phase, True, tokens)
                 sampler.record(state.rows, tokens)
             else:
-                rules = state.stack(Kind(phase, False), len(tokens), range(VOCABULARY), Hooks(), logits.is_cuda)
+                rules = state.processors(Kind(phase, False), len(tokens), range(VOCABULARY), Hooks())
                 state.rows.record(rules(None, logits).argmax(-1, keepdim=True))
             state.collect()
         results.append([(job.tokens[3:], job.outcome) for job in jobs])
@@ -67,6 +68,7 @@ def test_the_kernels_draw_what_the_processors_draw(phase, ties):
     assert fused == expected and all(tokens or outcome for tokens, outcome in fused)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize(("value", "outcome"), [(torch.nan, "failed"), (torch.inf, "failed"), (60, None)])
 def test_scores_that_are_not_finite_fail_the_song(value, outcome):
     def logits_at(step, rows):

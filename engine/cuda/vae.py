@@ -1,0 +1,54 @@
+"""The VAE's decoder with one Triton kernel between each two convolutions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .launch import blocks, launch
+
+if TYPE_CHECKING:
+    from ...modeling_vae import Conv, Snake, Stack
+
+PROGRAM_VALUES = 1024
+
+
+class Convolved(NamedTuple):
+    """A convolution's output, and what the next kernel still has to add to it."""
+
+    signal: Tensor
+    bias: Tensor | None
+    residual: Tensor | None = None
+
+
+def convolve(conv: Conv, signal: Tensor, residual: Tensor | None = None) -> Convolved:
+    return Convolved(conv.convolve(signal, None), conv.bias, residual)
+
+
+def activate(convolved: Convolved, snake: Snake, summed: Tensor | None = None) -> Tensor:
+    """The snake of the finished sum, written over the signal. The sum itself goes into `summed`, if that is given."""
+    from . import vae_kernels as kernels
+
+    signal = convolved.signal
+    batch, channels, length = signal.shape
+    launch(
+        kernels.add_and_snake, (blocks(length, PROGRAM_VALUES), batch * channels), *convolved, *snake.coefficients(),
+        summed, signal, length, channels, BLOCK=PROGRAM_VALUES,
+    )  # fmt: skip
+    return signal
+
+
+def fused_decode(decoder: Stack, latents: Tensor) -> Tensor:
+    first, *stages, last_snake, last_conv = decoder.layers
+    convolved = convolve(first, latents.contiguous())
+    for stage in stages:
+        snake, upsample, *units = stage.layers
+        convolved = convolve(upsample, activate(convolved, snake))
+        stream = torch.empty_like(convolved.signal)
+        for unit in units:
+            wide_snake, wide_conv, narrow_snake, narrow_conv = unit.layers
+            convolved = convolve(wide_conv, activate(convolved, wide_snake, summed=stream))
+            convolved = convolve(narrow_conv, activate(convolved, narrow_snake), residual=stream)
+    return last_conv(activate(convolved, last_snake))
