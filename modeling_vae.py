@@ -1,9 +1,10 @@
 """The Oobleck VAE between 48 kHz stereo and 25 latent frames a second, under the checkpoint's own names."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +41,7 @@ class Yue2VaeConfig(RemoteCodeConfig):
     decode_core_frames: int = 1024
     decode_halo_frames: int = 16
 
-    def __post_init__(self, **kwargs: Any) -> None:
+    def __post_init__(self, **kwargs: object) -> None:
         self.encoder_config = RELEASED_STACK | (self.encoder_config or {})
         self.decoder_config = RELEASED_STACK | (self.decoder_config or {})
         for stack in (self.encoder_config, self.decoder_config):
@@ -143,8 +144,8 @@ def units(width: int) -> list[nn.Module]:
     return [ResidualUnit(width, dilation) for dilation in DILATIONS]
 
 
-def build_encoder(config: Any) -> Stack:
-    plan = stages(config.encoder_config)
+def build_encoder(config: Yue2VaeConfig) -> Stack:
+    plan = stages(config.encoder_config or {})
     blocks = [
         Stack(*units(narrow), Snake(narrow), Conv(narrow, wide, 2 * stride, stride=stride))
         for narrow, wide, stride in plan
@@ -153,8 +154,8 @@ def build_encoder(config: Any) -> Stack:
     return Stack(Conv(config.audio_channels, first, 7), *blocks, Snake(last), Conv(last, 2 * config.latent_dim, 3))
 
 
-def build_decoder(config: Any) -> Stack:
-    plan = stages(config.decoder_config)
+def build_decoder(config: Yue2VaeConfig) -> Stack:
+    plan = stages(config.decoder_config or {})
     blocks = [
         Stack(Snake(wide), Conv(wide, narrow, 2 * stride, stride=stride, transposed=True), *units(narrow))
         for narrow, wide, stride in reversed(plan)
@@ -209,12 +210,16 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             fills.get(name, initialization.zeros_)(weight)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str] | None, *args: object, **options: object
+    ) -> Self:
+        """Load the VAE as any transformers model, but in float32 unless `dtype` says otherwise."""
         if options.get("dtype") is None and options.get("torch_dtype") is None:
             options["dtype"] = torch.float32
         return super().from_pretrained(pretrained_model_name_or_path, *args, **options)
 
     def decoded_samples(self, frames: int) -> int:
+        """How many samples `decode` gives for this many frames."""
         for conv in convolutions(self.decoder):
             frames = conv.output_length(frames)
         return frames
@@ -228,7 +233,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         return max(-first, last)
 
     def posterior(self, audio: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the standard deviation of the latents."""
+        """The mean and the standard deviation of the latents of `audio`, [batch, 2, samples]."""
         self._check_shape("audio", audio, self.config.audio_channels, self.config.downsampling_ratio)
         offload.activate(self, "vae")
         device = execution_device(self)
@@ -237,7 +242,16 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         return mean, F.softplus(scale) + 1e-4
 
     def encode(self, audio: Tensor, sample: bool = False, generator: torch.Generator | None = None) -> Tensor:
-        """The mean of the latents or, with `sample`, a draw around it."""
+        """Turn audio into latents, [batch, 64, frames].
+
+        Args:
+            audio: [batch, 2, samples] at 48 kHz, with at least 1920 samples.
+            sample: Draw from the posterior instead of returning its mean.
+            generator: The source of that draw.
+
+        Example:
+            >>> latents = vae.encode(torch.zeros(1, 2, 48000))
+        """
         mean, deviation = self.posterior(audio)
         if not sample:
             return mean
@@ -247,7 +261,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
 
     @torch.no_grad()
     def encode_tiled(self, audio: Tensor, core_frames: int = TUNED_CORE_FRAMES) -> Tensor:
-        """The mean that `encode` gives, in bounded memory, on the device of `audio`."""
+        """The mean that `encode` gives, computed `core_frames` frames at a time and put on the device of `audio`."""
         hop, first, last = self.config.downsampling_ratio, 0, 0
         self._check_shape("audio", audio, self.config.audio_channels, hop)
         for conv in reversed(convolutions(self.encoder)):
@@ -260,7 +274,15 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         return torch.cat(tiles, dim=2)
 
     def decode(self, latents: Tensor, tuned: bool = True) -> Tensor:
-        """1920 samples a frame, less 64, unclipped. Memory grows with the length: see `decode_tiled`."""
+        """Turn latents into audio, [batch, 2, 1920 * frames - 64], unclipped. For a whole song, use `decode_tiled`.
+
+        Args:
+            latents: [batch, 64, frames].
+            tuned: False runs the plain path.
+
+        Example:
+            >>> audio = vae.decode(torch.zeros(1, 64, 25))
+        """
         path = self.decode_path(tuned)
         return self(latents, path != PLAIN, fused=path == TRITON and not torch.is_grad_enabled())
 
@@ -285,9 +307,17 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         tuned: bool = True,
         on_tile: Callable[[int], object] | None = None,
     ) -> Tensor:
-        """`decode` in bounded memory, equal to it up to rounding, on the device of `latents`.
+        """What `decode` gives, up to rounding, computed a tile at a time and put on the device of `latents`.
 
-        `on_tile` is told how many frames each tile finished.
+        Args:
+            latents: [batch, 64, frames].
+            core_frames: How many frames a tile decodes. Memory grows with it.
+            halo_frames: How many more it reads on each side. At least 12.
+            tuned: False runs the plain path.
+            on_tile: Called after each tile with the number of frames that it finished.
+
+        Example:
+            >>> audio = vae.decode_tiled(torch.zeros(1, 64, 5400), core_frames=256)
         """
         self._check_shape("latents", latents, self.config.latent_dim, 1)
         shape = (len(latents), self.config.audio_channels, self.decoded_samples(latents.shape[2]))
@@ -315,6 +345,8 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             yield tile[:, :, lead * hop : (lead + core) * hop]
 
     def decode_path(self, tuned: bool = True) -> str:
+        """The name of the path that `decode` runs on."""
+
         def check(path: str) -> None:
             latents = torch.randn(1, self.config.latent_dim, 2, generator=torch.Generator().manual_seed(0))
             require_close(self(latents, channels_last=True, fused=path == TRITON), self(latents))

@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -124,13 +123,23 @@ class Yue2DecoderLayer(GradientCheckpointingLayer):
         return self.input_layernorm, self.self_attn, self.post_attention_layernorm, self.mlp
 
     def forward(
-        self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool = False, *latent: Any, fused: bool = False
-    ) -> Any:
+        self,
+        hidden: Tensor,
+        rotary: Rotary,
+        attend: Attend,
+        acoustic: bool = False,
+        latent_hidden: Tensor | None = None,
+        latent_rotary: Rotary | None = None,
+        *,
+        fused: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """Training adds the latent rows and their rotary tables, so that both paths are checkpointed as one."""
         if fused:
             return fused_layer(self.parts(acoustic), hidden, rotary, attend)
         hidden = self._path(hidden, rotary, attend, acoustic)
-        return (hidden, self._path(latent[0], latent[1], attend, True)) if latent else hidden
+        if latent_hidden is None or latent_rotary is None:
+            return hidden
+        return hidden, self._path(latent_hidden, latent_rotary, attend, True)
 
     def _path(self, hidden: Tensor, rotary: Rotary, attend: Attend, acoustic: bool) -> Tensor:
         attention_norm, attention, mlp_norm, mlp = self.parts(acoustic)
@@ -221,7 +230,7 @@ class Yue2Model(Yue2PreTrainedModel):
         attention_mask: Tensor | None,
         position_ids: Tensor | None,
         cache: Cache | None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> BaseModelOutputWithPast:
         if position_ids is None:
             seen = 0 if cache is None else cache.get_seq_length()
@@ -237,7 +246,7 @@ class Yue2Model(Yue2PreTrainedModel):
         if not in_blocks:
             mask = create_causal_mask(self.config, hidden, attention_mask, position_ids=position_ids, **{CACHE: cache})
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             if cache is not None:
                 key, value = cache.update(key, value, module.layer_idx)
             return configured_attention(module, query, key, value, mask, causal=True, position_ids=position_ids)
@@ -288,9 +297,19 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         latents_mask: Tensor | None = None,
         noise: Tensor | None = None,
         time: Tensor | float | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> CausalLMOutputWithPast | Yue2TrainingOutput:
-        """`labels` give the token loss. `latents` add the flow loss, after ids that end with MUSIC_END."""
+        """Run the token path, as any causal language model does. With `latents`, also train the acoustic path.
+
+        Args:
+            labels: The targets of the token loss.
+            latents: [batch, frames, 64], the target of the flow loss. The ids must then end with MUSIC_END.
+            latents_mask: [batch, frames], 0 at the padding of `latents`.
+            noise, time: The flow's noise, shaped like `latents`, and its time from 0 to 1. Both are random by default.
+
+        Example:
+            >>> model(input_ids, labels=input_ids, latents=latents).loss.backward()
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
         cache = past_key_values if cache is None else cache
@@ -324,7 +343,17 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         return shift * time / (1 + (shift - 1) * time)
 
     def acoustic_prefix(self, ids: Sequence[int], frames: int, tuned: bool = True) -> AcousticPrefix:
-        """Run the token path over a chunk's prompt, codec ids and MUSIC_END, ready for `velocity`."""
+        """Run the token path once for a chunk of a song, and keep the keys and values that `velocity` attends to.
+
+        Args:
+            ids: The music prompt, the chunk's codec ids and MUSIC_END.
+            frames: How many codec ids these are.
+            tuned: False keeps the chunk on the plain path.
+
+        Example:
+            >>> prefix = model.acoustic_prefix([*prompt_ids, *codec_ids, MUSIC_END], len(codec_ids))
+            >>> model.velocity(torch.randn(len(codec_ids), 64).to(model.device, model.dtype), 20.0, prefix)
+        """
         paths = layer_backends(self, self.model.layers) if tuned else []
         prefix = AcousticPrefix(len(ids), frames, first_working(self, "acoustic path", paths, self._check_acoustic))
         with self._products(prefix.tuned):
@@ -332,7 +361,13 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         return prefix
 
     def velocity(self, state: Tensor, raw_time: float, prefix: AcousticPrefix) -> Tensor:
-        """The flow's velocity at `state`, [frames, 64], and the time whose logit is `raw_time`."""
+        """The flow's velocity, [frames, 64]. `acoustic_prefix` has an example.
+
+        Args:
+            state: The noisy latents, [frames, 64].
+            raw_time: The logit of the flow's time, from 20 for pure noise to -20 for clean latents.
+            prefix: What `acoustic_prefix` returned for this chunk.
+        """
         positions = torch.arange(len(state) + 2, device=state.device)[None] + prefix.length
         with self._products(prefix.tuned):
             # Passed without a name, so that its memory is free after the first layer.
@@ -348,7 +383,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         hidden = hidden + self.time_embedder(time).to(hidden.device)
         return hidden + self.latent_pos_embed(torch.arange(len(hidden), device=state.device)).to(hidden.device)
 
-    def _products(self, tuned: bool) -> AbstractContextManager[Any]:
+    def _products(self, tuned: bool) -> AbstractContextManager[object]:
         return tuned_products(execution_device(self), self.dtype) if tuned else nullcontext()
 
     def _check_acoustic(self, path: str) -> None:

@@ -1,8 +1,10 @@
 """How a layer attends. The layer makes queries, keys and values; an `Attend` function does the rest."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +15,12 @@ from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
 
 from ..common.backends import PLAIN, TRITON
 
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2Attention
+
 # (module, query, key, value), each [batch, heads, rows, size] -> [batch, rows, heads, size] and the weights.
 Attended = tuple[Tensor, Tensor | None]
-Attend = Callable[[Any, Tensor, Tensor, Tensor], Attended]
+Attend = Callable[["Yue2Attention", Tensor, Tensor, Tensor], Attended]
 
 QUERY_BLOCK = 256
 # Over many rows, cuDNN is reported to take half the time of the flash kernel on Hopper, and longer elsewhere.
@@ -33,7 +38,7 @@ def cuda_kernels(device: torch.device, dtype: torch.dtype, size: int) -> tuple[b
     return flash, flash or torch.backends.cuda.can_use_efficient_attention(params)
 
 
-def _blockwise(module: Any, query: Tensor, shares_keys: bool) -> bool:
+def _blockwise(module: Yue2Attention, query: Tensor, shares_keys: bool) -> bool:
     """Whether attention would build the whole score matrix. Only the flash kernel takes heads that share keys."""
     backend = module.config._attn_implementation
     if backend == "sdpa" and query.is_cuda and query.shape[2] > QUERY_BLOCK:
@@ -42,13 +47,19 @@ def _blockwise(module: Any, query: Tensor, shares_keys: bool) -> bool:
 
 
 def configured_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, **kwargs: Any
+    module: Yue2Attention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    **kwargs: object,
 ) -> Attended:
     """Attention through the model's `attn_implementation`."""
     backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention_forward)
     kwargs |= {"scaling": module.scaling, "dropout": 0.0}
     if mask is not None or not _blockwise(module, query, shares_keys=True):
-        mask = mask.to(query.device) if isinstance(mask, Tensor) else mask
+        mask = None if mask is None else mask.to(query.device)
         return backend(module, query, key, value, mask, is_causal=causal, **kwargs)
 
     outputs, seen = [], key.shape[2] - query.shape[2]
@@ -67,7 +78,7 @@ def folded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     return folded.reshape(batch, heads, rows, size).transpose(1, 2)
 
 
-def tuned_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
+def tuned_attention(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
     """The same result without `enable_gqa`, which is slow or quadratic in memory without a flash kernel."""
     if module.config._attn_implementation != "sdpa" or _blockwise(module, query, shares_keys=False):
         return configured_attention(module, query, key, value, None, causal)
@@ -93,7 +104,7 @@ class AcousticPrefix:
         self.tuned, self.fused = path != PLAIN, path == TRITON and not torch.is_grad_enabled()
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def record(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def record(self, module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         if not self.tuned:
             self.layers[module.layer_idx] = key, value
             return configured_attention(module, query, key, value, None, causal=True)
@@ -102,7 +113,7 @@ class AcousticPrefix:
         self.layers[module.layer_idx] = F.pad(key, room), F.pad(value, room)
         return tuned_attention(module, query, key, value, causal=True)
 
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def attend(self, module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         keys, values = self.layers[module.layer_idx]
         if not self.tuned:
             keys, values = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)

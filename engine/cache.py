@@ -1,22 +1,28 @@
 """The tuned loop's preallocated keys and values, and three ways to read them up to their live length."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .attention import Attend, Attended, folded_attention, tuned_attention
 
+if TYPE_CHECKING:
+    from ..configuration_yue2 import Yue2Config
+    from ..modeling_yue2 import Yue2Attention
 
-def bytes_per_position(config: Any, dtype: torch.dtype) -> int:
+
+def bytes_per_position(config: Yue2Config, dtype: torch.dtype) -> int:
     return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
 
 
 class SlotCache:
     """For each layer a tensor [2, rows, capacity, heads, size]: the keys, then the values."""
 
-    def __init__(self, config: Any, rows: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: Yue2Config, rows: int, device: torch.device, dtype: torch.dtype) -> None:
         shape = (2, rows, 0, config.num_key_value_heads, config.head_dim)
         self.layers = [torch.empty(shape, device=device, dtype=dtype) for _ in range(config.num_hidden_layers)]
         self.row_index = torch.arange(rows + 1, device=device)
@@ -39,7 +45,7 @@ class SlotCache:
             layer[:, row].zero_()
 
     def prefill(self, row: int) -> Attend:
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             self.layers[module.layer_idx][:, row, : key.shape[2]] = torch.cat([key, value]).transpose(1, 2)
             return tuned_attention(module, query, key, value, causal=True)
 
@@ -55,7 +61,7 @@ class SlotCache:
     def sliced(self, positions: Tensor, lengths: Sequence[int]) -> Attend:
         """Each row alone, over exactly its length. The lengths come from the host, so no graph can hold it."""
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             keys, values = (part.transpose(1, 2) for part in self._append(module.layer_idx, positions, key, value))
             outputs = [
                 tuned_attention(module, one[None], keys[None, row, :, :n], values[None, row, :, :n], False)[0]
@@ -70,7 +76,7 @@ class SlotCache:
         future = torch.arange(width, device=positions.device) > positions[:, None, None, None]
         mask = torch.zeros_like(future, dtype=self.layers[0].dtype).masked_fill_(future, -torch.inf)
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             keys, values = self._append(module.layer_idx, positions, key, value)
             keys, values = keys[:, :width].transpose(1, 2), values[:, :width].transpose(1, 2)
             return folded_attention(query, keys, values, mask), None
@@ -82,7 +88,7 @@ class SlotCache:
         starts = self.row_index[: len(positions) + 1].int()
         key_starts, lengths = starts * self.capacity, (positions + 1).int()
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             keys, values = self._append(module.layer_idx, positions, key, value)
             output = torch.ops.aten._flash_attention_forward(
                 query[:, :, 0].contiguous(),

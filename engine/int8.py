@@ -1,10 +1,15 @@
 """8-bit weights with a scale for each output row. Activations and sums keep their precision."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2ForCausalLM
 
 PATHS = {"token": False, "acoustic": True}
 
@@ -26,18 +31,18 @@ class Yue2Int8Linear(nn.Module):
         return F.linear(inputs, self.levels.to(inputs.dtype)).mul_(self.scale)
 
 
-def _projections(model: Any, path: str) -> list[tuple[nn.Module, str]]:
+def _projections(model: Yue2ForCausalLM, path: str) -> list[tuple[nn.Module, str]]:
     blocks = [block for layer in model.model.layers for block in layer.parts(PATHS[path])[1::2]]
     return [(block, name) for block in blocks for name, _ in block.named_children() if name.endswith("_proj")]
 
 
-def int8_paths(model: Any) -> list[str]:
+def int8_paths(model: Yue2ForCausalLM) -> list[str]:
     return [
         path for path, acoustic in PATHS.items() if hasattr(model.model.layers[0].parts(acoustic)[3].up_proj, "levels")
     ]
 
 
-def quantize(model: Any, paths: list[str]) -> None:
+def quantize(model: Yue2ForCausalLM, paths: list[str]) -> None:
     """Replace the layers' projections on these paths. The original weights are gone afterwards."""
     places = [place for path in paths if path not in int8_paths(model) for place in _projections(model, path)]
     for block, name in places:

@@ -1,7 +1,9 @@
 """The flow-matching loss. The official training recipe is unpublished, so this one is ours."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,9 @@ from transformers.utils import ModelOutput
 
 from ..protocol_yue2 import raw_time
 from .attention import Attend, Attended, tuned_attention
+
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2Attention, Yue2ForCausalLM
 
 
 @dataclass
@@ -27,7 +32,7 @@ def _joint_attention() -> Attend:
     """Hands keys and values from one path to the other within a layer's call, and so again when it is rerun."""
     prefix: dict[str, Tensor] = {}
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         if module.is_causal:
             prefix.update(key=key, value=value)
         else:
@@ -37,7 +42,7 @@ def _joint_attention() -> Attend:
     return attend
 
 
-def _one_song(model: Any, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
+def _one_song(model: Yue2ForCausalLM, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
     """The token path's last hidden states, before the norm, and the velocity at `state`."""
     rows = model._latent_rows(state, raw_time(time))
     positions = torch.arange(len(tokens) + len(rows), device=tokens.device)[None]
@@ -62,7 +67,7 @@ def _kept(name: str, mask: Tensor | None, padded: Tensor) -> Tensor:
 
 
 def training_losses(
-    model: Any,
+    model: Yue2ForCausalLM,
     embeddings: Tensor,
     attention_mask: Tensor | None,
     labels: Tensor | None,
@@ -70,7 +75,7 @@ def training_losses(
     latents_mask: Tensor | None,
     noise: Tensor | None,
     time: Tensor | float | None,
-    **loss_options: Any,
+    **loss_options: object,
 ) -> Yue2TrainingOutput:
     """Songs run one by one without their padding: a mask would cost memory by the square of their length."""
     batch, width = len(embeddings), model.config.latent_dim

@@ -1,9 +1,10 @@
 import pytest
 import torch
-from support import LYRICS, SHORT, STYLE
-from transformers import GenerationConfig, SuppressTokensLogitsProcessor
+from support import LYRICS, ROOT, SHORT, STYLE
+from transformers import GenerationConfig, SuppressTokensLogitsProcessor, set_seed
 
 from yue2_hf import protocol_yue2
+from yue2_hf.engine.generate_options import configured_request, default_generation_config
 from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, EOD, MUSIC_END, MUSIC_START
 from yue2_hf.tokenizer import tokenization_yue2
 
@@ -173,3 +174,92 @@ def test_bad_arguments(model, tokenizer, options, message):
 def test_ordinary_text_is_not_a_prompt(model, tokenizer):
     with pytest.raises(ValueError, match="encode_song"):
         model.generate(**tokenizer("sing <abc>", return_tensors="pt"))
+
+
+def test_more_prompts_than_rows_take_turns(generate, monkeypatch):
+    rows = {"style": [STYLE, "jazz", "rock"], "cot": ["full", "off", "full"], "seed": [1, 2, 3]}
+    together, reports = generate(**rows), []
+    monkeypatch.setattr("yue2_hf.engine.token_engine.free_memory", lambda device: 0)
+    out = generate(**rows, callback_on_tokens=lambda *report: reports.append(report))
+    assert (out.abc_ids, out.codes) == (together.abc_ids, together.codes)
+    music = [(index, ids) for index, phase, ids in reports if phase == "semantic"]
+    assert [[one - CODEC_OFFSET for at, ids in music if at == row for one in ids] for row in range(3)] == out.codes
+    assert [index for index, _ in music] != [0, 1, 2] * 12
+    assert [list(timings) for timings in out.timings] == [["abc", "semantic"], ["semantic"], ["abc", "semantic"]]
+
+
+def test_processors_for_each_prompt_and_their_errors_stay_with_it(generate, tokenizer):
+    usual, seen = generate(), []
+    ban = SuppressTokensLogitsProcessor(usual.abc_ids[0][:1])
+    own = [[ban, lambda ids, scores: seen.append(ids[0].tolist()) or scores], None, [lambda ids, scores: 1 / 0]]
+    out = generate([STYLE] * 3, logits_processor=own, return_errors=True)
+    assert out.abc_ids[0][0] != usual.abc_ids[0][0] and out.codes[1:] == [usual.codes[0], []]
+    assert seen[3] == tokenizer.encode_song(STYLE, LYRICS).input_ids[0].tolist() + out.abc_ids[0][:3]
+    assert [type(error) for error in out.errors] == [type(None), type(None), ZeroDivisionError]
+    with pytest.raises(ZeroDivisionError):
+        generate([STYLE] * 3, logits_processor=own)
+
+
+def test_a_prompt_that_cannot_fit_fails_alone(model, generate, caplog):
+    model.config.max_position_embeddings = 200
+    out = generate([STYLE, "la " * 190], return_errors=True)
+    assert len(out.codes[0]) == 12 and "cannot fit" in str(out.errors[1]) and "truncated" not in caplog.text
+
+
+def test_a_cancelled_call_returns_what_it_has(generate):
+    drawn = []
+    out = generate(callback_on_tokens=lambda index, phase, ids: drawn.extend(ids), cancelled=lambda: len(drawn) >= 3)
+    assert (out.abc_ids, out.codes, out.stopped, len(drawn)) == ([drawn], [[]], [True], 3)
+
+
+def test_a_generation_config_holds_our_settings_and_arguments_override_it(model, generate, tmp_path):
+    settings = {"seed": 5, "guidance_scale": 2.0, "abc_sampling": {"max_tokens": 4, "temperature": 2}}
+    expected = generate(**settings, semantic_sampling={"max_tokens": 6, "top_k": 3, "penalty_window": 2}).sequences
+    unset = {"seed": None, "abc_sampling": None, "semantic_sampling": {"penalty_window": 2}}
+    config = GenerationConfig(**settings, semantic_sampling={"max_tokens": 6, "top_k": 50})
+    assert torch.equal(generate(**unset, generation_config=config, top_k=3).sequences, expected)
+
+    for name, value in (settings | {"max_new_tokens": 6, "min_new_tokens": 6, "top_k": 3}).items():
+        setattr(model.generation_config, name, value)
+    assert torch.equal(generate(**unset).sequences, expected)
+    model.generation_config.save_pretrained(tmp_path)
+    model.generation_config = GenerationConfig.from_pretrained(tmp_path)
+    assert torch.equal(generate(**unset).sequences, expected)
+    model.generation_config.no_repeat_ngram_size = 2
+    with pytest.raises(ValueError, match=r"'no_repeat_ngram_size' in model\.generation_config"):
+        generate()
+
+
+def test_the_repositorys_generation_config_is_the_defaults(model, generate):
+    published = GenerationConfig.from_pretrained(ROOT)
+    assert published.to_diff_dict() == default_generation_config().to_diff_dict()
+    assert generate(generation_config=published).codes == generate().codes and configured_request(model) == {}
+
+
+def test_set_seed_repeats_a_song(generate):
+    with torch.random.fork_rng():
+        songs = [(set_seed(seed), generate(seed=None, stop_after="abc"))[1] for seed in (1, 1, 2)]
+    assert songs[0].abc_ids == songs[1].abc_ids != songs[2].abc_ids
+
+
+def test_returned_sequences_have_consecutive_seeds(generate):
+    out = generate([STYLE, "jazz"], seed=[1, 7], num_return_sequences=2, stop_after="abc")
+    assert (out.seeds, len(out.sequences)) == ([1, 2, 7, 8], 4)
+    assert out.abc_ids[3] == generate("jazz", seed=8, stop_after="abc").abc_ids[0]
+
+
+def test_top_k_0_keeps_every_token(generate):
+    out = generate(cot="off", top_k=0, top_p=1.0, semantic_sampling={"max_tokens": 1}, output_scores=True)
+    assert out.scores[0].isfinite().sum() == 32768
+
+
+def test_transition_scores_line_up_with_the_sequences(model, generate):
+    out = generate([STYLE, "jazz"], cot=["full", "off"], output_scores=True)
+    scores = model.compute_transition_scores(out.sequences, out.scores, normalize_logits=True)
+    assert scores.shape == (2, 10 + 2 + 12) and scores.isfinite().all()
+    assert scores[0, 10:12].tolist() == [0, 0] and not scores[1, 12:].any()
+    alone = generate("jazz", cot="off", output_scores=True)
+    expected = [
+        step[0].log_softmax(-1)[CODEC_OFFSET + code] for step, code in zip(alone.scores, alone.codes[0], strict=True)
+    ]
+    torch.testing.assert_close(scores[1, :12], torch.stack(expected), atol=1e-4, rtol=0)

@@ -35,7 +35,8 @@ def flash_calls(monkeypatch):
 
 def test_eager_makes_the_same_song_without_sdpa(pipe, load, tuned, monkeypatch):
     expected = pipe(STYLE, LYRICS, seed=1, guidance_scale=1.5, **QUICK).songs[0]
-    eager = load(attn_implementation="eager")
+    eager = load()
+    eager.model.set_attn_implementation("eager")
     eager.tuned = tuned
     monkeypatch.setattr(F, "scaled_dot_product_attention", None)
     monkeypatch.setattr(attention_yue2, "QUERY_BLOCK", 5)

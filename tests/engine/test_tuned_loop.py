@@ -77,7 +77,7 @@ def global_state():
 def test_global_state_is_left_alone(load, tuned, capsys):
     before, pipe = global_state(), load()
     pipe.tuned = tuned
-    pipe(STYLE, LYRICS, **QUICK)
+    pipe(STYLE, LYRICS, seed=1, **QUICK)
     with pytest.raises(KeyError), exact_convolutions(torch.device("cuda")):
         assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.deterministic) == ("ieee", True)
         raise KeyError
