@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from ..common.backends import DeviceFaultError
 from ..common.errors import is_out_of_memory, is_user_error, one_line
 from .memory import advice
 
@@ -10,7 +11,7 @@ def describe(error: BaseException, args: Namespace) -> str:
     """`args` are the command's flags, which decide what to suggest after running out of memory."""
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
-    if is_user_error(error):
+    if is_user_error(error) or isinstance(error, DeviceFaultError):
         return one_line(error)
     if is_out_of_memory(error):
         import torch

@@ -4,9 +4,11 @@ import logging
 import sys
 from argparse import ArgumentParser, Namespace, _ActionsContainer
 from collections.abc import Iterable
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..common.backends import AUTO, BACKENDS, PLAIN
 from ..common.checks import check_integer
 from ..loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ..protocol_yue2 import CONTEXT
@@ -30,21 +32,29 @@ def add_device(parser: _ActionsContainer) -> None:
 
 
 def add_vae_options(parser: _ActionsContainer) -> None:
-    parser.add_argument("--vae", help=f"a Hub id, a folder or '{SYNTHETIC}' (default: {DEFAULT_VAE})")
+    parser.add_argument("--vae", type=expanduser, help=f"a Hub id, a folder or '{SYNTHETIC}' (default: {DEFAULT_VAE})")
     parser.add_argument("--vae-revision", metavar="REV", help="a branch, tag or commit of the VAE")
     parser.add_argument("--offline", action="store_true", help="use only files that are already downloaded")
     parser.add_argument("--tile-frames", type=int, metavar="N", help="decoded at once (default: by the free memory)")
     add_device(parser)
+    parser.add_argument(
+        "--backend",
+        choices=BACKENDS,
+        default=AUTO,
+        help="use no faster path than this (default: the fastest that works)",
+    )
 
 
 def add_model_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("weights")
     group.add_argument(
-        "--model", help=f"a Hub id, a folder, or '{SYNTHETIC}' for made-up weights (default: {DEFAULT_MODEL})"
+        "--model",
+        type=expanduser,
+        help=f"a Hub id, a folder, or '{SYNTHETIC}' for made-up weights (default: {DEFAULT_MODEL})",
     )
     group.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
     add_vae_options(group)
-    group.add_argument("--dtype", choices=DTYPES, help="of the transformer (default: bfloat16)")
+    group.add_argument("--dtype", choices=DTYPES, help="of the transformer (default: bfloat16; float16 on a T4)")
     group.add_argument("--plain", action="store_true", help="run every stage on its untuned path")
     group.add_argument("--fast", action="store_true", help="8-bit token weights, fewer evaluations, a float16 VAE")
     add_lora_flag(group)
@@ -85,19 +95,22 @@ def warn_without_gpu(args: Namespace, device: "torch.device") -> None:
 
 
 def safe_dtype(name: str | None, device: "torch.device") -> str:
-    """bfloat16 where it runs, if only by emulation; else float32. float16 may overflow, so it has to be asked for."""
+    """`name`, or else the device's default dtype, or float32 if the device cannot compute in that."""
     import torch
 
+    from ..engine.backends import default_dtype
+
+    wanted = name or str(default_dtype(device)).removeprefix("torch.")
     try:
-        ones = torch.ones(8, 8, dtype=getattr(torch, name or "bfloat16"), device=device)
-        works = float((ones @ ones).softmax(-1).sum()) == 8
+        ones = torch.ones(8, 8, dtype=getattr(torch, wanted), device=device)
+        if float((ones @ ones).softmax(-1).sum()) == 8:
+            return wanted
     except (RuntimeError, TypeError):
-        works = False
-    if name is not None and not works:
+        pass
+    if name is not None:
         raise ValueError(f"{device} cannot compute in {name}; use --dtype float32")
-    if not works:
-        logger.info(f"{device} cannot compute in bfloat16, so float32 is used.")
-    return name or ("bfloat16" if works else "float32")
+    logger.info(f"{device} cannot compute in {wanted}, so float32 is used.")
+    return "float32"
 
 
 def chosen_memory_plan(args: Namespace, device: "torch.device", dtype: str) -> MemoryPlan:
@@ -120,6 +133,8 @@ def chosen_memory_plan(args: Namespace, device: "torch.device", dtype: str) -> M
 
 def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2Pipeline":
     """The pipeline that the flags ask for. `requests` that cannot fit are refused before the weights load."""
+    if args.plain and args.backend not in (AUTO, PLAIN):
+        raise ValueError(f"--plain cannot go with --backend {args.backend}")
     device = pick_device(args.device)
     warn_without_gpu(args, device)
     dtype = safe_dtype(args.dtype, device)
@@ -128,11 +143,8 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
     from ..pipeline_yue2 import Yue2Pipeline
     from ..workflows.stages import token_budget
 
-    plan, source, hub = (
-        chosen_memory_plan(args, device, dtype),
-        args.model or DEFAULT_MODEL,
-        {"local_files_only": args.offline},
-    )
+    plan = chosen_memory_plan(args, device, dtype)
+    source, hub = args.model or DEFAULT_MODEL, {"local_files_only": args.offline}
     args.offload = plan.offload  # For the advice after running out of memory.
     single = Path(source).is_file()
     tokenizer = single_file_tokenizer(source) if single else load_tokenizer(source, args.revision, **hub)
@@ -148,6 +160,8 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
         pipe = Yue2Pipeline.from_pretrained(
             source, revision=args.revision, vae_revision=args.vae_revision, **options, **hub
         )
+    pipe.model.set_backend(args.backend)
+    pipe.vae.set_backend(args.backend)
     if args.lora:
         apply_loras(pipe, args.lora)
         pipe.fuse_lora()

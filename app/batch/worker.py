@@ -1,6 +1,5 @@
 """One device's share of a batch: a pipeline and its engine, in this process or in a Ray actor."""
 
-import hashlib
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,9 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from accelerate.utils import align_module_device
-
-from ...pipeline_yue2 import Yue2Pipeline
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Done, Failed, Warned
@@ -19,8 +15,8 @@ from ...workflows.song_task import SongTask
 from ..errors import describe
 from ..options import load_pipeline
 from ..resuming import with_weights
+from ..weights import weights_digest
 
-SAMPLES_PER_TENSOR = 256
 STEP_SECONDS = 1.0
 
 
@@ -43,18 +39,6 @@ class Outcome(NamedTuple):
 class Ready(NamedTuple):
     weights: str
     capacity: int  # How many songs to hold, so that one is waiting whenever a slot comes free.
-
-
-def weights_digest(pipe: Yue2Pipeline) -> str:
-    """A hash of evenly spread values from every tensor. Unlike a name, it changes with a folder or a Hub branch."""
-    digest = hashlib.sha256()
-    for module in (*pipe.model.modules(), *pipe.vae.modules()):
-        with align_module_device(module):  # Sequential offload leaves only placeholders in the module.
-            for tensor in module.parameters(recurse=False):
-                values = tensor.detach().flatten()
-                digest.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-                digest.update(values[:: len(values) // SAMPLES_PER_TENSOR | 1].cpu().float().numpy().tobytes())
-    return digest.hexdigest()
 
 
 class Worker:

@@ -38,6 +38,7 @@ def run(args: Namespace) -> None:
         name, revision = recorded["vae"], revision or recorded.get("vae_revision")
         logger.info(f"The song was made with the VAE {name}; --vae chooses another.")
     vae = load_vae(name or DEFAULT_VAE, revision, local_files_only=args.offline)
+    vae.set_backend(args.backend)
     if args.tile_frames is not None:
         vae.config.decode_core_frames = args.tile_frames
     song = decoded(vae.to(device), song)

@@ -135,7 +135,9 @@ class SpeechBody(Body):
         int | None, BeforeValidator(partial(check_integer, "max_new_tokens", low=1, high=MAX_FRAMES))
     ] = Field(None, description=f"the most frames of music, 25 to a second, up to {MAX_FRAMES}")
     stream: bool = Field(False, description="send wav or pcm while the song is being made")
-    stream_format: Literal["audio"] | None = Field(None, description="the same as stream")
+    stream_format: Literal["audio", "sse"] | None = Field(
+        None, description="audio is the same as stream; sse sends events"
+    )
     # The schema is inlined, since the OpenAPI document gets this model's schema alone.
     extra_params: Annotated[ExtraParams, WithJsonSchema(ExtraParams.model_json_schema())] = Field(
         default_factory=ExtraParams
@@ -159,7 +161,7 @@ class SpeechBody(Body):
     @field_validator("voice", mode="before")
     @classmethod
     def _check_voice(cls, voice: object) -> str:
-        if voice != "default":
+        if not isinstance(voice, str) or voice.strip().lower() not in ("", "default"):
             raise ValueError(f"voice must be 'default', not {voice!r:.60}; describe the voice in instructions")
         return "default"
 
@@ -172,7 +174,7 @@ class SpeechBody(Body):
 
     @model_validator(mode="after")
     def _check_stream(self) -> Self:
-        if self.streams and self.response_format in COMPRESSED:
+        if self.streams and self.stream_format != "sse" and self.response_format in COMPRESSED:
             raise ValueError(f"a stream's response_format must be wav or pcm, not {self.response_format}")
         return self
 

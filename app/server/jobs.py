@@ -1,8 +1,10 @@
 """A job's life: stored when it is accepted, saved after each stage, and taken up again after a restart."""
 
+import hashlib
 import logging
 import threading
-from dataclasses import asdict
+import time
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -11,60 +13,107 @@ from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Done, Ended, Event, Failed
-from ...workflows.song_engine import QueueFullError
 from ...workflows.song_task import SongTask
+from ...workflows.stages import weights_record
 from ..saving import save_finished_stage
-from .errors import ApiError, failure
+from ..weights import weights_digest
+from .errors import ApiError, disk_full, failure, is_disk_full
 from .store import JobRecord, JobStore
 from .worker import EngineThread
 
 logger = logging.getLogger("yue2_hf")
+
+# How often a song that met a full disk is saved again, at most. Each try encodes its audio.
+RETRY_SECONDS = 5.0
 
 
 class Jobs:
     """The jobs of one server. Thread-safe; any method may wait for the disk."""
 
     def __init__(self, worker: EngineThread, store: JobStore) -> None:
-        self.worker, self.store = worker, store
+        self.worker, self.store, self.digest = worker, store, weights_digest(worker.pipe)
         self.tasks: dict[str, SongTask] = {}
+        self.unsaved: dict[str, Song] = {}  # Finished songs that wait for room on the disk.
+        self._last_try = time.monotonic()
         self._lock = threading.RLock()
 
     def resume(self) -> None:
+        """Queue the jobs that an earlier server left unfinished."""
         with self._lock:
             for job in [job for job in self.store.jobs.values() if job.status == "queued"]:
                 try:
-                    self._enqueue(job, Song.load(self.store.folder(job)), force=True)
+                    song = Song.load(self.store.folder(job))
+                    if self._has_other_weights(song):
+                        self._set_aside(job)
+                    else:
+                        self._enqueue(job, song, force=True)
                 except (OSError, ValueError) as error:
                     logger.warning(f"{job.id} cannot be taken up again: {error}.")
                     lost = ApiError(500, "song_failed", "the job's files could not be read after a restart")
                     job.status, job.error = "failed", lost.details()
                     self._close(job)
 
-    def submit(self, request: Request) -> dict[str, Any]:
+    def _has_other_weights(self, song: Song) -> bool:
+        if not song.has("abc") or song.has("vae"):
+            return False
+        if "digest" in song.weights:
+            return bool(song.weights["digest"] != self.digest)
+        # Release 0.1.0 recorded only the model's name, dtype and adapters.
+        return song.weights.get("model") != weights_record(self.worker.pipe.model)["model"]
+
+    def _set_aside(self, job: JobRecord) -> None:
+        """Fail the job in memory alone, so that a server with its own weights still finishes it."""
+        reason = "was begun with other weights; it goes on when the server is restarted with those"
+        logger.warning(f"{job.id} {reason}.")
+        job.status, job.error = "failed", ApiError(500, "weights_changed", f"the job {reason}").details()
+
+    def submit(self, request: Request, idempotency_key: str | None, body: bytes) -> dict[str, Any]:
+        """Store and queue a job. With a key that an earlier job had, that job is returned instead."""
+        hashes = [hashlib.sha256(data).hexdigest() for data in ((idempotency_key or "").encode(), body)]
         with self._lock:
-            self.worker.engine.check_room()
-            job = self.store.create(song := Song(request))
+            if idempotency_key and (earlier := self._job_with_key(*hashes)):
+                return self.describe(earlier.id)
+            self.save_again()
+            if self.unsaved:
+                raise disk_full()
+            self.worker.check_room()
+            job = self.store.create(song := Song(request), hashes if idempotency_key else None)
             try:
                 self._enqueue(job, song)
-            except QueueFullError:  # A speech request took the last place meanwhile.
+            except Exception:  # A speech request may have taken the last place meanwhile.
                 self.store.remove(job)
                 raise
             return self.describe(job.id)
 
+    def _job_with_key(self, key: str, body: str) -> JobRecord | None:
+        for job in self.store.jobs.values():
+            if job.idempotency is not None and job.idempotency[0] == key:
+                if job.idempotency[1] != body:
+                    raise ApiError(409, "idempotency_conflict", "this Idempotency-Key came with another body before")
+                return job
+        return None
+
     def _enqueue(self, job: JobRecord, song: Song, force: bool = False) -> None:
-        task = SongTask(song)
+        task = SongTask(replace(song, weights=song.weights | {"digest": self.digest}))
         self.worker.submit(task, partial(self._on_event, job), force)
         self.tasks[job.id] = task
 
     def _on_event(self, job: JobRecord, event: Event) -> None:
         try:
             save_finished_stage(event, self.store.folder(job))
+            if isinstance(event, Done):
+                event.song.save(self.store.folder(job), overwrite=True)
         except (OSError, ValueError) as error:
-            event.task.cancel()
             with self._lock:
-                self._fail(job, error)
+                if not is_disk_full(error):
+                    event.task.cancel()
+                    self._fail(job, error)
+                elif isinstance(event, Done) and job.status == "queued":
+                    logger.warning(f"The disk is full, so {job.id} is kept in memory until there is room.")
+                    self.unsaved[job.id] = event.song
         if isinstance(event, Ended):
             with self._lock:
+                del self.tasks[job.id]
                 self._end(job, event)
 
     def _fail(self, job: JobRecord, error: Exception) -> None:
@@ -72,12 +121,11 @@ class Jobs:
             job.status, job.error = "failed", failure(error).details()
 
     def _end(self, job: JobRecord, event: Ended) -> None:
-        del self.tasks[job.id]
-        if isinstance(event, Failed):
+        if isinstance(event, Failed) and self.worker.fault is None:
             self._fail(job, event.error)
-        elif isinstance(event, Done) and job.status == "queued":
+        elif isinstance(event, Done) and job.status == "queued" and job.id not in self.unsaved:
             job.status, job.truncated = "completed", bool(event.song.truncated)
-        # A job that is still queued was cancelled by the server's stop, and the next start goes on with it.
+        # A job that a stop or a device fault has ended is still queued, and the next start goes on with it.
         if job.status != "queued":
             self._close(job)
 
@@ -88,18 +136,40 @@ class Jobs:
         except OSError as error:
             logger.warning(f"The end of {job.id} could not be stored: {error}.")
 
+    def save_again(self, at_once: bool = False) -> None:
+        """Try to save the songs that met a full disk."""
+        with self._lock:
+            if not self.unsaved or not (at_once or time.monotonic() - self._last_try >= RETRY_SECONDS):
+                return
+            for name, song in list(self.unsaved.items()):
+                job = self.store.jobs[name]
+                try:
+                    song.save(self.store.folder(job), overwrite=True)
+                    job.status, job.truncated = "completed", bool(song.truncated)
+                except OSError as error:
+                    if is_disk_full(error):
+                        break
+                    self._fail(job, error)
+                del self.unsaved[name]
+                self._close(job)
+            self._last_try = time.monotonic()
+
     def _job(self, name: str) -> JobRecord:
+        self.save_again()
         if (job := self.store.jobs.get(name)) is None:
             raise ApiError(404, "job_not_found", f"there is no job {name!r:.60}; old jobs are removed to make room")
         return job
 
     def describe(self, name: str) -> dict[str, Any]:
+        """The fields of a `JobReply`."""
         with self._lock:
             job, task = self._job(name), self.tasks.get(name)
             state = asdict(job) | {"progress": None}
-            if job.status == "queued" and task is not None and task.status != "waiting":
-                stage = task.stage or "vae"
-                state |= {"status": "running", "progress": {"stage": stage, "done": task.done, "total": task.total}}
+            if name in self.unsaved:
+                state |= {"status": "running", "error": disk_full().details()}
+            elif job.status == "queued" and task is not None and task.status != "waiting":
+                progress = {"stage": task.stage or "vae", "done": task.done, "total": task.total}
+                state |= {"status": "running", "progress": progress}
             return state
 
     def cancel(self, name: str) -> dict[str, Any]:
@@ -108,23 +178,29 @@ class Jobs:
             job = self._job(name)
             if job.status == "queued":
                 job.status = "cancelled"
+                self.unsaved.pop(name, None)
                 if name in self.tasks:
                     self.tasks[name].cancel()
-                self.store.write(job)
+                    self.store.write(job)
+                else:
+                    self._close(job)
             return self.describe(name)
 
     def audio(self, name: str) -> tuple[bytes, JobRecord]:
-        """As FLAC."""
+        """A completed job's audio, as FLAC."""
         job = self._job(name)
         if job.status != "completed":
             raise ApiError(409, "not_ready", f"the job has no audio: it is {self.describe(name)['status']}")
         return self._read(job, "audio.flac", "the job's audio has been removed"), job
 
     def score(self, name: str) -> bytes:
-        job = self._job(name)
-        task = self.tasks.get(name)
-        planned = task is None or task.song.request.cot == "off" or (self.store.folder(job) / "score.abc").exists()
-        if not planned:
+        with self._lock:
+            job, task = self._job(name), self.tasks.get(name)
+            # The folder of an unfinished job may be in the middle of a save.
+            song = self.unsaved.get(name) if task is None else task.song
+        if song is not None and song.abc is not None:
+            return song.abc.encode()
+        if song is not None and song.request.cot != "off":
             raise ApiError(409, "not_ready", "the job's score is not written yet")
         return self._read(job, "score.abc", "the job has no score: its cot is 'off', or it ended before writing one")
 

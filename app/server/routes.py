@@ -1,11 +1,12 @@
 """The server's routes."""
 
 import json
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
@@ -14,19 +15,24 @@ from starlette.exceptions import HTTPException
 from ... import __version__
 from ...workflows.song_engine import QueueFullError
 from .bodies import JobBody, SpeechBody
-from .errors import HEADERS, ApiError
+from .errors import HEADERS, NO_RETRY, ApiError, disk_full, is_disk_full
 from .formats import MEDIA_TYPES, audio_headers, check_format, from_flac
 from .guards import check_key, check_local_host, read_body
 from .jobs import Jobs
-from .replies import ErrorReply, Health, JobReply
+from .replies import ErrorReply, Health, JobReply, Model, ModelList
 from .speech import SpeechResponse
 from .store import JobStore
 from .worker import EngineThread
+
+logger = logging.getLogger("yue2_hf")
 
 Replies = dict[int | str, dict[str, Any]]
 AUDIO: Replies = {200: {"description": "48 kHz stereo", "content": {kind: {} for kind in MEDIA_TYPES.values()}}}
 ERRORS: Replies = {"default": {"model": ErrorReply, "description": "An error"}}
 Body = Annotated[bytes, Depends(read_body)]
+IdempotencyKey = Annotated[
+    str | None, Header(description="a second request with the same key gets the first one's job")
+]
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
@@ -46,17 +52,27 @@ def bad_input_as_400() -> Iterator[None]:
 async def error_reply(request: Request, error: Exception) -> Response:
     if isinstance(error, QueueFullError):
         error = ApiError(429, "queue_full", str(error))
+    elif is_disk_full(error):
+        error = disk_full()
     if isinstance(error, HTTPException):
         headers, told = error.headers, ApiError(error.status_code, "no_such_route", f"{error.detail}; see /docs")
     elif isinstance(error, ApiError):
         headers, told = HEADERS.get(error.status), error
     else:
+        if isinstance(error, OSError):  # uvicorn logs the errors that have no handler of their own.
+            logger.error("A request failed.", exc_info=error)
         headers, told = None, ApiError(500, "internal_error", f"{type(error).__name__}; see the server's log")
-    return Response(json.dumps({"error": told.details()}), told.status, headers, "application/json")
+    body = json.dumps({"error": told.details()})
+    return Response(body, told.status, {**NO_RETRY, **(headers or {})}, "application/json")
 
 
 def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None:
     """Plain functions run in a thread pool, so that neither parsing nor the disk holds up other clients."""
+
+    @router.get("/models")
+    def list_models() -> ModelList:
+        """The one model. A request may name any."""
+        return ModelList(data=[Model()])
 
     @router.post("/audio/speech", response_class=Response, responses=AUDIO, openapi_extra=documented(SpeechBody))
     def create_speech(body: Body) -> Response:
@@ -67,11 +83,11 @@ def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None
         return SpeechResponse(worker, speech, request)
 
     @router.post("/jobs", status_code=202, response_model=JobReply, openapi_extra=documented(JobBody))
-    def create_job(body: Body) -> dict[str, Any]:
+    def create_job(body: Body, idempotency_key: IdempotencyKey = None) -> dict[str, Any]:
         """Queue a song. Once accepted, it is finished even if the server restarts."""
         with bad_input_as_400():
             worker.engine.check(request := JobBody.from_bytes(body).request())
-        return jobs.submit(request)
+        return jobs.submit(request, idempotency_key, body)
 
     @router.get("/jobs/{job_id}", response_model=JobReply)
     def get_job(job_id: str) -> dict[str, Any]:
@@ -109,6 +125,7 @@ def make_app(worker: EngineThread, store: JobStore, key: str | None = None, loca
             yield
         finally:
             await run_in_threadpool(worker.stop)
+            await run_in_threadpool(jobs.save_again, at_once=True)
 
     async def authorize(request: Request, bearer: Bearer) -> None:
         if key is not None:
@@ -117,7 +134,7 @@ def make_app(worker: EngineThread, store: JobStore, key: str | None = None, loca
             check_local_host(request.headers.get("host", ""))
 
     app = FastAPI(title="yue2-hf", version=__version__, lifespan=lifespan, redoc_url=None)
-    for kind in (ApiError, HTTPException, QueueFullError, Exception):
+    for kind in (ApiError, HTTPException, OSError, QueueFullError, Exception):
         app.add_exception_handler(kind, error_reply)
     router = APIRouter(prefix="/v1", dependencies=[Depends(authorize)], responses=ERRORS)
     add_song_routes(router, worker, jobs)
@@ -125,7 +142,7 @@ def make_app(worker: EngineThread, store: JobStore, key: str | None = None, loca
 
     @app.get("/health", response_model=Health)
     async def health(response: Response) -> dict[str, Any]:
-        """The queue's state. Needs no key."""
+        """The queue's state, with status 503 once the device has failed. Needs no key."""
         response.status_code = 200 if worker.alive else 503
         return {"status": "ok" if worker.alive else "stopped", "queue": worker.engine.state()}
 

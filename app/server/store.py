@@ -3,17 +3,14 @@
 import logging
 import re
 import secrets
-import shutil
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from ...common.files import check_writable, json_bytes, read_json, write_bytes
-from ...song.folder import FILE_NAMES, STAGING_PREFIX
+from ...common.files import check_writable, exclusive, json_bytes, read_json, write_bytes
+from ...song.folder import FILE_NAMES, remove_folder
 from ...song.song import Song
 
 logger = logging.getLogger("yue2_hf")
@@ -35,6 +32,7 @@ class JobRecord:
     status: str = "queued"
     truncated: bool = False
     error: dict[str, Any] | None = None
+    idempotency: list[str] | None = None  # The hashes of the Idempotency-Key that it came with, and of its body.
 
 
 def read_job(folder: Path) -> JobRecord:
@@ -48,23 +46,20 @@ def read_job(folder: Path) -> JobRecord:
 
 
 class JobStore:
-    """For one thread at a time, and one server."""
+    """The jobs in one folder, which it locks. Not thread-safe."""
 
     def __init__(self, root: Path, most_bytes: int) -> None:
         check_writable(root)
-        root.mkdir(parents=True, exist_ok=True)
         self.root, self.most_bytes = root, most_bytes
-        self._lock = FileLock(root / ".yue2-serve.lock", thread_local=False)
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise OSError(f"another server keeps its jobs in {root}; choose another --output") from None
+        busy = f"another server keeps its jobs in {root}; choose another --output"
+        self._lock = ExitStack()
+        self._lock.enter_context(exclusive(root / ".yue2-serve.lock", busy))
         self.jobs = {job.id: job for job in sorted(self._found(), key=lambda job: job.created_at)}
-        # Of the jobs that have ended, which alone may be removed; the next to go comes first.
+        # Only jobs that have ended may be removed. The next to go comes first.
         self._sizes = {job.id: self._size(job) for job in self.jobs.values() if job.status != "queued"}
 
     def close(self) -> None:
-        self._lock.release()
+        self._lock.close()
 
     def _found(self) -> list[JobRecord]:
         jobs = []
@@ -73,7 +68,7 @@ class JobStore:
                 continue
             try:
                 if (folder / REMOVING).exists():
-                    self._empty(folder)
+                    remove_folder(folder, also=[REMOVING])
                 elif (folder / RECORD).exists():
                     jobs.append(read_job(folder))
             except (OSError, TypeError, ValueError) as error:
@@ -83,20 +78,23 @@ class JobStore:
     def folder(self, job: JobRecord) -> Path:
         return self.root / job.id
 
-    def create(self, song: Song) -> JobRecord:
-        job = JobRecord(f"job_{secrets.token_hex(16)}", time.time(), song.request.seed)
+    def create(self, song: Song, idempotency: list[str] | None = None) -> JobRecord:
+        job = JobRecord(f"job_{secrets.token_hex(16)}", time.time(), song.request.seed, idempotency=idempotency)
         self.folder(job).mkdir(parents=True)
         try:
             song.save(self.folder(job))
             self.write(job)
         except BaseException:
-            self._empty(self.folder(job))
+            remove_folder(self.folder(job))
             raise
         self.jobs[job.id] = job
         return job
 
     def write(self, job: JobRecord) -> None:
-        write_bytes(self.folder(job) / RECORD, json_bytes({"format_version": FORMAT_VERSION, **asdict(job)}), True)
+        record = {"format_version": FORMAT_VERSION, **asdict(job)}
+        if job.idempotency is None:
+            del record["idempotency"]
+        write_bytes(self.folder(job) / RECORD, json_bytes(record), overwrite=True)
 
     def settle(self, job: JobRecord) -> None:
         """Count a job that has ended, and remove older ones until the cap holds. The job itself always stays."""
@@ -116,7 +114,7 @@ class JobStore:
             # Without its record, or behind a link, the folder has been taken over by someone else.
             if not folder.is_symlink() and (folder / RECORD).exists():
                 (folder / RECORD).replace(folder / REMOVING)
-                self._empty(folder)
+                remove_folder(folder, also=[REMOVING])
         except OSError as error:
             logger.warning(f"{folder} could not be removed: {error}.")
 
@@ -126,13 +124,3 @@ class JobStore:
             with suppress(OSError):
                 size += max(BLOCK_BYTES, (self.folder(job) / name).lstat().st_size)
         return size
-
-    @staticmethod
-    def _empty(folder: Path) -> None:
-        """Files that the server did not write stay, and their folder with them."""
-        for staging in folder.glob(f"{STAGING_PREFIX}*"):
-            shutil.rmtree(staging, ignore_errors=True)
-        for name in (*FILE_NAMES, REMOVING):
-            (folder / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            folder.rmdir()

@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable
 
 from ...pipeline_yue2 import Yue2Pipeline
-from ...workflows.events import Ended, Event, Warned
+from ...workflows.events import Ended, Event, Failed, Warned
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
+from .errors import engine_stopped
 
 logger = logging.getLogger("yue2_hf")
 
@@ -22,6 +23,8 @@ class EngineThread:
         self.pipe = pipe
         self.engine = SongEngine(pipe, rows, max_rows=MOST_DEFAULT_ROWS, capacity=capacity)
         self.listeners: dict[SongTask, Listener] = {}
+        self.fault: Exception | None = None  # What stopped the engine for good, such as a crash of the GPU.
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="yue2-engine", daemon=True)
 
     def start(self) -> None:
@@ -34,21 +37,36 @@ class EngineThread:
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self.fault is None and self._thread.is_alive()
+
+    def check_room(self) -> None:
+        """Raise what `submit` would about the server's state."""
+        if self.fault is not None:
+            raise engine_stopped()
+        self.engine.check_room()
 
     def submit(self, task: SongTask, listener: Listener, force: bool = False) -> None:
         """Queue a song; with `force`, even past the capacity. `listener` is called in the engine's thread."""
-        self.listeners[task] = listener
-        try:
-            self.engine.add(task, force=force)
-        except BaseException:
-            del self.listeners[task]
-            raise
+        with self._lock:
+            if self.fault is not None:
+                raise engine_stopped()
+            self.listeners[task] = listener
+            try:
+                self.engine.add(task, force=force)
+            except BaseException:
+                del self.listeners[task]
+                raise
 
     def _run(self) -> None:
         with self.engine:
-            while self.engine.wait():
-                self._deliver(self.engine.step())
+            try:
+                while self.engine.wait():
+                    self._deliver(self.engine.step())
+            except Exception as error:
+                logger.error(f"The server can make no more songs, and has to be restarted: {error}", exc_info=error)
+                with self._lock:
+                    self.fault = error
+                self._deliver([Failed(task, task.song, engine_stopped()) for task in self.listeners])
 
     def _deliver(self, events: list[Event]) -> None:
         for event in events:

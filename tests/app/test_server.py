@@ -1,7 +1,9 @@
+import base64
 import gc
 import io
 import json
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -14,6 +16,7 @@ from support import LYRICS, STYLE
 
 from yue2_hf.app.server import bodies
 from yue2_hf.app.server.speech import SpeechResponse
+from yue2_hf.common.backends import DeviceFaultError
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.song.request import FIELDS
 from yue2_hf.song.song import Song
@@ -101,6 +104,52 @@ def test_a_stream_is_the_pipelines_stream(pipe, client, small_windows):
     assert_audio(reply.content, song.audio)
 
 
+def events_of(reply):
+    assert reply.headers["content-type"] == "text/event-stream"
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: ")]
+
+
+def test_server_sent_events_carry_the_same_audio(client, small_windows, monkeypatch):
+    body = speech(frames=30) | {"stream_format": "sse", "voice": " Default"}
+    *deltas, done = events_of(client.post(SPEECH, json=body))
+    assert [event["type"] for event in (*deltas, done)] == [*["speech.audio.delta"] * 2, "speech.audio.done"]
+    raw = client.post(SPEECH, json=speech(frames=30) | {"stream": True, "voice": ""}).content
+    assert b"".join(base64.b64decode(event["audio"]) for event in deltas) == raw
+    assert done["usage"]["output_tokens"] == 30
+    whole, _ = events_of(client.post(SPEECH, json=speech() | {"stream_format": "sse", "response_format": "flac"}))
+    assert base64.b64decode(whole["audio"])[:4] == b"fLaC"
+    monkeypatch.setattr(streaming.Streaming, "decode", lambda *_: 1 / 0)
+    assert events_of(client.post(SPEECH, json=body))[-1]["error"]["code"] == "song_failed"
+
+
+def test_the_openai_client_lists_the_model_and_asks_for_a_failed_song_once(client, monkeypatch):
+    api, tries = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused"), []
+    assert [model.id for model in api.models.list()] == ["YuE2-3B"]
+    monkeypatch.setattr(Stages, "plan", lambda *_: tries.append(1) or 1 / 0)
+    with pytest.raises(openai.InternalServerError):
+        api.audio.speech.create(model="YuE2-3B", voice="default", input=LYRICS, instructions=STYLE)
+    assert len(tries) == 1
+
+
+def test_a_device_fault_fails_the_health_check_and_keeps_the_jobs(pipe, tmp_path, monkeypatch):
+    def step(engine):
+        if client.songs() == (2, 0):
+            raise DeviceFaultError("cuda:0 has faulted")
+        time.sleep(0.01)
+        return []
+
+    with monkeypatch.context() as patch, serving(pipe, tmp_path) as client:
+        patch.setattr(TokenEngine, "step", step)
+        path = client.submit(job(cot="off"))
+        assert_error(client.post(SPEECH, json=speech()), 503, "restarted")
+        health = client.get("/health")
+        assert (health.status_code, health.json()["status"]) == (503, "stopped")
+        for route, body in ((SPEECH, speech()), ("/v1/jobs", job())):
+            assert_error(client.post(route, json=body), 503, "restarted")
+    with serving(pipe, tmp_path) as client:
+        assert client.ended(path)["status"] == "completed"
+
+
 def test_a_stream_starts_early_and_leaving_it_cancels(client, small_windows):
     body = speech(frames=None, **ENDLESS) | {"stream_format": "audio", "response_format": "pcm"}
     with client.stream("POST", SPEECH, json=body) as reply:
@@ -127,7 +176,7 @@ def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypa
         ({"voice": "alloy"}, "voice must be"),
         ({"response_format": "aac"}, "wav, pcm"),
         ({"response_format": "mp3", "stream": True}, "wav or pcm"),
-        ({"stream_format": "sse"}, "stream_format"),
+        ({"stream_format": "text"}, "stream_format"),
         ({"instructions": None}, "style"),
         ({"max_new_tokens": 9001}, "max_new_tokens"),
         ({"sead": 1}, "'seed'"),

@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import shutil
@@ -11,11 +12,13 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
+import torch
 from server_support import ENDLESS, Client, assert_audio, assert_error, job, serving, until
 from support import LYRICS, QUICK, ROOT, STYLE, assert_refused, assert_same_song
 
 from yue2_hf import Song
 from yue2_hf.app.commands import serve
+from yue2_hf.app.server import jobs as server_jobs
 from yue2_hf.app.server.store import JobStore
 from yue2_hf.song.request import Request
 from yue2_hf.workflows.stages import Stages
@@ -81,6 +84,55 @@ def test_jobs_survive_a_restart(pipe, tmp_path, monkeypatch):
         assert client.get(damaged).json()["status"] == "failed"
 
 
+def test_an_idempotency_key_makes_one_job_also_after_a_restart(pipe, tmp_path):
+    body, key = job(None, cot="off"), {"Idempotency-Key": "order 66"}
+    with serving(pipe, tmp_path) as client:
+        first = client.post("/v1/jobs", json=body, headers=key).json()
+    with serving(pipe, tmp_path) as client:
+        again = client.post("/v1/jobs", json=body, headers=key).json()
+        assert (again["id"], again["seed"]) == (first["id"], first["seed"]) and "idempotency" not in again
+        assert_error(client.post("/v1/jobs", json=job(), headers=key), 409, "another body")
+    assert len(list(tmp_path.glob("job_*"))) == 1
+
+
+def test_a_job_that_meets_a_full_disk_is_completed_when_there_is_room(pipe, tmp_path, monkeypatch):
+    def save(song, *arguments, real=Song.save, **options):
+        if song.has("abc") or song.request.seed == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(song, *arguments, **options)
+
+    monkeypatch.setattr(server_jobs, "RETRY_SECONDS", 0)
+    with serving(pipe, tmp_path) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(Song, "save", save)
+            assert_error(client.post("/v1/jobs", json=job(2)), 507, "disk is full")
+            path = client.submit(job())
+            assert until(lambda: client.get(path).json()["error"])["code"] == "disk_full"
+            assert client.get(path).json()["status"] == "running"
+            assert_error(client.post("/v1/jobs", json=job(3)), 507, "disk is full")
+        state = client.ended(path)
+        assert (state["status"], state["error"]) == ("completed", None)
+        assert_audio(client.get(f"{path}/audio").content, pipe(STYLE, LYRICS, seed=1, **QUICK).audios[0])
+
+
+@pytest.mark.parametrize("has_digest", [True, False], ids=["changed in place", "a job of release 0.1.0"])
+def test_a_half_made_job_waits_for_its_own_weights(pipe, load, tmp_path, has_digest):
+    plan, other = pipe.plan(STYLE, LYRICS, seed=1, **QUICK), load()
+    if has_digest:
+        plan.weights["digest"] = server_jobs.weights_digest(pipe)
+        with torch.no_grad():
+            other.model.lm_head.weight += 0.01
+    else:
+        other.model.config.name_or_path = "someone/fine-tune"
+    with closing(JobStore(tmp_path, 2**30)) as store:
+        path = f"/v1/jobs/{store.create(plan).id}"
+    with serving(other, tmp_path) as client:
+        state = client.get(path).json()
+        assert (state["status"], state["error"]["code"]) == ("failed", "weights_changed")
+    with serving(pipe, tmp_path) as client:
+        assert client.ended(path)["status"] == "completed"
+
+
 def test_the_cap_removes_only_what_the_server_stored(tmp_path):
     song = Song(Request(STYLE, LYRICS))
     with closing(JobStore(tmp_path, 2**30)) as store:
@@ -116,7 +168,7 @@ def test_the_first_format_of_a_job_keeps_opening(tmp_path):
     (tmp_path / name).mkdir()
     (tmp_path / name / "job.json").write_text(json.dumps({"format_version": 1, **record}))
     with closing(JobStore(tmp_path, 1)) as store:
-        assert vars(store.jobs[name]) == record
+        assert vars(store.jobs[name]) == record | {"idempotency": None}
 
 
 def test_bad_settings_are_refused_before_the_weights_load(cli, tmp_path, monkeypatch):
