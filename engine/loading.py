@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import os
 import sys
 from pathlib import Path
@@ -77,7 +78,7 @@ def check_not_zeroed(path: Path, name: str, shape: tuple[int, ...], rows: Rows) 
     """
     if len(shape) < 2 or not name.endswith((".weight", ".weight_v", ".pe")):
         return
-    count = max(ZERO_SAMPLES, shape[0] // 2048)
+    count = max(ZERO_SAMPLES, shape[0] // 2048, math.prod(shape) // 2**21)
     starts = torch.linspace(0, max(shape[0] - SAMPLE_ROWS, 0), count, device="cpu").long().tolist()
     zeros = 0
     for start in starts:

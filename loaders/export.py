@@ -1,18 +1,21 @@
 """Writes code, weights, vocabulary and a model card as one folder for the Hub."""
 
 import logging
-import os
 import shutil
-import tempfile
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 
 from .. import __version__
-from ..common.files import check_writable, occupied
+from ..common.files import check_writable, json_bytes, occupied, staged_folder
 from ..common.hub import Place
+from ..engine.loading import loaded_from, release_files
+from ..modeling_vae import Yue2Vae
+from ..modeling_yue2 import Yue2ForCausalLM
+from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
+from .pretrained import DIFFUSERS_INDEX, INDEX
 from .recipes import blocks, model_tensors, vae_tensors
 from .sources import DEFAULT_MODEL, SYNTHETIC
 
@@ -22,9 +25,9 @@ CARD, CODE_LICENCE = "README.md", "LICENSE-CODE"
 NOTICES = ("LICENSE", "THIRD_PARTY_NOTICES.md")
 # A Hub repository cannot be listed offline, so these are asked for by name.
 RELEASED_LICENCES = ("licenses/SnakeBeta-NVIDIA-MIT.txt", "licenses/stable-audio-tools-MIT.txt")
-# All that an export holds, at its top or in vae/.
+# All that an export holds, at its top or in vae/. The first release kept its code beside the weights.
 WRITTEN = (
-    *(CARD, CODE_LICENCE, *NOTICES, "licenses", "vae", "remote", "model_index.json", "*_yue2.py", "modeling_vae.py"),
+    *(CARD, CODE_LICENCE, *NOTICES, "licenses", "vae", "remote", INDEX, "*_yue2.py", "modeling_vae.py"),
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
 )
@@ -48,34 +51,44 @@ implementation that is independent of them.
 
 ## Use
 
-`REPO` is this repository's name, or its folder. With transformers alone, this draws a score and codec tokens:
+`REPO` is this repository's name, or its folder. After `pip install torch transformers diffusers accelerate soundfile`:
 
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import soundfile
+from transformers import pipeline
 
-model = AutoModelForCausalLM.from_pretrained(REPO, trust_remote_code=True)
-tokenizer = AutoTokenizer.from_pretrained(REPO, trust_remote_code=True)
-tokens = model.generate(**tokenizer.encode_song("slow folk", "[Verse]\\nla la la"), seed=1)
+sing = pipeline("text-to-audio", model=REPO, trust_remote_code=True)
+out = sing("slow folk", lyrics="[Verse]\\nla la la", seed=1)
+soundfile.write("song.flac", out["audio"].T, out["sampling_rate"])
 ```
 
-With the yue2-hf package, this makes audio:
-
-```python
-from yue2_hf import Yue2Pipeline
-
-Yue2Pipeline.from_pretrained(REPO)("slow folk", "[Verse]\\nla la la", seed=1).songs[0].save("song.flac")
-```
+`DiffusionPipeline.from_pretrained(REPO, trust_remote_code=True)` gives the whole pipeline, which also steers, extends
+and streams songs. So does `Yue2Pipeline.from_pretrained(REPO)` with the yue2-hf package.
 
 ## Licences
 
-YuE2's weights, and weights made from them, are [CC BY-NC 4.0](https://creativecommons.org/licenses/by-nc/4.0/), with a
-permission for individuals and academics to earn from outputs. The terms are in {terms}.
+YuE2's weights, and weights made from them, are [CC BY-NC 4.0](https://creativecommons.org/licenses/by-nc/4.0/); see
+{terms}. The authors'
+[`MODEL_LICENSE`](https://github.com/multimodal-art-projection/YuE/blob/main/MODEL_LICENSE) says who may earn from the
+songs.
 
 The code is Apache-2.0; see `{code_licence}`.
 """
 
 
-def is_synthetic(part: Any) -> bool:
+class Exportable(Protocol):
+    """What an export needs of a `Yue2Pipeline`, which this module cannot import without a circle."""
+
+    model: Yue2ForCausalLM
+    tokenizer: Yue2Tokenizer
+    vae: Yue2Vae
+
+    def fuse_lora(self) -> None: ...
+
+    def unload_lora_weights(self) -> None: ...
+
+
+def is_synthetic(part: Yue2ForCausalLM | Yue2Vae) -> bool:
     """Told by the values, since a synthetic checkpoint on disk can have any name."""
     vae = part.config.model_type == "yue2_vae"
     name, recipes = ("decoder.layers.0.bias", vae_tensors) if vae else ("model.embed_tokens.weight", model_tensors)
@@ -89,7 +102,7 @@ def is_synthetic(part: Any) -> bool:
     return torch.equal(found.flatten()[: len(made_up)].cpu().bfloat16(), made_up)
 
 
-def model_card(pipe: Any, adapted: bool, has_licence: bool) -> str:
+def model_card(pipe: Exportable, adapted: bool, has_licence: bool) -> str:
     """Sources and adapters go unnamed: a name may be a path on the user's machine."""
     parts = {"transformer": pipe.model, "VAE": pipe.vae}
     synthetic = [name for name, part in parts.items() if is_synthetic(part)]
@@ -115,16 +128,13 @@ def code_licence() -> str:
     return next(filter(None, texts), "Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n")
 
 
-def copy_notices(source: str, target: Path, hub: dict[str, Any]) -> None:
-    folder = Path(source)
-    if source in ("", SYNTHETIC) or folder.is_file():
-        return
-    local = [f"licenses/{path.name}" for path in folder.glob("licenses/*") if path.is_file()]
-    for name in (*NOTICES, *(local if folder.is_dir() else RELEASED_LICENCES)):
+def copy_notices(place: Place, target: Path) -> None:
+    local = [f"licenses/{path.name}" for path in Path(place.source).glob("licenses/*") if path.is_file()]
+    for name in (*NOTICES, *(local if place.is_folder else RELEASED_LICENCES)):
         try:
-            found = Place.of(source, hub).find(name)
+            found = place.find(name)
         except OSError:
-            logger.warning(f"Could not get {name} from {source}. If it has one, add it before you upload.")
+            logger.warning(f"Could not get {name} from {place.source}. If it has one, add it before you upload.")
             continue
         if found is not None:
             (target / name).parent.mkdir(exist_ok=True)
@@ -147,36 +157,21 @@ def check_export_target(folder: Path, overwrite: bool) -> None:
             raise FileExistsError(f"{path} is not part of an export and would be lost; move it, or choose another path")
 
 
-def export(
-    pipe: Any,
-    folder: Path,
-    overwrite: bool = False,
-    revision: str | None = None,
-    vae_revision: str | None = None,
-    **access: Any,
-) -> None:
-    """Adapters are merged into `pipe` for good. The revisions and `access` say where its notices are."""
+def export(pipe: Exportable, folder: Path, overwrite: bool = False) -> None:
+    """Write the folder, whole or not at all. Adapters are merged into `pipe` for good."""
     check_export_target(folder, overwrite)
     adapters = getattr(pipe.model, "adapters_in_use", [])
     if not all(adapter["fused"] for adapter in adapters):
         pipe.fuse_lora()
     pipe.unload_lora_weights()
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".yue2-export-", dir=folder.parent))
-    new, old = staging / "new", staging / "old"
-    try:
-        for part, target, commit in ((pipe.model, new, revision), (pipe.vae, new / "vae", vae_revision)):
+    with staged_folder(folder) as new:
+        for part, target in ((pipe.model, new), (pipe.vae, new / "vae")):
             part.save_pretrained(target)
-            copy_notices(str(part.config.name_or_path), target, access | {"revision": commit})
+            if place := loaded_from(part):
+                copy_notices(place, target)
+            release_files(part, folder)
         pipe.tokenizer.save_pretrained(new)
+        (new / INDEX).write_bytes(json_bytes(DIFFUSERS_INDEX))
         (new / CODE_LICENCE).write_text(code_licence(), "utf-8")
         (new / CARD).write_text(model_card(pipe, bool(adapters), (new / "LICENSE").is_file()), "utf-8")
         check_export_target(folder, overwrite)
-        if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
-    finally:
-        if old.exists() and not os.path.lexists(folder):
-            old.rename(folder)
-        shutil.rmtree(staging, ignore_errors=True)

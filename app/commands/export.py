@@ -23,5 +23,5 @@ def run(args: Namespace) -> None:
     check_export_target(folder, args.overwrite)
     pipe = load_pipeline(args)
     pipe.vae.config.decode_core_frames = Yue2VaeConfig().decode_core_frames  # Not the one chosen for this machine.
-    export(pipe, folder, args.overwrite, args.revision, args.vae_revision, local_files_only=args.offline)
+    export(pipe, folder, args.overwrite)
     print(folder)

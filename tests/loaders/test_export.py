@@ -5,7 +5,7 @@ import hub
 import peft
 import pytest
 import torch
-from support import LYRICS, QUICK, ROOT, SHORT, STYLE, assert_refused, assert_same_song, run_python
+from support import LYRICS, QUICK, ROOT, STYLE, assert_refused, assert_same_song
 
 from yue2_hf import Yue2Pipeline
 from yue2_hf.loaders import export as exporting
@@ -30,21 +30,9 @@ def assert_notices(folder):
         assert (folder / "vae" / name).read_text() == f"{name} of YuE2-Vae"
 
 
-def test_an_export_loads_with_transformers_alone_and_as_a_pipeline(cli, release, pipe, tmp_path):
+def test_an_export_is_a_whole_pipeline_with_its_notices(cli, release, pipe, tmp_path):
     out = tmp_path / "out"
     assert cli("export", out, "--model", release, "--dtype", "float32")[:2] == (0, f"{out}\n")
-    script = f"""
-    import sys
-    sys.modules["yue2_hf"] = sys.modules["diffusers"] = sys.modules["soundfile"] = None
-    from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
-
-    model = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)
-    tokenizer = AutoTokenizer.from_pretrained("out", trust_remote_code=True)
-    assert AutoModel.from_pretrained("out/vae", trust_remote_code=True).decoded_samples(1) == 1856
-    print(model.generate(**tokenizer.encode_song({STYLE!r}, {LYRICS!r}), seed=1, **{SHORT!r}).tolist())
-    """
-    expected = pipe.model.generate(**pipe.tokenizer.encode_song(STYLE, LYRICS), seed=1, **SHORT).tolist()
-    assert run_python(script, cwd=tmp_path, HF_HUB_OFFLINE="1").strip() == str(expected)
     loaded = Yue2Pipeline.from_pretrained(out, tokenizer=pipe.tokenizer, local_files_only=True)
     assert_same_song(*(one(STYLE, LYRICS, seed=1, **QUICK).songs[0] for one in (pipe, loaded)), atol=0)
 
@@ -52,7 +40,7 @@ def test_an_export_loads_with_transformers_alone_and_as_a_pipeline(cli, release,
     card = (out / "README.md").read_text()
     for words in ("license: cc-by-nc-4.0", "Multimodal Art", "Apache-2.0", "transformer's weights are synthetic"):
         assert words in card
-    assert "VAE's weights are synthetic" in card
+    assert "VAE's weights are synthetic" in card and "YuE/blob/main/MODEL_LICENSE" in card
     for path in (path for path in out.rglob("*") if path.is_file()):
         assert not any(str(local).encode() in path.read_bytes() for local in (tmp_path, ROOT)), path
     assert_refused(cli("export", out, "--model", "nowhere"), "--overwrite")
@@ -74,15 +62,9 @@ def test_adapters_are_merged_into_plain_weights(pipe, tmp_path, fused):
     assert "LoRA adapters are merged" in card and str(tmp_path) not in card
 
 
-def test_notices_come_from_the_hub(release, tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    with hub.serve({f"m-a-p/{name}": {"main": release / name} for name in ("YuE2-3B", "YuE2-Vae")}) as (url, _):
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        for name, target in (("YuE2-3B", tmp_path / "out"), ("YuE2-Vae", tmp_path / "out/vae")):
-            target.mkdir()
-            exporting.copy_notices(f"m-a-p/{name}", target, {"cache_dir": tmp_path / "cache"})
+def test_notices_come_from_the_hub(release, tokenizer, tmp_path):
+    with hub.serve_here({f"m-a-p/{name}": {"main": release / name} for name in ("YuE2-3B", "YuE2-Vae")}):
+        export(Yue2Pipeline.from_pretrained(tokenizer=tokenizer, cache_dir=tmp_path / "cache"), tmp_path / "out")
     assert_notices(tmp_path / "out")
 
 

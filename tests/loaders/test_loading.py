@@ -1,27 +1,31 @@
 import json
 import shutil
+import time
+from pathlib import Path
 
 import hub
 import pytest
 import torch
+from diffusers import PipelineQuantizationConfig
 from safetensors.torch import load_file, save_file
-from support import LYRICS, QUICK, ROOT, SHORT, STYLE, assert_same_song, run_python
-from transformers import conversion_mapping
+from support import LYRICS, QUICK, ROOT, STYLE, assert_refused, assert_same_song
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_MAPPING,
+    TOKENIZER_MAPPING,
+    AutoModel,
+    AutoTokenizer,
+    conversion_mapping,
+)
+from transformers.quantizers import HfQuantizer, auto
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
+import yue2_hf
 from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae, Yue2VaeConfig
-
-WITHOUT_PACKAGE = f"""
-import json, sys, torch
-sys.modules["yue2_hf"] = sys.modules["diffusers"] = sys.modules["soundfile"] = None
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
-
-def song(repo, auto=AutoModel, **options):
-    model = auto.from_pretrained(repo, trust_remote_code=True, dtype=torch.float32, **options)
-    tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=True, **options)
-    assert type(model).__module__.startswith("transformers_modules") and model.dtype == torch.float32
-    print(model.generate(**tokenizer.encode_song({STYLE!r}, {LYRICS!r}), seed=1, **{SHORT!r}).tolist())
-    return model, tokenizer
-"""
+from yue2_hf.common.hub import PINNED_REVISIONS, HubError
+from yue2_hf.engine import loading
+from yue2_hf.loaders.export import export
 
 
 @pytest.fixture
@@ -32,12 +36,6 @@ def release(checkpoint, tmp_path):
     for name in ("YuE2-3B/modeling_yue2.py", "YuE2-3B/custom_generate/generate.py", "YuE2-Vae/modeling_vae.py"):
         (folder / name).write_text("raise SystemExit('the checkpoint ran its own code')")
     return folder
-
-
-@pytest.fixture
-def expected(load, tokenizer):
-    inputs = tokenizer.encode_song(STYLE, LYRICS)
-    return lambda name="tiny": str(load(name).model.generate(**inputs, seed=1, **SHORT).tolist())
 
 
 @pytest.mark.parametrize(
@@ -60,72 +58,124 @@ def test_our_config_file_restates_the_release():
     assert (ours["auto_map"], ours["custom_pipelines"]) == (Yue2Config().auto_map, Yue2Config().custom_pipelines)
 
 
-def test_a_clone_loads_and_saves_without_the_package(release, tmp_path, expected):
-    script = """
-clone, weights = sys.argv[1:]
-model, tokenizer = song(clone, weights_repo=weights, attn_implementation="eager", device_map="cpu")
-assert model.config._attn_implementation == "eager"
-model.save_pretrained("saved")
-tokenizer.save_pretrained("saved")
-assert not json.load(open("saved/config.json")).get("weights_repo")
-song("saved", AutoModelForCausalLM)
-"""
-    printed = run_python(WITHOUT_PACKAGE + script, ROOT, release / "YuE2-3B", cwd=tmp_path, HF_HUB_OFFLINE="1")
-    assert printed.splitlines() == [expected()] * 2
-
-
-def test_the_hub_serves_code_and_weights_from_two_repositories(release, checkpoint, tmp_path, expected):
-    weights = {"main": release / "YuE2-3B", "other": checkpoint("tiny-variant") / "YuE2-3B"}
-    options = 'revision="v1", token="secret", cache_dir="cache"'
-    online = f'song("us/code", {options})\nsong("us/code", AutoModelForCausalLM, weights_revision="other", {options})'
-    repos = {"us/code": {"v1": ROOT}, "m-a-p/YuE2-3B": weights}
-    with hub.serve(repos, tokens={"m-a-p/YuE2-3B": "secret"}) as (url, asked):
-        printed = run_python(WITHOUT_PACKAGE + online, cwd=tmp_path, HF_ENDPOINT=url)
-        assert printed.splitlines() == [expected(), expected("tiny-variant")]
-        assert not [path for path in asked if "m-a-p" in path and path.endswith(".py")]
-        assert (tmp_path / "cache/models--m-a-p--YuE2-3B").is_dir()
-        assert not (tmp_path / "hf/hub/models--m-a-p--YuE2-3B").exists()
+def test_the_release_loads_by_name_and_then_without_a_request(release, checkpoint, tmp_path, pipe):
+    repos = {f"m-a-p/{name}": {"main": release / name} for name in ("YuE2-3B", "YuE2-Vae")}
+    repos["m-a-p/YuE2-Vae-legacy"] = {"old": checkpoint("tiny-variant") / "YuE2-Vae"}
+    with hub.serve_here(repos) as (_, asked):
+        loaded = Yue2Pipeline.from_pretrained(dtype=torch.float32, cache_dir=tmp_path / "cache")
+        assert_same_song(*(one(STYLE, LYRICS, seed=1, **QUICK).songs[0] for one in (pipe, loaded)), atol=0)
+        revisions = {path.split("/")[4] for path in asked if "/resolve/" in path}
+        assert len(revisions) == 2 and revisions < set(PINNED_REVISIONS.values())
         asked.clear()
-        offline = WITHOUT_PACKAGE + f'song("us/code", {options})'
-        assert run_python(offline, cwd=tmp_path, HF_ENDPOINT=url, HF_HUB_OFFLINE="1").strip() == expected()
+        Yue2Pipeline.from_pretrained(cache_dir=tmp_path / "cache")
+        options = {"tokenizer": pipe.tokenizer, "cache_dir": tmp_path / "cache"}
+        Yue2Pipeline.from_pretrained(ROOT, **options)
+        Yue2Pipeline.from_pretrained(local_files_only=True, **options)
         assert not asked
-
-
-def test_the_package_loads_the_release_by_name(release, checkpoint, tmp_path, pipe):
-    script = f"""
-    import sys, torch, yue2_hf
-    from transformers import AutoModel, AutoTokenizer
-    from yue2_hf import Yue2Pipeline
-    from yue2_hf.app.cli import main
-
-    def codes(pipe):
-        print(pipe({STYLE!r}, {LYRICS!r}, seed=1, **{QUICK!r}).songs[0].codes.tolist())
-
-    pipe = Yue2Pipeline.from_pretrained(dtype=torch.float32)
-    codes(pipe)
-    remote = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True, dtype="float32")
-    codes(Yue2Pipeline(**pipe.components | {{"model": remote}}))
-    parts = {{"model": remote, "tokenizer": pipe.tokenizer}}
-    legacy = Yue2Pipeline.from_pretrained(vae="m-a-p/YuE2-Vae-legacy", vae_revision="old", **parts)
+        legacy = Yue2Pipeline.from_pretrained(vae="m-a-p/YuE2-Vae-legacy", vae_revision="old", **options)
     assert not torch.equal(legacy.vae.decoder.layers[0].bias, pipe.vae.decoder.layers[0].bias)
-    Yue2Pipeline.from_pretrained(local_files_only=True, tokenizer=pipe.tokenizer)
 
+
+def test_the_pinned_revisions_are_those_that_doctor_verifies():
+    recorded = json.loads((ROOT / "app/release/files.json").read_bytes())
+    assert {repo: record["revision"] for repo, record in recorded.items()} == PINNED_REVISIONS
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "words"),
+    [
+        (401, "GatedRepo", "accept its terms at .*/them/model, then log in"),
+        (403, "GatedRepo", "accept its terms"),
+        (403, "", "a token that may read it"),
+        (429, "", "wait five minutes"),
+        (404, "RepoNotFound", "check the name"),
+        (404, "RevisionNotFound", "no such revision"),
+        (503, "", "try again later"),
+    ],
+)
+def test_a_refusal_of_the_hub_says_what_to_do(status, code, words, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The Hub's client waits between its tries.
+    with hub.serve_here({}, refusals={"them/model": (status, {"X-Error-Code": code})}):
+        for kind in (Yue2ForCausalLM, Yue2Tokenizer):
+            with pytest.raises(HubError, match=words) as caught:
+                kind.from_pretrained("them/model", cache_dir=tmp_path)
+            assert caught.value.status == status
+        with pytest.raises(OSError, match=f"{status}.*{words}.*--model FOLDER.*--model synthetic"):
+            Yue2Pipeline.from_pretrained("them/model", cache_dir=tmp_path)
+        with pytest.raises(OSError, match="not in the cache"):
+            Yue2Pipeline.from_pretrained("them/model", cache_dir=tmp_path, local_files_only=True)
+
+
+def test_the_command_line_reports_a_refusal_in_one_line(cli, tmp_path):
+    with hub.serve_here({}, refusals={"them/gated": (403, {"X-Error-Code": "GatedRepo"})}):
+        result = cli("generate", "--style", "pop", "--model", "them/gated", "-o", tmp_path / "song")
+    assert_refused(result, "403", "accept its terms", "--model FOLDER")
+    assert not (tmp_path / "song").exists()
+
+
+@pytest.mark.parametrize(("name", "model_type"), [("model", "yue2"), ("vae", "yue2_vae")])
+def test_a_native_ports_parts_are_refused_by_name(pipe, name, model_type):
+    native = type("NativePart", (torch.nn.Module,), {})()
+    native.config = type("Config", (), {"model_type": model_type, "__module__": "transformers.models.yue2"})()
+    with pytest.raises(TypeError, match=f"{name} is transformers' own NativePart, from its native port"):
+        Yue2Pipeline(**pipe.components | {name: native})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"revision": "v2"}, "revision='v2' has no effect"),
+        ({"vae_revision": "v2"}, "vae_revision='v2' has no effect"),
+        ({"use_safetensors": False}, "use_safetensors=False has no effect"),
+        ({"dtype": "float16"}, "dtype='float16' has no effect: the model is already loaded"),
+        ({"use_safetensors": True, "trust_remote_code": True}, None),
+    ],
+)
+def test_an_argument_without_effect_is_reported(pipe, checkpoint, caplog, options, words):
+    Yue2Pipeline.from_pretrained(checkpoint(), **pipe.components, **options)
+    assert words in caplog.text if words else "no effect" not in caplog.text
+
+
+@pytest.fixture
+def rounding_config(monkeypatch):
+    """A quantization method that needs no library: it rounds the head to eighths."""
+
+    class RoundingConfig(QuantizationConfigMixin):
+        def __init__(self, **_):
+            self.quant_method = "rounding"
+
+    class RoundingQuantizer(HfQuantizer):
+        requires_calibration, is_trainable, is_serializable = False, False, lambda self: False
+
+        def _process_model_after_weight_loading(self, model, **_):
+            model.lm_head.weight.data = (model.lm_head.weight.data * 8).round() / 8
+
+    monkeypatch.setitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "rounding", RoundingConfig)
+    monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, "rounding", RoundingQuantizer)
+    return RoundingConfig()
+
+
+def test_a_quantization_config_reaches_the_transformer(rounding_config, checkpoint, pipe):
+    parts = {"tokenizer": pipe.tokenizer, "vae": pipe.vae, "dtype": "float32"}
+    wrapped = PipelineQuantizationConfig(quant_mapping={"model": rounding_config})
+    for source, config in ((checkpoint(), rounding_config), (checkpoint(), wrapped), ("synthetic", rounding_config)):
+        model = Yue2Pipeline.from_pretrained(source, quantization_config=config, **parts).model
+        assert torch.equal(model.lm_head.weight, (pipe.model.lm_head.weight * 8).round() / 8)
+    for config, words in ((PipelineQuantizationConfig(quant_mapping={"vae": rounding_config}), "'vae'"), (8, "int")):
+        with pytest.raises((TypeError, ValueError), match=words):
+            Yue2Pipeline.from_pretrained(checkpoint(), quantization_config=config, **parts)
+
+
+def test_register_makes_the_auto_classes_use_the_package(release, tokenizer, monkeypatch):
+    for mapping in (CONFIG_MAPPING, MODEL_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, TOKENIZER_MAPPING):
+        monkeypatch.setattr(mapping, "_extra_content", dict(mapping._extra_content))
+    monkeypatch.setattr(Yue2Tokenizer, "from_pretrained", lambda *_, **__: tokenizer)
     yue2_hf.register()
     yue2_hf.register()
     for trust in (None, True):
-        assert type(AutoModel.from_pretrained("m-a-p/YuE2-3B", trust_remote_code=trust)) is yue2_hf.Yue2ForCausalLM
-    assert type(AutoModel.from_pretrained("m-a-p/YuE2-Vae")) is yue2_hf.Yue2Vae
-    assert type(AutoTokenizer.from_pretrained("m-a-p/YuE2-3B")) is yue2_hf.Yue2Tokenizer
-    sys.stderr = sys.stdout
-    assert main(["generate", "--style", "pop", "--model", "them/gated"]) == 1
-    """
-    repos = {f"m-a-p/{name}": {"main": release / name} for name in ("YuE2-3B", "YuE2-Vae")}
-    repos |= {"m-a-p/YuE2-Vae-legacy": {"old": checkpoint("tiny-variant") / "YuE2-Vae"}, "them/gated": {}}
-    with hub.serve(repos, tokens={"them/gated": "secret"}) as (url, _):
-        *songs, refusal = run_python(script, ROOT, cwd=tmp_path, HF_ENDPOINT=url).splitlines()
-    assert songs == [str(pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0].codes.tolist())] * 2
-    assert all(words in refusal for words in ("403", "--model FOLDER", "--model synthetic"))
-    assert not (tmp_path / "runs").exists()
+        assert type(AutoModel.from_pretrained(release / "YuE2-3B", trust_remote_code=trust)) is Yue2ForCausalLM
+    assert type(AutoModel.from_pretrained(release / "YuE2-Vae")) is Yue2Vae
+    assert AutoTokenizer.from_pretrained(release / "YuE2-3B") is tokenizer
 
 
 def test_a_native_ports_renaming_table_is_not_applied(checkpoint, model, monkeypatch):
@@ -190,6 +240,71 @@ def test_a_missing_misshapen_or_cut_off_tensor_is_an_error(release, kind, folder
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ValueError, match="cut off"):
         kind.from_pretrained(path.parent)
+
+
+@pytest.mark.parametrize("folder", ["YuE2-3B", "YuE2-Vae"])
+@pytest.mark.parametrize(("start", "end"), [(0.5, 1), (0.3, 0.5), (0.9, 1)])
+def test_weights_of_the_right_size_with_zeros_are_refused(release, tokenizer, folder, start, end):
+    path = release / folder / "model.safetensors"
+    size = path.stat().st_size
+    with path.open("rb+") as file:
+        file.seek(int(size * start))
+        file.write(bytes(int(size * end) - int(size * start)))
+    with pytest.raises(ValueError, match=f"{folder}.* is damaged: it has zeros where"):
+        Yue2Pipeline.from_pretrained(release, tokenizer=tokenizer)
+
+
+def test_rows_of_zeros_for_unused_tokens_are_no_damage(model, tmp_path):
+    for weight in (model.lm_head.weight, model.model.embed_tokens.weight):
+        weight.data[151643:151853] = weight.data[184621:] = 0
+    model.save_pretrained(tmp_path)
+    assert torch.equal(Yue2ForCausalLM.from_pretrained(tmp_path).lm_head.weight, model.lm_head.weight)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mapped files")
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda pipe, folder: pipe.save_pretrained(folder, overwrite=True),
+        lambda pipe, folder: export(pipe, folder, overwrite=True),
+        lambda pipe, folder: [pipe.model.save_pretrained(folder), pipe.vae.save_pretrained(folder / "vae")],
+    ],
+    ids=["pipeline", "export", "models"],
+)
+def test_on_windows_weights_are_unmapped_before_they_are_saved_over(save, load, tmp_path, monkeypatch):
+    def mapped(path):
+        return str(path) in Path("/proc/self/maps").read_text()
+
+    def rename(path, target, real=Path.rename):
+        assert not mapped(path), "Windows would refuse this"
+        return real(path, target)
+
+    folder, original = tmp_path / "saved", load()
+    monkeypatch.setattr(type(original.tokenizer), "save_pretrained", lambda self, path: Path(path).mkdir(exist_ok=True))
+    save(original, folder)
+    pipe = Yue2Pipeline.from_pretrained(folder, tokenizer=original.tokenizer)
+    pipe.plan(STYLE, LYRICS, abc_sampling={"max_tokens": 2})  # The engine keeps views of the weights.
+    assert mapped(folder)
+    monkeypatch.setattr(loading, "MAPPED_FILES_ARE_LOCKED", True)
+    monkeypatch.setattr(Path, "rename", rename)
+    save(pipe, folder)
+    assert not mapped(tmp_path)
+    for one in (pipe, Yue2Pipeline.from_pretrained(folder, tokenizer=original.tokenizer)):
+        assert all(map(torch.equal, one.model.parameters(), original.model.parameters()))
+
+
+def test_a_swap_that_fails_leaves_the_old_pipeline_whole(pipe, tmp_path, monkeypatch):
+    def rename(path, target, real=Path.rename):
+        if path == tmp_path / "model":
+            raise PermissionError("in use by another program")
+        return real(path, target)
+
+    pipe.save_pretrained(tmp_path)
+    before = {path: path.stat().st_ino for path in tmp_path.rglob("*")}
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(PermissionError):
+        pipe.save_pretrained(tmp_path, overwrite=True)
+    assert {path: path.stat().st_ino for path in tmp_path.rglob("*")} == before
 
 
 def test_another_model_as_the_vae_is_named(release):
