@@ -58,7 +58,14 @@ def __dir__() -> list[str]:
 
 
 def register() -> None:
-    """Make transformers' Auto classes load the released repositories with this package's classes."""
+    """Make transformers' Auto classes load the released repositories with this package's classes.
+
+    If transformers has its own port of YuE2, these classes replace it for the rest of the process.
+
+    Example:
+        >>> yue2_hf.register()
+        >>> model = AutoModelForCausalLM.from_pretrained("m-a-p/YuE2-3B")
+    """
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
     from .configuration_yue2 import Yue2Config

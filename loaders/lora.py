@@ -8,14 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..common.checks import check_keys
 from ..common.extras import require
-from .lora_layouts import ACOUSTIC, TOKEN, Adapter, Change, changed, fitted, parameter_shapes, read_adapter
+from ..modeling_yue2 import Yue2ForCausalLM
+from .lora_layouts import Adapter, Change, announce, changed, fitted, parameter_shapes, read_adapter
+from .lora_names import ACOUSTIC, TOKEN
 from .lora_peft import is_wrapper, unwrap, wrap, wrappers
 
 logger = logging.getLogger("yue2_hf")
@@ -32,20 +33,30 @@ class LoraState:
     loaded: dict[str, Adapter] = field(default_factory=dict)
     active: dict[str, Strengths] = field(default_factory=dict)
     fused: dict[str, Strengths] = field(default_factory=dict)
+    disabled: bool = False
     # The records of adapters that were fused and then unloaded.
-    permanent: list[dict[str, Any]] = field(default_factory=list)
+    permanent: list[dict[str, object]] = field(default_factory=list)
     # On the CPU, for each parameter that is changed now. Every state of one model shares this dict.
     originals: dict[str, Tensor] = field(default_factory=dict, repr=False)
+
+    @property
+    def in_use(self) -> dict[str, Strengths]:
+        return {} if self.disabled else self.fused or self.active
+
+    @property
+    def with_layers(self) -> list[str]:
+        """The adapters that have PEFT layers. Without any, the model is back on its tuned path."""
+        return [] if self.fused or self.disabled else list(self.loaded)
 
     def applied(self) -> list[tuple[str, Change, float]]:
         return [
             (name, change, strengths[change.path])
-            for name, strengths in (self.fused or self.active).items()
+            for name, strengths in self.in_use.items()
             for change in self.loaded[name].changes
             if strengths[change.path]
         ]
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> list[dict[str, object]]:
         return self.permanent + [
             {
                 "name": name,
@@ -54,7 +65,7 @@ class LoraState:
                 "strengths": dict(strengths),
                 "fused": bool(self.fused),
             }
-            for name, strengths in (self.fused or self.active).items()
+            for name, strengths in self.in_use.items()
         ]
 
 
@@ -69,36 +80,36 @@ def strengths_of(weight: Weight) -> Strengths:
     return {path: float(given.get(path, 1)) for path in (TOKEN, ACOUSTIC)}
 
 
-def check_saveable(model: Any) -> None:
+def check_saveable(model: Yue2ForCausalLM) -> None:
     """PEFT's layers rename the weights, and the saved folder would not load."""
     if wrappers(model):
         raise ValueError("the model has LoRA layers; call fuse_lora() or unload_lora_weights() before saving it")
 
 
-def _state(model: Any) -> LoraState:
+def _state(model: Yue2ForCausalLM) -> LoraState:
     return vars(model).get("_lora_state") or LoraState()
 
 
-def _plain(model: Any, module: str) -> Any:
+def _base_layer(model: Yue2ForCausalLM, module: str) -> nn.Module:
     layer = model.get_submodule(module)
     return layer.base_layer if is_wrapper(layer) else layer
 
 
-def _parameter(model: Any, target: str) -> Tensor:
+def _parameter(model: Yue2ForCausalLM, target: str) -> Tensor:
     module, _, name = target.rpartition(".")
-    return getattr(_plain(model, module), name)
+    return getattr(_base_layer(model, module), name)
 
 
-def _check_changeable(model: Any, targets: Iterable[str]) -> None:
+def _check_changeable(model: Yue2ForCausalLM, targets: Iterable[str]) -> None:
     for target in targets:
         module = target.rpartition(".")[0]
-        if type(_plain(model, module)).__name__ == "Yue2Int8Linear":
+        if type(_base_layer(model, module)).__name__ == "Yue2Int8Linear":
             raise ValueError(f"{module} is in 8 bits; load and fuse adapters before quantizing")
         if _parameter(model, target).is_meta:
             raise ValueError(f"{module} is offloaded; load and fuse adapters before sequential or disk offload")
 
 
-def _write_weights(model: Any, state: LoraState) -> None:
+def _write_weights(model: Yue2ForCausalLM, state: LoraState) -> None:
     changes = defaultdict(list)
     for _, change, strength in state.applied():
         if state.fused or change.kind != "low rank":
@@ -113,12 +124,12 @@ def _write_weights(model: Any, state: LoraState) -> None:
         weight.copy_(changed(state.originals[target], own).to(weight.dtype))
 
 
-def _set_layers(model: Any, state: LoraState, present: list[str]) -> None:
+def _set_layers(model: Yue2ForCausalLM, state: LoraState, present: list[str]) -> None:
     """`present` names the adapters that have layers now. PEFT gets numbers, as its names cannot hold a dot."""
-    slots = {} if state.fused else {name: f"adapter_{index}" for index, name in enumerate(state.loaded)}
-    if not slots:
+    slots = {name: f"adapter_{index}" for index, name in enumerate(state.with_layers)}
+    if present != list(slots)[: len(present)]:  # One is gone, so the others have new numbers.
         unwrap(model)
-        return
+        present = []
     for name in [name for name in slots if name not in present]:
         wrap(model, slots[name], state.loaded[name].low_rank)
     scalings: dict[str, dict[str, float]] = defaultdict(dict)
@@ -130,16 +141,16 @@ def _set_layers(model: Any, state: LoraState, present: list[str]) -> None:
         layer.set_adapter(list(scalings[module]), inference_mode=True)
 
 
-def _become(model: Any, new: LoraState) -> None:
+def _apply_state(model: Yue2ForCausalLM, new: LoraState) -> None:
     """Bring the model to `new`, or leave it as it was."""
     old = _state(model)
-    if (old.fused or not old.loaded) and wrappers(model):
+    if not old.with_layers and wrappers(model):
         raise ValueError("the model has PEFT layers that load_lora_weights() did not make; merge or remove them first")
     targets = (change.target for adapter in new.loaded.values() for change in adapter.changes)
     _check_changeable(model, itertools.chain(new.originals, targets))
     with torch.inference_mode(False), torch.no_grad():
         try:
-            _set_layers(model, new, [] if old.fused else list(old.loaded))
+            _set_layers(model, new, old.with_layers)
             _write_weights(model, new)
         except BaseException:
             unwrap(model)
@@ -149,13 +160,13 @@ def _become(model: Any, new: LoraState) -> None:
     model._lora_state, model.adapters_in_use = new, new.records()
 
 
-def _unfused(model: Any) -> LoraState:
+def _unfused_state(model: Yue2ForCausalLM) -> LoraState:
     if (state := _state(model)).fused:
         raise ValueError("adapters are fused; call unfuse_lora() first, or unload_lora_weights() to keep them for good")
     return state
 
 
-def _known(state: LoraState, given: str | Sequence[str]) -> list[str]:
+def _loaded_names(state: LoraState, given: str | Sequence[str]) -> list[str]:
     names = [given] if isinstance(given, str) else list(given)
     for name in names:
         if name not in state.loaded:
@@ -165,30 +176,35 @@ def _known(state: LoraState, given: str | Sequence[str]) -> list[str]:
     return names
 
 
-def _announce(name: str, adapter: Adapter) -> None:
-    paths = [path for path in (TOKEN, ACOUSTIC) if any(change.path == path for change in adapter.changes)]
-    logger.info("LoRA %s changes the %s path%s.", name, " and ".join(paths), "s" * (len(paths) > 1))
-    # Warnings, which show unasked: without its words, an adapter may seem to do nothing.
-    if words := adapter.notes.get("trigger_words") or adapter.notes.get("trigger_word"):
-        logger.warning("LoRA %s has trigger words, to put in the style: %s", name, words)
-    if cot := adapter.notes.get("intended_cot"):
-        logger.warning("LoRA %s was made for cot=%s.", name, cot)
+def _warn_if_disabled(state: LoraState) -> None:
+    if state.disabled:
+        logger.warning("Adapters are disabled; call enable_lora() to use them.")
 
 
 class LoraMixin:
     """diffusers' LoRA methods, with a strength for each of the model's two paths."""
 
-    model: Any
+    model: Yue2ForCausalLM
 
     def load_lora_weights(
         self,
         source: str | os.PathLike[str],
         adapter_name: str | None = None,
         weight_name: str | None = None,
-        **hub: Any,
+        **hub: object,
     ) -> None:
-        """Load a file, a folder or a Hub repository, and add it to the active adapters at strength 1."""
-        state = _unfused(self.model)
+        """Load an adapter, and add it to the active ones at strength 1.
+
+        Args:
+            source: A file, a folder, a Hub repository or "OWNER/REPO/FILE", in any layout that docs/lora.md lists.
+            adapter_name: Its name for the other methods. By default "default_0", "default_1" and so on.
+            weight_name: The file to take, if a folder or repository has several.
+            hub: The Hub's options, such as `revision`, `subfolder` and `token`.
+
+        Example:
+            >>> pipe.load_lora_weights("folk.safetensors", adapter_name="folk")
+        """
+        state = _unfused_state(self.model)
         free = (name for index in itertools.count() if (name := f"default_{index}") not in state.loaded)
         name = next(free) if adapter_name is None else adapter_name
         if not isinstance(name, str) or not name:
@@ -198,21 +214,66 @@ class LoraMixin:
         require("peft", "lora")
         adapter = fitted(read_adapter(source, weight_name, **hub), parameter_shapes(self.model.config))
         active = state.active | {name: strengths_of(1)}
-        _become(self.model, replace(state, loaded=state.loaded | {name: adapter}, active=active))
-        _announce(name, adapter)
+        _apply_state(self.model, replace(state, loaded=state.loaded | {name: adapter}, active=active))
+        announce(name, adapter, self.model.name_or_path)
+        _warn_if_disabled(state)
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: Weight | Sequence[Weight] = None
     ) -> None:
-        """Use these adapters and no others. A weight is a number, or `{"token": a, "acoustic": b}`."""
-        state = _unfused(self.model)
-        names = _known(state, adapter_names)
-        weights: Any = adapter_weights if isinstance(adapter_weights, list | tuple) else [adapter_weights] * len(names)
+        """Use these adapters and no others.
+
+        Args:
+            adapter_names: A name or a list of names.
+            adapter_weights: A strength for all of them, or a list with one for each. A strength is a number, or
+                `{"token": a, "acoustic": b}` for the model's two paths. The default is 1.
+
+        Example:
+            >>> pipe.set_adapters(["folk", "tape"], [0.6, {"token": 0, "acoustic": 1}])
+        """
+        state = _unfused_state(self.model)
+        names = _loaded_names(state, adapter_names)
+        weights = adapter_weights if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
         if len(weights) != len(names):
             raise ValueError(f"adapter_weights has {len(weights)} entries for {len(names)} adapters")
-        _become(self.model, replace(state, active=dict(zip(names, map(strengths_of, weights), strict=True))))
+        _apply_state(self.model, replace(state, active=dict(zip(names, map(strengths_of, weights), strict=True))))
+        _warn_if_disabled(state)
+
+    def disable_lora(self) -> None:
+        """Run the model as if no adapter were loaded, until `enable_lora`. Names and strengths are kept.
+
+        Example:
+            >>> pipe.disable_lora()
+            >>> without = pipe("slow folk", seed=7).songs[0]
+            >>> pipe.enable_lora()
+        """
+        state = _unfused_state(self.model)
+        if not state.loaded:
+            raise ValueError("no adapter is loaded; one that was fused and then unloaded is part of the weights")
+        _apply_state(self.model, replace(state, disabled=True))
+
+    def enable_lora(self) -> None:
+        """Use the active adapters again after `disable_lora`."""
+        if (state := _state(self.model)).disabled:
+            _apply_state(self.model, replace(state, disabled=False))
+
+    def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
+        """Remove some adapters and free their memory. The others keep their strengths.
+
+        Args:
+            adapter_names: A name or a list of names.
+
+        Example:
+            >>> pipe.delete_adapters("tape")
+        """
+        state = _unfused_state(self.model)
+        names = _loaded_names(state, adapter_names)
+        loaded = {name: adapter for name, adapter in state.loaded.items() if name not in names}
+        active = {name: strengths for name, strengths in state.active.items() if name not in names}
+        _apply_state(self.model, replace(state, loaded=loaded, active=active, disabled=state.disabled and bool(loaded)))
 
     def get_active_adapters(self) -> list[str]:
+        """The names of the adapters that are set or fused. As in diffusers, `disable_lora` does not change them."""
         state = _state(self.model)
         return list(state.fused or state.active)
 
@@ -222,21 +283,31 @@ class LoraMixin:
         return {"model": list(loaded)} if loaded else {}
 
     def fuse_lora(self, *, lora_scale: float = 1.0, adapter_names: str | Sequence[str] | None = None) -> None:
-        """Merge the active adapters, or these, into the weights at their strengths times `lora_scale`."""
-        state, scale = _unfused(self.model), strengths_of(lora_scale)
-        names = list(state.active) if adapter_names is None else _known(state, adapter_names)
+        """Merge adapters into the weights, which makes the model as fast as without them.
+
+        Args:
+            lora_scale: A factor on the strengths that `set_adapters` gave.
+            adapter_names: The adapters to merge. By default the active ones.
+
+        Example:
+            >>> pipe.fuse_lora(lora_scale=0.8)
+        """
+        state, scale = _unfused_state(self.model), strengths_of(lora_scale)
+        names = list(state.active) if adapter_names is None else _loaded_names(state, adapter_names)
+        if state.disabled:
+            raise ValueError("adapters are disabled; call enable_lora() before fusing them")
         if not names:
             raise ValueError("there is no active adapter to fuse")
         fused = {
             name: {path: state.active.get(name, {}).get(path, 1) * scale[path] for path in scale} for name in names
         }
-        _become(self.model, replace(state, fused=fused))
+        _apply_state(self.model, replace(state, fused=fused))
 
     def unfuse_lora(self) -> None:
         """Put back the weights as they were before `fuse_lora`, and the adapters beside them."""
         state = _state(self.model)
         if state.fused:
-            _become(self.model, replace(state, fused={}))
+            _apply_state(self.model, replace(state, fused={}))
         elif state.permanent:
             raise ValueError("the fused adapters were unloaded, and the original weights with them; reload the model")
 
@@ -245,6 +316,5 @@ class LoraMixin:
         state = _state(self.model)
         if state.fused:
             self.model._lora_state = LoraState(permanent=state.records())
-
         elif state.loaded:
-            _become(self.model, replace(state, loaded={}, active={}))
+            _apply_state(self.model, replace(state, loaded={}, active={}, disabled=False))

@@ -1,6 +1,7 @@
 """Finds an adapter in a folder or on the Hub, and reads its tensors and settings without running code."""
 
 import hashlib
+import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..common.files import read_json
-from ..common.hub import Place, hub_refusals
+from ..common.hub import HubOptions, Place, hub_refusals
+
+logger = logging.getLogger("yue2_hf")
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 USUAL_NAMES = (WEIGHTS, "lora.safetensors", "pytorch_lora_weights.safetensors", "adapter_model.bin")
@@ -19,6 +22,13 @@ PICKLES = (".pt", ".pth", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", *PICKLES)
 # Entries of a .pt file that only group others, and are no part of a tensor's name.
 GROUPS = ("state_dict", "lora", "io", "metadata", "config")
+# The order of each layer's projections in a .pt file that holds its matrices as one list, without names.
+LIST_ORDER = (
+    *(f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")),
+    *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
+)
+# The metadata that says for how many layers such a list has matrices.
+LISTED_LAYERS = "listed_layers"
 MAX_BYTES = 6 * 2**30
 MAX_ENTRIES = 20_000
 
@@ -41,7 +51,7 @@ def _only_adapter(source: str, names: list[str]) -> str:
     return found[0]
 
 
-def _on_hub(repo: str, name: str | None, hub: dict[str, Any]) -> tuple[Path | None, Path | None]:
+def _on_hub(repo: str, name: str | None, hub: HubOptions) -> tuple[Path | None, Path | None]:
     place = Place.of(repo, hub)
     name = name or next((usual for usual in USUAL_NAMES if place.find(usual)), None)
     if name is None:
@@ -54,7 +64,7 @@ def _on_hub(repo: str, name: str | None, hub: dict[str, Any]) -> tuple[Path | No
     return place.find(name), place.find(Path(name).with_name(CONFIG).as_posix())
 
 
-def locate_adapter(source: str | os.PathLike[str], name: str | None, hub: dict[str, Any]) -> tuple[Path, Path | None]:
+def locate_adapter(source: str | os.PathLike[str], name: str | None, hub: HubOptions) -> tuple[Path, Path | None]:
     """The weights, and the config beside them if there is one."""
     text, path = os.fspath(source), Path(source).expanduser()
     if path.is_dir():
@@ -78,6 +88,18 @@ def locate_adapter(source: str | os.PathLike[str], name: str | None, hub: dict[s
     return weights, config
 
 
+def _with_names(path: Path, stored: dict[str, Any]) -> dict[str, Any]:
+    """Name the matrices of `{"lora": [A, B, ...]}`. Only the acoustic path's trainer also saves "io"."""
+    matrices, per_layer = stored["lora"], 2 * len(LIST_ORDER)
+    if not matrices or len(matrices) % per_layer or not all(isinstance(one, Tensor) for one in matrices):
+        raise ValueError(f"{path}: 'lora' lists {len(matrices)} entries, and needs {per_layer} matrices for each layer")
+    layers, prefix = len(matrices) // per_layer, "nar_" if stored.get("io") else ""
+    names = (
+        f"layers.{layer}.{prefix}{part}.lora_{side}" for layer in range(layers) for part in LIST_ORDER for side in "AB"
+    )
+    return stored | {"lora": dict(zip(names, matrices, strict=True)), LISTED_LAYERS: layers}
+
+
 def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
@@ -85,6 +107,8 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise ValueError(f"{path} is damaged, or holds objects that only running its code could load") from error
     if not isinstance(stored, dict):
         raise ValueError(f"{path} must hold named tensors, not a {type(stored).__name__}")
+    if isinstance(stored.get("lora"), list | tuple):
+        stored = _with_names(path, stored)
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, Any] = {}
     entries = [(str(key), value) for key, value in stored.items()]
@@ -120,7 +144,7 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise ValueError(f"{path} is cut off, damaged or not a safetensors file ({error})") from error
 
 
-def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: dict[str, Any]) -> AdapterFile:
+def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: HubOptions) -> AdapterFile:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a LoRA's source is a file, a folder or a Hub repository, not {type(source).__name__}")
     if not os.fspath(source):
@@ -131,7 +155,11 @@ def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: dic
     tensors, metadata = (_read_pickle if path.suffix.lower() in PICKLES else _read_safetensors)(path)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    label = os.fspath(source) + (f"/{name}" if name else "")
+    label = os.fspath(source)
+    if name and not label.lower().endswith(SUFFIXES):
+        label += f"/{name}"
+    elif name and Path(name).name != path.name:
+        logger.warning(f"weight_name={name!r} has no effect: {label} already names a file.")
     settings = [{key.strip().lower(): value for key, value in one.items()} for one in (metadata, _config(config))]
     return AdapterFile(label, digest, tensors, *settings)
 

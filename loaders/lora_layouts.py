@@ -1,13 +1,14 @@
 """Reads the LoRA layouts of other tools into one form, under this model's own names."""
 
-import copy
+import logging
 import math
 import os
 import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,56 +16,38 @@ from torch import Tensor
 from ..common.checks import check_keys
 from ..common.files import parse_json
 from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS
+from ..configuration_yue2 import Yue2Config
+from ..engine.loading import Shapes, tensor_shapes
 from ..modeling_yue2 import Yue2ForCausalLM
-from .lora_files import AdapterFile, read_adapter_file
-
-TOKEN, ACOUSTIC = "token", "acoustic"
-ROLES = {
-    "down": r"lora_A(\.\w+)?\.weight|lora_A|lora_down\.weight|A",
-    "up": r"lora_B(\.\w+)?\.weight|lora_B|lora_up\.weight|B",
-    "alpha": "alpha",
-    "diff": "diff",
-    "diff_b": "diff_b",
-    "weight": r"(base_layer\.|modules_to_save\.\w+\.)?weight",
-    "bias": r"(base_layer\.|modules_to_save\.\w+\.)?bias",
-}
-KEY = re.compile(rf"(?P<stem>.+?)\.(?:{'|'.join(f'(?P<{role}>{ending})' for role, ending in ROLES.items())})")
-PREFIX = re.compile(r"(?:base_model\.model\.|adapters\.|yue2\.|(text_encoders)\.|(?:model\.)?(diffusion_model)\.)?")
-LAYER = re.compile(r"(?:model\.)?(?:layers|blk)\.(\d{1,4})\.(.+)")
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-TOKEN_PARTS = (
-    *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "q_norm", "k_norm")),
-    *(f"mlp.{name}" for name in ("gate_proj", "up_proj", "gate_up_proj", "down_proj")),
-    "input_layernorm",
-    "post_attention_layernorm",
+from .lora_files import LISTED_LAYERS, AdapterFile, read_adapter_file
+from .lora_names import (
+    ACOUSTIC,
+    ACOUSTIC_ENDS,
+    FUSED,
+    KEY,
+    ROLES,
+    SHARED_NORM,
+    TOKEN,
+    module_of,
+    rename_split_keys,
+    variant_of,
 )
-ACOUSTIC_TWIN = {part: f"nar_{part}".replace("post_attention", "pre_mlp") for part in TOKEN_PARTS}
-GGUF_PARTS = {
-    **{f"attn_{name}": f"self_attn.{name[0]}_proj" for name in ("q", "k", "v", "output")},
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
-# By the name with every separator as an underscore, since sliders write separators as hyphens.
-PARTS = {
-    **{part.replace(".", "_"): part for part in (*TOKEN_PARTS, *ACOUSTIC_TWIN.values())},
-    **GGUF_PARTS,
-    **{f"nar_{name}": ACOUSTIC_TWIN[part] for name, part in GGUF_PARTS.items()},
-}
-ACOUSTIC_ENDS = ("vae2llm", "llm2vae", "time_embedder.mlp.0", "time_embedder.mlp.2")
-SHARED_NORM = "model.norm"
-ENDS = {
-    **{name: name for name in (*ACOUSTIC_ENDS, "lm_head", "model.embed_tokens", SHARED_NORM)},
-    "model.lm_head": "lm_head",
-    "time_embd.0": "time_embedder.mlp.0",
-    "time_embd.1": "time_embedder.mlp.2",
-}
+from .sources import SYNTHETIC
+
+logger = logging.getLogger("yue2_hf")
+
 BRANCHES = {"ar": TOKEN, TOKEN: TOKEN, "nar": ACOUSTIC, ACOUSTIC: ACOUSTIC, "both": None, "joint": None, "": None}
 ALPHA_NAMES = ("alpha", "lora_alpha", "network_alpha", "ss_network_alpha")
-NOTES = ("trigger_word", "trigger_words", "intended_cot")
+# What is worth telling the user, and the names that trainers store it under.
+NOTES = {
+    "trigger_words": ("trigger_words", "trigger_word", "trigger", "trigger_phrase", "modelspec.trigger_phrase"),
+    "intended_cot": ("intended_cot",),
+    "acoustic_adapter": ("acoustic_adapter",),
+    "base_model": ("base_model_name_or_path", "base_model", "modelspec.architecture", "ss_base_model_version"),
+}
 # With these, PEFT computes something other than the original weight plus B @ A.
 PEFT_VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
 PEFT_REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 class Change(NamedTuple):
@@ -92,6 +75,8 @@ class Adapter:
     sha256: str
     changes: list[Change] = field(repr=False)
     notes: dict[str, str]
+    # Set if the file tells its layers apart only by their order, so that it must have all of them.
+    layers: int | None = None
 
     @property
     def low_rank(self) -> list[Change]:
@@ -102,23 +87,12 @@ def _refusal(source: str, key: str, reason: str) -> ValueError:
     return ValueError(f"cannot load the LoRA {source}: {key!r:.200} {reason}")
 
 
-def _module_of(stem: str, branch: str | None) -> str | None:
-    prefix = PREFIX.match(stem)
-    assert prefix
-    name = stem[prefix.end() :].replace("-", ".")
-    if not (layer := LAYER.fullmatch(name)):
-        return ENDS.get(name)
-    part = PARTS.get(layer[2].replace(".", "_"))
-    if part and (prefix[2] or (branch == ACOUSTIC and not prefix[1])):
-        part = ACOUSTIC_TWIN.get(part, part)
-    return part and f"model.layers.{int(layer[1])}.{part}"
-
-
 def _branch(file: AdapterFile) -> str | None:
     """The path that the metadata names, where the keys do not tell."""
     if any("nar_" in key or key.startswith(("text_encoders.", "diffusion_model.")) for key in file.tensors):
         return None
-    branch = str(file.metadata.get("branch") or "").strip().lower()
+    in_format = re.match(r"yue2-(n?ar)-", str(file.metadata.get("format")))
+    branch = str(file.metadata.get("branch") or (in_format[1] if in_format else "")).strip().lower()
     if branch not in BRANCHES:
         raise _refusal(file.source, "branch", f"must be 'ar' or 'nar', not {branch!r:.40}")
     return BRANCHES[branch]
@@ -145,8 +119,10 @@ def _scale(file: AdapterFile, stem: str, rank: int, own: Tensor | None) -> float
 def _check_config(file: AdapterFile) -> None:
     config = file.config
     unusual = [name for name in PEFT_VARIANTS if config.get(name)]
-    unusual += ["peft_type"] * (str(config.get("peft_type", "lora")).strip().lower() != "lora")
-    unusual += ["init_lora_weights"] * str(config.get("init_lora_weights")).lower().startswith(PEFT_REWRITING_INITS)
+    if str(config.get("peft_type", "lora")).strip().lower() != "lora":
+        unusual.append("peft_type")
+    if str(config.get("init_lora_weights")).lower().startswith(PEFT_REWRITING_INITS):
+        unusual.append("init_lora_weights")
     if unusual:
         raise _refusal(file.source, unusual[0], f"is {config[unusual[0]]!r:.40}, and only plain LoRA is supported")
 
@@ -176,7 +152,7 @@ def _changes(file: AdapterFile, module: str, stem: str, keys: dict[str, str]) ->
     return []
 
 
-def _note(value: Any) -> str:
+def _note(value: object) -> str:
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError):
             value = parse_json(value, "a note")
@@ -184,16 +160,20 @@ def _note(value: Any) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text[:500]).strip()
 
 
-def read_adapter(source: str | os.PathLike[str], weight_name: str | None = None, **hub: Any) -> Adapter:
+def read_adapter(source: str | os.PathLike[str], weight_name: str | None = None, **hub: object) -> Adapter:
     """Makes every check that needs no model. Fused projections stay fused until `fitted`."""
     check_keys("load_lora_weights()", hub, (*ACCESS_OPTIONS, *LOCATION_OPTIONS))
     file = read_adapter_file(source, weight_name, {name: value for name, value in hub.items() if value is not None})
+    for key in file.tensors:
+        if method := variant_of(key):
+            raise _refusal(file.source, key, f"belongs to a {method} adapter, and only plain LoRA is supported")
     _check_config(file)
+    file = file._replace(tensors=rename_split_keys(file.tensors))
     branch, stems = _branch(file), {}
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key, tensor in file.tensors.items():
         match = KEY.fullmatch(key) if len(key) < 300 else None
-        module = match and _module_of(match["stem"], branch)
+        module = match and module_of(match["stem"], branch)
         if not match or not module:
             raise _refusal(file.source, key, "is in no known layout of a LoRA for YuE2")
         role = next(role for role in ROLES if match[role])
@@ -206,16 +186,30 @@ def read_adapter(source: str | os.PathLike[str], weight_name: str | None = None,
     if not changes:
         raise ValueError(f"{file.source} holds no LoRA weights")
     settings = file.config | file.metadata
-    notes = {name: _note(settings[name]) for name in NOTES if settings.get(name)}
-    return Adapter(file.source, file.sha256, changes, notes)
+    notes = {note: _note(settings[name]) for note in NOTES for name in reversed(NOTES[note]) if settings.get(name)}
+    return Adapter(file.source, file.sha256, changes, notes, file.metadata.get(LISTED_LAYERS))
 
 
-def parameter_shapes(config: Any) -> Shapes:
-    """From the config, so that they are the same whatever has wrapped, quantized or offloaded the layers."""
-    sizes = copy.deepcopy(config)
-    sizes._attn_implementation = "eager"
-    with torch.device("meta"):
-        return {name: tuple(weight.shape) for name, weight in Yue2ForCausalLM(sizes).named_parameters()}
+def announce(name: str, adapter: Adapter, model_name: str) -> None:
+    """Log what an adapter says of itself. Warnings show unasked: without these, it may seem to do nothing."""
+    paths = [path for path in (TOKEN, ACOUSTIC) if any(change.path == path for change in adapter.changes)]
+    logger.info(f"LoRA {name} changes the {' and the '.join(paths)} path.")
+    if words := adapter.notes.get("trigger_words"):
+        logger.warning(f"LoRA {name} has trigger words, to put in the style: {words}")
+    if cot := adapter.notes.get("intended_cot"):
+        logger.warning(f"LoRA {name} was made for cot={cot}.")
+    if companion := adapter.notes.get("acoustic_adapter"):
+        logger.warning(f"LoRA {name} was made to go with the acoustic adapter {companion}; load that one too.")
+    # Qwen3-1.7B has the token path's sizes, so its adapters fit. Only a warning, since a folder can have any name.
+    base = adapter.notes.get("base_model", SYNTHETIC)
+    if not re.search(r"yue[-_ ]?2", base, re.IGNORECASE) and Path(base).name not in (SYNTHETIC, Path(model_name).name):
+        logger.warning(f"LoRA {name} was trained on {base}. Unless that is a YuE2 model, it will spoil the song.")
+
+
+def parameter_shapes(config: Yue2Config) -> Shapes:
+    shapes = tensor_shapes(Yue2ForCausalLM, config)
+    del shapes["latent_pos_embed.pe"]  # A buffer.
+    return shapes
 
 
 def _split(change: Change, source: str, shapes: Shapes) -> list[Change]:
@@ -240,6 +234,11 @@ def _split(change: Change, source: str, shapes: Shapes) -> list[Change]:
 
 def fitted(adapter: Adapter, shapes: Shapes) -> Adapter:
     """The adapter with its fused projections split, and every change checked against the model's shapes."""
+    layers = sum(name.endswith(".input_layernorm.weight") for name in shapes)
+    if adapter.layers not in (None, layers):
+        raise _refusal(
+            adapter.source, "lora", f"lists {adapter.layers} layers without names, and the model has {layers}"
+        )
     changes: dict[tuple[str, str], Change] = {}
     for change in (part for whole in adapter.changes for part in _split(whole, adapter.source, shapes)):
         if (first := changes.setdefault((change.target, change.kind), change)) is not change:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import save_file
@@ -11,11 +11,15 @@ from torch import Tensor, nn
 
 from ..common.extras import require
 from ..common.files import atomic_file, json_bytes
+from ..engine.loading import Shapes
 from .lora_files import CONFIG, WEIGHTS
-from .lora_layouts import Adapter, Change, Shapes, changed
+from .lora_layouts import Adapter, Change, changed
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
 
 
-def peft_settings(changes: list[Change]) -> dict[str, Any]:
+def peft_settings(changes: list[Change]) -> dict[str, object]:
     ranks = {change.module: len(change.down) for change in changes}
     alphas = {change.module: change.scale * len(change.down) for change in changes}
     rank, alpha = statistics.mode(ranks.values()), statistics.mode(alphas.values())
@@ -32,7 +36,7 @@ def is_wrapper(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")
 
 
-def wrappers(model: nn.Module) -> dict[str, Any]:
+def wrappers(model: nn.Module) -> "dict[str, LoraLayer]":
     return {name: module for name, module in model.named_modules() if is_wrapper(module)}
 
 
@@ -56,7 +60,7 @@ def wrap(model: nn.Module, slot: str, changes: list[Change]) -> None:
         for weight, flag in trainable:
             weight.requires_grad_(flag)
     for change in changes:
-        layer: Any = model.get_submodule(change.module)
+        layer: LoraLayer = model.get_submodule(change.module)
         base = layer.base_layer.weight
         for holder, value in ((layer.lora_A, change.down), (layer.lora_B, change.value)):
             holder[slot].weight = nn.Parameter(value.to(base.device, base.dtype, copy=True), requires_grad=False)

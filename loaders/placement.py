@@ -1,6 +1,6 @@
-"""The pipeline's ways to fit a small card."""
+"""The pipeline's methods for devices, offload and 8-bit weights."""
 
-from typing import Any
+from typing import Self
 
 import accelerate
 import torch
@@ -8,23 +8,43 @@ import torch
 from ..engine import offload
 from ..engine.int8 import quantize
 from ..engine.offload import StageOffload, execution_device
+from ..modeling_vae import Yue2Vae
+from ..modeling_yue2 import Yue2ForCausalLM
+from .pretrained import warn_unused
+
+TO_OPTIONS = ("device", "dtype", "silence_dtype_warnings")
 
 
 class PlacementMixin:
     """Comes before `DiffusionPipeline`, whose model offload would move the whole transformer, and only in `forward`."""
 
-    model: Any
-    vae: Any
+    model: Yue2ForCausalLM
+    vae: Yue2Vae
 
     def enable_model_cpu_offload(self, gpu_id: int | None = None, device: torch.device | str | None = None) -> None:
-        """Keep on the device only the half of the transformer that a stage needs, or the VAE."""
+        """Keep on the device only the half of the transformer that a stage needs, or the VAE.
+
+        Args:
+            gpu_id, device: The device that computes. By default torch's current accelerator.
+
+        Example:
+            >>> pipe = Yue2Pipeline.from_pretrained("m-a-p/YuE2-3B")  # no device_map
+            >>> pipe.enable_model_cpu_offload()
+        """
         place = self._on_cpu_for(gpu_id, device)
         self.model.stage_offload = self.vae.stage_offload = StageOffload(self.model, self.vae, place)
 
     def enable_sequential_cpu_offload(
         self, gpu_id: int | None = None, device: torch.device | str | None = None
     ) -> None:
-        """Bring each module's weights over for its own forward: the least memory, and very slow."""
+        """Bring each module's weights over for its own forward: the least memory, and very slow.
+
+        Args:
+            gpu_id, device: The device that computes. By default torch's current accelerator.
+
+        Example:
+            >>> pipe.enable_sequential_cpu_offload()
+        """
         place = self._on_cpu_for(gpu_id, device)
         for part in (self.model, self.vae):
             accelerate.cpu_offload(part, place)
@@ -41,9 +61,16 @@ class PlacementMixin:
         return place
 
     def enable_int8(self, token: bool = True, acoustic: bool = True) -> None:
-        """Store these paths' layer weights in 8 bits. It changes the result, and only reloading undoes it."""
+        """Store the layers' weights in 8 bits. It changes the result, and only reloading undoes it.
+
+        Args:
+            token, acoustic: Whether to quantize that path of the transformer.
+
+        Example:
+            >>> pipe.enable_int8(acoustic=False)
+        """
         offload.release(self.model)
-        quantize(self.model, ["token"] * token + ["acoustic"] * acoustic)
+        quantize(self.model, [path for path, wanted in (("token", token), ("acoustic", acoustic)) if wanted])
 
     def remove_all_hooks(self) -> None:
         self._end_stage_offload()
@@ -54,8 +81,15 @@ class PlacementMixin:
             offload.release(part)
             vars(part).pop("stage_offload", None)
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        """As in diffusers, but a dtype spares the VAE, which loses too much in bfloat16. A device ends offload."""
+    def to(self, *args: object, **kwargs: object) -> Self:
+        """As in diffusers, but a dtype spares the VAE, which loses too much in bfloat16. A device ends offload.
+
+        Example:
+            >>> pipe.to("cuda", torch.bfloat16)
+        """
+        warn_unused(
+            "to() takes a device and a dtype", **{name: kwargs[name] for name in kwargs if name not in TO_OPTIONS}
+        )
         dtype = kwargs.pop("dtype", None) or next((one for one in args if isinstance(one, torch.dtype)), None)
         places = [one for one in args if one is not None and not isinstance(one, torch.dtype)]
         if dtype is not None:

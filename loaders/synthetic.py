@@ -1,9 +1,10 @@
 """Made-up weights, built in memory, for running offline and for timing."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import torch
+from transformers import PreTrainedConfig
 
 from ..configuration_yue2 import Yue2Config
 from ..modeling_vae import Yue2Vae, Yue2VaeConfig
@@ -12,6 +13,9 @@ from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from ..tokenizer.vocabulary_yue2 import ORDINARY_TOKENS, OTHER_BYTES, PRINTING_BYTES, build_backend
 from .recipes import Recipe, blocks, model_tensors, vae_tensors
 from .sources import SYNTHETIC
+
+Device = torch.device | str
+Model = TypeVar("Model", Yue2ForCausalLM, Yue2Vae)
 
 TINY = {
     "hidden_size": 64,
@@ -22,7 +26,7 @@ TINY = {
     "intermediate_size": 160,
 }
 # For each size: what differs from the release's config, and the VAE's base width.
-SIZES: dict[str, tuple[dict[str, Any], int]] = {"full": ({}, 64), "tiny": (TINY, 4)}
+SIZES: dict[str, tuple[dict[str, int], int]] = {"full": ({}, 64), "tiny": (TINY, 4)}
 
 
 def byte_vocabulary() -> list[bytes]:
@@ -35,7 +39,9 @@ def synthetic_tokenizer() -> Yue2Tokenizer:
     return Yue2Tokenizer(tokenizer_object=build_backend(byte_vocabulary()))
 
 
-def _filled(kind: Any, config: Any, recipes: Mapping[str, Recipe], dtype: torch.dtype, device: Any) -> Any:
+def _filled(
+    kind: type[Model], config: PreTrainedConfig, recipes: Mapping[str, Recipe], dtype: torch.dtype, device: Device
+) -> Model:
     config.name_or_path, config.dtype = SYNTHETIC, dtype
     with torch.device("meta"):
         model = kind(config)
@@ -53,13 +59,13 @@ def _filled(kind: Any, config: Any, recipes: Mapping[str, Recipe], dtype: torch.
 
 
 def synthetic_model(
-    size: str = "tiny", dtype: torch.dtype = torch.bfloat16, device: Any = "cpu", **settings: Any
+    size: str = "tiny", dtype: torch.dtype = torch.bfloat16, device: Device = "cpu", **settings: object
 ) -> Yue2ForCausalLM:
     config = Yue2Config(**SIZES[size][0] | settings)
     return _filled(Yue2ForCausalLM, config, model_tensors(config.to_dict()), dtype, device)
 
 
-def synthetic_vae(size: str = "tiny", device: Any = "cpu") -> Yue2Vae:
+def synthetic_vae(size: str = "tiny", device: Device = "cpu") -> Yue2Vae:
     stack = {"channels": SIZES[size][1]}
     config = Yue2VaeConfig(
         encoder_config=stack | {"in_channels": 2, "latent_dim": 128},

@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -59,7 +58,7 @@ def transformers_fields(dtype: str, tied: bool, architecture: str) -> Config:
     }
 
 
-def model_config(overrides: Mapping[str, Any]) -> Config:
+def model_config(overrides: Mapping[str, object]) -> Config:
     """The released config.json of YuE2-3B, with some values replaced."""
     config = {
         **transformers_fields("bfloat16", False, "YuE2ForCausalLM"),
@@ -164,7 +163,7 @@ def make_checkpoint(
     out: Path,
     size: str = "tiny",
     seed: int = 0,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     vae_channels: int | None = None,
     tiktoken: Path | None = None,
 ) -> tuple[Path, Path]:

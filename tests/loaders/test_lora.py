@@ -8,18 +8,18 @@ import hub
 import peft
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import save_file
 from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_same_song
 
 from yue2_hf.app.lora_flag import apply_loras, check_loras, parse_lora
-from yue2_hf.loaders import lora, lora_files
+from yue2_hf.loaders import lora
 from yue2_hf.loaders.lora_layouts import read_adapter
 
 GGUF = {f"self_attn.{name[0]}_proj": f"attn_{name}" for name in ("q", "k", "v", "output")}
 GGUF |= {f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")}
 GROUPS = {"self_attn.qkv_proj": [*GGUF][:3], "mlp.gate_up_proj": [*GGUF][4:6], "mlp.down_proj": ["mlp.down_proj"]}
 LAYOUTS = ["peft", "rslora", "mother", "mother.pt", "folder", "fl", "toolkit", "comfy", "slider", "t8", "hot"]
+LAYOUTS += ["musubi", "musubi-split", "list.pt", "list-io.pt"]
 Q = "model.layers.0.self_attn.q_proj"
 
 
@@ -71,6 +71,24 @@ def make(layout, base, folder):
             else:
                 tensors |= {f"{stem}.lora_A.weight": downs[0], f"{stem}.lora_B.weight": torch.cat(ups)}
                 added |= {f"{m}.weight": up.double() @ downs[0].double() for m, up in zip(modules, ups, strict=True)}
+    for nar, fused in ((nar, fused) for nar in ("", "nar_") for fused in GROUPS if layout.startswith("musubi")):
+        stem = f"lora_unet_{nar or 'ar_'}blocks_1_{fused.replace('.', '_')}"
+        downs, ups = zip(*(pair(f"model.layers.1.{nar}{part}", 0.5) for part in GROUPS[fused]), strict=True)
+        if layout == "musubi-split" and len(downs) > 1:
+            tensors |= {f"{stem}.lora_down.{at}.weight": down for at, down in enumerate(downs)}
+            tensors |= {f"{stem}.lora_up.{at}.weight": up for at, up in enumerate(ups)}
+            tensors[f"{stem}.alpha"] = torch.tensor(2.0)
+        else:
+            tensors |= {f"{stem}.lora_down.weight": torch.cat(downs), f"{stem}.lora_up.weight": torch.block_diag(*ups)}
+            tensors[f"{stem}.alpha"] = torch.tensor(2.0 * len(downs))
+        tensors["lora_unet_nar_time_embedder_mlp_0.diff_b"] = added["time_embedder.mlp.0.bias"] = draw(64)
+    if layout.startswith("list"):
+        nar = "nar_" if "io" in layout else ""
+        pairs = [pair(f"model.layers.{layer}.{nar}{part}", 1) for layer in range(3) for part in GGUF]
+        tensors = {"lora": [matrix for both in pairs for matrix in both], "rank": 4}
+        if nar:
+            tensors["io"] = {"llm2vae": {"bias": draw(64)}}
+            added["llm2vae.bias"] = tensors["io"]["llm2vae"]["bias"].double() - base["llm2vae.bias"]
     if layout == "comfy":
         layer = "model.layers.0"
         for key, name in {
@@ -197,6 +215,76 @@ def test_two_adapters_make_the_song_of_their_merged_weights(pipe, load, tmp_path
         other.unfuse_lora()
 
 
+def test_adapters_can_be_disabled_enabled_and_deleted(pipe, load, tmp_path, caplog):
+    base, without = weights(pipe.model), outputs(pipe.model)
+    (first, _), (second, two) = make("mother", base, tmp_path), make("comfy", base, tmp_path)
+    with pytest.raises(ValueError, match="no adapter is loaded"):
+        pipe.disable_lora()
+    pipe.load_lora_weights(first, "a")
+    pipe.load_lora_weights(second, "b")
+    pipe.set_adapters(["a", "b"], [1, 0.5])
+    both = outputs(pipe.model)
+    pipe.disable_lora()
+    assert_identical(pipe.model, base)
+    assert pipe.get_active_adapters() == ["a", "b"] and not pipe.model.adapters_in_use
+    pipe.set_adapters(["a", "b"], [1, 0.5])
+    assert torch.equal(outputs(pipe.model), without) and "enable_lora()" in caplog.text
+    with pytest.raises(ValueError, match="enable_lora"):
+        pipe.fuse_lora()
+    pipe.enable_lora()
+    assert torch.equal(outputs(pipe.model), both)
+
+    pipe.delete_adapters("a")
+    assert pipe.get_list_adapters() == {"model": ["b"]}
+    reference = holding(load, merged(base, (two, 0.5, 0.5))).model
+    torch.testing.assert_close(outputs(pipe.model), outputs(reference), atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="no adapter is named 'a'"):
+        pipe.delete_adapters(["a", "b"])
+    pipe.fuse_lora()
+    for refused in (pipe.disable_lora, lambda: pipe.delete_adapters("b")):
+        with pytest.raises(ValueError, match="unfuse_lora"):
+            refused()
+    pipe.unfuse_lora()
+    pipe.delete_adapters(["b"])
+    assert_identical(pipe.model, base)
+
+
+def test_a_list_without_names_must_cover_every_layer(pipe, tmp_path):
+    matrices = torch.load(make("list.pt", weights(pipe.model), tmp_path)[0])["lora"]
+    for count, words in ((28, "lists 2 layers without names, and the model has 3"), (40, "14 matrices for each")):
+        torch.save({"lora": matrices[:count]}, tmp_path / "short.pt")
+        with pytest.raises(ValueError, match=words):
+            pipe.load_lora_weights(tmp_path / "short.pt")
+
+
+@pytest.mark.parametrize(("ending", "method"), [("lokr_w1", "LoKr"), ("lokr_w2_a", "LoKr"), ("hada_w1_a", "LoHa")])
+def test_other_methods_are_refused_by_name(tmp_path, ending, method):
+    stem = "yue2.blk.0.attn_output"
+    save_file({f"{stem}.alpha": torch.tensor(1), f"{stem}.{ending}": torch.ones(4, 4)}, tmp_path / "a.safetensors")
+    with pytest.raises(ValueError, match=f"belongs to a {method} adapter"):
+        read_adapter(tmp_path / "a.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "config", "words"),
+    [
+        ({"acoustic_adapter": "pretrained/zither_nar.safetensors"}, {}, "acoustic adapter pretrained/zither_nar"),
+        ({"trigger": "zthr"}, {}, "to put in the style: zthr"),
+        ({}, {"base_model_name_or_path": "Qwen/Qwen3-1.7B"}, "trained on Qwen/Qwen3-1.7B"),
+        ({}, {"base_model_name_or_path": "m-a-p/YuE-s1-7B-anneal-en-cot"}, "trained on m-a-p/YuE-s1"),
+        ({"modelspec.architecture": "YuE2-3B/lora"}, {"base_model_name_or_path": "D:\\models\\yue2_3b"}, None),
+    ],
+)
+def test_what_an_adapter_says_of_itself_is_logged(pipe, cli, tmp_path, caplog, metadata, config, words):
+    save_file({"llm2vae.diff_b": torch.ones(64)}, tmp_path / "lora.safetensors", metadata)
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    pipe.load_lora_weights(tmp_path)
+    assert words in caplog.text if words else "WARNING" not in caplog.text
+    if words:
+        assert cli("lora", "convert", tmp_path, tmp_path / "out", "--model", "TINY")[0] == 0
+        assert read_adapter(tmp_path / "out").notes == read_adapter(tmp_path).notes
+
+
 def test_bfloat16_comes_back_exactly_even_after_a_failure(load, tmp_path, monkeypatch):
     pipe = load(dtype="bfloat16")
     base = weights(pipe.model)
@@ -269,16 +357,13 @@ def test_8_bit_layers_are_refused(pipe, tmp_path):
         pipe.load_lora_weights(source)
 
 
-def test_the_hub_and_trigger_words(pipe, tmp_path, monkeypatch, caplog):
+def test_the_hub_and_trigger_words(pipe, tmp_path, caplog):
     notes = {"trigger_words": '["shanty", "salt"]', "intended_cot": "off"}
     save_file({"llm2vae.diff_b": torch.ones(64)}, tmp_path / "sea.safetensors", notes)
-    monkeypatch.setattr(lora_files, "list_repo_files", lambda *_, **__: ["README.md", "sea.safetensors"])
     before = pipe.model.llm2vae.bias.detach().clone()
-    with hub.serve({"us/sea": {"v1": tmp_path}}) as (url, _):
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    with hub.serve_here({"us/sea": {"v1": tmp_path}}):
         for source in ("us/sea", "us/sea/sea.safetensors"):
-            pipe.load_lora_weights(source, revision="v1", cache_dir=tmp_path / "cache")
+            pipe.load_lora_weights(source, revision="v1", cache_dir=tmp_path / ".cache")
     torch.testing.assert_close(pipe.model.llm2vae.bias, before + 2)
     assert "shanty, salt" in caplog.text and "cot=off" in caplog.text
 
