@@ -147,7 +147,7 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
     source, hub = args.model or DEFAULT_MODEL, {"local_files_only": args.offline}
     args.offload = plan.offload  # For the advice after running out of memory.
     single = Path(source).is_file()
-    tokenizer = single_file_tokenizer(source) if single else load_tokenizer(source, args.revision, **hub)
+    tokenizer = single_file_tokenizer(source, **hub) if single else load_tokenizer(source, args.revision, **hub)
     for request in requests:
         token_budget(tokenizer, request, CONTEXT)
     check_loras(args.lora)
@@ -155,7 +155,7 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
     straight = plan.offload == "none" and not args.int8
     options = {"tokenizer": tokenizer, "vae": vae or None, "dtype": dtype, "device_map": device if straight else None}
     if single:
-        pipe = Yue2Pipeline.from_single_file(source, **options)
+        pipe = Yue2Pipeline.from_single_file(source, vae_revision=args.vae_revision, **options, **hub)
     else:
         pipe = Yue2Pipeline.from_pretrained(
             source, revision=args.revision, vae_revision=args.vae_revision, **options, **hub

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS, Place
@@ -38,6 +38,11 @@ class Rows(Protocol):
 def loaded_from(model: nn.Module) -> Place | None:
     """Where `from_pretrained` found this model's weights."""
     return _places.get(model)
+
+
+def remember_place(model: PreTrainedModel, place: Place) -> None:
+    _places[model] = place
+    model.name_or_path = model.config.name_or_path = place.source
 
 
 def read_config(config_class: type[PreTrainedConfig], place: Place) -> PreTrainedConfig:
@@ -133,6 +138,9 @@ def locate_weights(
     # These two describe the code's repository.
     options.pop("_commit_hash", None)
     settings.pop("_commit_hash", None)
+    if repo == getattr(published, "weights_repo", None) and (path := place.find("generation_config.json")):
+        # The pointer's repository has the say on how to sample, unless the caller asked for other weights.
+        options.setdefault("generation_config", GenerationConfig.from_dict(read_json(path)))
     place = place.weights(repo, revision)
     if options.get("adapter_kwargs") and "_adapter_model_path" not in options["adapter_kwargs"]:
         options["adapter_kwargs"].pop("revision", None)
@@ -177,7 +185,7 @@ class CheckedPreTrainedModel(PreTrainedModel):
             check_file_not_zeroed(path)
         options["use_safetensors"] = True
         model = super().from_pretrained(place.source, *args, config=config, **place.hub, **options)
-        _places[model] = place
+        remember_place(model, place)
         return model
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **options: object) -> None:

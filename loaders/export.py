@@ -167,7 +167,7 @@ def export(pipe: Exportable, folder: Path, overwrite: bool = False) -> None:
     with staged_folder(folder) as new:
         for part, target in ((pipe.model, new), (pipe.vae, new / "vae")):
             part.save_pretrained(target)
-            if place := loaded_from(part):
+            if (place := loaded_from(part)) and not Path(place.source).is_file():
                 copy_notices(place, target)
             release_files(part, folder)
         pipe.tokenizer.save_pretrained(new)

@@ -130,6 +130,8 @@ def _set_layers(model: Yue2ForCausalLM, state: LoraState, present: list[str]) ->
     if present != list(slots)[: len(present)]:  # One is gone, so the others have new numbers.
         unwrap(model)
         present = []
+    if not slots:
+        return
     for name in [name for name in slots if name not in present]:
         wrap(model, slots[name], state.loaded[name].low_rank)
     scalings: dict[str, dict[str, float]] = defaultdict(dict)

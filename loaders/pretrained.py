@@ -16,6 +16,7 @@ from .. import scheduling_yue2
 from ..common.checks import check_keys
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
+from ..engine.backends import default_dtype
 from ..engine.offload import execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
@@ -85,7 +86,10 @@ def place_of(source: Source, revision: str | None, access: HubOptions) -> Place:
     if source == SYNTHETIC:
         return Place(SYNTHETIC, {})
     if path.is_file():
-        raise ValueError(f"{name} is a file; give the folder that holds config.json and model.safetensors")
+        raise ValueError(
+            f"{name} is a file; give the folder that holds config.json and model.safetensors, "
+            "or load ComfyUI's file or a GGUF with from_single_file()"
+        )
     if path.is_dir():
         return Place.of(path.resolve(), access)
     if not isinstance(source, str) or name.count("/") != 1 or name.startswith((".", "/", "~")):
@@ -132,7 +136,8 @@ def locate(
         vae = place.inside("YuE2-Vae") if Path(place.source, "YuE2-Vae").is_dir() else None
     else:
         weights = place.weights(revision=weights_revision)
-        places = dict.fromkeys(("model", "tokenizer"), weights)
+        # The model follows config.json's pointer by itself, and takes the generation config beside it.
+        places = {"model": weights if weights_revision else place, "tokenizer": weights}
         vae = own_vae(place) or own_vae(weights)
     return places if vae is None else places | {"vae": vae}
 
@@ -192,6 +197,15 @@ def load_model(place: Place, dtype: Dtype, **options: object) -> Yue2ForCausalLM
     return model
 
 
+def suit_dtype_to_device(model: Yue2ForCausalLM) -> None:
+    """For a user who named no dtype: leave bfloat16 on a card that only emulates it, such as a T4."""
+    device = execution_device(model)
+    convertible = not getattr(model, "is_quantized", False) and not any(one.is_meta for one in model.parameters())
+    if convertible and model.dtype == torch.bfloat16 != (dtype := default_dtype(device)):
+        logger.info(f"{device} only emulates bfloat16, so the model runs in {dtype}. Pass dtype= to choose.")
+        model.to(dtype)
+
+
 def load_components(
     source: Source = DEFAULT_MODEL,
     *,
@@ -226,6 +240,8 @@ def load_components(
     if model is None:
         with explained(os.fspath(source), "--model"):
             model = load_model(places["model"], dtype or torch_dtype, device_map=device_map, **for_model)
+        if (dtype or torch_dtype) is None:
+            suit_dtype_to_device(model)
     if device_map is not None or "quantization_config" in for_model:  # A quantizer may choose a device by itself.
         vae.to(execution_device(model))
     return {"model": model, "tokenizer": tokenizer, "scheduler": scheduler, "vae": vae}

@@ -12,7 +12,7 @@ from ..engine.offload import execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
-from .pretrained import Source, load_scheduler, own_vae, vae_from
+from .pretrained import Source, load_scheduler, own_vae, suit_dtype_to_device, vae_from
 from .sources import DEFAULT_VAE
 
 Result = dict[str, object]
@@ -54,6 +54,8 @@ class Yue2TextToAudioPipeline(Pipeline):
         source = ((place and own_vae(place)) or DEFAULT_VAE) if vae is None else vae
         loaded_vae = vae_from(source, vae_revision, access)
         super().__init__(model, tokenizer, **options)
+        if options.get("dtype") == "auto":  # The default of pipeline().
+            suit_dtype_to_device(model)
         self.pipe = pipeline_class(
             model=model,
             tokenizer=tokenizer,

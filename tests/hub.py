@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 import pytest
-from huggingface_hub import constants
+import transformers.utils.hub
+from huggingface_hub import constants, hf_api
 
 from yue2_hf.common.hub import PINNED_REVISIONS
 
@@ -30,9 +31,13 @@ def listing(folder):
 @contextmanager
 def serve_here(repos, **options):
     """As `serve`, and this process uses it as its Hub."""
+    clients = (hf_api.api, transformers.utils.hub.hf_api())
     with serve(repos, **options) as (url, asked), pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "ENDPOINT", url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        # These two clients keep the address that they were made with.
+        for client in clients:
+            patch.setattr(client, "endpoint", url)
         yield url, asked
 
 

@@ -2,12 +2,14 @@ import json
 import random
 import re
 
+import gguf
+import hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import LYRICS, QUICK, STYLE, assert_same_song
+from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_same_song
 
-from yue2_hf import Yue2Pipeline
+from yue2_hf import Song, Yue2Pipeline
 from yue2_hf.loaders.single_file import load_single_file, single_file_tokenizer
 
 TOKENIZER = "text_encoders.yue2_tokenizer_json"
@@ -110,7 +112,8 @@ def test_another_vocabulary_is_refused(write, tokenizer):
         (QKV, None, f"lacks 1 of .* {QKV}"),
         (QKV, torch.zeros(255, 64), f"{QKV} in .* has shape"),
         (QKV, torch.zeros(256, 64, dtype=torch.int8), f"{QKV} in .* is quantized"),
-        (QKV.replace("weight", "comfy_quant"), torch.zeros(1), "INT8 file .* rotation"),
+        (QKV.replace("weight", "comfy_quant"), torch.zeros(1), "comfy_quant in .* not a JSON object"),
+        (QKV, torch.zeros(256, 64), f"damaged: it has zeros where {QKV}"),
         (QKV.replace("weight", "bias"), torch.zeros(256), "no place for, such as .*qkv_proj.bias"),
         ("vae.extra", torch.zeros(1), "no place for, such as vae.extra"),
         ("text_encoders.model.embed_tokens.weight", torch.zeros(3), "embed_tokens.weight in .* impossible shape"),
@@ -137,3 +140,138 @@ def test_other_files_are_refused(write, checkpoint, tmp_path, read):
     ):
         with pytest.raises((ValueError, FileNotFoundError), match=re.escape(words)):
             read(path)
+
+
+def hadamard(size):
+    """Entry by entry: the sign changes for each base-4 digit at which the row and the column add up to 3."""
+    index = torch.arange(size)
+    changes = sum((index[:, None] // 4**place % 4 + index // 4**place % 4 == 3).int() for place in range(4))
+    return (-1.0) ** changes.double() / size**0.5
+
+
+def int8_changes(tensors):
+    """The same modules as in ComfyUI's INT8 file, with each group size that fits. The head is not rotated."""
+    changes = {key: value.half() for key, value in tensors.items() if key.startswith("vae.")}
+    for key, weight in tensors.items():
+        if re.search(r"(_proj|embed_tokens|lm_head|llm2vae|mlp\.\d)\.weight", key):
+            group = next(size for size in (256, 64, 16) if weight.shape[1] % size == 0)
+            settings = {"format": "int8_tensorwise"}
+            if "lm_head" not in key:
+                settings |= {"convrot": True} | ({} if group == 256 else {"convrot_groupsize": group})
+                weight = (weight.float().view(-1, group) @ hadamard(group).float()).view(weight.shape)
+            scale = weight.float().abs().amax(1, keepdim=True) / 127
+            changes[key], changes[f"{key}_scale"] = (weight / scale).round().to(torch.int8), scale
+            changes[key.replace("weight", "comfy_quant")] = as_tensor(json.dumps(settings))
+    return changes
+
+
+@pytest.fixture(scope="module")
+def int8(write):
+    return int8_changes(write.tensors)
+
+
+def assert_near(model, release, error):
+    """Each tensor's relative error is within that of its quantization. A wrong rotation or order gives about 1.4."""
+    expected = release.state_dict()
+    assert set(model.state_dict()) == set(expected)
+    for name, value in model.state_dict().items():
+        assert (value.float() - expected[name]).norm() <= error * expected[name].norm(), name
+
+
+def test_the_int8_file_is_restored(write, int8, pipe, cli, tmp_path):
+    parts = load_single_file(write(int8), tokenizer=pipe.tokenizer)
+    assert (parts["model"].dtype, parts["vae"].dtype) == (torch.bfloat16, torch.float32)
+    assert_near(parts["model"], pipe.model, 0.01)
+    assert_near(parts["vae"], pipe.vae, 0.001)
+    flags = ["--style", STYLE, "--dtype", "float32", *QUICK_FLAGS, "-o", tmp_path / "song"]
+    assert cli("generate", "--model", write(int8), *flags)[0] == 0
+    assert Song.load(tmp_path / "song").audio.any()
+
+
+@pytest.mark.parametrize(
+    ("ending", "value", "words"),
+    [
+        ("comfy_quant", '{"format": "nvfp4"}', "quantized as 'nvfp4'"),
+        ("comfy_quant", '{"format": "int8_tensorwise", "convrot": true}', "256; .* divides its 64 columns"),
+        ("comfy_quant", '{"format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 32}', "a power of 4"),
+        ("comfy_quant", None, "in an unknown way"),
+        ("weight_scale", None, "lacks .*qkv_proj.weight_scale"),
+        ("weight_scale", torch.ones(1, 64), "weight_scale in .* has shape"),
+        ("weight_scale", torch.zeros(256, 1), "is damaged"),
+        ("weight", torch.ones(256, 64), "F32, though its settings say INT8"),
+    ],
+)
+def test_a_faulty_int8_module_is_named(write, int8, ending, value, words):
+    with pytest.raises(ValueError, match=words):
+        load_single_file(
+            write(int8 | {QKV.replace("weight", ending): as_tensor(value) if isinstance(value, str) else value})
+        )
+
+
+def write_gguf(path, tensors, config=None, architecture="yue2", kind="BF16"):
+    """As yue2.cpp's converter does: the release's names, the vectors in float32, and no table of positions."""
+    writer, kind = gguf.GGUFWriter(path, architecture), gguf.GGMLQuantizationType[kind]
+    if config is not None:
+        writer.add_string("yue2.config_json", config)
+    for name, tensor in tensors.items():
+        if tensor.ndim == 1:
+            writer.add_tensor(name, tensor.float().numpy())
+        elif name != "latent_pos_embed.pe":
+            writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.fixture(scope="module")
+def released(checkpoint):
+    return load_file(checkpoint() / "YuE2-3B/model.safetensors"), (checkpoint() / "YuE2-3B/config.json").read_text()
+
+
+def test_a_bfloat16_gguf_makes_the_releases_song(released, checkpoint, pipe, cli, tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "YuE2-3B-BF16.GGUF", *released)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    flags = ["--style", STYLE, "--lyrics", LYRICS, "--seed", 1, "--dtype", "float32", *QUICK_FLAGS]
+    with hub.serve_here({f"m-a-p/{name}": {"main": checkpoint() / name} for name in ("YuE2-3B", "YuE2-Vae")}) as served:
+        assert cli("generate", "--model", path, "--offline", *flags, "-o", tmp_path / "song")[0] == 1 and not served[1]
+        assert cli("generate", "--model", path, *flags, "-o", tmp_path / "song")[0] == 0
+    assert not any(re.search(r"YuE2-3B.*safetensors", asked) for asked in served[1])
+    assert_same_song(Song.load(tmp_path / "song"), pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0])
+
+
+def test_a_quantized_gguf_is_restored(released, pipe, tmp_path):
+    path = write_gguf(tmp_path / "q8.gguf", *released, kind="Q8_0")
+    loaded = Yue2Pipeline.from_single_file(path, vae=pipe.vae, tokenizer=pipe.tokenizer)
+    assert loaded.model.dtype == torch.bfloat16
+    assert_near(loaded.model, pipe.model, 0.01)
+    data = path.read_bytes()
+    for damaged, words in (
+        (data[: len(data) // 2], "cut off"),
+        (data[:100], "cut off"),
+        (b"", "cut off"),
+        (b"version https://git-lfs.github.com/spec/v1", "not a GGUF file"),
+        (data[: len(data) // 2].ljust(len(data), b"\0"), "it has zeros where"),
+    ):
+        (tmp_path / "damaged.gguf").unlink(missing_ok=True)
+        (tmp_path / "damaged.gguf").write_bytes(damaged)
+        with pytest.raises(ValueError, match=words):
+            load_single_file(tmp_path / "damaged.gguf")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "config", "words"),
+    [
+        ("yue2", "token_embd.weight", None, "HOT-Step's GGUF"),
+        ("audiocpp", "weight", None, "audio.cpp's GGUF"),
+        ("yue2-vae", "weight", None, "GGUF of the VAE"),
+        ("qwen3", "token_embd.weight", None, "architecture 'qwen3'"),
+        ("yue2", "weight", '{"hidden', "not valid JSON"),
+        ("yue2", "weight", '{"num_hidden_layers": 1000000000}', "too few tensors"),
+        ("yue2", "model.norm.weight", '{"num_hidden_layers": 1}', "lacks .* such as model.embed_tokens"),
+    ],
+)
+def test_other_ggufs_are_refused_by_name(tmp_path, architecture, name, config, words):
+    with pytest.raises(ValueError, match=words):
+        load_single_file(write_gguf(tmp_path / "other.gguf", {name: torch.ones(32)}, config, architecture))
