@@ -127,12 +127,15 @@ class Place(NamedTuple):
     def _download(self, path: str) -> Path | None:
         revision = self.hub.get("revision")
         commit = getattr(revision, "resolved", revision)  # transformers passes a branch that it has looked up.
+        pinned = bool(commit and REGEX_COMMIT_HASH.match(commit))
         try:
-            if commit and REGEX_COMMIT_HASH.match(commit) and not self.hub.get("force_download"):
+            if self.is_offline or (pinned and not self.hub.get("force_download")):
                 # The cache also remembers which files a commit lacks, though hf_hub_download would ask again.
                 cached = try_to_load_from_cache(self.source, path, self.hub.get("cache_dir"), commit)
                 if cached is not None:
                     return Path(cached) if isinstance(cached, str) else None
+            if self.is_offline:
+                raise NotCachedError(f"{path} of {self.source} is not in the cache, and downloads are switched off")
             with hub_refusals(self.source):
                 try:
                     return Path(hf_hub_download(self.source, path, revision=revision, **self.access))
@@ -141,15 +144,13 @@ class Place(NamedTuple):
                 except errors.LocalEntryNotFoundError as error:
                     self._raise_refusal(path)
                     raise NotCachedError(
-                        f"{path} of {self.source} is not in the cache, and the Hub is offline or out of reach"
+                        f"{path} of {self.source} is not in the cache, and the Hub is out of reach"
                     ) from error
         except errors.HFValidationError as error:
             raise OSError(f"{self.source} is neither a folder nor the name of a Hub repository") from error
 
     def _raise_refusal(self, path: str) -> None:
         """hf_hub_download reports a 403 or a 429 as a lost connection. One plain request tells them apart."""
-        if self.is_offline:
-            return
         url = hf_hub_url(self.source, path, revision=self.hub.get("revision"))
         try:
             get_hf_file_metadata(url, token=self.hub.get("token"))

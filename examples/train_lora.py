@@ -8,9 +8,9 @@ from accelerate import Accelerator
 from accelerate.utils import set_seed
 
 from yue2_hf import Song, Yue2Pipeline
-from yue2_hf.extras import require
+from yue2_hf.common.extras import require
+from yue2_hf.common.files import check_writable
 from yue2_hf.protocol_yue2 import acoustic_prefix, chunk_ranges
-from yue2_hf.song.files import check_writable
 
 PROJECTIONS = r"model\.layers\.\d+\.{}(self_attn|mlp)\.\w+_proj"
 PATHS = {"both": "(nar_)?", "tokens": "", "acoustic": "nar_"}

@@ -1,6 +1,7 @@
 """Made-up weights, built in memory, for running offline and for timing."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -47,13 +48,18 @@ def _filled(
         model = kind(config)
     # All at once: allocated between the blocks, they would pin 2 GB of freed heap.
     tensors = {name: torch.empty(recipe.shape, dtype=dtype, device=device) for name, recipe in recipes.items()}
-    for name, recipe in recipes.items():
+
+    def fill(name: str) -> None:
         flat, start = tensors[name].view(-1), 0
-        for values in blocks(name, recipe, seed=0):
+        for values in blocks(name, recipes[name], seed=0):
             # Through the release's dtype, so that float32 has the values that a file would give.
             stored = torch.from_numpy(values).to(device).to(torch.float32 if kind is Yue2Vae else torch.bfloat16)
             flat[start : start + len(values)] = stored
             start += len(values)
+
+    # Each tensor has its own stream of random numbers, so the order does not matter.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(torch.inference_mode(torch.is_inference_mode_enabled())(fill), recipes))
     model.load_state_dict(tensors, assign=True)
     return model.eval()
 

@@ -7,6 +7,7 @@ import tomllib
 
 import hub
 import pytest
+import soundfile
 from support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,9 +29,10 @@ def test_the_readmes_examples_run(checkpoint, tmp_path):
     clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "tests", "runs", "*.flac*"))
     repos = {f"m-a-p/{name}": {"main": checkpoint() / name} for name in ("YuE2-3B", "YuE2-Vae")}
     with hub.serve(repos) as (url, _):
-        printed = run_python(f"from yue2_hf.app.cli import main\n{script_of(PAGES[0])}", cwd=clone, HF_ENDPOINT=url)
-    assert {path.name for path in clone.glob("*.flac")} == {"song.flac", "noise.flac", "ferry.flac"}
-    assert printed.endswith("seconds\n")
+        run_python(f"from yue2_hf.app.cli import main\n{script_of(PAGES[0])}", cwd=clone, HF_ENDPOINT=url)
+    assert {path.name for path in clone.glob("*.flac")} == {"song.flac", "noise.flac", "ferry.flac", "kettle.flac"}
+    info = soundfile.info(clone / "ferry.flac")
+    assert (info.samplerate, info.channels) == (48000, 2) and info.duration > 1
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if script_of(page)], ids=lambda page: page.stem)

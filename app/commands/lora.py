@@ -23,14 +23,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from ...configuration_yue2 import Yue2Config
     from ...loaders.lora_files import CONFIG, WEIGHTS
-    from ...loaders.lora_layouts import fitted, parameter_shapes, read_adapter
+    from ...loaders.lora_layouts import announce, fitted, parameter_shapes, read_adapter
     from ...loaders.lora_peft import save_as_peft
     from ...loaders.pretrained import explained, load_model, locate
+    from ...loaders.single_file import open_single_file, single_file_model
 
+    target = args.target.expanduser()
     for name in (CONFIG, WEIGHTS):
-        check_file_target(args.target / name, args.overwrite)
+        check_file_target(target / name, args.overwrite)
     adapter, model = read_adapter(args.source), None
-    if args.model is not None:
+    if args.model is not None and Path(args.model).expanduser().is_file():
+        file = open_single_file(args.model)
+        file.check_model()
+        model = single_file_model(file, "auto")
+    elif args.model is not None:
         with explained(args.model, "--model"):
             model = load_model(locate(args.model, None, {})["model"], "auto")
 
@@ -40,5 +46,6 @@ def run(args: Namespace) -> None:
         return model.get_parameter(name).detach()
 
     shapes = parameter_shapes(Yue2Config() if model is None else model.config)
-    save_as_peft(fitted(adapter, shapes), shapes, original, args.target, args.overwrite)
-    print(args.target)
+    save_as_peft(fitted(adapter, shapes), shapes, original, target, args.overwrite)
+    announce(Path(args.source).name, adapter, args.model or "")
+    print(target)
