@@ -1,44 +1,54 @@
 """The diffusers pipeline: from a style and lyrics to a score, codec tokens, latents and audio."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, SchedulerMixin
 from diffusers.utils import BaseOutput
 from torch import Tensor
+from transformers import LogitsProcessor
 
-from .common.checks import check_integer, check_keys
+from .common.checks import check_keys
 from .engine import offload
+from .engine.drafting import Guesser
+from .engine.generate_options import draw_seed
 from .loaders.lora import LoraMixin, check_saveable
 from .loaders.placement import PlacementMixin
 from .loaders.pretrained import check_parts, load_components
 from .loaders.saving import save_components
 from .loaders.single_file import load_single_file
 from .loaders.sources import DEFAULT_MODEL
-from .protocol_yue2 import MAX_TAKES
-from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler
+from .modeling_vae import Yue2Vae
+from .modeling_yue2 import Yue2ForCausalLM
+from .protocol_yue2 import check_seed, raw_time
+from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, evaluations, step_options
 from .song import spans
-from .song.arguments import random_seed, requests_from
+from .song.arguments import LyricsSource, PerSong, RequestArguments, SamplingSettings, ScoreSource
 from .song.audio import Floats
-from .song.audio_input import read_audio
+from .song.audio_input import AudioSource, read_audio
 from .song.song import STAGES, Song
-from .workflows.editing import Extending, Retaking
-from .workflows.queue import Ticket
-from .workflows.run import Run, noise_per_song
+from .tokenizer.tokenization_yue2 import Yue2Tokenizer
+from .workflows.call import Call, StepCallback, TokenCallback, calls_in_reach, current_call
+from .workflows.call_arguments import Prompt, checked_processors, last_stage, songs_for, tasks_for
+from .workflows.editing import Edit, Extending, Retaking
+from .workflows.events import Chunk
+from .workflows.flow import Flow, Steps, run_steps
+from .workflows.prompts import token_budget
+from .workflows.recognition import RecognizerSource
+from .workflows.song_task import TOKEN_STAGES, SongTask
+from .workflows.stages import decode_song, without_results
 from .workflows.streaming import Streaming
-from .workflows.takes import Judge
-from .workflows.work import Work
+from .workflows.takes import judge_for
 
 Songs = TypeVar("Songs", Song, list[Song])
-StepCallback = Callable[["Yue2Pipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
-TokenCallback = Callable[["Yue2Pipeline", int, str, list[int]], object]
 STAGE_METHODS = dict(zip(STAGES, ("plan", "generate_codes", "synthesize", "decode"), strict=True))
 
 
@@ -46,7 +56,7 @@ STAGE_METHODS = dict(zip(STAGES, ("plan", "generate_codes", "synthesize", "decod
 class Yue2PipelineOutput(BaseOutput):
     """An entry per song. A song that was interrupted, or failed in a batch, has audio of length 0."""
 
-    audios: list[Any]
+    audios: list[Floats] | list[Tensor]
     songs: list[Song]
     sampling_rate: int
     errors: list[Exception | None]
@@ -54,19 +64,23 @@ class Yue2PipelineOutput(BaseOutput):
 
 
 class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
-    """Makes songs with YuE2. With `tuned = False`, every stage runs on its plain path.
+    """Makes songs with YuE2: the model writes a score and codec tokens, a flow makes latents, and a VAE decodes them.
 
-    `draft = False` turns off the drafting of the score, which changes only the time it takes.
+    Attributes:
+        tuned: Set it to False to run every stage on its plain path.
+        draft: Set it to False to turn off the drafting of the score, which changes only the time it takes.
     """
 
     _callback_tensor_inputs = ["latents"]
 
-    def __init__(self, model: Any, tokenizer: Any, scheduler: Any, vae: Any) -> None:
+    def __init__(
+        self, model: Yue2ForCausalLM, tokenizer: Yue2Tokenizer, scheduler: SchedulerMixin, vae: Yue2Vae
+    ) -> None:
         super().__init__()
         check_parts(model, vae)
         self.register_modules(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
         self.tuned = True
-        self.draft: Any = True
+        self.draft: bool | type[Guesser] = True
         self._interrupt = False
 
     @classmethod
@@ -75,8 +89,13 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     ) -> Self:
         """Load from the Hub, a model folder or a saved pipeline; "synthetic" makes small made-up weights.
 
-        Takes `vae`, `revision`, `vae_revision`, `dtype`, `device_map`, `attn_implementation`, `fast`, the Hub's
-        options, and a ready `model`, `tokenizer`, `scheduler` or `vae`. `dtype` does not apply to the VAE.
+        Args:
+            pretrained_model_name_or_path: A Hub id or a folder. The default is the released model.
+            options: `vae`, `revision`, `vae_revision`, `dtype` (not the VAE's), `device_map`, `attn_implementation`,
+                `quantization_config`, `fast`, the Hub's options, and a ready `model`, `tokenizer` or `scheduler`.
+
+        Example:
+            >>> pipe = Yue2Pipeline.from_pretrained("m-a-p/YuE2-3B").to("cuda")
         """
         fast = options.pop("fast", False)
         pipe = cls(**load_components(pretrained_model_name_or_path, **options))
@@ -102,119 +121,277 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
 
     @property
     def interrupt(self) -> bool:
-        """Set it, from a callback or another thread, to make the running call return what it has finished."""
-        return self._interrupt
+        """Set it to make a call return what it has finished.
+
+        From a callback it stops that call alone. From outside, it stops the calls that are running at that moment.
+        """
+        call = current_call(self)
+        return self._interrupt if call is None else call.interrupted
 
     @interrupt.setter
     def interrupt(self, value: bool) -> None:
         self._interrupt = value
+        if value:
+            for call in calls_in_reach(self):
+                call.interrupt()
 
     def __call__(
         self,
-        prompt: str | Song | Sequence[str] | Sequence[Song],
-        lyrics: str | Sequence[str | None] | None = None,
+        prompt: Prompt,
+        lyrics: PerSong[LyricsSource] = None,
         *,
+        cot: PerSong[str] = None,
+        abc: PerSong[ScoreSource] = None,
+        audio_duration: PerSong[float | str] = None,
+        bpm: PerSong[int | str] = None,
+        key: PerSong[str] = None,
+        meter: PerSong[str] = None,
+        instrumental: PerSong[bool] = None,
+        abc_prefix: PerSong[ScoreSource] = None,
+        title: PerSong[str] = None,
+        seed: PerSong[int] = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        num_waveforms_per_prompt: int = 1,
+        guidance_scale: PerSong[float] = None,
+        abc_sampling: PerSong[SamplingSettings] = None,
+        semantic_sampling: PerSong[SamplingSettings] = None,
+        logits_processor: Sequence[LogitsProcessor] | None = None,
+        num_inference_steps: PerSong[int] = None,
+        seamless: PerSong[bool] = None,
+        latents: Tensor | Sequence[Tensor] | None = None,
         best_of: int | None = None,
-        recognizer: Any = None,
+        recognizer: RecognizerSource = None,
         language: str | None = None,
         rank: Callable[[Song], float] | None = None,
-        latents: Any = None,
+        stop_after: str | None = None,
         output_type: str = "np",
         return_dict: bool = True,
         callback_on_step_end: StepCallback | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         callback_on_tokens: TokenCallback | None = None,
-        **request: Any,
-    ) -> Yue2PipelineOutput | tuple[list[Any]]:
+        **unknown: object,  # Refused, with the nearest known name.
+    ) -> Yue2PipelineOutput | tuple[list[Floats] | list[Tensor]]:
         """Make songs, or finish `Song`s that lack stages.
 
+        A list for the prompt or for any other part of the request makes a batch. Settings that are left out come
+        from `model.generation_config`, or else are the official ones.
+
         Args:
-            prompt: The style. A list, here or for any argument of the request, makes a batch.
-            lyrics: The words, under tags such as "[Verse]". None asks for an instrumental.
+            prompt: The style: genre, instruments, voice and language.
+            lyrics: The words under tags such as "[Verse]", or a `Path` to them. None asks for an instrumental.
+            cot: What the score holds: "full" (melody and chords; the default), "melody", or "off" for no score.
+            abc: A score to sing instead of planning one: its text, a `Score`, or a file.
+            audio_duration, bpm, key, meter: Steer the score to this length in seconds, tempo, key and meter.
+            instrumental: Give the melody to an instrument.
+            abc_prefix: An opening for the model to continue.
+            title: Kept with the song. The model does not see it.
+            seed: Decides every stage. Without one, it is drawn from `generator` or from torch's own.
+            num_waveforms_per_prompt: Takes of each prompt, with consecutive seeds.
+            guidance_scale: From 0 to 20, for the codec tokens. The default is 1, or 1.01 with cot="off".
+            abc_sampling, semantic_sampling: Settings for the score and the codec tokens, such as {"top_k": 50}.
+            logits_processor: Processors for both token stages. Each call of one gets a single song.
+            num_inference_steps: Steps of the flow; 32 by default.
+            seamless: Solve a song that is longer than one acoustic chunk in overlapping windows.
+            latents: Noise to start from instead of the seed's, [frames, 64], or one such per song.
             best_of: Make this many takes of each prompt, and return the one whose lyrics are best recognized.
             recognizer, language: The Whisper model for that, and the lyrics' language; detected if None.
             rank: Instead of recognition, a function of a `Song`. Lower is better.
-            latents: Noise to start from instead of the seed's, [frames, 64], or one such per song.
+            stop_after: "abc", "semantic" or "acoustic" leaves the songs unfinished, with audio of length 0.
             output_type: "np" or "pt" for audio, [2, samples]; "latent" for latents, [frames, 64].
+            return_dict: False returns `(audios,)`.
             callback_on_step_end: As in diffusers, after each step of the flow.
             callback_on_tokens: Called with the pipeline, the song's index, the phase and its new tokens.
-            request: `cot`, `abc`, `seed`, `generator`, `num_waveforms_per_prompt`, `guidance_scale`,
-                `num_inference_steps`, `abc_sampling`, `semantic_sampling`; and to steer the score,
-                `audio_duration`, `bpm`, `key`, `meter`, `instrumental` and `abc_prefix`.
-        """
-        if output_type not in ("np", "pt", "latent"):
-            raise ValueError(f"output_type must be 'np', 'pt' or 'latent', not {output_type!r}")
-        check_keys("callback_on_step_end_tensor_inputs", callback_on_step_end_tensor_inputs, ["latents"])
-        last = "acoustic" if output_type == "latent" else "vae"
-        judge = self._judge(best_of, recognizer, language, rank, last, request)
-        if judge:
-            request["num_waveforms_per_prompt"] = best_of
-        songs = self._songs(prompt, lyrics, **request)
-        if latents is not None and any(song.has("acoustic") for song in songs):
-            raise ValueError("latents is noise to start from, and this song is already solved; use synthesize()")
-        noises = noise_per_song(latents, len(songs), self.model.config.latent_dim)
-        tickets = [Ticket.to_finish(song, Work(self, noise), last) for song, noise in zip(songs, noises, strict=True)]
-        Run(self, tickets, callback_on_tokens, callback_on_step_end, tolerant=True).finish()
 
-        groups = [tickets[at : at + (best_of or 1)] for at in range(0, len(tickets), best_of or 1)]
-        takes = [[ticket.song for ticket in group] for group in groups]
+        Example:
+            >>> out = pipe("slow folk, low voice", "[Verse]\\nThe kettle hums", audio_duration=60, seed=7)
+            >>> out.songs[0].save("kettle.flac")
+        """
+        # 1. Check the arguments, and make a task for each song.
+        check_keys("callback_on_step_end_tensor_inputs", callback_on_step_end_tensor_inputs, ["latents"])
+        last = last_stage(stop_after, output_type)
+        judge = judge_for(self, best_of, recognizer, language, rank, last, num_waveforms_per_prompt)
+        songs = songs_for(
+            self,
+            prompt,
+            lyrics,
+            cot=cot,
+            abc=abc,
+            audio_duration=audio_duration,
+            bpm=bpm,
+            key=key,
+            meter=meter,
+            instrumental=instrumental,
+            abc_prefix=abc_prefix,
+            title=title,
+            seed=seed,
+            generator=generator,
+            num_waveforms_per_prompt=best_of or num_waveforms_per_prompt,
+            guidance_scale=guidance_scale,
+            abc_sampling=abc_sampling,
+            semantic_sampling=semantic_sampling,
+            num_inference_steps=num_inference_steps,
+            seamless=seamless,
+            **unknown,
+        )
+        tasks = tasks_for(self, songs, last, latents, logits_processor)
+
+        with Call(self, tasks, callback_on_tokens, callback_on_step_end) as call:
+            # 2. Write the scores, then draw the codec tokens. Between the two, a steered score gets its last edits.
+            for stage in TOKEN_STAGES:
+                if inputs := call.generate_inputs(stage):
+                    output = self.model.generate(
+                        **inputs,
+                        stop_after=stage,
+                        tuned=self.tuned,
+                        draft=self.draft,
+                        callback_on_tokens=call.on_tokens,
+                        cancelled=lambda: call.interrupted,
+                        return_errors=True,
+                        return_dict_in_generate=True,
+                    )
+                    call.take_tokens(stage, output)
+
+            # 3. Solve each song's flow from noise to latents.
+            for task, stages in call.due("acoustic"):
+                with call.working_on(task):
+                    flow = stages.flow(task.song)
+                    run_steps(self._denoise(flow), functools.partial(call.after_step, task))
+                    call.finish_stage(task, stages.take_latents(task.song, flow.latents, flow.path, flow.seconds))
+
+            # 4. Decode the latents, a tile at a time.
+            for task, _ in call.due("vae"):
+                with call.working_on(task):
+                    tiles = decode_song(self.vae, task.song, self.tuned)
+                    call.finish_stage(task, run_steps(tiles, functools.partial(call.after_step, task)))
+
+        # 5. Choose among the takes of each prompt.
+        groups = [tasks[at : at + (best_of or 1)] for at in range(0, len(tasks), best_of or 1)]
+        takes = [[task.song for task in group] for group in groups]
         takes = [judge.ranked(group) for group in takes] if judge else takes
         songs = [group[0] for group in takes]
-        errors = [group[0].error if all(ticket.error for ticket in group) else None for group in groups]
-        empty = np.zeros((0, self.model.config.latent_dim) if last == "acoustic" else (2, 0), dtype=np.float32)
-        arrays = [song.latents if last == "acoustic" else song.audio for song in songs]
-        audios: list[Any] = [empty if array is None else array for array in arrays]
-        audios = audios if output_type == "np" else [torch.from_numpy(array) for array in audios]
-        if not return_dict:
-            return (audios,)
-        return Yue2PipelineOutput(audios, songs, Song.sampling_rate, errors, takes)
+        errors = [group[0].error if all(task.error for task in group) else None for group in groups]
+        audios = self._arrays(songs, output_type)
+        return Yue2PipelineOutput(audios, songs, Song.sampling_rate, errors, takes) if return_dict else (audios,)
+
+    @torch.no_grad()
+    def _denoise(self, flow: Flow) -> Steps[None]:
+        """The scheduler loop. It pauses after each step, so that a `SongEngine` can work on other songs meanwhile."""
+        # A scheduler keeps state between calls, so concurrent songs cannot share one.
+        model, scheduler = self.model, copy.deepcopy(self.scheduler)
+        options = step_options(scheduler, flow.seed)
+        for chunk in flow.chunks(offload.execution_device(model)):
+            offload.activate(model, "layers")
+            prefix = model.acoustic_prefix(chunk.ids, len(chunk.noise), self.tuned)
+            latents = chunk.noise.to(model.dtype)
+            for timestep, sigma, is_last in evaluations(scheduler, flow.steps):
+                offload.activate(model, "acoustic")
+                latents = chunk.with_held_frames(latents, sigma)
+                velocity = model.velocity(latents, raw_time(sigma), prefix)
+                latents = scheduler.step(velocity, timestep, latents, **options).prev_sample.to(model.dtype)
+                if is_last or getattr(scheduler, "state_in_first_order", True):
+                    step = flow.count_step(timestep, latents)
+                    yield step
+                    latents = step.latents
+            flow.keep(chunk, latents, prefix.path)
+            del prefix  # Or it would still exist while the next one is made.
 
     def plan(
         self,
-        prompt: Any,
-        lyrics: Any = None,
+        prompt: Prompt,
+        lyrics: PerSong[LyricsSource] = None,
         *,
+        logits_processor: Sequence[LogitsProcessor] | None = None,
         callback_on_tokens: TokenCallback | None = None,
-        **request: Any,
-    ) -> Any:
-        """Write the score. Takes the request as `__call__` does; returns a `Song`, or a list for a batch."""
-        songs = self._songs(prompt, lyrics, **request)
-        single = len(songs) == 1 and not isinstance(prompt, list | tuple)
-        return self._stage("abc", songs[0] if single else songs, callback_on_tokens=callback_on_tokens)
+        **request: Unpack[RequestArguments],
+    ) -> Song | list[Song]:
+        """Write the score. The arguments are those of `__call__`; a batch gives a list of songs.
 
-    def generate_codes(self, song: Songs, *, callback_on_tokens: TokenCallback | None = None) -> Songs:
-        """Draw the codec tokens of a planned song, or of a list of them."""
-        return self._stage("semantic", song, callback_on_tokens=callback_on_tokens)
+        Example:
+            >>> print(pipe.plan("slow folk", "[Verse]\\nThe kettle hums", bpm=80, seed=7).abc)
+        """
+        songs = songs_for(self, prompt, lyrics, **request)
+        plans = self._run_stage("abc", songs, logits_processor=logits_processor, callback_on_tokens=callback_on_tokens)
+        return plans[0] if len(songs) == 1 and not isinstance(prompt, list | tuple) else plans
+
+    def generate_codes(
+        self,
+        song: Songs,
+        *,
+        logits_processor: Sequence[LogitsProcessor] | None = None,
+        callback_on_tokens: TokenCallback | None = None,
+    ) -> Songs:
+        """Draw the codec tokens of a planned song, or of a list of them. The other arguments are those of `__call__`.
+
+        Example:
+            >>> song = pipe.generate_codes(pipe.plan("slow folk", "[Verse]\\nThe kettle hums"))
+        """
+        return self._run_stage(
+            "semantic", song, logits_processor=logits_processor, callback_on_tokens=callback_on_tokens
+        )
 
     def synthesize(
         self,
         song: Songs,
         *,
+        seed: int | None = None,
         num_inference_steps: int | None = None,
-        latents: Any = None,
+        seamless: bool | None = None,
+        latents: Tensor | Sequence[Tensor] | None = None,
         callback_on_step_end: StepCallback | None = None,
     ) -> Songs:
-        """Solve the flow from noise to the latents of a song that has its codes."""
-        changes = {} if num_inference_steps is None else {"num_inference_steps": num_inference_steps}
-        return self._stage("acoustic", song, changes, callback_on_step_end=callback_on_step_end, noise=latents)
+        """Solve the flow from noise to latents, for a song that has its codes or a list of them.
+
+        Args:
+            seed: Other noise for the same performance. It is kept as `song.origin["noise_seed"]`.
+            num_inference_steps, seamless: Replace the song's own settings.
+            latents, callback_on_step_end: As in `__call__`.
+
+        Example:
+            >>> again = pipe.decode(pipe.synthesize(song, seed=2))
+        """
+        if seed is not None and latents is not None:
+            raise ValueError("seed and latents both say which noise to start from: pass one of them")
+        origin = {} if seed is None else {"noise_seed": check_seed(seed)}
+        settings: dict[str, Any] = {"num_inference_steps": num_inference_steps, "seamless": seamless}
+        settings = {name: value for name, value in settings.items() if value is not None}
+
+        def prepare(one: Song) -> Song:
+            return replace(one, request=replace(one.request, **settings), origin=one.origin | origin)
+
+        return self._run_stage("acoustic", song, prepare, latents=latents, callback_on_step_end=callback_on_step_end)
 
     def decode(self, song: Songs) -> Songs:
-        """Turn a song's latents into audio."""
-        return self._stage("vae", song)
+        """Turn the latents of a song, or of a list of them, into audio.
+
+        Example:
+            >>> pipe.decode(Song.load("runs/kettle")).save("kettle.wav")
+        """
+        return self._run_stage("vae", song)
 
     def extend(
         self,
         song: Song,
         seconds: float,
-        lyrics: str | None = None,
+        lyrics: LyricsSource | None = None,
         *,
         keep: float | None = None,
         seed: int | None = None,
         num_inference_steps: int | None = None,
     ) -> Song:
-        """Add `seconds` to a song, after its first `keep` seconds or all of it. `lyrics` are the new part's words."""
-        asked = spans.extension(song, seconds, lyrics, keep, seed, num_inference_steps)
-        return self._edit(Extending(self, song, asked).ticket())
+        """Make a song longer, and keep what it has.
+
+        Args:
+            song: A song with its codes and latents.
+            seconds: How much to add, from 1 to 360.
+            lyrics: The words of the new part.
+            keep: Go on from this time, in seconds, instead of from the end.
+            seed, num_inference_steps: For the new part. By default the seed is drawn, and the steps are the song's.
+
+        Example:
+            >>> longer = pipe.extend(song, 30, "[Outro]\\nGoodnight")
+        """
+        asked = spans.extension(song, seconds, lyrics, keep, draw_seed() if seed is None else seed, num_inference_steps)
+        return self._edit(Extending(self, song, asked))
 
     def retake(
         self,
@@ -223,103 +400,101 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         end: float | None = None,
         *,
         section: str | int | None = None,
+        lyrics: LyricsSource | None = None,
+        abc: ScoreSource | None = None,
         seed: int | None = None,
         num_inference_steps: int | None = None,
     ) -> Song:
-        """Make a span again: from `start` to `end` in seconds, or a section of the score such as "chorus 2"."""
-        asked = spans.retake(song, start, end, section, seed, num_inference_steps)
-        return self._edit(Retaking(self, song, asked).ticket())
+        """Sing part of a song again, with new words, notes or chords if you give them, and keep the rest.
 
-    def stream(self, prompt: str | Song, lyrics: str | None = None, **request: Any) -> Generator[Any, None, None]:
-        """Yield audio, float32 [2, samples], while the codec tokens are being drawn, and last the `Song`."""
-        songs, work = self._songs(prompt, lyrics, **request), Streaming(self)
+        Args:
+            song: A song with its codes and latents.
+            start, end: The span, in seconds.
+            section: Instead of those, a section of the score, such as "chorus 2". With neither, the sections that
+                `lyrics` or `abc` change are sung again.
+            lyrics: The song's whole new lyrics. With `section`, they may be that section's words alone.
+            abc: The song's whole new score.
+            seed, num_inference_steps: For the new part. By default the seed is drawn, and the steps are the song's.
+
+        Example:
+            >>> fixed = pipe.retake(song, lyrics=song.request.lyrics.replace("kettle", "teapot"))
+        """
+        seed = draw_seed() if seed is None else seed
+        asked = spans.retake(song, start, end, section, seed, num_inference_steps, lyrics, abc)
+        return self._edit(Retaking(self, song, asked))
+
+    def stream(
+        self,
+        prompt: str | Song,
+        lyrics: LyricsSource | None = None,
+        *,
+        logits_processor: Sequence[LogitsProcessor] | None = None,
+        **request: Unpack[RequestArguments],
+    ) -> Generator[Floats | Song, None, None]:
+        """Yield audio, float32 [2, samples], while the codec tokens are being drawn, and last the `Song`.
+
+        The arguments are those of `__call__`, for one song. Closing the iterator stops the work.
+
+        Example:
+            >>> *chunks, song = pipe.stream("slow folk", "[Verse]\\nThe kettle hums")
+        """
+        songs = songs_for(self, prompt, lyrics, **request)
         if len(songs) > 1:
             raise ValueError("stream() makes one song at a time")
-        ticket = Ticket.to_finish(replace(songs[0], latents=None, audio=None), work)
-        run = Run(self, [ticket])
+        task = SongTask(without_results(songs[0], "acoustic"), Streaming(self, checked_processors(logits_processor)))
+        call = Call(self, [task])
 
-        def chunks() -> Generator[Any, None, None]:
-            with closing(run.__iter__()) as steps:
-                for _ in steps:
-                    while work.chunks:
-                        yield work.chunks.popleft()
-            yield ticket.song
+        def chunks() -> Generator[Floats | Song, None, None]:
+            with closing(call.engine_events()) as events:
+                yield from (event.audio for event in events if isinstance(event, Chunk))
+            yield task.song
 
         return chunks()
 
-    def encode_audio(self, audio: Any) -> Floats:
-        """The VAE's latents, [frames, 64], of a file, its bytes, or an `(array, rate)`."""
+    def encode_audio(self, audio: AudioSource) -> Floats:
+        """The VAE's latents, [frames, 64], of a file, its bytes, or an `(array, rate)`.
+
+        Example:
+            >>> latents = pipe.encode_audio("recording.wav")
+        """
         samples = torch.from_numpy(read_audio(audio, Song.sampling_rate, self.vae.config.audio_channels))
         try:
             return self.vae.encode_tiled(samples[None])[0].T.float().numpy()
         finally:
             offload.release(self.vae)
 
-    def _judge(
-        self, best_of: Any, recognizer: Any, language: Any, rank: Any, last: str, request: dict[str, Any]
-    ) -> Judge | None:
-        if best_of is None:
-            if any(setting is not None for setting in (recognizer, language, rank)):
-                raise ValueError("recognizer, language and rank go with best_of")
-            return None
-        check_integer("best_of", best_of, 1, MAX_TAKES)
-        if last != "vae" or request.get("num_waveforms_per_prompt", 1) != 1:
-            raise ValueError("best_of cannot go with output_type='latent' or num_waveforms_per_prompt")
-        return Judge(recognizer, language, rank, self._recognizer_device)
+    def _arrays(self, songs: list[Song], output_type: str) -> list[Floats] | list[Tensor]:
+        empty = np.zeros((0, self.model.config.latent_dim) if output_type == "latent" else (2, 0), dtype=np.float32)
+        found = [song.latents if output_type == "latent" else song.audio for song in songs]
+        arrays = [empty if array is None else array for array in found]
+        return arrays if output_type == "np" else [torch.from_numpy(array) for array in arrays]
 
-    def _songs(
-        self,
-        prompt: Any,
-        lyrics: Any,
-        generator: Any = None,
-        num_waveforms_per_prompt: int = 1,
-        **request: Any,
-    ) -> list[Song]:
-        if "fast" in request:
-            raise ValueError(
-                "fast mode changes the weights: pass fast=True to from_pretrained(), or call enable_fast()"
-            )
-        given = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        if given and all(isinstance(one, Song) for one in given):
-            if lyrics is not None or request or generator is not None or num_waveforms_per_prompt != 1:
-                raise ValueError("a Song carries its own request, so no other part of one can go with it")
-            return given
-        if generator is not None:
-            if request.get("seed") is not None:
-                raise ValueError("pass seed or generator, not both")
-            if isinstance(generator, list | tuple):
-                request["seed"] = [seed_from(one) for one in generator]
-        draw_seed = random_seed if generator is None else functools.partial(seed_from, generator)
-        arguments = {"prompt": prompt, "lyrics": lyrics, **request}
-        return [Song(one) for one in requests_from(arguments, num_waveforms_per_prompt, draw_seed)]
-
-    def _stage(
-        self, stage: str, given: Any, changes: dict[str, Any] | None = None, noise: Any = None, **callbacks: Any
-    ) -> Any:
-        many = isinstance(given, list | tuple)
-        tickets = []
-        songs = list(given) if many else [given]
-        for song, own_noise in zip(songs, noise_per_song(noise, len(songs), self.model.config.latent_dim), strict=True):
+    def _run_stage(
+        self, stage: str, given: Songs, prepare: Callable[[Song], Song] = lambda song: song, **options: Any
+    ) -> Songs:
+        """Run one stage through `__call__`, again if a song has had it. Any song's error is raised."""
+        songs = list(given) if isinstance(given, list | tuple) else [given]
+        for song in songs:
             if not isinstance(song, Song):
                 raise TypeError(f"{STAGE_METHODS[stage]}() takes a Song or a list of them, not {type(song).__name__}")
-            if stage != "abc" and not song.has(before := STAGES[STAGES.index(stage) - 1]):
-                raise ValueError(
-                    f"this song is not ready for {STAGE_METHODS[stage]}(): run {STAGE_METHODS[before]}() first"
-                )
-            tickets.append(
-                Ticket(replace(song, request=replace(song.request, **changes or {})), Work(self, own_noise), [stage])
-            )
-        Run(self, tickets, **callbacks).finish()
-        # An interrupted song goes back without the changes, which its old results do not have.
-        songs = [song if ticket.stages else ticket.song for song, ticket in zip(songs, tickets, strict=True)]
-        return songs if many else songs[0]
+            if stage != STAGES[0] and not song.has(before := STAGES[STAGES.index(stage) - 1]):
+                method, earlier = STAGE_METHODS[stage], STAGE_METHODS[before]
+                raise ValueError(f"this song is not ready for {method}(): run {earlier}() first")
+            if stage in TOKEN_STAGES:
+                token_budget(self.tokenizer, song.request, self.model.config.max_position_embeddings)
+        if not songs:
+            return given
+        output = self([without_results(prepare(song), stage) for song in songs], stop_after=stage, **options)
+        assert isinstance(output, Yue2PipelineOutput)
+        if error := next((error for error in output.errors if error is not None), None):
+            raise error
+        # A song that was interrupted goes back as it came.
+        results = [new if new.has(stage) else old for old, new in zip(songs, output.songs, strict=True)]
+        return results[0] if isinstance(given, Song) else results
 
-    def _edit(self, ticket: Ticket) -> Song:
-        Run(self, [ticket]).finish()
-        return ticket.song
-
-
-def seed_from(generator: Any) -> int:
-    if not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
-    return int(torch.randint(2**32, (), generator=generator, device=generator.device))
+    def _edit(self, edit: Edit) -> Song:
+        task = edit.task()
+        for _ in Call(self, [task]).engine_events():
+            pass
+        # Between two spans of a retake the song looks finished, but has not sung all of its request.
+        return without_results(task.song, "semantic") if task.remaining and task.song.has("vae") else task.song

@@ -141,7 +141,7 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
     from ..loaders.pretrained import load_tokenizer, load_vae
     from ..loaders.single_file import single_file_tokenizer
     from ..pipeline_yue2 import Yue2Pipeline
-    from ..workflows.stages import token_budget
+    from ..workflows.prompts import token_budget
 
     plan = chosen_memory_plan(args, device, dtype)
     source, hub = args.model or DEFAULT_MODEL, {"local_files_only": args.offline}

@@ -1,22 +1,56 @@
 """Turns the pipeline's arguments, each one value or a list, into requests."""
 
+import os
+import re
 import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from ..common.checks import check_integer, check_keys
 from ..common.errors import warn
-from ..protocol_yue2 import MUSIC
-from .request import NO_LYRICS, STEERING_FIELDS, Request
-from .steering import request_warnings, steered, with_scores_as_text
+from ..common.files import read_text
+from ..protocol_yue2 import MUSIC, Sampling
+from ..score.score import Score
+from .request import NO_LYRICS, Request
+from .steering import SCORE_FIELDS, request_warnings, steered, with_scores_as_text
+
+if TYPE_CHECKING:
+    import torch
 
 MAX_SONGS = 10_000
-ARGUMENTS = (
-    *("prompt", "lyrics", "cot", "abc", "seed", "guidance_scale", "num_inference_steps"),
-    *("abc_sampling", "semantic_sampling", "seamless", "title"),
-    *STEERING_FIELDS,
-)
 RENAMED = {"prompt": "style", "guidance_scale": "cfg_scale"}
+SAMPLING_FIELDS = ("abc_sampling", "semantic_sampling")
+SCORE_FILE_NAME = re.compile(r"(?i)[^\n]{1,4096}\.(abc|txt|midi?|kar|musicxml|mxl|xml|wav|flac|mp3|ogg|m4a)")
+
+Value = TypeVar("Value")
+# One value for all songs, or a list with one for each.
+PerSong = Value | Sequence[Value | None] | None
+LyricsSource = str | os.PathLike[str]
+ScoreSource = str | os.PathLike[str] | Score
+SamplingSettings = Mapping[str, float] | Sampling
+
+
+class RequestArguments(TypedDict, total=False):
+    """What `plan` and `stream` take as `Yue2Pipeline.__call__` does."""
+
+    cot: PerSong[str]
+    abc: PerSong[ScoreSource]
+    audio_duration: PerSong[float | str]
+    bpm: PerSong[int | str]
+    key: PerSong[str]
+    meter: PerSong[str]
+    instrumental: PerSong[bool]
+    abc_prefix: PerSong[ScoreSource]
+    seed: PerSong[int]
+    generator: "torch.Generator | Sequence[torch.Generator] | None"
+    num_waveforms_per_prompt: int
+    guidance_scale: PerSong[float]
+    abc_sampling: PerSong[SamplingSettings]
+    semantic_sampling: PerSong[SamplingSettings]
+    num_inference_steps: PerSong[int]
+    seamless: PerSong[bool]
+    title: PerSong[str]
 
 
 def random_seed() -> int:
@@ -46,10 +80,43 @@ def make_request(fields: dict[str, Any], draw_seed: Callable[[], int] = random_s
     return request
 
 
-def requests_from(arguments: dict[str, Any], takes: Any, draw_seed: Callable[[], int]) -> list[Request]:
-    """`takes` requests for each prompt, with consecutive seeds."""
-    check_keys("the pipeline's arguments", arguments, ARGUMENTS)
-    sizes = {name: len(value) for name, value in arguments.items() if isinstance(value, list | tuple)}
+def lyrics_text(lyrics: LyricsSource) -> str:
+    """A `Path` is read; a string is the words."""
+    return read_text(Path(lyrics).expanduser()) if isinstance(lyrics, os.PathLike) else lyrics
+
+
+def score_source(score: ScoreSource) -> ScoreSource:
+    """A string that is a file's name cannot be a score, so it is taken as the path."""
+    return Path(score).expanduser() if isinstance(score, str) and SCORE_FILE_NAME.fullmatch(score) else score
+
+
+def _with_files(fields: dict[str, Any]) -> dict[str, Any]:
+    """Only for the caller's own arguments: a request from a file or a client must not name the files to read."""
+    readers: dict[str, Callable[[Any], object]] = {"lyrics": lyrics_text} | dict.fromkeys(SCORE_FIELDS, score_source)
+    return fields | {name: read(fields[name]) for name, read in readers.items() if name in fields}
+
+
+def _with_defaults(fields: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The two dicts of sampling settings are merged key by key."""
+    merged = {RENAMED.get(name, name): value for name, value in defaults.items()} | fields
+    for name in SAMPLING_FIELDS:
+        given, usual = fields.get(name, {}), dict(defaults.get(name) or {})
+        if name == "semantic_sampling" and "audio_duration" in fields:
+            usual = {key: value for key, value in usual.items() if key not in ("min_tokens", "max_tokens")}
+        if isinstance(given, Mapping):
+            if isinstance(most := given.get("max_tokens"), int) and usual.get("min_tokens", 0) > most:
+                usual["min_tokens"] = most
+            merged[name] = usual | dict(given)
+    return merged
+
+
+def requests_from(
+    arguments: Mapping[str, object], takes: int, draw_seed: Callable[[], int], defaults: Mapping[str, Any]
+) -> list[Request]:
+    """`takes` requests for each prompt, with consecutive seeds. `defaults` fill in for arguments that are None."""
+    check_keys("the pipeline's arguments", arguments, ("prompt", "lyrics", *RequestArguments.__annotations__))
+    lists = {name: value for name, value in arguments.items() if isinstance(value, list | tuple)}
+    sizes = {name: len(values) for name, values in lists.items()}
     if len(set(sizes.values())) > 1 or 0 in sizes.values():
         raise ValueError(f"the lists of a batch must be equally long and not empty, not {sizes}")
     rows = max(sizes.values(), default=1)
@@ -57,6 +124,7 @@ def requests_from(arguments: dict[str, Any], takes: Any, draw_seed: Callable[[],
     check_integer("the number of songs in one call", rows * takes, 1, MAX_SONGS)
     requests = []
     for row in range(rows):
-        fields = {RENAMED.get(name, name): one[row] if name in sizes else one for name, one in arguments.items()}
-        requests += make_request(fields, draw_seed).takes(takes)
+        given = {**arguments, **{name: values[row] for name, values in lists.items()}}
+        fields = {RENAMED.get(name, name): value for name, value in given.items() if value is not None}
+        requests += make_request(_with_defaults(_with_files(fields), defaults), draw_seed).takes(takes)
     return requests

@@ -1,13 +1,14 @@
 """`Song`: a request, and what the stages of the pipeline have made of it so far."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
 
+from ..common.errors import warn
 from ..common.files import atomic_file, check_file_target
 from .audio import FORMATS, SAMPLING_RATE, Floats, is_audio_path, write_audio
 from .folder import STAGE_FIELDS, check_folder_target, write_folder
@@ -16,6 +17,8 @@ from .player import player_html
 from .request import Request
 
 STAGES = tuple(STAGE_FIELDS)
+# The fields of a request that its prompt is made from.
+PROMPT_FIELDS = ("style", "lyrics", "cot", "abc", "abc_prefix", "instrumental")
 
 
 def check_target(path: Path, overwrite: bool) -> None:
@@ -49,8 +52,23 @@ class Song:
     weights: dict[str, Any] = field(default_factory=dict)
     ranking: dict[str, Any] = field(default_factory=dict)  # Its place and score among the takes of `best_of`.
     origin: dict[str, Any] = field(default_factory=dict)  # What it was extended, retaken or streamed from.
+    # The prompt and the request that it was made from. `dataclasses.replace` carries it along.
+    _prompted: tuple[list[int], Request] | None = field(default=None, repr=False)
 
     sampling_rate: ClassVar[int] = SAMPLING_RATE
+
+    def __post_init__(self) -> None:
+        if self.prompt_ids is None:
+            object.__setattr__(self, "_prompted", None)
+        elif self._prompted is None or self._prompted[0] != self.prompt_ids:
+            object.__setattr__(self, "_prompted", (self.prompt_ids, self.request))
+
+    @property
+    def sung_request(self) -> Request:
+        """`request`, but with the style, lyrics and score that the model was given, if those were replaced since."""
+        if self._prompted is None or self._prompted[1] is self.request:
+            return self.request
+        return replace(self.request, **{name: getattr(self._prompted[1], name) for name in PROMPT_FIELDS})
 
     def has(self, stage: str) -> bool:
         """Whether a stage has been done.
@@ -80,6 +98,11 @@ class Song:
             >>> song.save("song.flac").name
             'song.flac'
         """
+        if self.request != self.sung_request:
+            warn(
+                "This song's request was replaced, so the one that it sang is saved. To change its words, use retake()."
+            )
+            return replace(self, request=self.sung_request).save(path, overwrite)
         path = Path(path).expanduser()
         if not is_audio_path(path):
             write_folder(self, path, overwrite)

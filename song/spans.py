@@ -6,14 +6,20 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ..common.checks import check_number
-from ..protocol_yue2 import FRAMES_PER_SECOND
+from ..common.errors import warn
+from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC
 from ..score.lyrics import TAG, count_syllables
 from ..score.music import ScoreError
+from ..score.score import Score
 from ..tokenizer.prompts_yue2 import check_text
-from .arguments import random_seed
+from .arguments import LyricsSource, ScoreSource, lyrics_text, random_seed, score_source
+from .changes import Change, changed_sections, with_section_words
 from .request import Request
 from .song import Song
-from .steering import parsed
+from .steering import parsed, request_warnings, steered, with_scores_as_text
+
+# Frames. Less than this between two spans would not survive their margins and cross-fades.
+LEAST_GAP = 50
 
 
 class Extension(NamedTuple):
@@ -23,10 +29,19 @@ class Extension(NamedTuple):
     frames: int  # The length of the new song.
 
 
+class Span(NamedTuple):
+    """The old frames from `start` to `stop` are replaced by about `frames` new ones."""
+
+    start: int
+    stop: int
+    frames: int
+
+
 class Retake(NamedTuple):
     request: Request
-    start: int  # In frames.
-    stop: int
+    abc: str | None  # The score to sing.
+    spans: list[Span]  # In order, and apart from each other.
+    changed: tuple[str, ...] = ()  # The sections that have new words or music, such as "chorus 2".
 
 
 def editable_frames(song: object) -> int:
@@ -69,13 +84,13 @@ def _sung_by(song: Song, seconds: float) -> str:
 
 
 def extension(
-    song: Song, seconds: float, lyrics: str | None, keep: float | None, seed: int | None, steps: int | None
+    song: Song, seconds: float, lyrics: LyricsSource | None, keep: float | None, seed: int | None, steps: int | None
 ) -> Extension:
     kept, seconds = editable_frames(song), check_number("seconds", seconds, 1, 360)
     if keep is not None:
         keep = check_number("keep", keep, 0, kept / FRAMES_PER_SECOND, above=True)
         kept = max(1, round(keep * FRAMES_PER_SECOND))
-    words = song.request.lyrics
+    words, lyrics = song.request.lyrics, None if lyrics is None else lyrics_text(lyrics)
     if lyrics is not None and check_text("lyrics", lyrics):
         words = words if keep is None else _sung_by(song, keep)
         words = lyrics if song.request.instrumental or not words.strip() else f"{words.rstrip()}\n\n{lyrics}"
@@ -84,33 +99,33 @@ def extension(
     return Extension(request, seconds, kept, kept + round(seconds * FRAMES_PER_SECOND))
 
 
-def _section_times(song: Song, section: str | int) -> tuple[float, float]:
-    if song.abc is None:
+def _score_of(abc: str | None) -> Score:
+    if abc is None:
         raise ValueError("this song has no score, and so no sections; give start and end in seconds")
     try:
-        score = parsed(song.abc)
+        return parsed(abc)
     except ScoreError as error:
-        raise ValueError(f"this song's score cannot be read ({error}); give start and end in seconds") from None
+        raise ValueError(f"the score cannot be read ({error}); give start and end in seconds") from None
+
+
+def _section_index(score: Score, section: str | int) -> int:
     found = score.find(section)
     if len(found) > 1:
         raise ValueError(f"the score has {len(found)} sections named {section!r}; say which, as in '{section} 2'")
-    return score.sections[found[0]].start, score.sections[found[0]].end
+    return found[0]
 
 
-def retake(
-    song: Song, start: float | None, end: float | None, section: str | int | None, seed: int | None, steps: int | None
-) -> Retake:
+def _asked_span(song: Song, start: float | None, end: float | None, section: str | int | None) -> Span:
     frames = editable_frames(song)
     length = frames / FRAMES_PER_SECOND
     if section is not None:
         if start is not None or end is not None:
             raise ValueError("give a section, or start and end, not both")
-        start, end = _section_times(song, section)
-        if start >= length:
-            raise ValueError(f"the section begins at {start:g} s in the score, and the song ends at {length:g} s")
-        end = min(end, length)
-    elif start is None and end is None:
-        raise ValueError("a retake needs start and end in seconds, or a section")
+        score = _score_of(song.abc)
+        found = score.sections[_section_index(score, section)]
+        if found.start >= length:
+            raise ValueError(f"the section begins at {found.start:g} s in the score, and the song ends at {length:g} s")
+        start, end = found.start, min(found.end, length)
     # A song that was padded to a duration lasts longer than its codes.
     heard = length if song.audio is None else max(length, song.audio.shape[1] / song.sampling_rate)
     start = check_number("start, inside the song,", 0 if start is None else start, 0, length)
@@ -118,4 +133,104 @@ def retake(
     first, stop = round(start * FRAMES_PER_SECOND), min(frames, round(end * FRAMES_PER_SECOND))
     if stop <= first:
         raise ValueError(f"end ({end:g} s) must be at least 0.04 s after start ({start:g} s)")
-    return Retake(_request(song, seed, steps), first, stop)
+    return Span(first, stop, stop - first)
+
+
+def _spans_of(changes: list[Change], frames: int, is_whole: bool) -> list[Span]:
+    """Changes that lie close together become one span. `is_whole` says that the song sang all of its score."""
+    spans: list[Span] = []
+    for change in changes:
+        start, stop = round(change.start * FRAMES_PER_SECOND), round(change.end * FRAMES_PER_SECOND)
+        if start >= frames and not (is_whole and change.is_last):
+            raise ValueError(
+                f"the change to {change.names[0]} begins at {change.start:g} s in the score, and the song ends at "
+                f"{frames / FRAMES_PER_SECOND:g} s; give start and end in seconds"
+            )
+        length = stop - start + round(change.growth * FRAMES_PER_SECOND)
+        # The audio drifts from the written times, so the score's end stands for the song's.
+        start, stop = min(start, frames), frames if change.is_last else min(stop, frames)
+        if spans and start - spans[-1].stop < LEAST_GAP:
+            before = spans.pop()
+            start, length = before.start, before.frames + start - before.stop + length
+        spans.append(Span(start, stop, length))
+    return spans
+
+
+def _span_around(asked: Span, changes: list[Change], frames: int) -> Span:
+    """`asked`, with the length that the changes give it. A change outside it would be saved without being sung."""
+    for change in changes:
+        if not change.touches(asked.start / FRAMES_PER_SECOND, asked.stop / FRAMES_PER_SECOND, asked.stop == frames):
+            raise ValueError(
+                f"{change.names[0]} ({change.start:g} to {change.end:g} s) changes, and lies outside the span; "
+                "leave the span out to sing every section that changes"
+            )
+    growth = round(sum(change.growth for change in changes) * FRAMES_PER_SECOND)
+    return asked._replace(frames=max(0, asked.frames + growth))
+
+
+def _changed_request(
+    song: Song, request: Request, lyrics: LyricsSource | None, abc: ScoreSource | None, section: str | int | None
+) -> Request:
+    """`request` with the new lyrics and score."""
+    if abc is not None:
+        if song.abc is None:
+            raise ValueError("this song was made with cot='off', so it has no score to change")
+        fields = with_scores_as_text({"abc": score_source(abc)})
+        # The new score says what the tempo, key and meter are.
+        request = replace(request, **fields, abc_prefix=None, bpm=None, key=None, meter=None)
+    if lyrics is not None:
+        words = check_text("lyrics", lyrics_text(lyrics))
+        if request.instrumental and abc is None and song.abc is not None:
+            raise ValueError("this song is an instrumental, so new lyrics need a score with a sung line: pass abc too")
+        if section is not None:
+            score = _score_of(song.abc)
+            words = with_section_words(request.lyrics, words, score, _section_index(score, section))
+        request = replace(request, lyrics=words, instrumental=False)
+    return request if abc is None else steered(request, instrumental_implied=True)
+
+
+def _warn_of_new_faults(old: Request, old_abc: str | None, new: Request, new_abc: str | None) -> None:
+    before, after = (
+        request_warnings(replace(one, abc=abc, abc_prefix=None)) for one, abc in ((old, old_abc), (new, new_abc))
+    )
+    for warning in after:
+        if warning not in before:
+            warn(f"{warning[0].upper()}{warning[1:]}.")
+
+
+def retake(
+    song: Song,
+    start: float | None,
+    end: float | None,
+    section: str | int | None,
+    seed: int | None,
+    steps: int | None,
+    lyrics: LyricsSource | None = None,
+    abc: ScoreSource | None = None,
+) -> Retake:
+    """Works out what `Yue2Pipeline.retake` has to sing."""
+    frames, sung = editable_frames(song), song.sung_request
+    if abc is None and song.request.abc != sung.abc:  # Replacing the request also asks for the change.
+        abc = song.request.abc
+    asked = None if (start, end, section) == (None, None, None) else _asked_span(song, start, end, section)
+    request = _changed_request(song, _request(song, seed, steps), lyrics, abc, section)
+    score = song.abc if abc is None else request.abc
+    if (request.lyrics, score) == (sung.lyrics, song.abc):
+        if asked is None and lyrics is None and abc is None:
+            raise ValueError("a retake needs start and end in seconds, a section, or new lyrics or a new score")
+        if asked is None:
+            raise ValueError("the lyrics and the score are the song's own, so nothing changed; give a section or times")
+        return Retake(request, score, [asked])
+
+    try:
+        changes = changed_sections(sung.lyrics, _score_of(song.abc), request.lyrics, _score_of(score))
+    except ValueError:
+        if asked is None or section is not None:
+            raise
+        changes = []  # The score cannot place the change, and the caller has said where it is.
+    if asked is not None:
+        spans = [_span_around(asked, changes, frames)]
+    elif not (spans := _spans_of(changes, frames, MUSIC.name not in song.truncated)):
+        raise ValueError("no section has new words or new music; give a section or times to sing again")
+    _warn_of_new_faults(sung, song.abc, request, score)
+    return Retake(request, score, spans, tuple(name for change in changes for name in change.names))

@@ -14,7 +14,7 @@ from yue2_hf.modeling_yue2 import rotary_tables, rotate
 from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, MUSIC, SCORE, TokenJob, acoustic_prefix, chunk_ranges, raw_time
 from yue2_hf.song.request import Request
 from yue2_hf.tokenizer.prompts_yue2 import request_text
-from yue2_hf.workflows.flow import run_steps, solve, song_noise
+from yue2_hf.workflows.flow import Flow, run_steps, song_noise
 
 VOCABULARY = 184704
 PHASES = {"abc": SCORE, "semantic": MUSIC}
@@ -166,7 +166,9 @@ def test_latents(case, golden_pipe, tuned):
     chunks = chunk_ranges(len(case["codec"]), len(case["prompt"]), case["context"])
     assert [len(chunk) for chunk in chunks] == case["expect"]["chunk_frames"]
     noise = song_noise(case["seed"], len(case["codec"]), 64)
-    latents, _ = run_steps(solve(golden_pipe, case["prompt"], case["codec"], noise, case["steps"]))
+    flow = Flow(case["prompt"], case["codec"], noise, case["steps"], golden_pipe.model.config.max_position_embeddings)
+    run_steps(golden_pipe._denoise(flow))
+    latents = flow.latents
     assert_golden(case, noise=noise, latents=latents)
 
 

@@ -3,8 +3,10 @@
 import hashlib
 import math
 import time
+from abc import ABC, abstractmethod
+from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,34 +18,29 @@ from ..engine import offload
 from ..engine.cpu.matmul import tuned_products
 from ..engine.model_runner import head_columns
 from ..engine.offload import execution_device, offload_of
-from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, TokenJob, fit
+from ..engine.sequence import SongSequence
+from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, room_for
 from ..score import edits
 from ..score.grammar import Goal, Grammar
 from ..score.music import ScoreError
 from ..score.score import Score
 from ..song.audio import SAMPLING_RATE, Floats
-from ..song.song import Song
+from ..song.song import STAGES, Song
 from ..song.spans import Extension, Retake
 from ..song.steering import parsed
-from .flow import Held, Steps, solve, song_noise
-from .queue import Ticket
+from .flow import Held, Steps
+from .prompts import score_prompt
 from .song_task import SongTask
-from .stages import (
-    HOP,
-    Stages,
-    decode_span,
-    music_job,
-    music_prompt,
-    score_prompt,
-    weights_record,
-    with_latents,
-    with_stage,
-    with_tokens,
-)
+from .stages import HOP, Drawn, Stages, decode_span, weights_record, with_stage
 from .steering import FADE_SECONDS, LEAST_TOKENS, TOKENS_PER_SECOND, ScoreSteering, fades_out, with_duration
 
-# Frames: solved anew on each side of a retake; how much its length may change; the old codes that decide that.
-MARGIN, LEEWAY, FOLLOWING = 12, 50, 75
+if TYPE_CHECKING:
+    from ..modeling_yue2 import Yue2ForCausalLM
+    from ..pipeline_yue2 import Yue2Pipeline
+
+MARGIN = 12  # Frames that are solved anew on each side of a retake.
+LEEWAY = 50  # Frames by which a retake may be longer or shorter than planned.
+FOLLOWING = 75  # Old codes after a retake, whose likelihood decides its length.
 CROSSFADE = SAMPLING_RATE // 10
 USUAL_SCORE_TOKENS_PER_SECOND = 18
 
@@ -54,59 +51,64 @@ def crossfaded(leaving: Floats, coming: Floats) -> Floats:
     return leaving + weight * (coming - leaving)
 
 
-class Edit(Stages):
-    """Keeps the old song's first `head` frames of latents and its last `tail`, and their stored audio."""
+class Edit(Stages, ABC):
+    """Keeps the first `head` frames of the old song's latents and the last `tail`, with their stored audio."""
 
-    head: int
-    tail = 0
+    lead = 0  # Samples before the first solved frame at which the cross-fade starts.
 
-    def __init__(self, pipe: Any, old: Song, record: dict[str, Any]) -> None:
+    def __init__(self, pipe: "Yue2Pipeline", old: Song, record: dict[str, object]) -> None:
         super().__init__(pipe)
-        assert old.codes is not None and old.latents is not None
-        self.old, self.codes, self.latents = old, old.codes, old.latents
+        self._start_from(old)
+        self.head = self.tail = 0
         parent = {"id": old.request.id, "seed": old.request.seed, "origin": old.origin}
-        self.record = record | {"from": parent | {"codes_sha256": hashlib.sha256(old.codes.tobytes()).hexdigest()}}
+        self.record = record | {"from": parent | {"codes_sha256": hashlib.sha256(self.codes.tobytes()).hexdigest()}}
         self.fades = fades_out(old)
         now = weights_record(pipe.model)["model"]
         if old.weights.get("model", now) != now:
             warn("This song was made with other weights or adapters, so the new part may not sound like it.")
 
-    def forced_job(self, song: Song, kept: int, frames: int) -> TokenJob:
+    def _start_from(self, old: Song) -> None:
+        assert old.codes is not None and old.latents is not None
+        self.old, self.codes, self.latents = old, old.codes, old.latents
+
+    @abstractmethod
+    def task(self) -> SongTask:
+        """The task that makes the edited song."""
+
+    def fixed_length_music(self, song: Song, kept: int, frames: int) -> SongSequence:
         """Goes on from the first `kept` codes to exactly `frames`, with the end token barred."""
-        job = music_job(self.pipe, song, replace(song.request.semantic_sampling, min_tokens=frames, max_tokens=frames))
-        job.tokens = (self.codes[:kept] + CODEC_OFFSET).tolist()
-        return job
+        sampling = replace(song.request.semantic_sampling, min_tokens=frames, max_tokens=frames)
+        return self.music_sequence(song, sampling, self.codes[:kept].tolist())
+
+    def take_codes(self, song: Song, drawn: Drawn) -> Song:
+        return super().take_codes(song, drawn._replace(reached_cap=False))  # The cap is the length that was asked for.
 
     def synthesize(self, song: Song) -> Steps[Song]:
-        assert song.codes is not None and song.prompt_ids is not None
-        started, request, old = time.perf_counter(), song.request, torch.tensor(self.latents, device="cpu")
-        noise, held = (
-            song_noise(request.seed, len(song.codes), old.shape[1]),
-            Held(old[: self.head], old[len(old) - self.tail :]),
-        )
-        latents, path = yield from solve(
-            self.pipe, song.prompt_ids, song.codes.tolist(), noise, request.num_inference_steps, held
-        )
-        return with_latents(self.pipe, song, latents, path, started)
+        old = torch.tensor(self.latents, device="cpu")
+        flow = self.flow(song, Held(old[: self.head], old[len(old) - self.tail :]))
+        yield from self.pipe._denoise(flow)
+        return self.take_latents(song, flow.latents, flow.path, flow.seconds)
 
     def decode(self, song: Song) -> Steps[Song]:
         assert song.latents is not None
-        started, vae, frames = time.perf_counter(), self.pipe.vae, len(song.latents)
+        started, vae = time.perf_counter(), self.pipe.vae
+        shift = (len(song.latents) - len(self.latents)) * HOP if self.tail else 0
         audio, span = yield from self._spliced(song.latents)
-        song = with_stage(song, "vae", vae, vae.decode_path(self.pipe.tuned), started, audio=audio)
-        details = {"new_samples": span, "shift_samples": (frames - len(self.latents)) * HOP * bool(self.tail)}
-        return replace(song, origin=self.record | details | {"fades_out": self.fades})
+        path, seconds = vae.decode_path(self.pipe.tuned), time.perf_counter() - started
+        details = {"new_samples": span, "shift_samples": shift, "fades_out": self.fades}
+        return replace(with_stage(song, "vae", vae, path, seconds, audio=audio), origin=self.record | details)
 
     def _spliced(self, latents: Floats) -> Steps[tuple[Floats, list[int]]]:
         """The audio, and the samples of it that are not the stored ones. Both cross-fades lie within those."""
         stored = self.old.audio if self.old.audio is not None else np.zeros((2, 0), np.float32)
         # A fade is part of the stored audio and not of the latents, so no join may lie in it.
         unfaded = min(stored.shape[1], self.pipe.vae.decoded_samples(len(self.latents)))
-        unfaded = max(0, unfaded - round(FADE_SECONDS * SAMPLING_RATE) * fades_out(self.old))
+        if fades_out(self.old):
+            unfaded = max(0, unfaded - round(FADE_SECONDS * SAMPLING_RATE))
         start = max(0, min(self.head * HOP - self.lead, unfaded - CROSSFADE))
         resume = (len(self.latents) - self.tail) * HOP
         has_tail = self.tail > 0 and resume <= unfaded
-        stop = len(latents) - self.tail * has_tail
+        stop = len(latents) - self.tail if has_tail else len(latents)
 
         new = yield from decode_span(self.pipe.vae, latents, start // HOP, stop, self.pipe.tuned)
         new = new[:, start % HOP :].copy()
@@ -120,27 +122,19 @@ class Edit(Stages):
         parts = [stored[:, :start], new, stored[:, resume:] if has_tail else stored[:, :0]]
         return np.concatenate(parts, axis=1), [start, start + new.shape[1]]
 
-    @property
-    def lead(self) -> int:
-        """Samples before the first solved frame at which the cross-fade starts."""
-        return 0
-
 
 class Extending(Edit):
-    def __init__(self, pipe: Any, old: Song, extension: Extension) -> None:
+    """Continues a song's score, and then its music."""
+
+    lead = CROSSFADE
+
+    def __init__(self, pipe: "Yue2Pipeline", old: Song, extension: Extension) -> None:
         record = {"operation": "extend", "seconds": extension.seconds, "kept_frames": extension.kept}
         super().__init__(pipe, old, record)
         self.extension, self.head, self.fades = extension, extension.kept, True
 
     def task(self) -> SongTask:
         return SongTask(Song(self.extension.request), self)
-
-    def ticket(self) -> Ticket:
-        return Ticket.to_finish(self.task().song, self)
-
-    @property
-    def lead(self) -> int:
-        return CROSSFADE
 
     def _opening(self) -> tuple[Score, float]:
         """The score to go on from, and the written time that it has to reach."""
@@ -153,11 +147,11 @@ class Extending(Edit):
             position = score.seconds  # The model ended it, so it has sung all of the score, at whatever pace.
         return score, position + self.extension.seconds
 
-    def plan(self, song: Song) -> TokenJob | Song:
+    def plan(self, song: Song) -> SongSequence | Song:
         request, tokenizer, seconds = song.request, self.pipe.tokenizer, self.extension.seconds
-        tokens, grammar, more = list(self.old.abc_ids or []), None, math.ceil(USUAL_SCORE_TOKENS_PER_SECOND * seconds)
         if request.cot == "off":
-            return self._planned(song, None, [])
+            return self.with_score(song, None, [])
+        tokens, grammar, more = list(self.old.abc_ids or []), None, math.ceil(USUAL_SCORE_TOKENS_PER_SECOND * seconds)
         try:
             score, goal = self._opening()
         except ScoreError as error:
@@ -166,61 +160,85 @@ class Extending(Edit):
             text = score.to_abc().removesuffix("\n") + "\n"
             tokens = tokens if text == self.old.abc else tokenizer.text_ids(text)
             if score.seconds >= goal:
-                return self._planned(song, text, tokens)
+                return self.with_score(song, text, tokens)
             grammar = Grammar(Goal(goal, chords=score.has_chords), score._music)
             more = LEAST_TOKENS + math.ceil(TOKENS_PER_SECOND * (goal - score.seconds))
+        prompt, frames = score_prompt(tokenizer, request), self.extension.frames
         sampling = replace(request.abc_sampling, min_tokens=len(tokens) + 1, max_tokens=len(tokens) + more)
-        job = TokenJob(SCORE, score_prompt(tokenizer, request), sampling, request.seed, tokens=tokens)
-        job = fit(
-            job, replace(sampling, min_tokens=self.extension.frames), self.pipe.model.config.max_position_embeddings
-        )
+        music = replace(request.semantic_sampling, min_tokens=frames, max_tokens=frames)
+        room = room_for(SCORE, len(prompt), sampling, music, self.context)
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         if grammar is not None:
-            job.processors = [ScoreSteering(tokenizer, grammar, job.sampling, len(job.prompt), len(tokens))]
-        return job
+            self.steering = ScoreSteering(tokenizer, grammar, sampling, len(tokens), len(prompt))
+        return self.score_sequence(song, prompt + tokens, sampling, music)
 
-    def _planned(self, song: Song, abc: str | None, abc_ids: list[int]) -> Song:
-        prompt = music_prompt(self.pipe.tokenizer, song.request, abc, abc_ids)
-        return with_stage(song, "abc", self.pipe.model, None, None, abc=abc, abc_ids=abc_ids, prompt_ids=prompt)
-
-    def music(self, song: Song) -> TokenJob:
-        return self.forced_job(song, self.head, self.extension.frames)
-
-    def take_tokens(self, song: Song, job: TokenJob) -> Song:
-        if job.phase == MUSIC and job.outcome == "truncated":
-            job.outcome = "ended"  # It has the length that was asked for.
-        return with_tokens(self.pipe, song, job)
+    def music(self, song: Song) -> SongSequence:
+        return self.fixed_length_music(song, self.head, self.extension.frames)
 
 
 class Retaking(Edit):
-    def __init__(self, pipe: Any, old: Song, span: Retake) -> None:
-        super().__init__(pipe, old, {"operation": "retake", "start_frame": span.start, "end_frame": span.stop})
-        self.span = span
-        self.head, self.tail = max(0, span.start - MARGIN), max(0, len(self.codes) - span.stop - MARGIN)
-        self.following = (self.codes[span.stop :] + CODEC_OFFSET).tolist()
+    """Sings spans of a song again, one after the other. Each goes through the music, the flow and the VAE."""
 
-    def ticket(self) -> Ticket:
-        return Ticket.to_finish(self.task().song, self)
+    def __init__(self, pipe: "Yue2Pipeline", old: Song, retake: Retake) -> None:
+        first, last = retake.spans[0], retake.spans[-1]
+        record: dict[str, object] = {"operation": "retake", "start_frame": first.start, "end_frame": last.stop}
+        if retake.changed:
+            record["changed"] = list(retake.changed)
+        super().__init__(pipe, old, record)
+        self.retake, self.spans, self.first_frames = retake, deque(retake.spans), len(self.codes)
+        self.parts: list[list[int]] = []  # The new samples of each span that is finished.
+        # Of the span in progress: its first frame, where its new codes should end, and the old codes after it.
+        self.start = self.end = 0
+        self.following: list[int] = []
 
     def task(self) -> SongTask:
-        plan = replace(self.old, request=self.span.request, codes=None, latents=None, audio=None, origin={})
-        return SongTask(plan, self)
+        old, tokenizer = self.old, self.pipe.tokenizer
+        song, abc = replace(old, request=self.retake.request), self.retake.abc
+        if abc == old.abc:
+            path, seconds = old.execution.get(SCORE.name), old.timings.get(SCORE.name, 0.0)
+            plan = self.with_score(song, abc, old.abc_ids or [], path, seconds, SCORE.name in old.truncated)
+        else:
+            plan = self.with_score(song, abc, tokenizer.text_ids(abc or ""))
+        # The song has to fit under its new prompt, or a later span would fail after the first was sung.
+        frames = len(self.codes) + sum(max(0, span.frames - (span.stop - span.start)) for span in self.spans)
+        music = replace(song.request.semantic_sampling, min_tokens=frames, max_tokens=frames)
+        room_for(MUSIC, len(plan.prompt_ids or []), music, music, self.context)
+        task = SongTask(plan, self)
+        task.remaining = list(STAGES[1:]) * len(self.spans)
+        return task
 
-    def music(self, song: Song) -> TokenJob:
-        return self.forced_job(song, self.span.start, self.span.stop + LEEWAY * bool(self.following))
+    def music(self, song: Song) -> SongSequence:
+        if self.parts:
+            self._start_from(song)
+        # The spans before this one may have changed their lengths.
+        span, shift = self.spans.popleft(), len(self.codes) - self.first_frames
+        self.start, stop = span.start + shift, span.stop + shift
+        self.end, self.following = self.start + max(1, span.frames), self.codes[stop:].tolist()
+        self.head, self.tail = max(0, self.start - MARGIN), max(0, len(self.codes) - stop - MARGIN)
+        return self.fixed_length_music(song, self.start, self.end + LEEWAY if self.following else self.end)
 
-    def take_tokens(self, song: Song, job: TokenJob) -> Song:
-        if job.outcome == "truncated":
-            if self.following:
-                ends = range(max(self.span.start + 1, self.span.stop - LEEWAY), len(job.tokens) + 1)
-                fits = continuation_fits(self.pipe.model, job.prompt, job.tokens, ends, self.following[:FOLLOWING])
-                job.tokens = job.tokens[: max(ends, key=fits.__getitem__)] + self.following
-            job.outcome = "ended"
-        return replace(with_tokens(self.pipe, song, job), truncated=self.old.truncated)
+    def take_codes(self, song: Song, drawn: Drawn) -> Song:
+        if self.following:
+            ends = range(max(self.start + 1, self.end - LEEWAY), len(drawn.tokens) + 1)
+            tokens, following = ([CODEC_OFFSET + code for code in codes] for codes in (drawn.tokens, self.following))
+            fits = continuation_fits(self.pipe.model, song.prompt_ids or [], tokens, ends, following[:FOLLOWING])
+            drawn = drawn._replace(tokens=drawn.tokens[: max(ends, key=fits.__getitem__)] + self.following)
+        song = super().take_codes(song, drawn)
+        return replace(song, truncated=(*song.truncated, MUSIC.name)) if MUSIC.name in self.old.truncated else song
+
+    def decode(self, song: Song) -> Steps[Song]:
+        song = yield from super().decode(song)
+        self.parts.append(song.origin["new_samples"])
+        if len(self.parts) == 1:
+            return song
+        shift = song.origin["shift_samples"] + (len(self.codes) - self.first_frames) * HOP if self.tail else 0
+        whole = {"new_samples": [self.parts[0][0], self.parts[-1][1]], "new_parts": self.parts, "shift_samples": shift}
+        return replace(song, origin=song.origin | whole)
 
 
 @torch.no_grad()
 def continuation_fits(
-    model: Any, prompt: list[int], tokens: list[int], ends: range, following: list[int]
+    model: "Yue2ForCausalLM", prompt: list[int], tokens: list[int], ends: range, following: list[int]
 ) -> dict[int, float]:
     """For each end, the log-probability that `following` comes after `tokens[:end]`.
 

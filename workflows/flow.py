@@ -1,17 +1,22 @@
-"""Solves the flow from noise to latents: a chunk at a time, around any latents that are held."""
+"""The flow from noise to latents: which frames are solved together, and which are held as they are."""
 
-from collections.abc import Callable, Generator, Sequence
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..common.backends import PLAIN
-from ..engine import offload
-from ..engine.offload import execution_device
-from ..protocol_yue2 import acoustic_prefix, chunk_ranges, raw_time
+from ..protocol_yue2 import acoustic_prefix, chunk_ranges
+
+# Where the flow is solved in overlapping windows: the frames before a window that are held, and the frames after
+# it that are solved only to be dropped.
+HELD_FRAMES, FRAMES_AHEAD = 25, 25
 
 
 @dataclass
@@ -46,6 +51,12 @@ def run_steps(steps: Steps[Result], on_step: Callable[[Step], object] = lambda s
             on_step(step)
 
 
+def song_noise(seed: int, frames: int, channels: int) -> Tensor:
+    """Drawn on the CPU for the whole song, so that it is the same on every device."""
+    generator = torch.Generator("cpu").manual_seed(seed)
+    return torch.randn((frames, channels), generator=generator, dtype=torch.float32, device="cpu")
+
+
 class Held(NamedTuple):
     """Latents for the first and the last frames, which come out as they go in. The frames between are solved."""
 
@@ -53,53 +64,89 @@ class Held(NamedTuple):
     after: Tensor
 
 
-def song_noise(seed: int, frames: int, channels: int) -> Tensor:
-    """Drawn on the CPU for the whole song, so that it is the same on every device."""
-    generator = torch.Generator("cpu").manual_seed(seed)
-    return torch.randn((frames, channels), generator=generator, dtype=torch.float32, device="cpu")
+class Window(NamedTuple):
+    """The frames that are solved together, and those among them whose result is kept."""
+
+    solved: slice
+    kept: slice
 
 
-@torch.no_grad()
-def solve(
-    pipe: Any,
-    prompt: Sequence[int],
-    codes: Sequence[int],
-    noise: Tensor,
-    steps: int,
-    held: Held | None = None,
-) -> Steps[tuple[Tensor, str]]:
-    """The latents in float32 on the CPU, and the path that ran."""
-    model, device = pipe.model, execution_device(pipe.model)
-    chunks = chunk_ranges(len(codes), len(prompt), model.config.max_position_embeddings)
-    latents = torch.zeros(len(codes), noise.shape[1], dtype=torch.float32, device="cpu")
-    free = torch.ones(len(codes), 1, dtype=torch.bool, device="cpu")
-    if held is not None:
-        first, last = len(held.before), len(codes) - len(held.after)
-        latents[:first], latents[last:], free[:first], free[last:] = held.before, held.after, False, False
-    parts = [slice(chunk.start, chunk.stop) for chunk in chunks if free[chunk.start : chunk.stop].any()]
-    # A scheduler keeps state between calls, so concurrent songs cannot share one.
-    scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
-    done, path = 0, PLAIN
-    for part in parts:
-        offload.activate(model, "layers")
-        prefix = model.acoustic_prefix(acoustic_prefix(prompt, codes[part]), len(codes[part]), pipe.tuned)
-        offload.activate(model, "acoustic")
-        path = prefix.path
-        start, known, is_free = (rows[part].to(device) for rows in (noise, latents, free))
-        state = start.to(model.dtype)
-        scheduler.set_timesteps(steps)
-        for timestep in scheduler.timesteps:
-            time = float(timestep)
-            if held is not None:  # A held frame is always on the straight line from its noise to its latent.
-                state = torch.where(is_free, state, ((1 - time) * known + time * start).to(state.dtype))
-            state = scheduler.step(model.velocity(state, raw_time(time), prefix), timestep, state).prev_sample
-            if getattr(scheduler, "state_in_first_order", True):
-                done += 1
-                yield (step := FlowStep(done, steps * len(parts), timestep, state))
-                state = step.latents
-                offload.activate(model, "acoustic")
-        latents[part] = torch.where(free[part], state.float().cpu(), latents[part])
-        del prefix
-    if not latents.isfinite().all():
-        raise FloatingPointError("the latents are not finite; check the weights, and use bfloat16 or float32")
-    return latents, path
+def windows(frames: int, prompt_length: int, context: int, seamless: bool) -> list[Window]:
+    """The official chunks, which know nothing of each other; or, if `seamless`, equal windows that overlap."""
+    chunks = [slice(chunk.start, chunk.stop) for chunk in chunk_ranges(frames, prompt_length, context)]
+    if len(chunks) == 1 or not seamless:
+        return [Window(chunk, chunk) for chunk in chunks]
+    size = chunks[0].stop
+    before, after = min(HELD_FRAMES, size // 4), min(FRAMES_AHEAD, size // 4)
+    count = math.ceil(frames / (size - before - after))
+    edges = pairwise(frames * index // count for index in range(count + 1))
+    return [Window(slice(max(0, start - before), stop + after), slice(start, stop)) for start, stop in edges]
+
+
+class FlowChunk(NamedTuple):
+    """A window's inputs, with its tensors on the model's device."""
+
+    window: Window
+    ids: list[int]  # The prompt and the window's codes, for the acoustic prefix.
+    noise: Tensor  # [frames, 64]
+    known: Tensor  # [frames, 64]: the latents of the frames that are held.
+    is_free: Tensor | None  # [frames, 1]; None if no frame is held.
+
+    def with_held_frames(self, latents: Tensor, sigma: float) -> Tensor:
+        """A held frame is always on the straight line from its noise to its latent."""
+        if self.is_free is None:
+            return latents
+        return torch.where(self.is_free, latents, ((1 - sigma) * self.known + sigma * self.noise).to(latents.dtype))
+
+
+class Flow:
+    """One flow to solve. `Yue2Pipeline._denoise` takes its chunks and fills `latents`, in float32 on the CPU."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        codes: Sequence[int],
+        noise: Tensor,
+        steps: int,
+        context: int,
+        held: Held | None = None,
+        seamless: bool = False,
+        seed: int = 0,  # Only for a scheduler that adds noise as it goes.
+    ) -> None:
+        if len(noise) < len(codes):
+            raise ValueError(f"latents has {len(noise)} rows of noise, and the song has {len(codes)} frames")
+        self.prompt, self.codes, self.noise, self.steps, self.seed = prompt, codes, noise[: len(codes)], steps, seed
+        self.latents = torch.zeros(len(codes), noise.shape[1], dtype=torch.float32, device="cpu")
+        self.is_free = torch.ones(len(codes), 1, dtype=torch.bool, device="cpu")
+        if held is not None:
+            first, last = len(held.before), len(codes) - len(held.after)
+            self.latents[:first], self.latents[last:] = held.before, held.after
+            self.is_free[:first] = self.is_free[last:] = False
+        every_window = windows(len(codes), len(prompt), context, seamless)
+        self.windows = [window for window in every_window if self.is_free[window.kept].any()]
+        self.path, self.started, self.steps_done = PLAIN, time.perf_counter(), 0
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+    def chunks(self, device: torch.device) -> Iterator[FlowChunk]:
+        """Each is made only when the one before it has been kept, since it may hold that one's last frames."""
+        for window in self.windows:
+            part = window.solved
+            is_free = None if self.is_free[part].all() else self.is_free[part].to(device)
+            ids = acoustic_prefix(self.prompt, self.codes[part])
+            yield FlowChunk(window, ids, self.noise[part].to(device), self.latents[part].to(device), is_free)
+
+    def count_step(self, timestep: Tensor, latents: Tensor) -> FlowStep:
+        self.steps_done += 1
+        return FlowStep(self.steps_done, self.steps * len(self.windows), timestep, latents)
+
+    def keep(self, chunk: FlowChunk, latents: Tensor, path: str) -> None:
+        solved, kept = chunk.window
+        new = latents[kept.start - solved.start : kept.stop - solved.start].float().cpu()
+        self.latents[kept] = torch.where(self.is_free[kept], new, self.latents[kept])
+        self.is_free[kept] = False
+        self.path = path
+        if not self.latents[kept].isfinite().all():
+            raise FloatingPointError("the latents are not finite; check the weights, and use bfloat16 or float32")

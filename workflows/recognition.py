@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,12 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from ..song.audio import Floats
 from .words import UNSPACED, languages_by_script
+
+if TYPE_CHECKING:
+    from transformers import BatchFeature, Pipeline, WhisperFeatureExtractor, WhisperTokenizer
+
+# A Whisper model's Hub id or folder, a transformers pipeline of one, or None for the default.
+RecognizerSource: TypeAlias = "str | os.PathLike[str] | Pipeline | None"
 
 DEFAULT_RECOGNIZER = "openai/whisper-large-v3-turbo"
 RATE = 16_000
@@ -34,7 +40,7 @@ def is_silent(audio: Floats) -> bool:
     return not audio.size or not np.sqrt(np.mean(np.square(audio))) >= SILENT_RMS
 
 
-def language_code(language: Any) -> str | None:
+def language_code(language: str | None) -> str | None:
     if language is None:
         return None
     if not isinstance(language, str):
@@ -48,7 +54,9 @@ def language_code(language: Any) -> str | None:
     return code
 
 
-def _load(source: str, device: Any, offline: bool) -> tuple[Any, Any, Any]:
+def _load(
+    source: str, device: torch.device | str, offline: bool
+) -> tuple[WhisperForConditionalGeneration, "WhisperFeatureExtractor", "WhisperTokenizer"]:
     source = str(folder) if (folder := Path(source).expanduser()).is_dir() else source
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
@@ -69,7 +77,11 @@ class Recognizer:
     """`source` is a Hub id, a folder or a transformers pipeline, which is not moved. Audio is mono at RATE."""
 
     def __init__(
-        self, source: Any = None, language: str | None = None, device: Any = "cpu", offline: bool = False
+        self,
+        source: RecognizerSource = None,
+        language: str | None = None,
+        device: torch.device | str = "cpu",
+        offline: bool = False,
     ) -> None:
         self.language = language_code(language)
         source = DEFAULT_RECOGNIZER if source is None else source
@@ -87,7 +99,7 @@ class Recognizer:
         if self.language not in (None, *(self.language_ids or ["en"])):
             raise ValueError(f"this recognizer does not know the language {language!r}; use a newer, multilingual one")
 
-    def _features(self, audio: Floats) -> Any:
+    def _features(self, audio: Floats) -> "BatchFeature":
         whole = {"truncation": False, "padding": "longest"} if len(audio) > WINDOW else {}
         features = self.extractor(audio, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
         return features.to(self.model.device, self.model.dtype)
@@ -114,7 +126,7 @@ class Recognizer:
             votes += logits[0, -1].float().softmax(-1)[[self.language_ids[code] for code in codes]].cpu()
         return codes[int(votes.argmax())]
 
-    def _generate(self, audio: Floats, language: str, **options: Any) -> Any:
+    def _generate(self, audio: Floats, language: str, **options: object) -> list[dict[str, Any]]:
         features = self._features(audio)
         if self.language_ids:
             options |= {"language": language, "task": "transcribe"}

@@ -3,21 +3,24 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from ..common.errors import collect_warnings
 from ..engine import offload
 from ..engine.batch_state import Hooks
-from ..engine.token_engine import TokenEngine
-from ..protocol_yue2 import CODEC_OFFSET, MUSIC, TokenJob
+from ..engine.selfcheck import raise_if_faulted
+from ..engine.token_engine import MOST_ROWS, TokenEngine, batch_rows
+from ..protocol_yue2 import MUSIC, SCORE, TokenJob
+from ..scheduling_yue2 import check_scheduler
 from ..song.request import Request
 from ..song.song import Song
 from .events import Cancelled, Chunk, Done, Event, Failed, Progress, StageDone, Tokens, Warned
-from .queue import MOST_ROWS, rows_that_fit
-from .song_task import TOKEN_STAGES, SongTask
-from .stages import Stages, Steps, token_budget
+from .flow import Steps
+from .prompts import token_budget
+from .song_task import SongTask
+from .stages import Drawn, Stages, as_stored
 
 if TYPE_CHECKING:
     from ..pipeline_yue2 import Yue2Pipeline
@@ -87,17 +90,17 @@ class SongEngine:
     def __init__(
         self, pipe: "Yue2Pipeline", rows: int | None = None, max_rows: int = MOST_ROWS, capacity: int | None = None
     ) -> None:
+        check_scheduler(pipe.scheduler)
         self.pipe, self.capacity = pipe, capacity
         self.context: int = pipe.model.config.max_position_embeddings
         # Songs side by side would each need another part of the offloaded weights.
         self._one_at_a_time = offload.offload_of(pipe.model) is not None
-        self.rows = rows or min(max_rows, rows_that_fit(pipe.model, self.context))
+        self.rows = rows or batch_rows(pipe.model, self.context, max_rows)
         self.rows = min(self.rows, 2) if self._one_at_a_time else self.rows
         self._waiting: deque[SongTask] = deque()
         self._running: list[RunningSong] = []
         self._events: list[Event] = []
         self._token_engine: TokenEngine | None = None
-        self._exits = ExitStack()
         self._oldest_is_next = False
         self._stopped = False
         self._changed = threading.Condition()
@@ -111,7 +114,7 @@ class SongEngine:
             with suppress(ValueError):  # `add` refuses that request.
                 positions = max(positions, sum(token_budget(pipe.tokenizer, request, context)))
         wanted = max(1, sum(map(rows_for, requests)))
-        return cls(pipe, min(wanted, rows_that_fit(pipe.model, min(positions, context))))
+        return cls(pipe, batch_rows(pipe.model, min(positions, context), wanted))
 
     def __enter__(self) -> Self:
         return self
@@ -243,6 +246,7 @@ class SongEngine:
             try:
                 action(song)
             except Exception as error:
+                raise_if_faulted(offload.execution_device(self.pipe.model), error)
                 song.task.fail(error)
         self._events += [Warned(song.task, message) for message in warnings]
 
@@ -256,50 +260,57 @@ class SongEngine:
         self._events.append(Progress(task, task.remaining[0], done, total))
 
     def _start_tokens(self, running: RunningSong) -> None:
-        task = running.task
-        job = running.stages.plan(task.song) if task.stage == TOKEN_STAGES[0] else running.stages.music(task.song)
-        if isinstance(job, Song):
-            self._finish_stage(running, job)
+        task, stages = running.task, running.stages
+        sequence = stages.plan(task.song) if task.stage == SCORE.name else stages.music(task.song)
+        if isinstance(sequence, Song):
+            self._finish_stage(running, sequence)
             return
+        job = sequence.next_job(self.context)
         if self._token_engine is None:
             pipe, hooks = self.pipe, Hooks(check=self._follow_tokens)
-            engine = TokenEngine(pipe.model, self.rows, hooks, pipe.tuned, draft=pipe.draft)
-            self._token_engine = self._exits.enter_context(engine)
+            self._token_engine = TokenEngine(pipe.model, self.rows, hooks, tuned=pipe.tuned, draft=pipe.draft)
         running.job, task.total = job, job.sampling.max_tokens
         self._token_engine.add(job)
 
     def _draw_tokens(self) -> None:
         drawing = [song for song in self._running if song.job is not None and song.job.outcome is None]
         # A stream that is alone solves its window first, so that its audio is not late.
-        if self._token_engine is None or all(song.steps is not None for song in drawing):
-            return
-        self._token_engine.step()
+        if self._token_engine is not None and any(song.steps is None for song in drawing):
+            self._token_engine.step()
 
     def _follow_tokens(self) -> None:
-        """Called by the token engine whenever it has brought its jobs up to date."""
+        """Report new tokens, and stop the jobs of cancelled songs. The token engine also calls this as it works."""
         for song in self._running:
             task, job = song.task, song.job
-            if job is not None and task.finished:
-                job.outcome = "stopped"
+            if task.finished:
+                self._cancel_job(song)
             elif job is not None and len(job.tokens) > task.done:
-                offset = CODEC_OFFSET if job.phase == MUSIC else 0
-                self._events.append(Tokens(task, job.phase.name, [one - offset for one in job.tokens[task.done :]]))
+                self._events.append(Tokens(task, job.phase.name, as_stored(job.phase.name, job.tokens[task.done :])))
                 self._report(task, len(job.tokens), task.total)
 
+    def _cancel_job(self, song: RunningSong) -> None:
+        if self._token_engine is not None and song.job is not None and song.job.outcome is None:
+            self._token_engine.cancel(song.job)
+
     def _take_tokens(self, running: RunningSong) -> None:
-        job, song = running.job, running.task.song
+        job, song, stages = running.job, running.task.song, running.stages
         assert job is not None
         if job.outcome is None:
-            running.steps = running.stages.while_drawing(song, job)
+            running.steps = stages.while_drawing(song, job.tokens) if job.phase == MUSIC else None
             return
         running.job = None
+        if job.error is not None:
+            raise job.error
         if self._one_at_a_time:
             self._close_token_engine()  # The next phase, or a retake's own cache, needs the memory.
-        self._finish_stage(running, running.stages.take_tokens(song, job))
+        drawn = Drawn(as_stored(job.phase.name, job.tokens), job.outcome == "truncated", job.path or "", job.seconds)
+        take = stages.take_score if job.phase == SCORE else stages.take_codes
+        self._finish_stage(running, take(song, drawn))
 
     def _close_token_engine(self) -> None:
-        self._token_engine = None
-        self._exits.close()
+        engine, self._token_engine = self._token_engine, None
+        if engine is not None:
+            engine.close()
 
     def _rendering(self) -> list[RunningSong]:
         """The songs that are due for a step of the flow or the VAE, oldest first."""
@@ -349,8 +360,7 @@ class SongEngine:
             self._release(song)
 
     def _release(self, song: RunningSong) -> None:
-        if song.job is not None:
-            song.job.outcome = "stopped"
+        self._cancel_job(song)
         if song.steps is not None:
             song.steps.close()
         with self._changed:

@@ -4,10 +4,11 @@ import math
 import re
 from collections import deque
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
@@ -23,6 +24,9 @@ from ..song.audio import SAMPLING_RATE, Floats
 from ..song.request import Request
 from ..song.song import Song
 from ..song.steering import parsed
+
+if TYPE_CHECKING:
+    from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 
 # The model writes 7 to 18 tokens a second; the rest is room for dense scores and for a byte-level vocabulary.
 TOKENS_PER_SECOND, LEAST_TOKENS = 40, 512
@@ -45,11 +49,11 @@ class Candidates(NamedTuple):
 
     ids: Tensor
     texts: list[str]
-    initials: Any  # For each token, the index of its first character in `alphabet`.
+    initials: npt.NDArray[np.intp]  # For each token, the index of its first character in `alphabet`.
     alphabet: list[str]
 
 
-_candidates: WeakKeyDictionary[Any, Candidates] = WeakKeyDictionary()
+_candidates: WeakKeyDictionary["Yue2Tokenizer", Candidates] = WeakKeyDictionary()
 
 
 def could_occur(text: str) -> bool:
@@ -58,7 +62,7 @@ def could_occur(text: str) -> bool:
     return all(run in WORD_PIECES or not run.strip("ABCDEFGabcdefgzZ") for run in re.findall("[A-Za-z]+", text))
 
 
-def candidates_of(tokenizer: Any) -> Candidates:
+def candidates_of(tokenizer: "Yue2Tokenizer") -> Candidates:
     if tokenizer not in _candidates:
         # The dialect is ASCII, which byte-level BPE writes as it is but for these two.
         spelled = {name.replace("Ġ", " ").replace("Ċ", "\n"): token for name, token in tokenizer.get_vocab().items()}
@@ -74,20 +78,27 @@ class ScoreSteering(LogitsProcessor):
     """Keeps one song's score in the dialect and ends it on time.
 
     Candidates are tried from the best down until `top_k` have passed, which is all that top-k would keep.
+
+    Args:
+        given: The tokens of the score's opening, which `grammar` has already read.
+        prompt_length: The tokens of `input_ids` before the score.
     """
 
+    # Tells the token engine that the ids are wanted on the CPU, so that nothing waits for the device.
     cpu_input_ids = True
 
-    def __init__(self, tokenizer: Any, grammar: Grammar, sampling: Sampling, prompt: int = 0, given: int = 0) -> None:
-        self.prompt = prompt
-        self.tokenizer, self.sampling, self.seen = tokenizer, sampling, given
+    def __init__(
+        self, tokenizer: "Yue2Tokenizer", grammar: Grammar, sampling: Sampling, given: int = 0, prompt_length: int = 0
+    ) -> None:
+        self.tokenizer, self.sampling, self.prompt_length = tokenizer, sampling, prompt_length
+        self.seen = given  # The score's tokens that the cursor has read.
         self.candidates, self.cursor = candidates_of(tokenizer), Cursor(grammar, grammar.start)
         self.forced: deque[int] = deque()
         self.next_budget_check = 0
         self.cut_short = False  # The token cap, not the model or the goal, brought the end.
 
-    def __call__(self, input_ids: Any, scores: Tensor) -> Tensor:
-        for token in input_ids[0][self.prompt + self.seen :]:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        for token in input_ids[0][self.prompt_length + self.seen :]:
             cursor = self.cursor.read(self.tokenizer.decode(int(token)))
             if cursor is None:
                 raise ScoreError("a token outside the dialect was drawn in spite of the grammar")
@@ -97,7 +108,8 @@ class ScoreSteering(LogitsProcessor):
         masked = torch.full_like(scores, -torch.inf)
         allowed = [] if self.forced else self._best_allowed(scores[0])
         if allowed:
-            allowed += [ABC_END] * self.cursor.may_end
+            if self.cursor.may_end:
+                allowed.append(ABC_END)
             masked[0, allowed] = scores[0, allowed]
         else:
             masked[0, self.forced.popleft() if self.forced else ABC_END] = 0
@@ -124,7 +136,7 @@ class ScoreSteering(LogitsProcessor):
             return ids.tolist()  # The draw reports it, for this song alone.
         allowed: list[int] = []
         for index in possible[np.argsort(-values[possible], kind="stable")].tolist():
-            if len(allowed) >= self.sampling.top_k and values[index] < values[allowed[-1]]:
+            if 0 < self.sampling.top_k <= len(allowed) and values[index] < values[allowed[-1]]:
                 break
             if self.cursor.read(texts[index]) is not None:
                 allowed.append(index)

@@ -7,56 +7,56 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from transformers import LogitsProcessor
 
-from ..protocol_yue2 import CODEC_OFFSET, MUSIC, TokenJob
+from ..protocol_yue2 import CODEC_OFFSET
 from ..song.audio import Floats
 from ..song.song import Song
-from .flow import Held, Steps, solve, song_noise
-from .stages import HOP, Stages, decode_span, with_latents, with_stage
+from .flow import FRAMES_AHEAD, HELD_FRAMES, Flow, Held, Steps, song_noise
+from .stages import HOP, Stages, decode_span, with_stage
 from .steering import with_duration
 
 if TYPE_CHECKING:
     from ..pipeline_yue2 import Yue2Pipeline
 
 # Frames. Much smaller windows are reported to ruin the sound.
-FIRST_WINDOW, WINDOW, HELD, AHEAD = 250, 500, 25, 25
+FIRST_WINDOW, WINDOW = 250, 500
 
 
 class Streaming(Stages):
     """Appends audio to `chunks`. The windows depend on the number of codes alone, never on when they arrive."""
 
-    def __init__(self, pipe: "Yue2Pipeline") -> None:
-        super().__init__(pipe)
+    def __init__(self, pipe: "Yue2Pipeline", processors: Sequence[LogitsProcessor] = ()) -> None:
+        super().__init__(pipe, processors=processors)
         self.latents = torch.zeros(0, pipe.model.config.latent_dim, dtype=torch.float32, device="cpu")
         self.audio = np.zeros((pipe.vae.config.audio_channels, 0), dtype=np.float32)
         self.path, self.seconds = "", {"acoustic": 0.0, "vae": 0.0}
 
-    def while_drawing(self, song: Song, job: TokenJob) -> Steps[None] | None:
-        if job.phase != MUSIC or len(job.tokens) <= self._window_end() + AHEAD:
+    def while_drawing(self, song: Song, tokens: Sequence[int]) -> Steps[None] | None:
+        if len(tokens) <= self._window_end() + FRAMES_AHEAD:
             return None
-        return self._render_windows(song, [token - CODEC_OFFSET for token in job.tokens])
+        return self._render_windows(song, [token - CODEC_OFFSET for token in tokens])
 
     def _window_end(self) -> int:
         return len(self.latents) + WINDOW if len(self.latents) else FIRST_WINDOW
 
     def _render_windows(self, song: Song, codes: Sequence[int]) -> Steps[None]:
-        while len(codes) > (end := self._window_end()) + AHEAD:
-            yield from self._solve(song, codes[: end + AHEAD], end)
+        while len(codes) > (end := self._window_end()) + FRAMES_AHEAD:
+            yield from self._solve(song, codes[: end + FRAMES_AHEAD], end)
             # The last frames wait for the next window, on whose latents their samples depend. With the frames
             # ahead, that is also longer than the fade of a song with a duration.
             self._emit((yield from self._decoded(end - self.pipe.vae.config.decode_halo_frames)))
 
     def _solve(self, song: Song, codes: Sequence[int], end: int) -> Steps[None]:
         assert song.prompt_ids is not None
-        started, request, done = time.perf_counter(), song.request, len(self.latents)
-        first = max(0, done - HELD)
-        noise = song_noise(request.seed, len(codes), self.latents.shape[1])
-        held = Held(self.latents[first:], self.latents[:0])
-        window, self.path = yield from solve(
-            self.pipe, song.prompt_ids, codes[first:], noise[first:], request.num_inference_steps, held
-        )
-        self.latents = torch.cat([self.latents, window[done - first : end - first]])
-        self.seconds["acoustic"] += time.perf_counter() - started
+        request, done = song.request, len(self.latents)
+        first, seed = max(0, done - HELD_FRAMES), song.origin.get("noise_seed", request.seed)
+        noise = song_noise(seed, len(codes), self.latents.shape[1])[first:]
+        held, steps = Held(self.latents[first:], self.latents[:0]), request.num_inference_steps
+        flow = Flow(song.prompt_ids, codes[first:], noise, steps, self.context, held, request.seamless, seed)
+        yield from self.pipe._denoise(flow)
+        self.latents, self.path = torch.cat([self.latents, flow.latents[done - first : end - first]]), flow.path
+        self.seconds["acoustic"] += flow.seconds
 
     def _decoded(self, end: int) -> Steps[Floats]:
         """All the audio up to frame `end`."""
@@ -73,12 +73,11 @@ class Streaming(Stages):
         assert song.codes is not None
         yield from self._render_windows(song, song.codes.tolist())
         yield from self._solve(song, song.codes.tolist(), len(song.codes))
-        started = time.perf_counter() - self.seconds["acoustic"]
-        return with_latents(self.pipe, song, self.latents, self.path, started)
+        return self.take_latents(song, self.latents, self.path, self.seconds["acoustic"])
 
     def decode(self, song: Song) -> Steps[Song]:
         audio = yield from self._decoded(len(self.latents))
         self._emit(with_duration(audio, song.request.audio_duration))
-        vae, started = self.pipe.vae, time.perf_counter() - self.seconds["vae"]
-        song = with_stage(song, "vae", vae, vae.decode_path(self.pipe.tuned), started, audio=self.audio)
-        return replace(song, origin={"operation": "stream"})
+        vae = self.pipe.vae
+        song = with_stage(song, "vae", vae, vae.decode_path(self.pipe.tuned), self.seconds["vae"], audio=self.audio)
+        return replace(song, origin=song.origin | {"operation": "stream"})

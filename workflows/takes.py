@@ -4,12 +4,19 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
+import torch
+
+from ..common.checks import check_integer
+from ..protocol_yue2 import MAX_TAKES
 from ..song.audio_input import read_audio
 from ..song.song import Song
-from .recognition import RATE, Recognizer, is_silent
+from .recognition import RATE, Recognizer, RecognizerSource, is_silent
 from .words import UNSPACED, lyric_lines, units
+
+if TYPE_CHECKING:
+    from ..pipeline_yue2 import Yue2Pipeline
 
 
 def lyric_error(lyrics: str, transcript: str) -> dict[str, Any]:
@@ -35,10 +42,10 @@ class Judge:
 
     def __init__(
         self,
-        recognizer: Any = None,
+        recognizer: RecognizerSource = None,
         language: str | None = None,
         rank: Callable[[Song], float] | None = None,
-        device: Any = "cpu",
+        device: torch.device | str = "cpu",
         offline: bool = False,
     ) -> None:
         if rank is not None and not callable(rank):
@@ -65,7 +72,27 @@ class Judge:
         return [replace(takes[at], ranking={"place": place, **records[at]}) for place, at in enumerate(order, 1)]
 
 
-def _score(value: Any) -> float:
+def judge_for(
+    pipe: "Yue2Pipeline",
+    best_of: int | None,
+    recognizer: RecognizerSource,
+    language: str | None,
+    rank: Callable[[Song], float] | None,
+    last_stage: str,
+    num_waveforms_per_prompt: int,
+) -> Judge | None:
+    """Checks the pipeline's arguments for choosing a take. None if they ask for no choice."""
+    if best_of is None:
+        if any(setting is not None for setting in (recognizer, language, rank)):
+            raise ValueError("recognizer, language and rank go with best_of")
+        return None
+    check_integer("best_of", best_of, 1, MAX_TAKES)
+    if last_stage != "vae" or num_waveforms_per_prompt != 1:
+        raise ValueError("best_of cannot go with output_type='latent', stop_after or num_waveforms_per_prompt")
+    return Judge(recognizer, language, rank, pipe._recognizer_device)
+
+
+def _score(value: SupportsFloat) -> float:
     try:
         score = math.fsum([value])  # Takes numpy's and torch's numbers, and unlike float() no string.
     except (TypeError, ValueError):

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from ..common.files import check_file_target, read_text, write_bytes
 from ..song.audio_input import AudioSource, read_audio
 from ..song.song import Song
 from .line_matching import match_lines
-from .recognition import RATE, Recognizer, Word
+from .recognition import RATE, Recognizer, RecognizerSource, Word
 from .words import lyric_lines, units
 
 MAX_CHARACTERS = 50_000
@@ -99,9 +99,9 @@ def timed(texts: list[str], words: list[Word], language: str, seconds: float) ->
 def align(
     audio: AudioSource | Song,
     lyrics: str | os.PathLike[str] | None = None,
-    recognizer: Any = None,
+    recognizer: "RecognizerSource | Recognizer" = None,
     language: str | None = None,
-    device: Any = None,
+    device: torch.device | str | None = None,
 ) -> TimedLyrics:
     """Time the lines of `lyrics`, the text or a Path to it, in a recording. A Song brings its own lyrics."""
     if isinstance(audio, Song):

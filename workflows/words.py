@@ -3,7 +3,10 @@
 import functools
 import re
 import unicodedata
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opencc import OpenCC
 
 HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 KANA = "\u3041-\u30ff"
@@ -16,7 +19,7 @@ HIRAGANA = {code: code - 0x60 for code in range(0x30A1, 0x30F7)}
 
 
 @functools.cache
-def _simplifier() -> Any:
+def _simplifier() -> "OpenCC":
     import opencc
 
     return opencc.OpenCC("t2s")

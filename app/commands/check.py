@@ -23,7 +23,7 @@ def run(args: Namespace) -> None:
     request = make_request(fields)
 
     from ...loaders.pretrained import load_tokenizer
-    from ...workflows.stages import token_budget
+    from ...workflows.prompts import token_budget
 
     budget = token_budget(load_tokenizer(args.model, args.revision, local_files_only=args.offline), request, CONTEXT)
     print(f"prompt  {budget.prompt} tokens of {CONTEXT}; {CONTEXT - budget.prompt} remain")

@@ -54,7 +54,7 @@ def tokens(song):
 
 @both_paths
 def test_captured_steps_make_the_plain_songs_with_refilled_rows(pipe, path, monkeypatch):
-    monkeypatch.setattr("yue2_hf.workflows.queue.MOST_ROWS", 3)
+    monkeypatch.setattr("yue2_hf.engine.token_engine.MOST_ROWS", 3)
     captured = pipe(lyrics=LYRICS, output_type="latent", **MIXED).songs
     assert {song.execution["semantic"] for song in captured} == {path}
     pipe.tuned = False

@@ -13,7 +13,7 @@ from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.protocol_yue2 import CODEC_OFFSET, MUSIC
 from yue2_hf.song import spans
 from yue2_hf.workflows import editing, streaming
-from yue2_hf.workflows.flow import Held, run_steps, solve, song_noise
+from yue2_hf.workflows.flow import Flow, Held, run_steps, song_noise
 
 HOP = 1920
 SHORT_SCORE = Score.from_abc(EXAMPLE).with_tempo(400)  # 4.5 s, with the verse from 1.2 s to 3.3 s.
@@ -47,7 +47,9 @@ def assert_seamless(pipe, edited, old):
 def test_held_frames_follow_their_line_and_come_out_unchanged(pipe, song, monkeypatch):
     old, noise, seen, velocity = torch.tensor(song.latents[:20]), song_noise(5, 20, 64), [], pipe.model.velocity
     monkeypatch.setattr(pipe.model, "velocity", lambda state, *rest: (seen.append(state), velocity(state, *rest))[1])
-    new, _ = run_steps(solve(pipe, song.prompt_ids, song.codes[:20], noise, 2, Held(old[:6], old[15:])))
+    flow = Flow(song.prompt_ids, song.codes[:20], noise, 2, 24576, Held(old[:6], old[15:]))
+    run_steps(pipe._denoise(flow))
+    new = flow.latents
     assert torch.equal(new[:6], old[:6]) and torch.equal(new[15:], old[15:]) and (new[6:15] != old[6:15]).all()
     for state, time in zip(seen, (1, 0.75, 0.5, 0.25), strict=True):
         torch.testing.assert_close(state[15:], (1 - time) * old[15:] + time * noise[15:])
@@ -146,9 +148,9 @@ def test_an_edit_uses_the_songs_own_settings(cli, pipe, tmp_path, caplog):
 
 
 def test_sections_and_impossible_edits(pipe, song):
-    assert spans.retake(song, None, None, "Verse", 1, None)[1:] == (30, 82)
+    assert spans.retake(song, None, None, "Verse", 1, None).spans == [(30, 82, 52)]
     twice = replace(song, abc=SHORT_SCORE.repeat("intro").to_abc())
-    assert spans.retake(twice, None, None, "intro 2", 1, None)[1:] == (30, 60)
+    assert spans.retake(twice, None, None, "intro 2", 1, None).spans == [(30, 60, 30)]
     for edit, message in (
         (lambda: pipe.retake(twice, section="intro"), "say which"),
         (lambda: pipe.retake(twice, section="chorus"), "the song ends at 4.48"),

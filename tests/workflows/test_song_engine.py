@@ -43,7 +43,7 @@ def test_any_order_of_adding_cancelling_and_failing(pipe):
             super().__init__()
             self.engine, self.held, self.events = SongEngine(pipe, rows=3, capacity=4), [], {}
 
-        @rule(one=st.sampled_from(requests), fault=st.sampled_from([None, None, "music", "take_tokens", "decode"]))
+        @rule(one=st.sampled_from(requests), fault=st.sampled_from([None, None, "music", "take_codes", "decode"]))
         def add(self, one, fault):
             task, state = SongTask(Song(one), fault and Failing(pipe, fault)), self.engine.state()
             if state["running"] + state["waiting"] == 4:
@@ -137,7 +137,7 @@ def test_run_reports_a_song_that_cannot_fit_and_warnings_as_events(pipe, caplog)
 
 
 def test_a_stream_beside_another_song_is_the_stream_alone(pipe, monkeypatch):
-    for name, frames in {"FIRST_WINDOW": 20, "WINDOW": 8, "AHEAD": 2}.items():
+    for name, frames in {"FIRST_WINDOW": 20, "WINDOW": 8, "FRAMES_AHEAD": 2}.items():
         monkeypatch.setattr(streaming, name, frames)
     *chunks, alone = pipe.stream(Song(request(34, 2)))
     tasks = [SongTask(Song(request(34, 2)), streaming.Streaming(pipe)), SongTask(Song(request(30, seed=2)))]

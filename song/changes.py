@@ -1,0 +1,142 @@
+"""Finds the sections of a song that new lyrics or a new score change."""
+
+from collections import Counter
+from dataclasses import replace
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+from ..score import edits
+from ..score.lyrics import Stanza, stanzas
+from ..score.music import QUARTER, Music
+from ..score.score import Score
+
+
+class Change(NamedTuple):
+    """A run of changed sections. Its times are the old score's, in written seconds."""
+
+    start: float
+    end: float  # Equal to `start` where sections are inserted.
+    growth: float  # How much longer the new sections are.
+    names: tuple[str, ...]
+    is_last: bool  # Whether it reaches the old score's end.
+
+    def touches(self, start: float, end: float, reaches_end: bool) -> bool:
+        """Whether a span of the song, which may run to the song's end, has part of this change in it."""
+        if self.start == self.end:
+            return start <= self.start <= end or (self.is_last and reaches_end)
+        return self.start < end and start < self.end
+
+
+def _numbered(labels: list[str]) -> list[str]:
+    """Names as `Score.find` reads them: "chorus 2" where a label occurs more than once."""
+    totals, seen, names = Counter(labels), Counter[str](), []
+    for label in labels:
+        seen[label] += 1
+        name = label or "the opening"
+        names.append(f"{name} {seen[label]}" if totals[label] > 1 else name)
+    return names
+
+
+def _stanza_of_each_section(sung: list[Stanza], score: Score) -> list[int | None]:
+    """The nth sung section of a label has the nth stanza of that label. A stanza written once serves the later ones."""
+    found: list[int | None] = []
+    seen = Counter[str]()
+    for section in score.sections:
+        own = [index for index, stanza in enumerate(sung) if stanza.label == section.label.lower()]
+        if own and section.vocal_notes:
+            found.append(own[min(seen[section.label], len(own) - 1)])
+            seen[section.label] += 1
+        else:
+            found.append(None)
+    return found
+
+
+def _words_by_section(lyrics: str, score: Score) -> tuple[list[str], dict[str, str]]:
+    """The words of each section; and by name, those of the stanzas that have no section."""
+    sung = stanzas(lyrics)
+    words, places = [" ".join(stanza.words.split()) for stanza in sung], _stanza_of_each_section(sung, score)
+    names = _numbered([stanza.label for stanza in sung])
+    unplaced = {name: words[index] for index, name in enumerate(names) if index not in places}
+    return ["" if index is None else words[index] for index in places], unplaced
+
+
+def _music_by_section(score: Score) -> list[Music]:
+    """Each section alone, in a form in which the unit that it was written in does not count."""
+    music = score._music
+    return [replace(edits.joined(music, [bars]), unit=1) for bars in edits.section_bars(music)]
+
+
+def _phrase_start(score: Score, index: int) -> float:
+    """When a section's words begin: at its upbeat, if a phrase starts in the bar before it and runs on into it."""
+    music, section = score._music, score.sections[index]
+    bar_before, start = music.bar_starts[max(0, section.bars.start - 1)], music.bar_starts[section.bars.start]
+    for note in reversed([note for note in music.vocal if note.start < start]):
+        if start - note.end >= QUARTER:
+            break
+        if note.start <= bar_before:
+            return section.start
+        start = note.start
+    return music.seconds_at(start)
+
+
+def changed_sections(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -> list[Change]:
+    """The changes in order. Raises a ValueError if words change that the score has no sung section for."""
+    (old_words, old_unplaced), (new_words, unplaced) = (
+        _words_by_section(old_lyrics, old),
+        _words_by_section(new_lyrics, new),
+    )
+    for name, words in unplaced.items():
+        if words not in old_unplaced.values():
+            sung = [name for name, one in zip(section_names(new), new.sections, strict=True) if one.vocal_notes]
+            what = "words that are under no section tag" if name.startswith("the opening") else f"the lyrics' {name}"
+            raise ValueError(
+                f"the change is in {what}, and the score has no such sung section (it has "
+                f"{', '.join(sung)[:200] or 'none'}); give start and end in seconds, or a score that has it"
+            )
+    before, after = (
+        list(zip(words, _music_by_section(score), strict=True)) for words, score in ((old_words, old), (new_words, new))
+    )
+    if len(before) == len(after):
+        # Compared in place: a matcher could pair a changed chorus with the one after it.
+        runs = [(at, at + 1, at, at + 1) for at in range(len(before)) if before[at] != after[at]]
+    else:
+        opcodes = SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+        runs = [(i, j, k, m) for kind, i, j, k, m in opcodes if kind != "equal"]
+
+    old_times, new_times = ([*(one.start for one in score.sections), score.seconds] for score in (old, new))
+    changes = []
+    for first, stop, new_first, new_stop in runs:
+        start, end = old_times[first], old_times[stop]
+        growth = new_times[new_stop] - new_times[new_first] - (end - start)
+        if first < stop and old_words[first] and old_words[first:stop] != new_words[new_first:new_stop]:
+            start = _phrase_start(old, first)
+        names = section_names(new)[new_first:new_stop] or section_names(old)[first:stop]
+        changes.append(Change(start, end, growth, tuple(names), stop == len(before)))
+    return changes
+
+
+def section_names(score: Score) -> list[str]:
+    return _numbered([section.label for section in score.sections])
+
+
+def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:
+    """The whole lyrics. `new` is either those already, or the words of the score's section `index` alone."""
+    sung, given, label = stanzas(lyrics), stanzas(new), score.sections[index].label.lower()
+    if len(given) != 1 or given[0].label not in ("", label) or [one.label for one in sung] == [given[0].label]:
+        return new
+    places = _stanza_of_each_section(sung, score)
+    if (place := places[index]) is None:
+        name = section_names(score)[index]
+        raise ValueError(f"the lyrics have no words for {name} to replace; give the song's whole new lyrics")
+    if places.count(place) > 1:
+        raise ValueError(
+            f"the lyrics have one {label} for {places.count(place)} in the score; give the song's whole new lyrics, "
+            f"with each {label} written out"
+        )
+    # The stanzas before it are searched for first, since one of them may have the same words.
+    end = 0
+    for stanza in sung[: place + 1]:
+        start = lyrics.index(stanza.words, end)
+        end = start + len(stanza.words)
+    old = sung[place].words
+    return lyrics[:start] + old.replace(old.strip(), given[0].words.strip(), 1) + lyrics[end:]

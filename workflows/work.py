@@ -1,5 +1,0 @@
-"""The former name of `Stages`."""
-
-from .stages import Stages as Work
-
-__all__ = ["Work"]
