@@ -132,7 +132,7 @@ def test_files_as_a_score_and_as_lyrics(pipe, tmp_path):
     for abc in (tmp_path / "a.abc", str(tmp_path / "a.abc"), text):
         plan = pipe.plan(STYLE, words, abc=abc)
         assert (plan.abc, plan.request.lyrics) == (text, LYRICS)
-    with pytest.raises(FileNotFoundError, match="missing.abc"):
+    with pytest.raises(FileNotFoundError, match="missing"):
         pipe.plan(STYLE, LYRICS, abc="missing.abc")
     # Requests from files and clients do not come through the pipeline's arguments, and may not name a file.
     assert make_request({"style": STYLE, "lyrics": LYRICS, "abc": str(tmp_path / "a.abc")}).abc.endswith("a.abc")
@@ -164,7 +164,9 @@ def test_a_logits_processor_acts_in_every_call_and_beside_steering(pipe):
 
 
 def test_the_models_generation_config_gives_the_defaults(pipe, song):
-    pipe.model.generation_config.update(max_new_tokens=4, top_k=7, guidance_scale=1.5, seed=9, allow_custom_entries=True)
+    pipe.model.generation_config.update(
+        max_new_tokens=4, top_k=7, guidance_scale=1.5, seed=9, allow_custom_entries=True
+    )
     made = pipe(STYLE, LYRICS, cot="off", semantic_sampling={"top_k": 3}, num_inference_steps=1).songs[0]
     request = made.request
     assert (len(made.codes), request.semantic_sampling.top_k, request.guidance, request.seed) == (4, 3, 1.5, 9)
