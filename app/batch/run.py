@@ -15,7 +15,7 @@ from ..errors import describe
 from .cluster import RayPool
 from .output import Output
 from .rows import Row
-from .sheets import with_json_types
+from .sheets import json_value, with_json_types
 from .worker import LocalPool, SongRow
 
 logger = logging.getLogger("yue2_hf")
@@ -25,7 +25,9 @@ def _id_of(values: object) -> str | None:
     """A row's id, even if the row is otherwise bad: mending the row must not make it clash with a later one."""
     if isinstance(values, dict):
         with suppress(ValueError):
-            return check_id(next((one for key, one in values.items() if key.strip().lower() == "id"), None))
+            return check_id(
+                json_value("id", next((values[key] for key in values if key.strip().lower() == "id"), None))
+            )
     return None
 
 
@@ -58,11 +60,11 @@ class BatchRun:
         for number, row in enumerate(rows):
             name = None
             try:
-                values = with_json_types(row.parse())
+                values = row.parse()
                 if name := _id_of(values):
                     self.output.claim(name, row.line)
                 with collect_warnings() as warnings:
-                    request = self._request(values)
+                    request = self._request(with_json_types(values))
             except Exception as error:
                 self._record(number, row.line, name, "failed", describe(error, self.args))
             else:

@@ -1,12 +1,15 @@
 """Rows that were kept in a spreadsheet: CSV files, and the values that sheets write in place of JSON's own."""
 
 import csv
+import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...common.checks import check_keys
+from ...common.errors import warn
 from ...common.files import parse_json
 from ...song.request import FIELDS, FILE_KEYS
 
@@ -32,13 +35,15 @@ class SheetRow(NamedTuple):
             raise ValueError(f"the row is not valid CSV ({self.cells}); look for a quotation mark that is not closed")
         if any("\udcff" in cell for cell in self.cells):
             raise ValueError('the row is not UTF-8; save the sheet as "CSV UTF-8"')
-        values: dict[str, str | None] = {column: None for column in self.columns if column}
+        values: dict[str, str | None] = {}
         for index, cell in enumerate(self.cells):
             if index < len(self.columns) and self.columns[index]:
                 values[self.columns[index]] = cell or None
             elif cell and index > 0:  # A first column without a name is pandas' index.
                 raise ValueError(f"cell {index + 1} has no column; put text that has the separator in quotation marks")
-        return {name: value for name, value in values.items() if value is not None or name == "lyrics"}
+        # An empty cell is a key that was left out. Empty lyrics ask for an instrumental, as null does in JSON.
+        given = {name: value for name, value in values.items() if value is not None or name == "lyrics"}
+        return {name: value for name, value in given.items() if name in FILE_KEYS}
 
 
 def header_of(line: str, where: object) -> Header | None:
@@ -48,7 +53,12 @@ def header_of(line: str, where: object) -> Header | None:
         columns = [re.sub(r"[ -]+", "_", cell.strip(PADDING).lower()) for cell in cells]
         if len(columns) > 1 and {"style", "tags"} & set(columns):
             named = [column for column in columns if column]
+            # A sheet often has columns of notes. One that resembles a key, though, is more likely a typing error.
+            notes = [name for name in named if not difflib.get_close_matches(name, FILE_KEYS, cutoff=0.7)]
+            named = [name for name in named if name not in notes]
             check_keys(f"the header of {where}", named, FILE_KEYS)
+            if notes:
+                warn(f"These columns of {where} are no part of a request, and are not used: {notes!s:.200}.")
             if twice := [column for column in named if named.count(column) > 1]:
                 raise ValueError(f"{where} has the column {twice[0]!r} twice")
             return Header(delimiter, columns)
@@ -79,12 +89,14 @@ def _number(name: str, text: str) -> object:
         return int(whole[1])
     if re.fullmatch(r"[+-]?[0-9]{0,30}[.,][0-9]{1,30}", text):
         return float(text.replace(",", "."))
-    if re.fullmatch(r"(?i)[0-9][.,]?[0-9]*e\+?[0-9]+", text):
+    if re.fullmatch(r"(?i)[0-9][.,]?[0-9]*e[+-]?[0-9]+", text):
+        if FIELDS[name].kind is float:
+            return float(text.replace(",", "."))
         raise ValueError(f"{name} was rounded to {text:.30} by a spreadsheet; format its column as text")
     return text
 
 
-def _typed(name: str, value: object) -> object:
+def json_value(name: str, value: object) -> object:
     kind = FIELDS[name].kind if name in FIELDS else str
     if isinstance(value, float) and math.isnan(value):
         return None
@@ -99,7 +111,7 @@ def _typed(name: str, value: object) -> object:
     if kind is bool and isinstance(value, str | int):
         return TRUTH.get(str(value).strip().lower(), value)
     if kind in (int, float) and isinstance(value, str):
-        return _number(name, value.strip())
+        return _number(name, unicodedata.normalize("NFKC", value).strip())
     if kind is dict and isinstance(value, str):
         return parse_json(value, name)
     return value
@@ -109,4 +121,4 @@ def with_json_types(values: object) -> object:
     """A row with each value in its field's type: 96 for 96.0, 7 for "7", "2" for the id 2, null for an empty cell."""
     if not isinstance(values, dict):
         return values
-    return {key: _typed(key.strip().lower(), value) for key, value in values.items()}
+    return {key: json_value(key.strip().lower(), value) for key, value in values.items()}

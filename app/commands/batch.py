@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from ...common.checks import check_integer
+from ...common.errors import collect_warnings
 from ...common.extras import require
 from ...protocol_yue2 import check_steps
 from ..options import add_model_options
@@ -48,7 +49,8 @@ def run(args: Namespace) -> None:
     from ..batch.rows import read_rows
 
     _check_flags(args)
-    total = sum(1 for _ in read_rows(args.requests)) if args.requests.is_file() else None  # A pipe is read once.
+    with collect_warnings():  # They come again below. A pipe can be read only once, so its rows are not counted.
+        total = sum(1 for _ in read_rows(args.requests)) if args.requests.is_file() else None
     rows = read_rows(args.requests)
     if (first := next(rows, None)) is None:
         raise ValueError(f"{args.requests} has no requests")

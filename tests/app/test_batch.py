@@ -167,7 +167,7 @@ def test_refusals(batch, tmp_path):
 
     refused([b" "], words="no requests")
     refused([json.dumps(row("a"), indent=2).encode()], words="several lines")
-    refused([b"id,style,colour"], words="unknown key 'colour' in the header")
+    refused([b"id,style,lyric"], words="did you mean 'lyrics'")
     refused([row("a")], "--slots", 0, words="--slots")
     refused([row("a")], "--workers", 2, words="--ray")
     assert not (tmp_path / "out").exists()
@@ -219,9 +219,10 @@ def test_damage_spoils_one_row(data, good, tmp_path, monkeypatch):
 
 def test_rows_from_a_spreadsheet_run(batch, tmp_path):
     short = '"{""max_tokens"": 2}"'
-    sheet = "Album\r\n\r\nID;Style;Lyrics;Seed;cot;Semantic sampling;\r\n"
-    sheet += f'2;folk;"[Verse]\r\nla; la";7,0;off;{short};\r\n;;;;;;'
-    assert statuses(batch([sheet.encode("utf-8-sig")])) == ["made"]
+    sheet = "Album\r\n\r\nID;Style;Lyrics;Seed;cot;Semantic sampling;Remarks\r\n"
+    sheet += f'2;folk;"[Verse]\r\nla; la";7,0;off;{short};redo\r\n;;;;;;'
+    result = batch([sheet.encode("utf-8-sig")])
+    assert statuses(result) == ["made"] and result[1].count("not used: ['remarks']") == 1
     request = Song.load(tmp_path / "out/2").request
     assert (request.lyrics, request.seed, request.semantic_sampling.max_tokens) == ("[Verse]\nla; la", 7, 2)
     same = {"id": 2.0, "style": "folk", "lyrics": request.lyrics, "seed": "7", "key": "", "bpm": float("nan")}
@@ -249,7 +250,7 @@ def test_a_sheet_is_read_however_it_is_saved(seed, tmp_path, monkeypatch):
     writer.writerow(["", *(f" {name.upper()}" for name in rows[0])])
     for index, one in enumerate(rows):
         lines.append(text.getvalue().count("\n") + 1)
-        typed = {"bpm": f"{one['bpm']}{rng.choice(['', '.0', ',00'])}", "cfg_scale": rng.choice(["1.5", "1,50"])}
+        typed = {"bpm": f"{one['bpm']}{rng.choice(['', '.0', ',00'])}", "cfg_scale": rng.choice(["1.5", "1,50", "1.5E+00"])}
         writer.writerow([index, *(one | typed).values()])
     encoding, newline = rng.choice(["utf-8", "utf-8-sig", "utf-16"]), rng.choice(["\n", "\r\n", "\r"])
     (tmp_path / "rows.csv").write_text(text.getvalue(), encoding, newline=newline)
