@@ -48,7 +48,8 @@ def warn(message: str) -> None:
 @contextmanager
 def collect_warnings() -> Iterator[list[str]]:
     """Yield a list that gets this thread's `warn` messages, for a front end that shows them with their song."""
-    token = _collected.set(collected := [])
+    collected: list[str] = []
+    token = _collected.set(collected)
     try:
         yield collected
     finally:

@@ -233,12 +233,13 @@ def _moves_over(source: Path, target: Path, old: Path) -> list[tuple[Path, Path]
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
     """Make all the renames or none. On Windows one fails whenever another program has the file open."""
-    done = []
+    begun = []
     try:
         for source, target in moves:
+            begun.append((source, target))  # First, since Ctrl-C may strike just after the rename.
             source.rename(target)
-            done.append((source, target))
     except BaseException:
-        for source, target in reversed(done):
-            target.rename(source)
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                target.rename(source)
         raise

@@ -115,7 +115,8 @@ def song_to_resume(request: "Request | None", fields: dict[str, Any], args: Name
         outputs = earlier_outputs(request.id if request else None, TAKES_SUFFIX)
         return min(outputs, key=os.path.lexists, default=None)
     finished, refusal = None, None
-    for output in earlier_outputs(request.id if request else None, ""):
+    for entry in earlier_outputs(request.id if request else None, ""):
+        output = entry.with_suffix("") if entry.suffix == ".partial" else entry
         try:
             with collect_warnings():  # They come again for the song that is chosen.
                 song = resumed(work_folder(output), fields, copy(args))
@@ -124,7 +125,7 @@ def song_to_resume(request: "Request | None", fields: dict[str, Any], args: Name
         except ValueError as error:
             refusal = refusal or error
             continue
-        if not song.has("vae") and output.suffix != ".partial":
+        if not song.has("vae"):
             return output
         finished = finished or output
     if finished is None and refusal is not None:

@@ -77,6 +77,13 @@ def test_each_run_gets_a_new_folder_and_resume_finds_the_unfinished_one(cli):
     assert [(song.seed, bool(song.seconds)) for song in list_songs()] == [(2, True), (1, True), (3, True)]
 
 
+def test_resume_finds_an_unfinished_audio_file_in_runs(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Stages, "decode", interrupt)
+        assert_refused(cli(*SONG, "-o", "runs/a.wav"), "runs/a.wav.partial")
+    assert cli("generate", "--resume")[1] == "runs/a.wav\n" and names("runs") == ["a.wav", "a.wav.take"]
+
+
 @pytest.mark.parametrize("output", ["out", "a.wav"])
 def test_a_second_run_into_the_same_place_is_refused(cli, output):
     with locked(Path(output)):

@@ -3,6 +3,7 @@ import gc
 import io
 import json
 import random
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import openai
 import pytest
 import soundfile
 from server_support import ENDLESS, SPEECH, alone, assert_audio, assert_error, job, serving, speech, until
-from support import LYRICS, STYLE
+from support import LYRICS, ROOT, STYLE
 
 from yue2_hf.app.server import bodies
 from yue2_hf.app.server.speech import SpeechResponse
@@ -188,6 +189,12 @@ def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypa
 )
 def test_bad_speech_requests_are_named(client, change, word):
     assert_error(client.post(SPEECH, json=speech() | change), 400, word)
+
+
+def test_a_clients_text_is_never_taken_for_a_files_name(tmp_path):
+    name = str(shutil.copy(ROOT / "examples/score.abc", tmp_path))
+    request = bodies.JobBody.model_validate(job(abc=name, lyrics=name)).request()
+    assert request.abc == request.lyrics == name
 
 
 def test_odd_values_raise_only_what_becomes_a_400():

@@ -95,8 +95,8 @@ def test_overwriting_keeps_other_files_and_drops_stale_stages(song, tmp_path):
         song.save(tmp_path, overwrite=True)
 
 
-@pytest.mark.parametrize("killed", [True, False], ids=["a kill", "a file in use"])
-def test_a_save_that_stops_at_any_rename_leaves_one_song_whole(song, tmp_path, monkeypatch, killed):
+@pytest.mark.parametrize("fault", ["a kill", "a file in use", "Ctrl-C"])
+def test_a_save_that_stops_at_any_rename_leaves_one_song_whole(song, tmp_path, monkeypatch, fault):
     other = make_request({"style": "punk", "lyrics": "oi", "cot": "off"})
     new = replace(song, request=other, abc=None, abc_ids=[], codes=song.codes[::-1].copy(), audio=song.audio / 2)
     real, opened = Path.rename, []
@@ -104,17 +104,20 @@ def test_a_save_that_stops_at_any_rename_leaves_one_song_whole(song, tmp_path, m
         folder, count = song.save(tmp_path / str(stop)), itertools.count()
 
         def rename(*paths, stop=stop, count=count):
-            if next(count) >= stop if killed else next(count) == stop:
+            number = next(count)
+            if (fault == "a kill" and number >= stop) or (fault == "a file in use" and number == stop):
                 raise PermissionError
-            return real(*paths)
+            real(*paths)
+            if number == stop:
+                raise KeyboardInterrupt
 
-        with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        with monkeypatch.context() as patch, pytest.raises((PermissionError, KeyboardInterrupt)):
             patch.setattr(Path, "rename", rename)
             new.save(folder, overwrite=True)
         opened.append(new if (found := Song.load(folder)).request == other else song)
         assert_same_song(found, opened[-1], atol=0)
         assert {path.name for path in song.save(folder, overwrite=True).iterdir()} == set(OFFICIAL)
-    assert opened[0] is song and opened[-1] is (new if killed else song)
+    assert opened[0] is song and opened[-1] is (new if fault == "a kill" else song)
 
 
 def test_tagged_audio_is_read_and_cut_audio_is_left_out(song, tmp_path, caplog):
