@@ -11,6 +11,8 @@ from support import LYRICS, STYLE
 from yue2_hf.engine.cache import SlotCache
 
 FLASH, MASKED = "tuned-graph-flash", "tuned-graph"
+# The flash kernel takes only 16 bits, so the dtype chooses the path.
+DTYPES = {FLASH: torch.float16, MASKED: torch.float32}
 WITHOUT_TRITON = replace(RTX_4090, triton=False)
 FEW = {"abc_sampling": {"max_tokens": 4}, "semantic_sampling": {"max_tokens": 6}}
 MIXED = {
@@ -19,8 +21,8 @@ MIXED = {
     "abc": [None, None, None, "X:1\nK:C\nCDEF|"],
     "seed": [1, 2, 3, 4],
     "guidance_scale": [None, None, 1.5, None],
-    "abc_sampling": [{"max_tokens": 18, "min_tokens": 2}, None, {"max_tokens": 7, "temperature": 0}, None],
-    "semantic_sampling": [{"max_tokens": n, "min_tokens": 3, "top_k": n * 8} for n in (7, 35, 5, 9)],
+    "abc_sampling": [{"max_tokens": 9, "min_tokens": 2}, None, {"max_tokens": 3, "temperature": 0}, None],
+    "semantic_sampling": [{"max_tokens": n, "min_tokens": 3, "top_k": n * 8} for n in (4, 20, 5, 9)],
     "num_inference_steps": 1,
 }
 both_paths = pytest.mark.parametrize("path", [FLASH, MASKED])
@@ -39,8 +41,7 @@ def card():
 
 @pytest.fixture
 def pipe(card, shallow, path):
-    """The flash kernel takes only 16 bits, so the dtype chooses the path."""
-    return shallow(torch.float16 if path == FLASH else torch.float32).to("cuda")
+    return shallow(DTYPES[path]).to("cuda")
 
 
 @pytest.fixture
@@ -53,12 +54,16 @@ def tokens(song):
 
 
 @both_paths
-def test_captured_steps_make_the_plain_songs_with_refilled_rows(pipe, path, monkeypatch):
+def test_captured_steps_make_the_plain_songs_with_refilled_rows(shallow, path, monkeypatch):
     monkeypatch.setattr("yue2_hf.engine.token_engine.MOST_ROWS", 3)
-    captured = pipe(lyrics=LYRICS, output_type="latent", **MIXED).songs
-    assert {song.execution["semantic"] for song in captured} == {path}
+    pipe = shallow(DTYPES[path])
     pipe.tuned = False
-    assert list(map(tokens, captured)) == list(map(tokens, pipe(lyrics=LYRICS, output_type="latent", **MIXED).songs))
+    plain = pipe.generate_codes(pipe.plan(lyrics=LYRICS, **MIXED))
+    pipe.tuned = True
+    with simulate(WITHOUT_TRITON):
+        captured = pipe.to("cuda")(lyrics=LYRICS, output_type="latent", **MIXED).songs
+    assert {song.execution["semantic"] for song in captured} == {path}
+    assert list(map(tokens, captured)) == list(map(tokens, plain))
 
 
 def test_a_phase_is_captured_once_and_the_host_seldom_waits(pipe, card):

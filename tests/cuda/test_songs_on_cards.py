@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from simulated_cuda import H100, MI300X, RTX_4090_WINDOWS, T4, simulate
-from support import LYRICS, STYLE, assert_same_song
+from support import LYRICS, ROOT, STYLE, assert_same_song
 
 from yue2_hf import Score
 
@@ -106,7 +106,8 @@ def test_offload_makes_the_same_songs_and_leaves_the_card_empty(shallow, short_w
 
 
 def test_a_steered_score_beside_an_unsteered_one(shallow):
-    steering = {"bpm": [60, None], "audio_duration": [10, None], "cot": "melody"}
+    opening = Score.load(ROOT / "examples/score.abc").arrange(["verse"]).without_chords()
+    steering = {"abc_prefix": [opening, None], "audio_duration": [opening.seconds + 3, None], "cot": "melody"}
 
     def plans(pipe):
         return pipe.plan([STYLE, STYLE], LYRICS, seed=1, **steering, abc_sampling={"max_tokens": 3})
@@ -115,4 +116,5 @@ def test_a_steered_score_beside_an_unsteered_one(shallow):
     with simulate(RTX_4090_WINDOWS):
         songs = plans(shallow().to("cuda"))
     assert [song.abc_ids for song in songs] == [song.abc_ids for song in expected]
-    assert songs[0].execution == {"abc": "tuned-graph"} and Score.from_abc(songs[0].abc).bpm == 60
+    assert songs[0].execution == {"abc": "tuned-graph"}
+    assert [section.label for section in Score.from_abc(songs[0].abc).sections] == ["verse", "outro"]

@@ -1,5 +1,6 @@
 """The state of one simulated card: its counts, its fault, and what each thread is doing with it."""
 
+import os
 import sys
 import threading
 from collections import Counter
@@ -58,7 +59,7 @@ def calling_line():
     while frame:
         file = frame.f_code.co_filename
         if not file.startswith(NOT_CALLERS):
-            return f"{Path(file).name}:{frame.f_lineno}"
+            return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}"
         frame = frame.f_back
     return "a library"
 

@@ -47,6 +47,10 @@ class OperationMode(TorchDispatchMode):
         super().__init__()
         self.card = card
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Nothing is compiled here, and the guard against it would slow every operation.
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():

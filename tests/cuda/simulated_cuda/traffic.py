@@ -16,6 +16,8 @@ def is_product(name):
 
 def distinct_bytes(tensor):
     """A dimension that is broadcast is read once."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return math.prod(sizes) * tensor.itemsize
 
