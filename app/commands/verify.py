@@ -79,7 +79,9 @@ def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[
 
     greedy = expected["greedy"]
     options = {"semantic_sampling": greedy["semantic_sampling"], "guidance_scale": 1.0}
-    codes = model.generate(ids, **options, return_dict_in_generate=True).codes[0]
+    output = model.generate(ids, **options, return_dict_in_generate=True)
+    assert not isinstance(output, torch.Tensor) and output.codes is not None
+    codes = output.codes[0]
     parting = next((at for at, pair in enumerate(zip(codes, greedy["codes"], strict=True)) if len(set(pair)) > 1), None)
     yield (
         f"{len(codes)} greedy codec tokens",

@@ -250,7 +250,10 @@ def test_a_sheet_is_read_however_it_is_saved(seed, tmp_path, monkeypatch):
     writer.writerow(["", *(f" {name.upper()}" for name in rows[0])])
     for index, one in enumerate(rows):
         lines.append(text.getvalue().count("\n") + 1)
-        typed = {"bpm": f"{one['bpm']}{rng.choice(['', '.0', ',00'])}", "cfg_scale": rng.choice(["1.5", "1,50", "1.5E+00"])}
+        typed = {
+            "bpm": f"{one['bpm']}{rng.choice(['', '.0', ',00'])}",
+            "cfg_scale": rng.choice(["1.5", "1,50", "1.5E+00"]),
+        }
         writer.writerow([index, *(one | typed).values()])
     encoding, newline = rng.choice(["utf-8", "utf-8-sig", "utf-16"]), rng.choice(["\n", "\r\n", "\r"])
     (tmp_path / "rows.csv").write_text(text.getvalue(), encoding, newline=newline)

@@ -98,7 +98,7 @@ def test_overwriting_keeps_other_files_and_drops_stale_stages(song, tmp_path):
 @pytest.mark.parametrize("fault", ["a kill", "a file in use", "Ctrl-C"])
 def test_a_save_that_stops_at_any_rename_leaves_one_song_whole(song, tmp_path, monkeypatch, fault):
     other = make_request({"style": "punk", "lyrics": "oi", "cot": "off"})
-    new = replace(song, request=other, abc=None, abc_ids=[], codes=song.codes[::-1].copy(), audio=song.audio / 2)
+    new = Song(other, None, [], song.prompt_ids, song.codes[::-1].copy(), song.latents, song.audio / 2)
     real, opened = Path.rename, []
     for stop in range(2 * len(OFFICIAL)):
         folder, count = song.save(tmp_path / str(stop)), itertools.count()
