@@ -82,6 +82,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         self.tuned = True
         self.draft: bool | type[Guesser] = True
         self._interrupt = False
+        self._local_files_only = False  # As the pipeline was loaded, so `best_of` loads its recognizer.
 
     @classmethod
     def from_pretrained(
@@ -99,6 +100,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         """
         fast = options.pop("fast", False)
         pipe = cls(**load_components(pretrained_model_name_or_path, **options))
+        pipe._local_files_only = bool(options.get("local_files_only"))
         if fast:
             pipe.enable_fast()
         return pipe
@@ -106,7 +108,9 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     @classmethod
     def from_single_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """Load ComfyUI's bfloat16 file. Takes `dtype`, `device_map`, `attn_implementation`, `vae` and `tokenizer`."""
-        return cls(**load_single_file(path, **options))
+        pipe = cls(**load_single_file(path, **options))
+        pipe._local_files_only = bool(options.get("local_files_only"))
+        return pipe
 
     def enable_fast(self) -> None:
         """Trade exactness for speed: 8-bit token weights, the Adams-Bashforth scheduler and a float16 VAE."""

@@ -1,5 +1,6 @@
 """Checks the arguments of `extend` and `retake` against the song, and turns their seconds into frames."""
 
+import hashlib
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -55,6 +56,13 @@ def editable_frames(song: object) -> int:
     if song.latents is None:
         raise ValueError("this song has no latents yet; finish it before editing it")
     return len(song.codes)
+
+
+def parent_record(song: Song) -> dict[str, object]:
+    """What an edited song's `origin["from"]` says about the song that it was made from."""
+    assert song.codes is not None
+    digest = hashlib.sha256(song.codes.tobytes()).hexdigest()
+    return {"id": song.request.id, "seed": song.request.seed, "origin": song.origin, "codes_sha256": digest}
 
 
 def _request(song: Song, seed: int | None, steps: int | None, **changes: Any) -> Request:

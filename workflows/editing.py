@@ -1,6 +1,5 @@
 """Extend and retake: new codes for part of a song, the flow solved around the old latents, and a splice."""
 
-import hashlib
 import math
 import time
 from abc import ABC, abstractmethod
@@ -26,10 +25,10 @@ from ..score.music import ScoreError
 from ..score.score import Score
 from ..song.audio import SAMPLING_RATE, Floats
 from ..song.song import STAGES, Song
-from ..song.spans import Extension, Retake
+from ..song.spans import Extension, Retake, parent_record
 from ..song.steering import parsed
 from .flow import Held, Steps
-from .prompts import score_prompt
+from .prompts import SEAM_ADVICE, score_prompt
 from .song_task import SongTask
 from .stages import HOP, Drawn, Stages, decode_span, weights_record, with_stage
 from .steering import FADE_SECONDS, LEAST_TOKENS, TOKENS_PER_SECOND, ScoreSteering, fades_out, with_duration
@@ -60,8 +59,7 @@ class Edit(Stages, ABC):
         super().__init__(pipe)
         self._start_from(old)
         self.head = self.tail = 0
-        parent = {"id": old.request.id, "seed": old.request.seed, "origin": old.origin}
-        self.record = record | {"from": parent | {"codes_sha256": hashlib.sha256(self.codes.tobytes()).hexdigest()}}
+        self.record = record | {"from": parent_record(old)}
         self.fades = fades_out(old)
         now = weights_record(pipe.model)["model"]
         if old.weights.get("model", now) != now:
@@ -86,6 +84,8 @@ class Edit(Stages, ABC):
     def synthesize(self, song: Song) -> Steps[Song]:
         old = torch.tensor(self.latents, device="cpu")
         flow = self.flow(song, Held(old[: self.head], old[len(old) - self.tail :]))
+        if len(flow.windows) > 1 and not song.request.seamless:
+            warn(f"The new part lies in two acoustic chunks, and so has a seam; {SEAM_ADVICE}.")
         yield from self.pipe._denoise(flow)
         return self.take_latents(song, flow.latents, flow.path, flow.seconds)
 
@@ -171,6 +171,9 @@ class Extending(Edit):
         if grammar is not None:
             self.steering = ScoreSteering(tokenizer, grammar, sampling, len(tokens), len(prompt))
         return self.score_sequence(song, prompt + tokens, sampling, music)
+
+    def review_plan(self, song: Song, was_drawn: bool) -> None:
+        """The length is the one that was asked for, and `plan` has warned of a score that cannot be read."""
 
     def music(self, song: Song) -> SongSequence:
         return self.fixed_length_music(song, self.head, self.extension.frames)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -23,6 +24,8 @@ RecognizerSource: TypeAlias = "str | os.PathLike[str] | Pipeline | None"
 DEFAULT_RECOGNIZER = "openai/whisper-large-v3-turbo"
 RATE = 16_000
 WINDOW = 30 * RATE
+# Words are timed this much at a time, since transformers keeps the scores and attention maps of every window.
+BLOCK = 4 * WINDOW
 SILENT_RMS = 1e-3  # -60 dBFS
 # Whisper writes sounds as "[Music]" or "(applause)".
 SOUND = re.compile(r"\[[^\[\]]{0,40}\]|\([^()]{0,40}\)|（[^（）]{0,40}）")
@@ -69,7 +72,8 @@ def _load(
         )
     except (OSError, ValueError) as error:
         kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind(f"cannot load the recognizer {source!r}: {str(error).strip().splitlines()[0]}") from error
+        where = " from the files that are already downloaded" if offline else ""
+        raise kind(f"cannot load the recognizer {source!r}{where}: {str(error).strip().splitlines()[0]}") from error
     return model.to(device), processor.feature_extractor, processor.tokenizer
 
 
@@ -146,12 +150,37 @@ class Recognizer:
             raise ValueError("this recognizer cannot time words: its generation_config.json has no alignment_heads")
         if is_silent(audio):
             return []
+        words: list[Word] = []
+        offset = 0
+        while offset < len(audio):
+            found, used = self._words_in_block(audio[offset : offset + BLOCK], language, offset + BLOCK >= len(audio))
+            words += [Word(text, start + offset / RATE, end + offset / RATE) for text, start, end in found]
+            offset += used
+        return words
+
+    @contextmanager
+    def _cross_attention_maps(self) -> Iterator[None]:
+        """The times are read from the decoder's attention. The encoder's maps would take gigabytes for each window."""
         attention = self.model.config._attn_implementation
+        hook = self.model.get_encoder().register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"output_attentions": False}), with_kwargs=True
+        )
         try:
-            self.model.set_attn_implementation("eager")  # The times are read from the attention weights.
-            segments = self._generate(audio, language, return_token_timestamps=True)
+            self.model.set_attn_implementation("eager")
+            yield
         finally:
+            hook.remove()
             self.model.set_attn_implementation(attention)
+
+    def _words_in_block(self, audio: Floats, language: str, is_last: bool) -> tuple[list[Word], int]:
+        """The words, and the number of samples that they account for."""
+        with self._cross_attention_maps():
+            segments = self._generate(audio, language, return_token_timestamps=True)
+        used = len(audio)
+        if not is_last:
+            # A segment in the last window may be cut off by the block's end, so the next block hears it again.
+            segments = [one for one in segments if float(one["start"]) * RATE < len(audio) - WINDOW]
+            used = max([len(audio) - WINDOW, *(round(float(one["end"]) * RATE) for one in segments)])
         words: list[Word] = []
         window = None
         for segment in segments:
@@ -163,7 +192,7 @@ class Recognizer:
                 found[0] = found[0]._replace(start=max(found[0].start, found[0].end - usual))
             words += found
             window = segment["result"]
-        return words
+        return words, used
 
     def _words_of(self, segment: dict[str, Any]) -> list[Word]:
         words: list[Word] = []

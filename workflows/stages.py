@@ -17,11 +17,13 @@ from ..common.errors import warn
 from ..engine.int8 import int8_paths
 from ..engine.sequence import SongSequence
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, Sampling
+from ..score.music import ScoreError
 from ..song.audio import SAMPLING_RATE, Floats
 from ..song.folder import STAGE_FIELDS
 from ..song.song import STAGES, Song
+from ..song.steering import parsed
 from .flow import Flow, Held, Step, Steps, run_steps, song_noise
-from .prompts import music_prompt, score_prompt, token_budget
+from .prompts import length_warnings, music_prompt, score_prompt, token_budget
 from .steering import ScoreSteering, fades_out, finished_score, grammar_for, music_sampling, with_duration
 
 if TYPE_CHECKING:
@@ -146,7 +148,9 @@ class Stages:
         """The prompt for writing the score, or the planned song if there is nothing to write."""
         request, tokenizer = song.request, self.pipe.tokenizer
         if not request.needs_score:
-            return self.with_score(song, request.abc, tokenizer.text_ids(request.abc or ""))
+            song = self.with_score(song, request.abc, tokenizer.text_ids(request.abc or ""))
+            self.review_plan(song, was_drawn=False)
+            return song
         prompt, opening = score_prompt(tokenizer, request), tokenizer.text_ids(request.abc_prefix or "")
         sampling = request.abc_sampling
         if request.is_steered:
@@ -167,7 +171,22 @@ class Stages:
                 abc, abc_ids = edited, self.pipe.tokenizer.text_ids(edited)
         if drawn.reached_cap:
             warn_of_truncation(SCORE.name, len(drawn.tokens))
-        return self.with_score(song, abc, abc_ids, drawn.path, drawn.seconds, drawn.reached_cap)
+        song = self.with_score(song, abc, abc_ids, drawn.path, drawn.seconds, drawn.reached_cap)
+        self.review_plan(song, was_drawn=True)
+        return song
+
+    def review_plan(self, song: Song, was_drawn: bool) -> None:
+        """Warn of what the plan shows, before the slow stages begin."""
+        if was_drawn and SCORE.name not in song.truncated:
+            try:
+                parsed(song.abc or "")
+            except ScoreError as error:
+                warn(
+                    f"The model ended its plan with no readable score ({error}), and will sing from it all the same. "
+                    "Try another seed or a weaker adapter, or give bpm or key, which keeps the plan valid."
+                )
+        for message in length_warnings(song.request, song.abc, len(song.prompt_ids or []), self.context):
+            warn(message)
 
     def with_score(
         self,

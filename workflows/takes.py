@@ -18,12 +18,31 @@ from .words import UNSPACED, lyric_lines, units
 if TYPE_CHECKING:
     from ..pipeline_yue2 import Yue2Pipeline
 
+# What Whisper writes over music without a voice. It learned them from the subtitles of videos' closing music.
+FILLERS = (
+    *("thank you", "thank you very much", "thanks for watching", "thank you for watching", "you", "bye", "music"),
+    *("the end", "please subscribe", "谢谢", "谢谢观看", "谢谢大家", "ご視聴ありがとうございました", "감사합니다"),
+)
+
+
+def _without_fillers(transcript: str, wanted: list[str]) -> list[str]:
+    """The transcript's units, less each sentence that only repeats a filler which the lyrics do not have."""
+    lyrics = f" {' '.join(wanted)} "
+    fillers = [filler for filler in map(units, FILLERS) if f" {' '.join(filler)} " not in lyrics]
+    return [
+        unit
+        for sentence in map(units, re.split("[.!?。！？♪]", transcript))
+        if not any(sentence == filler * (len(sentence) // len(filler)) for filler in fillers)
+        for unit in sentence
+    ]
+
 
 def lyric_error(lyrics: str, transcript: str) -> dict[str, Any]:
     """Edits for each word or character of the lyrics; without lyrics, the number of words that were heard."""
     from rapidfuzz.distance import Levenshtein
 
-    wanted, heard = units(" ".join(lyric_lines(lyrics))), units(transcript)
+    wanted = units(" ".join(lyric_lines(lyrics)))
+    heard = _without_fillers(transcript, wanted)
     if not wanted:
         return {"score": len(heard)}
     characters = sum(bool(re.match(f"[{UNSPACED}]", one)) for one in wanted)
@@ -89,7 +108,7 @@ def judge_for(
     check_integer("best_of", best_of, 1, MAX_TAKES)
     if last_stage != "vae" or num_waveforms_per_prompt != 1:
         raise ValueError("best_of cannot go with output_type='latent', stop_after or num_waveforms_per_prompt")
-    return Judge(recognizer, language, rank, pipe._recognizer_device)
+    return Judge(recognizer, language, rank, pipe._recognizer_device, pipe._local_files_only)
 
 
 def _score(value: SupportsFloat) -> float:

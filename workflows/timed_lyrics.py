@@ -64,7 +64,7 @@ class TimedLyrics:
         )
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
-        """Write an .lrc or .srt file, in UTF-8."""
+        """Write an .lrc or .srt file, in UTF-8, and return its path. `overwrite` replaces a file that exists."""
         path = Path(path).expanduser()
         check_lyrics_target(path, overwrite)
         write_bytes(path, (self._lrc() if path.suffix.lower() == ".lrc" else self._srt()).encode(), overwrite)
@@ -102,13 +102,26 @@ def align(
     recognizer: "RecognizerSource | Recognizer" = None,
     language: str | None = None,
     device: torch.device | str | None = None,
+    local_files_only: bool = False,
 ) -> TimedLyrics:
-    """Time the lines of `lyrics`, the text or a Path to it, in a recording. A Song brings its own lyrics."""
+    """Time the lines of the lyrics in a recording.
+
+    Args:
+        audio: A `Song`, a file, its bytes, or an `(array, rate)`.
+        lyrics: The text, or a `Path` to it. A `Song` brings its own.
+        recognizer: A Whisper model's Hub id or folder, or a transformers pipeline of one.
+        language: A code or a name, such as "zh" or "Spanish". By default it is detected.
+        device: Where a recognizer that has to be loaded runs. The default is a GPU if there is one.
+        local_files_only: Load the recognizer without asking the Hub.
+
+    Example:
+        >>> align("song.mp3", Path("words.txt")).save("song.lrc")
+    """
     if isinstance(audio, Song):
         if audio.audio is None:
             raise ValueError("this song has no audio yet: finish or decode it first")
         if lyrics is None:
-            lyrics = "" if audio.request.instrumental else audio.request.lyrics
+            lyrics = "" if audio.sung_request.instrumental else audio.sung_request.lyrics
         audio = (audio.audio, audio.sampling_rate)
     if isinstance(lyrics, os.PathLike):
         lyrics = read_text(Path(lyrics).expanduser())
@@ -121,6 +134,8 @@ def align(
     samples = read_audio(audio, RATE, 1)[0]
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    listener = recognizer if isinstance(recognizer, Recognizer) else Recognizer(recognizer, language, device)
+    listener = (
+        recognizer if isinstance(recognizer, Recognizer) else Recognizer(recognizer, language, device, local_files_only)
+    )
     language = listener.language_of([samples], lyrics)
     return timed(texts, listener.words(samples, language), language, len(samples) / RATE)

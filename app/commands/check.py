@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from ...common.errors import warn
 from ...loaders.sources import DEFAULT_MODEL
 from ...protocol_yue2 import CONTEXT, FRAMES_PER_SECOND
 from .request_flags import add_request_flags, asked_fields
@@ -23,9 +24,11 @@ def run(args: Namespace) -> None:
     request = make_request(fields)
 
     from ...loaders.pretrained import load_tokenizer
-    from ...workflows.prompts import token_budget
+    from ...workflows.prompts import length_warnings, token_budget
 
     budget = token_budget(load_tokenizer(args.model, args.revision, local_files_only=args.offline), request, CONTEXT)
+    for message in length_warnings(request, request.abc, budget.prompt, CONTEXT):
+        warn(message)
     print(f"prompt  {budget.prompt} tokens of {CONTEXT}; {CONTEXT - budget.prompt} remain")
     if request.needs_score:
         print(f"score   up to {budget.score} tokens")

@@ -1,25 +1,21 @@
 """Continue a saved song's score and music."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from ...common.files import read_text
-from .edit import add_edit_arguments, run_edit
+from .edit import SECONDS, add_edit_arguments, add_lyrics_arguments, given_lyrics, run_edit
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--seconds", type=float, required=True, help="how much to add, from 1 to 360")
-    lyrics = parser.add_mutually_exclusive_group()
-    lyrics.add_argument("--lyrics", help="words for the new part")
-    lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE")
-    parser.add_argument("--keep", type=float, metavar="S", help="go on from this time instead of from the end")
+    parser.add_argument("--seconds", type=SECONDS, required=True, metavar="TIME", help="how much to add, up to 6:00")
+    add_lyrics_arguments(parser, "words for the new part")
+    parser.add_argument("--keep", type=SECONDS, metavar="TIME", help="go on from this time instead of from the end")
     add_edit_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     from ...song.spans import extension
 
-    lyrics = read_text(args.lyrics_file) if args.lyrics_file else args.lyrics
+    lyrics = given_lyrics(args)
     run_edit(
         args,
         lambda song: extension(song, args.seconds, lyrics, args.keep, args.seed, args.steps),

@@ -173,8 +173,8 @@ def test_the_commands_write_a_new_folder_and_leave_the_original(cli, song, tmp_p
     first = song.save(tmp_path / "first")
     before, stored = digests(), Song.load(first).audio
     assert cli("retake", first, "--section", "verse", "-o", tmp_path / "again")[0] == 0
-    assert cli("extend", first, "--seconds", "1", "-o", tmp_path / "longer")[0] == 0
-    for name, operation in (("again", "retake"), ("longer", "extend")):
+    assert cli("extend", first, "--seconds", "0:01")[0] == 0
+    for name, operation in (("again", "retake"), ("first-2", "extend")):
         edited = Song.load(tmp_path / name)
         assert (edited.origin["operation"], edited.origin["from"]["folder"]) == (operation, "first")
         assert np.array_equal(edited.audio[:, : 18 * HOP], stored[:, : 18 * HOP])

@@ -3,16 +3,21 @@
 import random
 import re
 import shutil
+import weakref
 from dataclasses import replace
 
+import hub
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from speech import RATE, recording
+from support import QUICK_FLAGS, assert_refused
 from transformers import pipeline
 
-from yue2_hf import Song
+from yue2_hf import Song, Yue2Pipeline
 from yue2_hf.song.request import Request
+from yue2_hf.workflows import recognition
 from yue2_hf.workflows.recognition import Recognizer, Word, language_code
 from yue2_hf.workflows.takes import Judge, lyric_error
 from yue2_hf.workflows.timed_lyrics import Line, TimedLyrics, align, timed
@@ -43,12 +48,25 @@ def heard(*lines):
 
 
 @needs_speech
-def test_lines_start_within_half_a_second(whisper, tmp_path):
+def test_lines_start_within_half_a_second_and_one_block_is_held_at_a_time(whisper, monkeypatch):
+    generate, lengths, maps = Recognizer._generate, [], []
+
+    def watched(self, audio, *rest, **options):
+        assert all(held() is None for held in maps)
+        segments = generate(self, audio, *rest, **options)
+        assert not any(one["result"].get("encoder_attentions") for one in segments)
+        maps.extend(weakref.ref(one["result"]["cross_attentions"][0][0]) for one in segments)
+        lengths.append(len(audio) / recognition.RATE)
+        return segments
+
+    monkeypatch.setattr(Recognizer, "_generate", watched)
+    monkeypatch.setattr(recognition, "BLOCK", 42 * recognition.RATE)
     attention, state = whisper.model.config._attn_implementation, torch.get_rng_state()
     result = align(take(recording(SUNG, 44)), recognizer=whisper)
     assert [line.text for line in result.lines] == list(SUNG.values())
     assert [line.start for line in result.lines] == pytest.approx(list(SUNG), abs=0.5)
     assert (result.unsung, result.language) == ([DROPPED], "en")
+    assert len(lengths) == 2 and max(lengths) == 42
     assert whisper.model.config._attn_implementation == attention
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -83,8 +101,33 @@ def test_the_command_times_a_recording_and_a_folder(cli, tmp_path):
     assert {text: float(at) for at, text in rows} == pytest.approx({VERSE[0]: 2, VERSE[1]: 7}, abs=0.5)
     assert "already exists" in cli("align", tmp_path / "a.mp3", words, *options)[2]
     assert "give a file with its lyrics" in cli("align", tmp_path / "a.mp3")[2]
+    song.save(tmp_path / "a.mp3.take")
+    assert "already exists" in cli("align", tmp_path / "a.mp3", *options)[2]
     assert cli("align", song.save(tmp_path / "song"), "-o", tmp_path / "b.srt", *options)[0] == 0
     assert (tmp_path / "b.srt").read_text().splitlines()[2::4] == VERSE
+
+
+def test_offline_asks_the_hub_for_nothing(cli, checkpoint, tokenizer, tmp_path, monkeypatch):
+    folder = take(np.ones((2, 999), np.float32)).save(tmp_path / "song")
+    pipe = Yue2Pipeline.from_pretrained(checkpoint(), tokenizer=tokenizer, local_files_only=True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    options = "--recognizer", "someone/whisper", "--offline"
+    best_of = "generate", "--model", "TINY", "--style", "pop", *QUICK_FLAGS, "--best-of", "2", "-o", tmp_path / "a"
+    with hub.serve_here({}) as (_, asked):
+        assert_refused(cli("align", folder, *options), "already downloaded")
+        assert_refused(cli(*best_of, *options), "already downloaded")
+        with pytest.raises(OSError, match="already downloaded"):
+            pipe("pop", LYRICS, best_of=2, recognizer="someone/whisper")
+    assert asked == []
+
+
+def test_what_whisper_says_over_voiceless_music_does_not_count():
+    for transcript in ("Thank you.", "Thank you. Thank you. Thanks for watching!", "you you you", "謝謝觀看", "♪♪"):
+        assert lyric_error("[Intro]", transcript) == {"score": 0}
+    assert lyric_error("[Intro]", "Thank you. I thank you for the rain.") == {"score": 6}
+    assert (
+        lyric_error("one two", "Thank you. One two.")["error"] == 0 == lyric_error("Thank you", "Thank you.")["error"]
+    )
 
 
 def test_a_users_function_ranks_and_the_ranking_is_saved(tmp_path):

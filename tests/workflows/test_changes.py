@@ -1,0 +1,204 @@
+"""Retakes under new words or music, and what a plan is warned of."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import ROOT, STYLE, assert_refused
+
+from yue2_hf import Score, Song
+from yue2_hf.protocol_yue2 import ABC_END
+from yue2_hf.song import spans
+from yue2_hf.song.request import Request
+from yue2_hf.workflows import editing
+
+HOP = 1920
+EXAMPLE = (ROOT / "examples/score.abc").read_text()
+# At 240 bpm a bar is 25 frames: intro 0-50, verse 50-250, chorus 250-350, verse 350-550, chorus 550-650, outro 650-700.
+SCORE = Score.from_abc(EXAMPLE).arrange([0, 1, 2, 1, 2, 3]).with_tempo(240)
+CHORUS = "[Chorus]\nLeave the lamp on\n"
+WORDS = f"[Verse 1]\nThe kettle hums\n\n{CHORUS}\n[Verse 2]\nA moth is asleep\n\n{CHORUS}"
+
+
+def made(score=SCORE, lyrics=WORDS, frames=700, **fields):
+    """A song with all that `spans` looks at."""
+    request, latents = Request(STYLE, lyrics, **fields), np.zeros((frames, 64), np.float32)
+    return Song(request, score and score.to_abc(), [], [1], np.zeros(frames, np.int32), latents)
+
+
+def asked(song, start=None, end=None, section=None, **changes):
+    return spans.retake(song, start, end, section, 1, None, **changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "names", "expected"),
+    [
+        ({"lyrics": WORDS.replace("moth", "bee")}, ["verse 2"], [(350, 550, 200)]),
+        ({"lyrics": WORDS.replace("lamp", "fire")}, ["chorus 1", "chorus 2"], [(250, 350, 100), (550, 650, 100)]),
+        ({"lyrics": WORDS.replace("lamp", "fire", 1)}, ["chorus 1"], [(250, 350, 100)]),
+        (
+            {"lyrics": WORDS.replace("lamp", "fire", 1).replace("moth", "bee")},
+            ["chorus 1", "verse 2"],
+            [(250, 550, 300)],
+        ),
+        ({"abc": SCORE.to_abc().replace('"Cm6"', '"Fm"')}, ["outro"], [(650, 700, 50)]),
+        ({"abc": SCORE.arrange([0, 1, 2, 3, 4, 4, 5])}, ["chorus 3"], [(650, 650, 100)]),
+        ({"abc": SCORE.cut("intro")}, ["intro"], [(0, 50, 0)]),
+        (
+            {"abc": SCORE.with_tempo(120)},
+            ["intro", "verse 1", "chorus 1", "verse 2", "chorus 2", "outro"],
+            [(0, 700, 1400)],
+        ),
+    ],
+)
+def test_the_changed_sections_are_found(changes, names, expected):
+    retake = asked(made(), **changes)
+    assert (list(retake.changed), retake.spans) == (names, expected)
+
+
+def test_a_chorus_that_is_written_once_changes_wherever_it_is_sung():
+    once = WORDS.rsplit("[Chorus]", 1)[0]
+    assert asked(made(lyrics=once), lyrics=once.replace("lamp", "fire")).changed == ("chorus 1", "chorus 2")
+    assert asked(made(lyrics=once), lyrics=once + "[Chorus]\nGoodnight").changed == ("chorus 2",)
+    with pytest.raises(ValueError, match="one chorus for 2"):
+        asked(made(lyrics=once), section="chorus 2", lyrics="Goodnight")
+
+
+def test_new_words_begin_at_their_upbeat():
+    score = Score.from_abc(EXAMPLE.replace('"D7"z16', '"D7"z12B2d2')).with_tempo(240)
+    assert asked(made(score), lyrics=WORDS.replace("lamp", "fire", 1)).spans == [(244, 350, 106)]
+
+
+@pytest.mark.parametrize("words", ["Put it out", "[Chorus]\nPut it out\n", WORDS[:-18] + "Put it out\n"])
+def test_a_section_takes_its_own_words_or_the_whole_lyrics(words):
+    retake = asked(made(), section="chorus 2", lyrics=words)
+    assert retake.request.lyrics == WORDS[:-18] + "Put it out\n" and retake.spans == [(550, 650, 100)]
+
+
+def test_times_place_a_change_that_the_score_cannot():
+    assert asked(made(None, cot="off"), 2, 4, lyrics="new").spans == [(50, 100, 50)]
+    assert asked(made(), 2, 4, lyrics=WORDS + "[Bridge]\nnew").request.lyrics.endswith("new")
+
+
+@pytest.mark.parametrize(
+    ("song", "arguments", "message"),
+    [
+        (made(), {"lyrics": WORDS + "\n[Bridge]\nnew"}, "bridge, and the score has no such sung section"),
+        (made(), {"lyrics": WORDS + "\n[Verse 3]\nnew"}, "verse 3, and the score has no such"),
+        (made(), {"lyrics": "only a line"}, "under no section tag"),
+        (made(), {"lyrics": WORDS}, "nothing changed"),
+        (made(), {"lyrics": WORDS.replace("\n", " \r\n")}, "no section has new words"),
+        (made(), {"lyrics": WORDS.replace("lamp", "fire"), "section": "chorus 1"}, r"chorus 2 \(22 to 26 s\) changes"),
+        (made(), {"lyrics": WORDS.replace("moth", "bee"), "start": 0, "end": 3}, "outside the span"),
+        (made(), {"lyrics": 5}, "lyrics must be a string"),
+        (made(), {"abc": "X:1\nK:C\nCDEF|"}, "score cannot be read"),
+        (made(frames=300), {"lyrics": WORDS.replace("moth", "bee")}, "the song ends at 12 s"),
+        (made(instrumental=True), {"lyrics": WORDS + "la"}, "is an instrumental"),
+        (made(None, cot="off"), {"lyrics": "new"}, "no score, and so no sections"),
+        (made(None, cot="off"), {"abc": SCORE, "start": 1}, "no score to change"),
+    ],
+)
+def test_impossible_changes(song, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        asked(song, **arguments)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_arrangement_gives_ordered_spans_that_add_up_to_the_new_length(seed):
+    draw = random.Random(seed)
+    new = SCORE.arrange(draw.choices(range(6), k=draw.randint(1, 9)))
+    found = asked(made(lyrics=""), abc=new).spans
+    edges = [edge for span in found for edge in span[:2]]
+    assert (
+        edges == sorted(edges) and 700 + sum(one.frames - (one.stop - one.start) for one in found) == new.seconds * 25
+    )
+
+
+SHORT = Score.from_abc(EXAMPLE).arrange([2, 0, 0, 2]).with_tempo(400)  # Frames: chorus 0-60, intros, chorus 120-180.
+SHORT_WORDS = "[Chorus]\nLeave the lamp on"
+
+
+@pytest.fixture(scope="module")
+def song(load):
+    pipe = load()
+    plan = pipe.plan(STYLE, SHORT_WORDS, abc=SHORT, seed=1, num_inference_steps=1)
+    return pipe(replace(plan, codes=np.arange(180, dtype=np.int32))).songs[0]
+
+
+@pytest.fixture(autouse=True)
+def narrow(monkeypatch):
+    monkeypatch.setattr(editing, "LEEWAY", 2)
+    monkeypatch.setattr(editing, "FOLLOWING", 5)
+
+
+def test_new_words_are_sung_and_saved_and_the_rest_is_kept(pipe, song, tmp_path):
+    new = Song.load(pipe.retake(song, lyrics=SHORT_WORDS.replace("lamp", "fire"), seed=2).save(tmp_path / "new"))
+    old, shift = Song.load(song.save(tmp_path / "old")), len(new.codes) - 180
+    assert new.request.lyrics == "[Chorus]\nLeave the fire on" and new.request.lyrics in pipe.tokenizer.decode(
+        new.prompt_ids
+    )
+    assert new.codes[60 + shift : 120 + shift].tolist() == list(range(60, 120)) and abs(shift) <= 2
+    assert new.codes[:55].tolist() != list(range(55)) and new.codes[-50:].tolist() != list(range(130, 180))
+    (_, kept_from), (kept_to, _) = new.origin["new_parts"]
+    assert (kept_from, kept_to) == ((72 + shift) * HOP, (108 + shift) * HOP)
+    assert np.array_equal(new.audio[:, kept_from:kept_to], old.audio[:, 72 * HOP : 108 * HOP])
+    assert new.origin["changed"] == ["chorus 1", "chorus 2"] and new.origin["from"]["seed"] == 1
+
+
+def test_a_new_score_and_other_noise_on_the_command_line(cli, pipe, song, tmp_path):
+    song.save(tmp_path / "one.flac"), song.save(tmp_path / "one.flac.take")
+    shorter, old = SHORT.arrange([0, 1, 3]), Song.load(tmp_path / "one.flac")
+    code, _, said = cli("retake", tmp_path / "one.flac", "--abc-file", shorter.save(tmp_path / "new.abc"))
+    new = Song.load(tmp_path / "one-2.flac")
+    assert code == 0 and "Changed: intro 2." in said and new.abc == new.request.abc == shorter.to_abc()
+    assert new.abc in pipe.tokenizer.decode(new.prompt_ids) and len(new.codes) in (151, 152)
+    assert np.array_equal(new.audio[:, : 78 * HOP], old.audio[:, : 78 * HOP])
+    assert np.array_equal(new.audio[:, -47 * HOP :], old.audio[:, -47 * HOP :])
+
+    assert cli("retake", tmp_path / "one.flac", "--noise-only", "--seed", "5", "--dtype", "float32")[0] == 0
+    np.testing.assert_allclose(
+        Song.load(tmp_path / "one-3.flac").latents, pipe.synthesize(song, seed=5).latents, atol=1e-4
+    )
+    assert_refused(cli("retake", tmp_path / "one.flac", "--noise-only", "--start", "1"), "takes no span")
+    assert_refused(
+        cli("retake", tmp_path / "one.flac", "--lyrics", "[Bridge]\nla", "--model", tmp_path), "no such sung"
+    )
+
+
+def test_a_replaced_request_is_sung_or_is_not_saved(pipe, song, tmp_path, caplog):
+    changed = replace(song, request=replace(song.request, lyrics="[Chorus]\nPut it out", title="Lamp"))
+    saved = Song.load(pipe.decode(changed).save(tmp_path)).request
+    assert (saved.lyrics, saved.title) == (SHORT_WORDS, "Lamp") and "was replaced" in caplog.text
+    assert asked(changed).changed == ("chorus 1", "chorus 2")
+    sung = pipe.generate_codes(replace(changed, request=replace(changed.request, semantic_sampling={"max_tokens": 2})))
+    assert sung.sung_request == sung.request and "Put it out" in pipe.tokenizer.decode(sung.prompt_ids)
+    with pytest.raises(ValueError, match=r"run plan\(\)"):
+        pipe.generate_codes(replace(song, request=replace(song.request, abc=EXAMPLE)))
+
+
+def test_a_plan_without_a_readable_score_is_warned_of(pipe, caplog):
+    def end_at_once(input_ids, scores):
+        scores[:, ABC_END] += 1000
+        return scores
+
+    plan = pipe.plan(STYLE, WORDS, abc_sampling={"min_tokens": 2}, logits_processor=[end_at_once])
+    assert len(plan.abc_ids) == 2 and not plan.truncated and "no readable score" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("bpm", "cap", "seamless", "expected"),
+    [(20, 9000, False, []), (14, 9000, False, ["cut"]), (14, 13000, False, ["seam"]), (14, 13000, True, [])],
+)
+def test_check_and_the_plan_mention_a_cut_and_a_seam(cli, pipe, tmp_path, caplog, bpm, cap, seamless, expected):
+    score = SCORE.with_tempo(bpm).save(tmp_path / "long.abc")  # 336 s or 480 s.
+    pipe.plan(STYLE, WORDS, abc=score, semantic_sampling={"max_tokens": cap}, seamless=seamless)
+    planned, flags = caplog.text, ["--abc-file", score, "--semantic-sampling", f'{{"max_tokens": {cap}}}']
+    flags += ["--seamless"] if seamless else []
+    code, _, checked = cli("check", "--model", "TINY", "--style", STYLE, "--lyrics", WORDS, *flags)
+    for said in (planned, checked):
+        assert (
+            code == 0
+            and [name for name in ("cut", "seam") if {"cut": "will be cut", "seam": "a seam at"}[name] in said]
+            == expected
+        )
