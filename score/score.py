@@ -2,18 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..common.checks import check_integer
 from ..common.errors import warn
-from . import edits
+from . import edits, harmony
 from .music import MAX_BARS, MAX_BPM, Music, ScoreError
 from .reader import read_abc
 from .theory import parse_key
 from .writer import write_abc
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
 
 
 class Section(NamedTuple):
@@ -96,7 +100,8 @@ class Score:
         """Write the score to a file, and return the path.
 
         Args:
-            path: Its suffix chooses the format: one that `load` reads, or .svg for sheet music.
+            path: Its suffix chooses the format: ABC, MIDI or MusicXML as for `load`, .svg for sheet music, or .wav,
+                .flac, .mp3 or .ogg for the sound of `preview`.
             overwrite: Whether to replace a file that exists.
 
         Example:
@@ -107,6 +112,18 @@ class Score:
 
         write_score(self._music, self.to_abc(), Path(path), overwrite)
         return Path(path)
+
+    def preview(self) -> "tuple[npt.NDArray[np.float32], int]":
+        """Play both lines and the chords with plain synthetic tones. Returns mono samples and their sampling rate.
+
+        Example:
+            >>> audio, rate = score.preview()
+            >>> round(len(audio) / rate)
+            44
+        """
+        from .formats.preview import RATE, synthesize
+
+        return synthesize(self._music), RATE
 
     def __repr__(self) -> str:
         return f"Score({self.key}, {self.meter}, {self.bpm} bpm, {len(self._music.bars)} bars, {self.seconds:.1f} s)"
@@ -208,6 +225,39 @@ class Score:
             False
         """
         return self._edited(edits.without_chords(self._music))
+
+    def _bars_of(self, section: int | str | None) -> list[range]:
+        if section is None:
+            return [range(len(self._music.bars))]
+        spans = edits.section_bars(self._music)
+        return [spans[index] for index in self.find(section)]
+
+    def with_chords(self, chords: str | Sequence[str], section: int | str | None = None) -> "Score":
+        """Return the score with other chords. They are repeated until the section is full.
+
+        Args:
+            chords: One chord a bar, as in "C G Am F"; or bars between barlines, as in "C | G Am | F"; or a list with
+                the text of each bar. "N.C." is a bar without a chord, and "%" repeats the bar before.
+            section: An index or a name, as for `find`. If None, the whole score.
+
+        Example:
+            >>> '"Bm"' in score.with_chords("Em Bm | C D", "chorus").to_abc()
+            True
+        """
+        progression = harmony.parse_progression(chords)
+        return self._edited(harmony.with_progression(self._music, progression, self._bars_of(section)))
+
+    def harmonize(self, section: int | str | None = None) -> "Score":
+        """Return the score with chords that fit the melody in each bar that has none. They are triads of the key.
+
+        Args:
+            section: An index or a name, as for `find`. If None, the whole score.
+
+        Example:
+            >>> score.without_chords().harmonize().has_chords
+            True
+        """
+        return self._edited(harmony.harmonized(self._music, self._bars_of(section)))
 
     def instrumental(self) -> "Score":
         """Return the score with the sung line played by the instrument, in place of its notes at those times.

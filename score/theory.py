@@ -1,16 +1,20 @@
 """Keys, pitch spelling and chord symbols, on the line of fifths: F is -1, C is 0, and a sharp adds 7."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 FIFTHS = "FCGDAEB"
 NATURALS = {"C": 0, "D": 2, "E": 4, "F": 5, "G": 7, "A": 9, "B": 11}
 MAJOR_KEYS = ("C", "Db", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
 MINOR_KEYS = ("Cm", "C#m", "Dm", "D#m", "Em", "Fm", "F#m", "Gm", "G#m", "Am", "Bbm", "Bm")
-QUALITIES = (
-    *("", "m", "dim", "aug", "sus2", "sus4", "6", "m6"),
-    *("7", "maj7", "m7", "m7b5", "dim7", "7sus4", "m(maj7)"),
-)
+# The dialect's chord qualities, with their notes in semitones above the root.
+INTERVALS = {
+    **{"": (0, 4, 7), "m": (0, 3, 7), "dim": (0, 3, 6), "aug": (0, 4, 8), "sus2": (0, 2, 7), "sus4": (0, 5, 7)},
+    **{"6": (0, 4, 7, 9), "m6": (0, 3, 7, 9), "7": (0, 4, 7, 10), "maj7": (0, 4, 7, 11), "m7": (0, 3, 7, 10)},
+    **{"m7b5": (0, 3, 6, 10), "dim7": (0, 3, 6, 9), "7sus4": (0, 5, 7, 10), "m(maj7)": (0, 3, 7, 11)},
+}
+QUALITIES = tuple(INTERVALS)
 NAME = r"[A-G](?:##|bb|#|b)?"
 CHORD = re.compile(rf"({NAME})({'|'.join(map(re.escape, QUALITIES))})(?:/({NAME}))?")
 
@@ -78,6 +82,19 @@ def parse_key(text: object) -> str:
         raise ValueError(f"the key {text!r} is ambiguous: write major or minor")
     mode = "m" if match[3].lower() in ("m", "min", "minor") else ""
     return transposed_key(match[1].upper() + sign + mode, 0)
+
+
+@lru_cache(1024)
+def chord_tones(symbol: str) -> tuple[int, ...]:
+    """The pitch classes of one of the dialect's chords, the root first."""
+    chord = CHORD.fullmatch(symbol)
+    assert chord is not None
+    return tuple((tonic(chord[1]) + interval) % 12 for interval in INTERVALS[chord[2]])
+
+
+def chord_bass(symbol: str) -> int:
+    """The pitch class of a chord's lowest note."""
+    return tonic(symbol.partition("/")[2]) if "/" in symbol else chord_tones(symbol)[0]
 
 
 def shifted_chord(symbol: str, fifths: int) -> str:

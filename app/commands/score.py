@@ -10,7 +10,7 @@ from ...score.score import Score
 
 MAX_TIMES = 99
 INPUTS = "ABC, MIDI or MusicXML"
-OUTPUTS = "an .abc, .mid, .musicxml or .svg file"
+OUTPUTS = "an .abc, .mid, .musicxml or .svg file, or a .wav, .flac, .mp3 or .ogg file to hear it"
 SECTION = 'a label (every section that has it), a label and a count ("chorus 2"), or a number from `score show`'
 
 
@@ -34,6 +34,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     pitch.add_argument("--key", help="transpose to this opening key, such as Bb or F#m")
     edit.add_argument("--bpm", type=int, help="quarter notes a minute")
     edit.add_argument("--strip-chords", action="store_true", help="remove the chord symbols")
+    edit.add_argument(
+        "--chords",
+        action="append",
+        default=[],
+        metavar="[SECTION=]CHORDS",
+        help='replace the chords of a section or of the whole score, as in "chorus=C G Am F" or "C | G Am"',
+    )
+    edit.add_argument("--harmonize", action="store_true", help="give chords that fit the melody to bars without any")
     edit.add_argument("--instrumental", action="store_true", help="give the sung line to the instrument")
     edit.add_argument("--cut", action="append", default=[], metavar="SECTION", help=f"remove {SECTION}")
     edit.add_argument(
@@ -102,13 +110,24 @@ def rearranged(score: Score, args: Namespace) -> Score:
     return score.arrange(index for index in order for _ in range(times[index]))
 
 
+def with_new_chords(score: Score, args: Namespace) -> Score:
+    """Chords for the whole score go in first, so that those of a section win."""
+    score = score.without_chords() if args.strip_chords else score
+    for value in sorted(args.chords, key=lambda value: "=" in value):
+        name, _, chords = value.rpartition("=")
+        for section in sections_named(score, name) if name else [None]:
+            score = score.with_chords(chords, section)
+    return score.harmonize() if args.harmonize else score
+
+
 def edit(args: Namespace) -> None:
     if args.output is not None:
         check_file_target(args.output, args.overwrite)
-    score = rearranged(load(args), args)
+    score = load(args)
+    # Typed chords are meant in the new key, and for the sections as they were read.
     score = score.transpose(args.transpose or 0) if args.key is None else score.with_key(args.key)
+    score = rearranged(with_new_chords(score, args), args)
     score = score if args.bpm is None else score.with_tempo(args.bpm)
-    score = score.without_chords() if args.strip_chords else score
     score = score.instrumental() if args.instrumental else score
     if args.output is None:
         sys.stdout.write(score.to_abc())

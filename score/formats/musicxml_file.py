@@ -20,7 +20,9 @@ TOO_LARGE = f"its XML is larger than the limit of {MAX_XML_BYTES // 2**20} MiB"
 def parse_xml(data: bytes) -> Element:
     if len(data) > MAX_XML_BYTES:
         raise ScoreError(TOO_LARGE)
-    if data.count(b"<") - data.count(b"</") > MAX_ELEMENTS * (1 if json.detect_encoding(data).startswith("utf-8") else 2):
+    if data.count(b"<") - data.count(b"</") > MAX_ELEMENTS * (
+        1 if json.detect_encoding(data).startswith("utf-8") else 2
+    ):
         raise ScoreError(f"it has more than the limit of {MAX_ELEMENTS:,} XML elements")
 
     def check_doctype(name: str, system: str | None, public: str | None, has_declarations: int) -> None:

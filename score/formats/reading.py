@@ -17,7 +17,8 @@ ABC_SUFFIXES = (".abc", ".txt")
 MIDI_SUFFIXES = (".mid", ".midi")
 MUSICXML_SUFFIXES = (".musicxml", ".xml", ".mxl")
 READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES)
-WRITABLE = (*READABLE, ".svg")
+PREVIEW_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg")
+WRITABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES, ".svg", *PREVIEW_SUFFIXES)
 MAX_MUSICXML_BYTES = 32 * 2**20
 # The music; its text, if the model can take that unchanged; and warnings about what was repaired or left out.
 Loaded = tuple[Music, str | None, list[str]]
@@ -141,6 +142,12 @@ def _compressed(musicxml: bytes) -> bytes:
 def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> None:
     suffix = _suffix(path, WRITABLE, "write")
     files.check_file_target(path, overwrite)
+    if suffix in PREVIEW_SUFFIXES:
+        from .preview import write_preview
+
+        with files.atomic_file(path, overwrite) as temporary:
+            write_preview(music, temporary, suffix)
+        return
     if suffix in ABC_SUFFIXES:
         data = abc_text.encode()
     elif suffix in MIDI_SUFFIXES:
