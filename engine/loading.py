@@ -142,8 +142,6 @@ def locate_weights(
         # The pointer's repository has the say on how to sample, unless the caller asked for other weights.
         options.setdefault("generation_config", GenerationConfig.from_dict(read_json(path)))
     place = place.weights(repo, revision)
-    if options.get("adapter_kwargs") and "_adapter_model_path" not in options["adapter_kwargs"]:
-        options["adapter_kwargs"].pop("revision", None)
     config = read_config(config_class, place)
     # Without the pointer, a saved fine-tune loads its own weights.
     vars(config).update(settings, weights_repo=None, weights_revision=None)
@@ -184,6 +182,10 @@ class CheckedPreTrainedModel(PreTrainedModel):
         for path in files:
             check_file_not_zeroed(path)
         options["use_safetensors"] = True
+        adapter = options.get("adapter_kwargs") or {}
+        if "_adapter_model_path" not in adapter:
+            # transformers looks for an adapter beside the weights, and would ask for the code's revision, or for main.
+            options["adapter_kwargs"] = adapter | {"revision": place.hub.get("revision")}
         model = super().from_pretrained(place.source, *args, config=config, **place.hub, **options)
         remember_place(model, place)
         return model

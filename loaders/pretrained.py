@@ -13,6 +13,7 @@ from diffusers import PipelineQuantizationConfig, SchedulerMixin
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import scheduling_yue2
+from ..common.backends import AUTO, check_backend
 from ..common.checks import check_keys
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
@@ -206,6 +207,16 @@ def suit_dtype_to_device(model: Yue2ForCausalLM) -> None:
         model.to(dtype)
 
 
+def assemble(parts: Components, backend: str | None, follow_model: bool) -> Components:
+    """The last step of every loader. With `follow_model`, the VAE goes to the device that the model is on."""
+    if follow_model:
+        parts["vae"].to(execution_device(parts["model"]))
+    if backend is not None:
+        parts["model"].set_backend(backend)
+        parts["vae"].set_backend(backend)
+    return parts
+
+
 def load_components(
     source: Source = DEFAULT_MODEL,
     *,
@@ -214,11 +225,13 @@ def load_components(
     dtype: Dtype = None,
     torch_dtype: Dtype = None,
     device_map: DeviceMap = None,
+    backend: str | None = None,
     **options: Any,
 ) -> Components:
     """The parts for `Yue2Pipeline.from_pretrained`. The small ones load first, so that their faults show early."""
     known = (*PARTS, *ACCESS_OPTIONS, *MODEL_OPTIONS, *POINTER_OPTIONS, *ALWAYS_ON, "trust_remote_code")
-    check_keys("from_pretrained()", options, (*known, "dtype", "device_map", "revision", "vae_revision"))
+    check_keys("from_pretrained()", options, (*known, "dtype", "device_map", "revision", "vae_revision", "backend"))
+    check_backend(backend or AUTO)
     options["quantization_config"] = model_quantization(options.get("quantization_config"))
     access = {name: options[name] for name in ACCESS_OPTIONS if name in options}
     for_model = {name: options[name] for name in MODEL_OPTIONS if options.get(name) is not None}
@@ -242,9 +255,9 @@ def load_components(
             model = load_model(places["model"], dtype or torch_dtype, device_map=device_map, **for_model)
         if (dtype or torch_dtype) is None:
             suit_dtype_to_device(model)
-    if device_map is not None or "quantization_config" in for_model:  # A quantizer may choose a device by itself.
-        vae.to(execution_device(model))
-    return {"model": model, "tokenizer": tokenizer, "scheduler": scheduler, "vae": vae}
+    parts = Components(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
+    # A quantizer may choose a device by itself.
+    return assemble(parts, backend, follow_model=device_map is not None or "quantization_config" in for_model)
 
 
 def vae_from(vae: Yue2Vae | Source | Place, revision: str | None, access: HubOptions) -> Yue2Vae:

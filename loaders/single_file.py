@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ..common.backends import AUTO, check_backend
 from ..common.checks import check_keys
 from ..common.hub import ACCESS_OPTIONS, Place
 from ..engine.loading import remember_place
-from ..engine.offload import execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -20,6 +20,7 @@ from .pretrained import (
     DeviceMap,
     Dtype,
     Source,
+    assemble,
     load_scheduler,
     load_tokenizer,
     model_quantization,
@@ -71,11 +72,13 @@ def load_single_file(
     attn_implementation: str | None = None,
     vae: Yue2Vae | Source | None = None,
     tokenizer: Yue2Tokenizer | None = None,
+    backend: str | None = None,
     **options: Any,
 ) -> Components:
     """The parts for `Yue2Pipeline.from_single_file`. A `vae` and a `tokenizer` replace the file's or the release's."""
     known = (*ACCESS_OPTIONS, *MODEL_OPTIONS, "dtype", "torch_dtype", "device_map", "scheduler", "vae", "vae_revision")
-    check_keys("from_single_file()", options, (*known, "tokenizer"))
+    check_keys("from_single_file()", options, (*known, "tokenizer", "backend"))
+    check_backend(backend or AUTO)
     options["quantization_config"] = model_quantization(options.get("quantization_config"))
     options["attn_implementation"], dtype = attn_implementation, dtype or options.get("torch_dtype")
     access = {name: options[name] for name in ACCESS_OPTIONS if name in options}
@@ -93,7 +96,6 @@ def load_single_file(
     model = single_file_model(file, dtype, device_map=device_map, **for_model)
     if dtype is None:
         suit_dtype_to_device(model)
-    if device_map is not None or "quantization_config" in for_model:
-        loaded_vae.to(execution_device(model))
     scheduler = options.get("scheduler") or load_scheduler(None)
-    return {"model": model, "tokenizer": tokenizer, "scheduler": scheduler, "vae": loaded_vae}
+    parts = Components(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=loaded_vae)
+    return assemble(parts, backend, follow_model=device_map is not None or "quantization_config" in for_model)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers import PipelineQuantizationConfig
 from safetensors.torch import load_file, save_file
+from simulated_cuda import H100, T4, simulate
 from support import LYRICS, QUICK, ROOT, STYLE, assert_refused, assert_same_song
 from transformers import (
     CONFIG_MAPPING,
@@ -26,6 +27,7 @@ from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yu
 from yue2_hf.common.hub import PINNED_REVISIONS, HubError
 from yue2_hf.engine import loading
 from yue2_hf.loaders.export import export
+from yue2_hf.loaders.text_to_audio import Yue2TextToAudioPipeline
 
 
 @pytest.fixture
@@ -134,6 +136,36 @@ def test_a_native_ports_parts_are_refused_by_name(pipe, name, model_type):
 def test_an_argument_without_effect_is_reported(pipe, checkpoint, caplog, options, words):
     Yue2Pipeline.from_pretrained(checkpoint(), **pipe.components, **options)
     assert words in caplog.text if words else "no effect" not in caplog.text
+
+
+def test_a_backend_reaches_both_models(pipe, checkpoint):
+    with pytest.raises(ValueError, match="backend must be one of"):
+        Yue2Pipeline.from_pretrained("nowhere", backend="quick")
+    loaded = Yue2Pipeline.from_pretrained(checkpoint(), tokenizer=pipe.tokenizer, dtype="float32", backend="plain")
+    execution = loaded(STYLE, LYRICS, seed=1, **QUICK).songs[0].execution
+    assert {execution[stage] for stage in ("abc", "semantic", "acoustic", "vae")} == {"plain"}
+
+
+@pytest.mark.parametrize(
+    ("card", "asked", "dtype"),
+    [(T4, None, torch.float16), (T4, "bfloat16", torch.bfloat16), (H100, None, torch.bfloat16)],
+)
+def test_the_default_dtype_suits_the_card(checkpoint, tokenizer, card, asked, dtype):
+    loaded = Yue2Pipeline.from_pretrained(checkpoint(), tokenizer=tokenizer)
+    with simulate(card):
+        sing = Yue2TextToAudioPipeline(
+            loaded.model, Yue2Pipeline, tokenizer, vae=loaded.vae, dtype=asked or "auto", device="cuda:0"
+        )
+        assert (sing.model.dtype, sing.pipe.vae.dtype, sing.pipe.vae.device.type) == (dtype, torch.float32, "cuda")
+
+
+def test_the_generation_config_beside_the_pointer_counts_unless_other_weights_are_named(checkpoint, tmp_path):
+    weights = checkpoint() / "YuE2-3B"
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "yue2", "weights_repo": str(weights)}))
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
+    assert Yue2ForCausalLM.from_pretrained(tmp_path).generation_config.top_k == 7
+    other = Yue2ForCausalLM.from_pretrained(tmp_path, weights_repo=checkpoint("tiny-variant") / "YuE2-3B")
+    assert other.generation_config.top_k == 100
 
 
 @pytest.fixture
