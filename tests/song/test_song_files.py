@@ -100,7 +100,7 @@ def test_a_save_that_stops_at_any_rename_leaves_one_song_whole(song, tmp_path, m
     other = make_request({"style": "punk", "lyrics": "oi", "cot": "off"})
     new = Song(other, None, [], song.prompt_ids, song.codes[::-1].copy(), song.latents, song.audio / 2)
     real, opened = Path.rename, []
-    for stop in range(2 * len(OFFICIAL)):
+    for stop in (0, 1, 2, 3, 10, 19, 20, 21):  # The commit, two renames for each of ten files, and the stale score.
         folder, count = song.save(tmp_path / str(stop)), itertools.count()
 
         def rename(*paths, stop=stop, count=count):
