@@ -16,6 +16,8 @@ from diffusers.utils import BaseOutput
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from .common.audio import Floats
+from .common.audio_input import AudioSource, read_audio
 from .common.checks import check_keys
 from .engine import offload
 from .engine.drafting import Guesser
@@ -32,8 +34,6 @@ from .protocol_yue2 import check_seed, raw_time
 from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, evaluations, step_options
 from .song import spans
 from .song.arguments import LyricsSource, PerSong, RequestArguments, SamplingSettings, ScoreSource
-from .song.audio import Floats
-from .song.audio_input import AudioSource, read_audio
 from .song.song import STAGES, Song
 from .tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .workflows.call import Call, StepCallback, TokenCallback, calls_in_reach, current_call

@@ -28,6 +28,20 @@ def parse_bpm(text: str) -> int:
     return int(typed[1])
 
 
+def parse_loudness(text: str) -> float:
+    """A loudness as people type it: "-14" or "-14 LUFS"."""
+    if not (typed := re.fullmatch(rf"(-?{NUMBER}) ?(?:lufs|lkfs)?", text.strip().lower().replace("\u2212", "-"))):
+        raise ValueError(f"{text!r:.60} is not a loudness such as -14 or -14 LUFS")
+    return float(typed[1])
+
+
+def parse_bitrate(text: str) -> int:
+    """A bitrate in kbit/s as people type it: "192", "192k" or "192 kbps"."""
+    if not (typed := re.fullmatch(r"([0-9]{1,9}) ?(?:k|kbps|kb/s|kbit/s)?", text.strip().lower())):
+        raise ValueError(f"{text!r:.60} is not a bitrate such as 192 or 192k")
+    return int(typed[1])
+
+
 @dataclass(frozen=True)
 class FieldSpec:
     """What one field of `Request` may hold."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
+from ..common.audio import SAMPLING_RATE, encode_audio
 from ..common.files import (
     STAGING_PREFIX,
     check_writable,
@@ -24,7 +25,6 @@ from ..common.files import (
     staged_folder,
 )
 from ..protocol_yue2 import CONTEXT
-from .audio import FORMATS, SAMPLING_RATE, write_audio
 from .request import STEERING_FIELDS
 
 if TYPE_CHECKING:
@@ -142,8 +142,7 @@ def _files(song: "Song") -> dict[str, bytes]:
     if song.latents is not None:
         files["latent.npy"] = _npy(song.latents, np.float32)
     if song.audio is not None:
-        write_audio(buffer := io.BytesIO(), song.audio, FORMATS[".flac"])
-        files["audio.flac"] = buffer.getvalue()
+        files["audio.flac"] = encode_audio(song.audio, "flac")
 
     identity = {"request": request.official_fields(), "config": config, "weights": song.weights}
     compact = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from ..common.audio import SAMPLING_RATE, Floats
 from ..common.errors import warn
 from ..common.files import STAGING_PREFIX, current, read_bytes, read_json, read_text
+from ..common.interrupts import deferred_interrupts
 from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC_START
-from .audio import SAMPLING_RATE, Floats
 from .folder import (
     FORMAT_VERSION,
     MAX_ARTIFACT_BYTES,
@@ -57,10 +58,9 @@ def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str
 
 def read_stored_audio(folder: Path, result: dict[str, Any]) -> Floats | None:
     """The samples of audio.flac, or None if it is damaged or has another length. Tags may have been added to it."""
+    data = read_bytes(current(folder, "audio.flac"), MAX_ARTIFACT_BYTES)
     try:
-        with soundfile.SoundFile(
-            io.BytesIO(data := read_bytes(current(folder, "audio.flac"), MAX_ARTIFACT_BYTES))
-        ) as file:
+        with deferred_interrupts(), soundfile.SoundFile(io.BytesIO(data)) as file:
             if sha256(data) == result["artifacts"]["audio.flac"]["sha256"]:
                 samples = file.frames
             else:

@@ -31,11 +31,11 @@ def check_id(name: object) -> str:
     return name
 
 
-def check_title(title: object) -> str:
-    """The title on one line. The model never sees it."""
-    words = " ".join(check_text("title", title).split())
+def check_title(title: object, name: str = "title") -> str:
+    """A title, or the like, on one line. The model never sees it."""
+    words = " ".join(check_text(name, title).split())
     if not 0 < len(words) <= MAX_TITLE_CHARACTERS:
-        raise ValueError(f"title must have from 1 to {MAX_TITLE_CHARACTERS} characters, not {len(words):,}")
+        raise ValueError(f"{name} must have from 1 to {MAX_TITLE_CHARACTERS} characters, not {len(words):,}")
     return words
 
 

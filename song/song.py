@@ -8,22 +8,18 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
+from ..common.audio import SAMPLING_RATE, Floats, audio_format
 from ..common.errors import warn
-from ..common.files import atomic_file, check_file_target
-from .audio import FORMATS, SAMPLING_RATE, Floats, is_audio_path, write_audio
-from .folder import STAGE_FIELDS, check_folder_target, write_folder
+from ..common.files import check_file_target, write_bytes
+from .folder import STAGE_FIELDS, write_folder
 from .folder_reader import read_folder
 from .player import player_html
+from .release import Release
 from .request import Request
 
 STAGES = tuple(STAGE_FIELDS)
 # The fields of a request that its prompt is made from.
 PROMPT_FIELDS = ("style", "lyrics", "cot", "abc", "abc_prefix", "instrumental")
-
-
-def check_target(path: Path, overwrite: bool) -> None:
-    """Raise the error that `Song.save` would raise for this path, before the song is made."""
-    (check_file_target if is_audio_path(path) else check_folder_target)(path, overwrite)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,30 +83,53 @@ class Song:
         """What a notebook shows. With None, for a song without audio, it shows `repr` instead."""
         return player_html(self.audio) if self.audio is not None and self.audio.size else None
 
-    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        overwrite: bool = False,
+        *,
+        title: str | None = None,
+        artist: str | None = None,
+        album: str | None = None,
+        loudness: float | None = None,
+        fade_out: float | None = None,
+        bitrate: int | None = None,
+    ) -> Path:
         """Write the audio to a file, or the whole song to a folder, and return the path.
 
+        A file has the lyrics and the seed in its tags. Only `loudness` and `fade_out` change its samples. A folder
+        keeps the song as it was made, and takes only `title`.
+
         Args:
-            path: A .flac, .wav, .mp3 or .ogg file. Any other path becomes a song folder, which `Song.load` opens.
+            path: A .flac, .wav, .mp3, .m4a or .ogg file. Any other path becomes a song folder, which `Song.load` opens.
             overwrite: Whether to replace a file or a song folder that exists.
+            title: For the tags. By default, the request's.
+            artist: For the tags.
+            album: For the tags.
+            loudness: In LUFS, from -40 to -5. If the peaks would then pass -1 dB, the file is quieter, with a warning.
+            fade_out: The seconds over which the end fades out, up to 60.
+            bitrate: In kbit/s, from 32 to 320, for .mp3, .m4a and .ogg.
 
         Example:
             >>> song.save("song.flac").name
             'song.flac'
+            >>> song.save("song.mp3", title="The Kettle", loudness=-14, bitrate=256).name
+            'song.mp3'
         """
-        if self.request != self.sung_request:
+        path, release = Path(path).expanduser(), Release(title, artist, album, loudness, fade_out, bitrate)
+        release.check(path)
+        request = self.sung_request
+        if self.request != request:
             warn(
                 "This song's request was replaced, so the one that it sang is saved. To change its words, use retake()."
             )
-            return replace(self, request=self.sung_request).save(path, overwrite)
-        path = Path(path).expanduser()
-        if not is_audio_path(path):
-            write_folder(self, path, overwrite)
+        if (name := audio_format(path)) is None:
+            write_folder(replace(self, request=replace(request, title=release.title or request.title)), path, overwrite)
         elif self.audio is None:
             raise ValueError("this song has no audio yet: decode it, or save it as a folder")
         else:
-            with atomic_file(path, overwrite) as temporary:
-                write_audio(temporary, self.audio, FORMATS[path.suffix.lower()])
+            check_file_target(path, overwrite)
+            write_bytes(path, release.encode(self.audio, request, name), overwrite)
         return path
 
     @classmethod

@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 
-from yue2_hf.song.audio_input import read_audio
+from yue2_hf.common.audio_input import read_audio
 
 RATE = 48000
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache
 
+from ..common.audio import SAMPLING_RATE, Floats
 from ..common.errors import warn
 from ..engine import offload
 from ..engine.cpu.matmul import tuned_products
@@ -23,7 +24,6 @@ from ..score import edits
 from ..score.grammar import Goal, Grammar
 from ..score.music import ScoreError
 from ..score.score import Score
-from ..song.audio import SAMPLING_RATE, Floats
 from ..song.song import STAGES, Song
 from ..song.spans import Extension, Retake, parent_record
 from ..song.steering import parsed

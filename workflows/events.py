@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..song.audio import Floats
+from ..common.audio import Floats
 from ..song.song import Song
 
 if TYPE_CHECKING:

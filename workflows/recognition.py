@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoProcessor, WhisperForConditionalGeneration
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from ..song.audio import Floats
+from ..common.audio import Floats
 from .words import UNSPACED, languages_by_script
 
 if TYPE_CHECKING:

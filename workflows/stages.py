@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from ..common.audio import SAMPLING_RATE, Floats
 from ..common.errors import warn
 from ..engine.int8 import int8_paths
 from ..engine.sequence import SongSequence
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, Sampling
 from ..score.music import ScoreError
-from ..song.audio import SAMPLING_RATE, Floats
 from ..song.folder import STAGE_FIELDS
 from ..song.song import STAGES, Song
 from ..song.steering import parsed

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from ..common.audio import SAMPLING_RATE, Floats
 from ..protocol_yue2 import ABC_END, EOD, FRAMES_PER_SECOND, Sampling
 from ..score.fitting import retimed
 from ..score.grammar import EARLIEST_END, NAMES, Cursor, Goal, Grammar
@@ -20,7 +21,6 @@ from ..score.lyrics import instrumental_lyrics
 from ..score.music import LABELS, Meter, ScoreError
 from ..score.theory import QUALITIES
 from ..score.writer import VOICE_LINES
-from ..song.audio import SAMPLING_RATE, Floats
 from ..song.request import Request
 from ..song.song import Song
 from ..song.steering import parsed

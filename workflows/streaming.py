@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers import LogitsProcessor
 
+from ..common.audio import Floats
 from ..protocol_yue2 import CODEC_OFFSET
-from ..song.audio import Floats
 from ..song.song import Song
 from .flow import FRAMES_AHEAD, HELD_FRAMES, Flow, Held, Steps, song_noise
 from .stages import HOP, Stages, decode_span, with_stage

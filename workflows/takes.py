@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 
+from ..common.audio_input import read_audio
 from ..common.checks import check_integer
 from ..protocol_yue2 import MAX_TAKES
-from ..song.audio_input import read_audio
 from ..song.song import Song
 from .recognition import RATE, Recognizer, RecognizerSource, is_silent
 from .words import UNSPACED, lyric_lines, units

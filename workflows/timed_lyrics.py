@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..common.audio_input import AudioSource, read_audio
 from ..common.files import check_file_target, read_text, write_bytes
-from ..song.audio_input import AudioSource, read_audio
 from ..song.song import Song
 from .line_matching import match_lines
 from .recognition import RATE, Recognizer, RecognizerSource, Word

@@ -28,7 +28,7 @@ def is_score_file(output: Path) -> bool:
 
 
 def is_file_output(output: Path) -> bool:
-    from ...song.audio import is_audio_path
+    from ...common.audio import is_audio_path
 
     return is_audio_path(output) or is_score_file(output)
 

@@ -6,7 +6,8 @@ import struct
 import numpy as np
 import soundfile
 
-from ...song.audio import FORMATS, SAMPLING_RATE, Floats, write_audio
+from ...common.audio import SAMPLING_RATE, Floats, encode_audio
+from ...common.audio import check_format as check_encoder
 
 MEDIA_TYPES = {
     "wav": "audio/wav",
@@ -15,16 +16,22 @@ MEDIA_TYPES = {
     "mp3": "audio/mpeg",
     "opus": "audio/ogg",
     "ogg": "audio/ogg",
+    "aac": "audio/aac",
+    "m4a": "audio/mp4",
 }
-COMPRESSED = {"flac": FORMATS[".flac"], "mp3": FORMATS[".mp3"], "opus": ("OGG", "OPUS"), "ogg": FORMATS[".ogg"]}
+COMPRESSED = ("flac", "mp3", "opus", "ogg", "aac", "m4a")
 UNKNOWN_LENGTH = 2**32 - 1
 
 
 def check_format(name: object) -> str:
-    known = [one for one in MEDIA_TYPES if one not in COMPRESSED or soundfile.check_format(*COMPRESSED[one])]
-    if not isinstance(name, str) or name.strip().lower() not in known:
-        raise ValueError(f"response_format must be one of {', '.join(known)}; not {name!r:.60}")
-    return name.strip().lower()
+    if not isinstance(name, str) or name.strip().lower() not in MEDIA_TYPES:
+        raise ValueError(f"response_format must be one of {', '.join(MEDIA_TYPES)}; not {name!r:.60}")
+    if (name := name.strip().lower()) in COMPRESSED:
+        try:
+            check_encoder(name)
+        except ImportError as error:
+            raise ValueError(f"this server cannot write {name}: {error}") from None
+    return name
 
 
 def pcm(audio: Floats) -> bytes:
@@ -41,8 +48,7 @@ def wav_header(channels: int, length: int = UNKNOWN_LENGTH) -> bytes:
 
 def encoded(audio: Floats, name: str) -> bytes:
     if name in COMPRESSED:
-        write_audio(buffer := io.BytesIO(), audio, COMPRESSED[name])
-        return buffer.getvalue()
+        return encode_audio(audio, name)
     samples = pcm(audio)
     return samples if name == "pcm" else wav_header(len(audio), len(samples)) + samples
 

@@ -159,7 +159,7 @@ def test_decode_with_another_vae(cli, checkpoint, load, expected):
         (["-o", "taken.flac"], "already exists"),
         (["-o", "taken.flac/a.flac"], "is not a folder"),
         (["-o", "."], "holds other files"),
-        (["-o", "a.m4a"], "use .flac"),
+        (["-o", "a.aiff"], "use .flac"),
         (["-o", "a.flac", "--stop-after", "abc"], "must be a folder"),
         (["--device", "cuda:99"], "cannot use the device"),
         (["--model", "./absent"], "--model synthetic"),

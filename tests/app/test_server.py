@@ -94,7 +94,7 @@ def test_every_format_is_readable(client):
         info = soundfile.info(io.BytesIO(client.get(f"{path}/audio?response_format={name}").content))
         assert (info.subtype, info.samplerate, info.channels) == (subtype, 48000, 2)
     assert client.post(SPEECH, json=speech() | {"response_format": "flac"}).content[:4] == b"fLaC"
-    assert_error(client.get(f"{path}/audio?response_format=aac"), 400, "wav", "aac")
+    assert_error(client.get(f"{path}/audio?response_format=wma"), 400, "wav", "wma")
 
 
 def test_a_stream_is_the_pipelines_stream(pipe, client, small_windows):
@@ -175,7 +175,7 @@ def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypa
         ({"ref_audio": "voice.wav"}, "ref_audio is not supported"),
         ({"ref_text": "la"}, "ref_text is not supported"),
         ({"voice": "alloy"}, "voice must be"),
-        ({"response_format": "aac"}, "wav, pcm"),
+        ({"response_format": "wma"}, "wav, pcm"),
         ({"response_format": "mp3", "stream": True}, "wav or pcm"),
         ({"stream_format": "text"}, "stream_format"),
         ({"instructions": None}, "style"),

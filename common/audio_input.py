@@ -1,0 +1,176 @@
+"""Reads the user's audio from a file, its bytes or an array, at any sampling rate."""
+
+import io
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+import soundfile
+
+from .audio import SAMPLING_RATE, Floats
+from .checks import check_integer
+from .extras import require
+from .interrupts import deferred_interrupts
+
+if TYPE_CHECKING:
+    from av import AudioFrame
+    from av.container import InputContainer
+
+MAX_SECONDS = 30 * 60
+RATES = (1000, 768_000)
+# 30 minutes of stereo at 96 kHz; a small FLAC file can unpack to far more than fits in memory.
+MAX_VALUES = MAX_SECONDS * 96_000 * 2
+UNKNOWN_LENGTH = 2**63 - 1
+# What may follow a file's audio and still be only a small tag, or the encoder's padding.
+MAX_TRAILING_BYTES = 2048
+# What phones and browsers record. FFmpeg also reads playlists, which would make it open other files and addresses.
+FFMPEG_FORMATS = "aac,amr,asf,caf,matroska,mov,mp3,ogg"
+HINT = "use a whole WAV, FLAC, MP3, M4A or Ogg file"
+
+AudioSource = str | os.PathLike[str] | bytes | tuple[npt.ArrayLike, int]
+
+
+def _check_size(name: object, channels: int, samples: int, rate: int) -> None:
+    check_integer(f"the sampling rate of {name}", rate, *RATES)
+    if samples == UNKNOWN_LENGTH:
+        raise ValueError(f"{name} does not state its length; it may be cut off, or need to be saved again")
+    if channels > 2:
+        raise ValueError(f"{name} has {channels} channels; mix it down to mono or stereo")
+    if samples > MAX_SECONDS * rate:
+        raise ValueError(f"{name} is longer than the limit of {MAX_SECONDS // 60} minutes")
+    if samples * channels > MAX_VALUES:
+        raise ValueError(f"{name} has more than the limit of {MAX_VALUES} samples; lower its sampling rate")
+
+
+def _resampled(audio: Floats, found: int, rate: int) -> Floats:
+    if found == rate or not audio.size:
+        return audio
+    return require("soxr", "audio").resample(np.ascontiguousarray(audio.T), found, rate).T
+
+
+def _decode_with_soundfile(stream: BinaryIO, name: object) -> tuple[Floats, int] | None:
+    """None if libsndfile does not know the format, or stops before the end of the audio.
+
+    It reads only the length that it expects. That is too little for joined MP3 or Ogg files, and for an MP3 of variable
+    bitrate that has no header to state its length.
+    """
+    try:
+        file = soundfile.SoundFile(stream)
+    except soundfile.LibsndfileError:
+        return None
+    with file:
+        if file.format == "OGG" and file.frames == UNKNOWN_LENGTH:
+            return None
+        _check_size(name, file.channels, file.frames, file.samplerate)
+        try:
+            # In one piece: soundfile seeks after each read, which makes MP3 click.
+            audio = file.read(dtype="float32", always_2d=True).T
+        except soundfile.LibsndfileError as error:
+            if file.format == "MP3":
+                return None
+            raise ValueError(f"cannot read {name} as audio ({error.error_string.rstrip('.')}); {HINT}") from None
+        if file.format in ("MP3", "OGG") and len(stream.read(MAX_TRAILING_BYTES + 1)) > MAX_TRAILING_BYTES:
+            return None
+        return audio, file.samplerate
+
+
+def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
+    av = require("av", "audio")
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # Between joined MP3 files lie their tags, which are not audio.
+            if container.format.name != "mp3":
+                raise
+
+
+def _joined(frames: Iterator["AudioFrame"], name: object) -> tuple[Floats, int]:
+    """The frames at the first one's rate. Joined files may differ in their rates and channels."""
+    av, parts, seconds, rate = require("av", "audio"), [], 0.0, 0
+    for (found, channels), run in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.nb_channels)):
+        rate, blocks, to_floats = rate or found, [], av.AudioResampler("fltp")
+        _check_size(name, channels, 0, found)
+        for frame in run:
+            seconds += frame.samples / found
+            _check_size(name, channels, round(seconds * rate), rate)
+            blocks += [converted.to_ndarray() for converted in to_floats.resample(frame)]
+        parts.append(_resampled(np.concatenate(blocks, axis=1), found, rate))
+    if not parts:
+        raise ValueError(f"{name} has no samples")
+    channels = max(len(part) for part in parts)
+    return np.concatenate([np.broadcast_to(part, (channels, part.shape[1])) for part in parts], axis=1), rate
+
+
+def _decode_with_ffmpeg(stream: BinaryIO, name: object) -> tuple[Floats, int]:
+    try:
+        av = require("av", "audio")
+    except ImportError as error:
+        raise ValueError(f"cannot read {name} whole as WAV, FLAC, MP3 or Ogg; if it is audio, {error}") from None
+    try:
+        options = {"format_whitelist": FFMPEG_FORMATS}
+        with av.open(stream, "r", container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise ValueError(f"{name} has no sound track")
+            return _joined(_frames(container), name)
+    except av.FFmpegError as error:
+        raise ValueError(f"cannot read {name} as audio ({error.strerror}); {HINT}") from None
+
+
+def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
+    with deferred_interrupts():
+        if decoded := _decode_with_soundfile(stream, name):
+            return decoded
+        stream.seek(0)
+        return _decode_with_ffmpeg(stream, name)
+
+
+def _from_array(values: npt.ArrayLike, rate: int) -> tuple[Floats, int]:
+    """An array or a torch tensor as float32 [channels, samples]. Integers are scaled to the range -1 to 1."""
+    rate = check_integer("the sampling rate", rate, *RATES)
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu()
+        values = (tensor.float() if tensor.is_floating_point() else tensor).numpy()  # numpy has no bfloat16.
+    array = np.asarray(values)
+    if array.dtype.kind not in "fiu" or (array.dtype.kind != "f" and array.itemsize > 4):
+        raise TypeError(f"audio must be floats, or integers of 8, 16 or 32 bits, not {array.dtype}")
+    if array.ndim not in (1, 2):
+        raise ValueError(f"audio must be [samples], [channels, samples] or [samples, channels], not {array.shape}")
+    array = np.atleast_2d(array)
+    array = array.T if len(array) > max(2, array.shape[1]) else array
+    _check_size("the audio", array.shape[0], array.shape[1], rate)
+    audio = array.astype(np.float32)
+    if array.dtype.kind != "f":
+        audio = audio / np.float32(2 ** (8 * array.itemsize - 1)) - np.float32(array.dtype.kind == "u")
+    return audio, rate
+
+
+def read_audio(source: AudioSource, rate: int = SAMPLING_RATE, channels: int = 2) -> Floats:
+    """A path, a file's bytes or (array, rate), as float32 [channels, samples] at `rate`."""
+    rate, channels = check_integer("rate", rate, *RATES), check_integer("channels", channels, 1, 2)
+    name: object = "the audio"
+    if isinstance(source, str | os.PathLike):
+        name = path = Path(source).expanduser()
+        # Opened again without its name, from which soundfile would guess a format.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            audio, found = _decode(file if file.seekable() else io.BytesIO(file.read(4 * MAX_VALUES)), name)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        audio, found = _decode(io.BytesIO(source), name)
+    elif isinstance(source, tuple | list) and len(source) == 2:
+        if isinstance(source[0], int | np.integer):
+            raise TypeError("give audio as (array, rate), not (rate, array)")
+        audio, found = _from_array(*source)
+    else:
+        raise TypeError(f"audio must be a path, a file's bytes or (array, rate), not {type(source).__name__}")
+    if not np.isfinite(audio).all():
+        raise ValueError(f"{name} holds NaN or infinite samples")
+    if audio.size and len(audio) > channels:
+        audio = audio.mean(axis=0, keepdims=True)
+    audio = _resampled(audio, found, rate)
+    if not audio.size:
+        raise ValueError(f"{name} has no samples")
+    return np.ascontiguousarray(np.repeat(audio, channels // len(audio), axis=0))
