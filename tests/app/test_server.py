@@ -17,6 +17,7 @@ from support import LYRICS, ROOT, STYLE
 
 from yue2_hf.app.server import bodies
 from yue2_hf.app.server.speech import SpeechResponse
+from yue2_hf.common.audio_input import read_audio
 from yue2_hf.common.backends import DeviceFaultError
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.song.request import FIELDS
@@ -93,6 +94,10 @@ def test_every_format_is_readable(client):
     for name, subtype in {"flac": "PCM_24", "mp3": "MPEG_LAYER_III", "opus": "OPUS", "ogg": "VORBIS"}.items():
         info = soundfile.info(io.BytesIO(client.get(f"{path}/audio?response_format={name}").content))
         assert (info.subtype, info.samplerate, info.channels) == (subtype, 48000, 2)
+    for name, media_type in {"aac": "audio/aac", "m4a": "audio/mp4"}.items():
+        reply = client.get(f"{path}/audio?response_format={name}")
+        assert reply.headers["content-type"] == media_type
+        assert 0 <= read_audio(reply.content).shape[1] - len(samples) < 2048
     assert client.post(SPEECH, json=speech() | {"response_format": "flac"}).content[:4] == b"fLaC"
     assert_error(client.get(f"{path}/audio?response_format=wma"), 400, "wav", "wma")
 

@@ -56,7 +56,9 @@ def test_another_program_reads_the_tags(song, tmp_path, name):
 @pytest.mark.parametrize("seconds", [0.04, 1.2345])
 def test_without_options_the_samples_are_libsndfiles(song, tmp_path, name, seconds):
     song, (container, subtype) = replace(song, audio=music(seconds)), SOUNDFILE_FORMATS[name]
-    soundfile.write(tmp_path / "plain", song.audio.T, 48000, subtype, format=container)
+    with soundfile.SoundFile(tmp_path / "plain", "w", 48000, 2, subtype, format=container) as file:
+        for block in np.split(song.audio.T, [2**15]):  # Vorbis's first samples depend on the size of the first block.
+            file.write(block)
     plain, ours = (soundfile.read(path)[0] for path in (tmp_path / "plain", song.save(tmp_path / f"a.{name}")))
     assert np.array_equal(ours, plain)
 
