@@ -15,6 +15,7 @@ from filelock import FileLock
 from support import CHECKPOINTS
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae
+from yue2_hf.engine.cuda import decode
 from yue2_hf.loaders.synthetic_files import make_checkpoint
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -96,3 +97,13 @@ def cli(capsys, checkpoint, tokenizer, monkeypatch):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def large_blocks(monkeypatch):
+    """Triton's interpreter takes milliseconds for each program, and the head alone usually has thousands."""
+    tiles = dict.fromkeys(decode.TILES, decode.Tile(128, 2, 32, 1, 0)) | {"head": decode.Tile(16384, 1, 64, 1, 0)}
+    sizes = {"decode.TILES": tiles, "decode.INT8_TILES": tiles, "decode.KEY_BLOCK": 256, "decode.SPLIT": 512}
+    sizes |= {"sampler.GROUP_BLOCK": 256, "layers.PROGRAM_VALUES": 2**16, "vae.PROGRAM_VALUES": 2**17}
+    for name, size in sizes.items():
+        monkeypatch.setattr(f"yue2_hf.engine.cuda.{name}", size)

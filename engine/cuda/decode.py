@@ -1,132 +1,163 @@
-"""The token path's decode step on the Triton kernels: seven launches a layer, straight from the stored weights."""
+"""The token path's decode step on the Triton kernels: six launches a layer, straight from the stored weights."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..cache import SlotCache
+from .launch import blocks, launch, power_of_two
 
-# Fixed, since other sizes would sum in another order. Not yet tuned on a card.
-BLOCK_ROWS, BLOCK_OUT, BLOCK_IN = 16, 16, 256
-HEAD_BLOCK_OUT = 32
-SPLIT, KEY_BLOCK = 256, 64
-
-
-def kernels() -> Any:
-    from .decode_kernels import attend_split, combine, prepare, project
-
-    return project, prepare, attend_split, combine
+if TYPE_CHECKING:
+    from ...modeling_yue2 import Yue2DecoderLayer, Yue2ForCausalLM, Yue2Model, Yue2RMSNorm
 
 
-def projections(layer: Any) -> list[Any]:
+class Tile(NamedTuple):
+    """How a product is cut into programs."""
+
+    outputs: int  # Of one program.
+    ways: int  # The inner dimension is dealt into this many runs, each summed by a warp.
+    inputs: int  # What one run takes at a time.
+    stages: int  # How many such loads are under way.
+    ahead: float  # With overlap, the share of the weights that is prefetched.
+
+
+# Tuned on an H100, and then fixed for every card and batch, since other sizes would sum in another order.
+# The two residual products share their number of outputs.
+TILES = {
+    "qkv": Tile(16, 4, 64, 4, 0.25),
+    "output": Tile(16, 4, 128, 4, 0.25),
+    "gate_up": Tile(16, 4, 64, 3, 0.25),
+    "down": Tile(16, 4, 128, 4, 0.25),
+    "head": Tile(32, 4, 64, 3, 0.25),
+}
+INT8_TILES = dict(TILES)
+BLOCK_ROWS = 8  # A drafted pass fits in one block.
+SPLIT, KEY_BLOCK, ATTENTION_WARPS, ATTENTION_STAGES = 256, 64, 4, 3
+COMBINE_BLOCK, COMBINE_PART = 64, 32
+
+
+class Hidden(NamedTuple):
+    """The residual stream, [rows, size], with its sums of squares in parts. A norm then need not read a row twice."""
+
+    states: Tensor
+    squares: Tensor
+
+
+def projections(layer: Yue2DecoderLayer) -> list[nn.Module]:
     attention, mlp = layer.self_attn, layer.mlp
-    return [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj, *mlp.children()]
+    return [
+        attention.q_proj,
+        attention.k_proj,
+        attention.v_proj,
+        attention.o_proj,
+        mlp.gate_proj,
+        mlp.up_proj,
+        mlp.down_proj,
+    ]
 
 
-def can_fuse(model: Any) -> bool:
+def can_fuse(model: Yue2ForCausalLM) -> bool:
     """The kernels read plain or 8-bit weights; an adapter that is not fused needs its own modules."""
-    config, found = model.config, [one for layer in model.model.layers for one in projections(layer)]
+    found = [one for layer in model.model.layers for one in projections(layer)]
     plain = all(type(one) is nn.Linear and one.weight.is_contiguous() for one in found)
     return (
-        find_spec("triton") is not None
-        and (plain or all(hasattr(one, "levels") for one in found))
+        (plain or all(hasattr(one, "levels") for one in found))
         and type(model.lm_head) is nn.Linear
-        and config.head_dim in (16, 32, 64, 128)
-        and config.num_attention_heads <= 16 * config.num_key_value_heads
+        and model.config.head_dim in (16, 32, 64, 128)
     )
 
 
-def on_device_of(tensor: Tensor) -> Any:
-    """Triton launches on the current device, whichever its tensors are on."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+def can_overlap(tensor: Tensor) -> bool:
+    """Dependent launch is used on Hopper alone. Later cards have it too, but it has not been tried on one."""
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] == 9
+
+
+def weight_and_scale(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+    if hasattr(layer, "levels"):
+        return layer.get_parameter("levels"), layer.get_parameter("scale")
+    return layer.get_parameter("weight"), None
 
 
 def multiply(
+    name: str,
     inputs: Tensor,
-    layers: Sequence[Any],
+    weights: Sequence[tuple[Tensor, Tensor | None]],
     outputs: Tensor,
-    norm: Any = None,
-    gated: bool = False,
-    residual: bool = False,
-    block_out: int | None = None,
-) -> Tensor:
-    """`layers` are linear layers or bare weights. With `residual`, the product is added to `outputs`."""
-    int8, block_out = hasattr(layers[0], "levels"), block_out or BLOCK_OUT
-    weights = [one.levels if int8 else getattr(one, "weight", one) for one in layers]
-    scales = [one.scale if int8 else inputs for one in layers]
-    sizes, unused = [len(weight) for weight in weights], 3 - len(layers)
-    grid = (-(-len(inputs) // BLOCK_ROWS), sum(-(-size // block_out) for size in sizes[: 1 if gated else 3]))
-    kernels()[0][grid](
-        inputs,
-        inputs if norm is None else norm.weight,
-        *weights + weights[:1] * unused,
-        *scales + scales[:1] * unused,
-        outputs,
-        len(inputs),
-        outputs.stride(0),
-        0.0 if norm is None else norm.eps,
-        *sizes + [0] * unused,
-        inputs.shape[1],
-        norm is not None,
-        gated,
-        residual,
-        int8,
-        BLOCK_ROWS,
-        block_out,
-        BLOCK_IN * 2 // inputs.itemsize,
-    )
-    return outputs
+    squares: Tensor,
+    norm: Yue2RMSNorm | None = None,
+) -> None:
+    """One of a step's products. Those with a `norm` read `squares`; the others add to `outputs` and write them."""
+    from . import decode_kernels as kernels
+
+    (rows, inner), gated, overlap = inputs.shape, name == "gate_up", can_overlap(inputs)
+    tile = (TILES if weights[0][1] is None else INT8_TILES)[name]
+    sizes, unused = [len(weight) for weight, _ in weights], 3 - len(weights)
+    matrices, scales = zip(*weights, *[weights[0]] * unused, strict=True)
+    programs = sum(blocks(size, tile.outputs) for size in (sizes[:1] if gated else sizes))
+    threads = 32 * tile.ways
+    # Each thread prefetches a multiple of 16 bytes.
+    piece = 16 * max(1, threads // tile.outputs)
+    ahead = int(inner * tile.ahead) // piece * piece if overlap and inner % 16 == 0 and tile.outputs <= threads else 0
+    launch(
+        kernels.project, (blocks(rows, BLOCK_ROWS) * programs,), inputs, norm and norm.weight, squares,
+        *matrices, *(inputs if scale is None else scale for scale in scales), outputs,
+        rows, outputs.stride(0), norm.eps if norm else 0.0, *sizes, *[0] * unused,
+        INNER=inner, PARTS=squares.shape[1], GATED=gated, RESIDUAL=norm is None,
+        ROWS=BLOCK_ROWS, OUT=tile.outputs, WAYS=tile.ways, IN=tile.inputs, AHEAD=ahead, THREADS=threads,
+        OVERLAP=overlap, launch_pdl=overlap, num_warps=tile.ways, num_stages=tile.stages,
+    )  # fmt: skip
 
 
-def run_layers(body: Any, cache: SlotCache, hidden: Tensor, slots: Tensor, positions: Tensor, width: int) -> Tensor:
-    """Row i of `hidden`, [rows, size], stands at `positions[i]` of cache row `slots[i]`. Before the final norm."""
-    _, prepare, attend_split, combine = kernels()
-    config, rows, hidden = body.config, len(hidden), hidden.clone()
+def run_layers(
+    body: Yue2Model, cache: SlotCache, embedded: Tensor, slots: Tensor, positions: Tensor, width: int
+) -> Hidden:
+    """Row i of `embedded`, [rows, size], stands at `positions[i]` of cache row `slots[i]`. Before the final norm.
+
+    Rows that share a slot have to be neighbours, at consecutive positions, and at most BLOCK_ROWS.
+    """
+    from . import decode_kernels as kernels
+
+    config, (rows, hidden_size), splits = body.config, embedded.shape, blocks(width, SPLIT)
     heads, shared, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    splits, most_splits = -(-width // SPLIT), 1 << (config.max_position_embeddings // SPLIT + 1).bit_length()
-    cos, sin = body.rotary(positions[:, None], hidden.dtype)
-    projected, inner = (
-        hidden.new_empty(rows, (heads + 2 * shared) * size),
-        hidden.new_empty(rows, config.intermediate_size),
-    )
-    queries, attended = hidden.new_empty(2, rows, heads * size)
-    partial = hidden.new_empty(rows, heads, splits, size, dtype=torch.float32)
-    statistics = hidden.new_empty(rows, heads, splits, 2, dtype=torch.float32)
-    shape = heads // shared, shared, size
-    with on_device_of(hidden):
-        for layer, (keys, values) in zip(body.layers, cache.layers, strict=True):
-            attention, (query, key, value, output, gate, up, down) = layer.self_attn, projections(layer)
-            multiply(hidden, [query, key, value], projected, layer.input_layernorm)
-            norms, where = (attention.q_norm.weight, attention.k_norm.weight), (slots, positions)
-            prepare[rows, shared](
-                projected, *norms, cos, sin, *where, queries, keys, values, cache.capacity, config.rms_norm_eps, *shape
-            )
-            attend_split[rows, shared, splits](
-                queries,
-                keys,
-                values,
-                *where,
-                partial,
-                statistics,
-                cache.capacity,
-                splits,
-                attention.scaling,
-                *shape,
-                SPLIT,
-                KEY_BLOCK * 2 // hidden.itemsize,
-            )
-            combine[rows, heads](partial, statistics, positions, attended, splits, heads, size, SPLIT, most_splits)
-            multiply(attended, [output], hidden, residual=True)
-            multiply(hidden, [gate, up], inner, layer.post_attention_layernorm, gated=True)
-            multiply(inner, [down], hidden, residual=True)
-    return hidden
+    cos, sin = (table.contiguous() for table in body.rotary(positions[:, None], embedded.dtype))
+    projected, attended = embedded.new_empty(rows, (heads + 2 * shared) * size), embedded.new_empty(rows, heads * size)
+    hidden, inner = embedded.new_empty(rows, hidden_size), embedded.new_empty(rows, config.intermediate_size)
+    partial = embedded.new_empty(rows, heads, splits, size, dtype=torch.float32)
+    statistics = partial.new_empty(rows, heads, splits, 2)
+    # Each program of the two residual products writes one part. Parts past the last program stay 0.
+    part = TILES["down"].outputs
+    squares = partial.new_empty(rows, power_of_two(blocks(hidden_size, part)))
+    overlap = {"OVERLAP": can_overlap(hidden), "launch_pdl": can_overlap(hidden)}
+
+    launch(kernels.begin, (rows,), embedded.contiguous(), hidden, squares, hidden_size, squares.shape[1], part)
+    for layer, (keys, values) in zip(body.layers, cache.layers, strict=True):
+        attention, (query, key, value, output, gate, up, down) = (
+            layer.self_attn,
+            map(weight_and_scale, projections(layer)),
+        )
+        multiply("qkv", hidden, [query, key, value], projected, squares, layer.input_layernorm)
+        launch(
+            kernels.attend_split, (shared, splits, rows), projected, attention.q_norm.weight, attention.k_norm.weight,
+            cos, sin, slots, positions, keys, values, partial, statistics,
+            keys.stride(0), splits, attention.scaling, config.rms_norm_eps,
+            GROUP=heads // shared, HEADS=shared, SIZE=size, SPLIT=SPLIT, BLOCK=KEY_BLOCK,
+            MEMBERS=max(8, power_of_two(heads // shared)), DRAFT=BLOCK_ROWS, THREADS=32 * ATTENTION_WARPS,
+            num_warps=ATTENTION_WARPS, num_stages=ATTENTION_STAGES, **overlap,
+        )  # fmt: skip
+        launch(
+            kernels.combine, (blocks(size, COMBINE_PART), heads, rows), partial, statistics, positions, attended,
+            splits, HEADS=heads, SIZE=size, SPLIT=SPLIT, BLOCK=COMBINE_BLOCK, PART=min(size, COMBINE_PART), **overlap,
+        )  # fmt: skip
+        multiply("output", attended, [output], hidden, squares)
+        multiply("gate_up", hidden, [gate, up], inner, squares, layer.post_attention_layernorm)
+        multiply("down", inner, [down], hidden, squares)
+    return Hidden(hidden, squares)
 
 
-def run_head(body: Any, hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
+def run_head(body: Yue2Model, hidden: Hidden, weight: Tensor, logits: Tensor) -> None:
     """The final norm and these rows of the head, into `logits`."""
-    with on_device_of(hidden):
-        multiply(hidden, [weight], logits, body.norm, block_out=HEAD_BLOCK_OUT)
+    multiply("head", hidden.states, [(weight, None)], logits, hidden.squares, body.norm)

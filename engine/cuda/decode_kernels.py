@@ -2,36 +2,87 @@
 
 No sum's order depends on the number of rows, the cache's size or a tuner's choice, so a row's logits are the same
 alone, in a batch and as a draft.
+
+With OVERLAP, a kernel starts while the one before it still runs (programmatic dependent launch). Until `_wait`
+returns it may only ask for its weights or keys to be brought into the L2 cache, which keeps the memory busy.
 """
 
-try:
-    import triton
-    import triton.language as tl
-except ImportError as error:  # The try also keeps transformers from demanding Triton of remote code.
-    raise ImportError("Triton is not installed") from error
+import triton
+import triton.language as tl
+
+from .layer_kernels import gated, normed_and_rotated
 
 
 @triton.jit
-def _rounded(value, like):
-    return value.to(like.dtype.element_ty).to(tl.float32)
+def _prefetch(addresses, size, wanted):
+    """Starts to bring `size` bytes, a multiple of 16, from each address into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r", [addresses.to(tl.int64), tl.where(wanted, size, 0)], tl.int32, False, 1,
+    )  # fmt: skip
 
 
 @triton.jit
+def _prefetch_rows(
+    weight, start, size, INNER: tl.constexpr, AHEAD: tl.constexpr, OUT: tl.constexpr, THREADS: tl.constexpr
+):
+    """The first AHEAD values of OUT rows of a weight. Each thread has a piece, since spare threads would repeat one."""
+    PIECES: tl.constexpr = THREADS // OUT
+    BYTES: tl.constexpr = AHEAD // PIECES * weight.dtype.element_ty.primitive_bitwidth // 8
+    thread = tl.arange(0, THREADS)
+    row = start + thread // PIECES
+    _prefetch(weight + row * INNER + thread % PIECES * (AHEAD // PIECES), BYTES, row < size)
+
+
+@triton.jit
+def _wait(OVERLAP: tl.constexpr):
+    """Waits for the kernel before this one to end, and lets the next one start."""
+    if OVERLAP:
+        both: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(both, "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def _load_part(pointers, along, INNER: tl.constexpr, STEP: tl.constexpr, POLICY: tl.constexpr):
+    """A load along the inner dimension, with a mask only for sizes that need one."""
+    if INNER % STEP == 0:
+        return tl.load(pointers, eviction_policy=POLICY)
+    return tl.load(pointers, along < INNER, 0)
+
+
+@triton.jit
+def begin(embedded, hidden, squares, SIZE: tl.constexpr, PARTS: tl.constexpr, OUT: tl.constexpr):
+    """Copies a row's embedding, with the partial sums of squares that the first norm needs."""
+    row, part = tl.program_id(0), tl.arange(0, PARTS)
+    own = part[:, None] * OUT + tl.arange(0, OUT)[None, :]
+    values = tl.load(embedded + row * SIZE + own, own < SIZE, 0.0)
+    tl.store(hidden + row * SIZE + own, values, own < SIZE)
+    tl.store(squares + row * PARTS + part, tl.sum(values.to(tl.float32) * values.to(tl.float32), 1))
+
+
+@triton.jit(do_not_specialize=["rows"])
 def project(
-    inputs, norm, first, second, third, first_scale, second_scale, third_scale, outputs, rows, output_stride, eps,
-    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, INNER: tl.constexpr,
-    NORM: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr, INT8: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr,
+    inputs, gain, squares, first, second, third, first_scale, second_scale, third_scale, outputs,
+    rows, output_stride, eps,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, INNER: tl.constexpr, PARTS: tl.constexpr,
+    GATED: tl.constexpr, RESIDUAL: tl.constexpr,
+    ROWS: tl.constexpr, OUT: tl.constexpr, WAYS: tl.constexpr, IN: tl.constexpr,
+    AHEAD: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Up to three products of the same inputs, side by side; if GATED, silu(first) * second."""
-    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    real = row[:, None] < rows
-    inputs += row[:, None] * INNER
+    """Up to three products of the same inputs, side by side; if GATED, silu(first) * second.
 
-    block = tl.program_id(1)
-    first_blocks: tl.constexpr = (FIRST + BLOCK_OUT - 1) // BLOCK_OUT
-    second_blocks: tl.constexpr = (SECOND + BLOCK_OUT - 1) // BLOCK_OUT
-    weight, scale, size, offset = first, first_scale, FIRST + 0 * block, 0 * block
+    With `gain`, the inputs are normed first, from the partial sums in `squares`. If RESIDUAL, the product is added to
+    `outputs` and those sums are written. The inner dimension is dealt into WAYS runs, so that no warp repeats another.
+    """
+    dtype: tl.constexpr = outputs.dtype.element_ty
+    # Programs that read the same weights are neighbours, so that only the first of them goes past the L2 cache.
+    row_blocks = tl.cdiv(rows, ROWS)
+    row, block = tl.program_id(0) % row_blocks * ROWS + tl.arange(0, ROWS), tl.program_id(0) // row_blocks
+    real = row < rows
+    first_blocks: tl.constexpr = (FIRST + OUT - 1) // OUT
+    second_blocks: tl.constexpr = (SECOND + OUT - 1) // OUT
+    weight, size, offset = first, FIRST + 0 * block, 0 * block
+    scale = first_scale
     if THIRD > 0:
         if block >= first_blocks + second_blocks:
             weight, scale, size, offset = third, third_scale, THIRD + offset, FIRST + SECOND + offset
@@ -39,102 +90,104 @@ def project(
         elif block >= first_blocks:
             weight, scale, size, offset = second, second_scale, SECOND + offset, FIRST + offset
             block -= first_blocks
-    column = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    wanted = column[None, :] < size
-
-    if NORM:
-        squares = tl.zeros((BLOCK_ROWS, BLOCK_IN), tl.float32)
-        for start in range(0, INNER, BLOCK_IN):
-            inner = start + tl.arange(0, BLOCK_IN)[None, :]
-            part = tl.load(inputs + inner, real & (inner < INNER), 0.0).to(tl.float32)
-            squares += part * part
-        root = _rounded(tl.rsqrt(tl.sum(squares, 1) / INNER + eps), outputs)[:, None]
-
-    total = tl.zeros((BLOCK_ROWS, BLOCK_OUT), tl.float32)
-    other = tl.zeros((BLOCK_ROWS, BLOCK_OUT), tl.float32)
-    for start in range(0, INNER, BLOCK_IN):
-        along = start + tl.arange(0, BLOCK_IN)
-        values = tl.load(inputs + along[None, :], real & (along[None, :] < INNER), 0.0)
-        if NORM:
-            gain = tl.load(norm + along, along < INNER, 0.0).to(tl.float32)[None, :]
-            values = (_rounded(values.to(tl.float32) * root, outputs) * gain).to(values.dtype)
-        places, inside = column[None, :] * INNER + along[:, None], wanted & (along[:, None] < INNER)
-        total = tl.dot(values, tl.load(weight + places, inside, 0).to(values.dtype), total, input_precision="ieee")
+    if AHEAD > 0:
+        _prefetch_rows(weight, block * OUT, size, INNER, AHEAD, OUT, THREADS)
         if GATED:
-            other = tl.dot(values, tl.load(second + places, inside, 0).to(values.dtype), other, input_precision="ieee")
+            _prefetch_rows(second, block * OUT, size, INNER, AHEAD, OUT, THREADS)
+    _wait(OVERLAP)
 
-    if INT8:
-        total *= tl.load(scale + column[None, :], wanted, 0.0).to(tl.float32)
-        if GATED:
-            other *= tl.load(second_scale + column[None, :], wanted, 0.0).to(tl.float32)
-    total = _rounded(total, outputs)
-    if GATED:
-        total = _rounded(total / (1 + tl.exp(-total)), outputs) * _rounded(other, outputs)
-    targets = outputs + row[:, None] * output_stride + offset + column[None, :]
+    column = block * OUT + tl.arange(0, OUT)
+    targets, wanted = (
+        outputs + row[None, :] * output_stride + offset + column[:, None],
+        real[None, :] & (column[:, None] < size),
+    )
+    column = tl.minimum(column, size - 1)
     if RESIDUAL:
-        total += tl.load(targets, real & wanted, 0.0).to(tl.float32)
-    tl.store(targets, total.to(outputs.dtype.element_ty), real & wanted)
+        before = tl.load(targets, wanted, 0.0)
+    if gain is not None:
+        parts = tl.load(squares + row[:, None] * PARTS + tl.arange(0, PARTS)[None, :], real[:, None], 0.0)
+        root = tl.rsqrt(tl.sum(parts, 1) / INNER + eps).to(dtype)[None, None, :]
+
+    STEP: tl.constexpr = WAYS * IN
+    total, other = tl.zeros((WAYS, OUT, ROWS), tl.float32), tl.zeros((WAYS, OUT, ROWS), tl.float32)
+    for start in range(0, INNER, STEP):
+        along = start + tl.arange(0, WAYS)[:, None] * IN + tl.arange(0, IN)[None, :]
+        down, across = along[:, :, None], along[:, None, :]
+        inside = real[None, None, :] if INNER % STEP == 0 else real[None, None, :] & (down < INNER)
+        values = tl.load(inputs + row[None, None, :] * INNER + down, inside, 0.0)
+        if gain is not None:
+            values = values * root * _load_part(gain + down, down, INNER, STEP, "")
+        places = column[None, :, None] * INNER + across
+        total = tl.dot(_load_part(weight + places, across, INNER, STEP, "evict_first").to(dtype), values, total)
+        if GATED:
+            other = tl.dot(_load_part(second + places, across, INNER, STEP, "evict_first").to(dtype), values, other)
+
+    summed, summed_other = tl.sum(total, 0), tl.sum(other, 0)
+    if first.dtype.element_ty == tl.int8:
+        summed *= tl.load(scale + column[:, None]).to(tl.float32)
+        if GATED:
+            summed_other *= tl.load(second_scale + column[:, None]).to(tl.float32)
+    result = summed.to(dtype)
+    if GATED:
+        result = gated(result, summed_other.to(dtype))
+    if RESIDUAL:
+        result += before
+        wide = tl.where(wanted, result.to(tl.float32), 0.0)
+        tl.store(squares + row * PARTS + block, tl.sum(wide * wide, 0), real)
+    tl.store(targets, result, wanted)
 
 
-@triton.jit
-def _normed_and_rotated(head, norm, cos, sin, eps, SIZE: tl.constexpr):
-    own = tl.arange(0, SIZE)
-    swapped = (own + SIZE // 2) % SIZE
-    values = tl.load(head + own).to(tl.float32)
-    root = _rounded(tl.rsqrt(tl.sum(values * values, 0) / SIZE + eps), head)
-    straight = _rounded(_rounded(values * root, head) * tl.load(norm + own).to(tl.float32), head)
-    crossed = _rounded(tl.load(head + swapped).to(tl.float32) * root, head)
-    crossed = _rounded(crossed * tl.load(norm + swapped).to(tl.float32), head)
-    straight = _rounded(straight * tl.load(cos + own).to(tl.float32), head)
-    return (straight + _rounded(crossed * tl.load(sin + own).to(tl.float32), head)).to(head.dtype.element_ty)
-
-
-@triton.jit(do_not_specialize=["capacity"])
-def prepare(
-    projected, query_norm, key_norm, cos, sin, slots, positions, queries, keys, values, capacity, eps,
-    GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
-):  # fmt: skip
-    """Head norms, rotary and the cache write. Apart from attention, since a draft attends to its own new keys."""
-    row, head, own = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
-    projected += row * (GROUP + 2) * HEADS * SIZE
-    cos, sin = cos + row * SIZE, sin + row * SIZE
-    for member in tl.static_range(GROUP):
-        at = (head * GROUP + member) * SIZE
-        query = _normed_and_rotated(projected + at, query_norm, cos, sin, eps, SIZE)
-        tl.store(queries + row * GROUP * HEADS * SIZE + at + own, query)
-    place = ((tl.load(slots + row) * capacity + tl.load(positions + row)) * HEADS + head) * SIZE + own
-    key = _normed_and_rotated(projected + (GROUP * HEADS + head) * SIZE, key_norm, cos, sin, eps, SIZE)
-    tl.store(keys + place, key)
-    tl.store(values + place, tl.load(projected + ((GROUP + 1) * HEADS + head) * SIZE + own))
-
-
-@triton.jit(do_not_specialize=["capacity", "splits"])
+@triton.jit(do_not_specialize=["splits"])
 def attend_split(
-    queries, keys, values, slots, positions, partial, statistics, capacity, splits, scaling,
+    projected, query_gain, key_gain, cos, sin, slots, positions, keys, values, partial, statistics,
+    slot_stride, splits, scaling, eps,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr,
+    MEMBERS: tl.constexpr, DRAFT: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One key head over one run of SPLIT positions, for all the query heads that share it."""
-    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    last = tl.load(positions + row)
-    if split * SPLIT <= last:
-        member, own = tl.arange(0, 16), tl.arange(0, SIZE)  # A product needs 16 rows.
-        real, query_head = member < GROUP, (row * HEADS + head) * GROUP + member
-        query = tl.load(queries + query_head[:, None] * SIZE + own[None, :], real[:, None], 0.0)
-        base = (tl.load(slots + row) * capacity * HEADS + head) * SIZE
-        top, mass = tl.full((16,), float("-inf"), tl.float32), tl.zeros((16,), tl.float32)
-        total = tl.zeros((16, SIZE), tl.float32)
+    head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    last, slot, first = tl.load(positions + row).to(tl.int32), tl.load(slots + row), split * SPLIT
+    keys += slot * slot_stride + head * SIZE
+    values += slot * slot_stride + head * SIZE
+    if OVERLAP:
+        ahead = first + tl.arange(0, THREADS)
+        _prefetch(keys + ahead * (HEADS * SIZE), 2 * SIZE, ahead <= last)
+        _prefetch(values + ahead * (HEADS * SIZE), 2 * SIZE, ahead <= last)
+    _wait(OVERLAP)
+    if first <= last:
+        WIDTH: tl.constexpr = (GROUP + 2) * HEADS * SIZE
+        member, own = tl.arange(0, MEMBERS), tl.arange(0, SIZE)
+        real = member < GROUP
+        heads = projected + row * WIDTH + (head * GROUP + member[:, None]) * SIZE
+        query = normed_and_rotated(heads, real[:, None], query_gain, cos + row * SIZE, sin + row * SIZE, eps, SIZE)
+
+        # A drafted row attends to the new keys of the rows before it, and programs cannot wait for each other. So each
+        # program writes all the new keys that it will read; those that write one place write the same values.
+        if last < first + SPLIT + DRAFT:
+            back = tl.arange(0, DRAFT)[:, None]
+            source, place = tl.maximum(row - back, 0), tl.maximum(last - back, 0)
+            new = (back <= row) & (tl.load(slots + source) == slot) & (place >= first) & (place < first + SPLIT)
+            new_heads = projected + source * WIDTH + (GROUP * HEADS + head) * SIZE
+            value = tl.load(new_heads + HEADS * SIZE + own[None, :], new, 0.0)
+            key = normed_and_rotated(new_heads, new, key_gain, cos + source * SIZE, sin + source * SIZE, eps, SIZE)
+            tl.store(keys + place * (HEADS * SIZE) + own[None, :], key, new)
+            tl.store(values + place * (HEADS * SIZE) + own[None, :], value, new)
+            tl.debug_barrier()
+
+        top, mass = tl.full((MEMBERS,), float("-inf"), tl.float32), tl.zeros((MEMBERS,), tl.float32)
+        total = tl.zeros((SIZE, MEMBERS), tl.float32)
         for start in range(0, SPLIT, BLOCK):
-            position = split * SPLIT + start + tl.arange(0, BLOCK)
-            live, places = position <= last, base + position[:, None] * (HEADS * SIZE) + own[None, :]
-            scores = tl.dot(query, tl.trans(tl.load(keys + places, live[:, None], 0.0)), input_precision="ieee")
-            scores = tl.where(live[None, :], scores * scaling, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-            seen = tl.load(values + places, live[:, None], 0.0)
-            total = tl.dot(weights.to(seen.dtype), seen, total * decay[:, None], input_precision="ieee")
-            top, mass = new_top, mass * decay + tl.sum(weights, 1)
-        target = query_head * splits + split
-        tl.store(partial + target[:, None] * SIZE + own[None, :], total, real[:, None])
+            position = first + start + tl.arange(0, BLOCK)[:, None]
+            live, places = position <= last, position * (HEADS * SIZE) + own[None, :]
+            scores = tl.dot(tl.load(keys + places, live, 0.0, eviction_policy="evict_first"), tl.trans(query))
+            seen = tl.load(values + places, live, 0.0, eviction_policy="evict_first")
+            scores = tl.where(live, scores * scaling, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 0))
+            weights, decay = tl.exp(scores - new_top[None, :]), tl.exp(top - new_top)
+            total = tl.dot(tl.trans(seen), weights.to(seen.dtype), total * decay[None, :])
+            top, mass = new_top, mass * decay + tl.sum(weights, 0)
+        target = ((row * HEADS + head) * GROUP + member) * splits + split
+        tl.store(partial + target[None, :] * SIZE + own[:, None], total, real[None, :])
         tl.store(statistics + 2 * target, top, real)
         tl.store(statistics + 2 * target + 1, mass, real)
 
@@ -142,14 +195,21 @@ def attend_split(
 @triton.jit(do_not_specialize=["splits"])
 def combine(
     partial, statistics, positions, outputs, splits,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, MOST_SPLITS: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Joins the splits of one query head, always as a sum of MOST_SPLITS terms."""
-    row, split, own = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, SIZE)
-    head = row * HEADS + tl.program_id(1)
-    live, source = split * SPLIT <= tl.load(positions + row), head * splits + split
-    top = tl.load(statistics + 2 * source, live, float("-inf"))
-    share = tl.exp(top - tl.max(top, 0))
-    mass = tl.sum(share * tl.load(statistics + 2 * source + 1, live, 0.0), 0)
-    total = tl.sum(share[:, None] * tl.load(partial + source[:, None] * SIZE + own[None, :], live[:, None], 0.0), 0)
+    """Joins the splits of PART values of one query head."""
+    row, own = tl.program_id(2), tl.program_id(0) * PART + tl.arange(0, PART)
+    head, count = row * HEADS + tl.program_id(1), tl.load(positions + row).to(tl.int32) // SPLIT + 1
+    _wait(OVERLAP)
+    top, mass, total = float("-inf"), 0.0, tl.zeros((PART,), tl.float32)
+    for start in range(0, count, BLOCK):
+        split = start + tl.arange(0, BLOCK)[:, None]
+        live, source = split < count, head * splits + split
+        tops = tl.load(statistics + 2 * source, live, float("-inf"))
+        masses = tl.load(statistics + 2 * source + 1, live, 0.0)
+        parts = tl.load(partial + source * SIZE + own[None, :], live, 0.0)
+        new_top = tl.maximum(top, tl.max(tops))
+        share, decay = tl.exp(tops - new_top), tl.exp(top - new_top)
+        top, mass, total = new_top, mass * decay + tl.sum(share * masses), total * decay + tl.sum(share * parts, 0)
     tl.store(outputs + head * SIZE + own, (total / mass).to(outputs.dtype.element_ty))

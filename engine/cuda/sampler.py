@@ -48,7 +48,7 @@ def draw(logits: Tensor, state: Rows, phase: Phase, guided: bool, tokens: Tensor
         kernels.draw_token, (rows,), scores, maxima, found, candidates, tokens,
         state.temperature, state.top_k, state.top_p, state.leader, state.end, state.drawable,
         state.noise, state.noise.stride(0),
-        GROUPS=GROUPS, BLOCK=CANDIDATE_BLOCK, num_warps=8, **ids,
+        GROUPS=GROUPS, BLOCK=CANDIDATE_BLOCK, num_warps=16, **ids,
     )  # fmt: skip
 
 

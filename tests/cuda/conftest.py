@@ -28,12 +28,3 @@ def shallow(tokenizer):
         return pipe
 
     return pipeline
-
-
-@pytest.fixture
-def large_blocks(monkeypatch):
-    """Triton's interpreter takes milliseconds for each block, and the head alone has thousands at their usual size."""
-    for name, size in {"BLOCK_OUT": 256, "BLOCK_IN": 64, "HEAD_BLOCK_OUT": 16384, "KEY_BLOCK": 256}.items():
-        monkeypatch.setattr(f"yue2_hf.engine.cuda.decode.{name}", size)
-    for name, size in {"sampler.GROUP_BLOCK": 256, "layers.PROGRAM_VALUES": 2**16, "vae.PROGRAM_VALUES": 2**17}.items():
-        monkeypatch.setattr(f"yue2_hf.engine.cuda.{name}", size)
