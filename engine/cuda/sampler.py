@@ -24,7 +24,7 @@ def draw(logits: Tensor, state: Rows, phase: Phase, guided: bool, tokens: Tensor
     from . import sampler_kernels as kernels
 
     rows, columns = len(logits), len(phase.columns)
-    scores = logits.new_empty(rows, columns, dtype=torch.float32)
+    scores, candidate_scores, weights = (logits.new_empty(rows, columns, dtype=torch.float32) for _ in range(3))
     maxima = scores.new_empty(rows, GROUPS)
     candidates = scores.new_empty(rows, columns, dtype=torch.int32)
     found = candidates.new_empty(rows)
@@ -41,14 +41,14 @@ def draw(logits: Tensor, state: Rows, phase: Phase, guided: bool, tokens: Tensor
         **ids, **WINDOW, **groups,
     )  # fmt: skip
     launch(
-        kernels.collect_candidates, grid, scores, maxima, found, candidates, state.temperature, state.top_k,
-        COLUMNS=columns, num_warps=16, **groups,
+        kernels.collect_candidates, grid, scores, maxima, found, candidates, candidate_scores,
+        state.temperature, state.top_k, COLUMNS=columns, num_warps=16, **groups,
     )  # fmt: skip
     launch(
-        kernels.draw_token, (rows,), scores, maxima, found, candidates, tokens,
+        kernels.draw_token, (rows,), maxima, found, candidates, candidate_scores, weights, tokens,
         state.temperature, state.top_k, state.top_p, state.leader, state.end, state.drawable,
         state.noise, state.noise.stride(0),
-        GROUPS=GROUPS, BLOCK=CANDIDATE_BLOCK, num_warps=16, **ids,
+        GROUPS=GROUPS, BLOCK=CANDIDATE_BLOCK, OTHER_BLOCK=CANDIDATE_BLOCK // 2, num_warps=8, **ids,
     )  # fmt: skip
 
 

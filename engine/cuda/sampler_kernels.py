@@ -60,7 +60,7 @@ def score_groups(
 
 @triton.jit
 def collect_candidates(
-    scores, maxima, found, candidates, temperature, top_k,
+    scores, maxima, found, candidates, candidate_scores, temperature, top_k,
     COLUMNS: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Lists, in no particular order, the columns that top-k may keep. None if no token can be drawn."""
@@ -75,19 +75,7 @@ def collect_candidates(
         chosen = (own >= least) & (own > float("-inf"))
         place = tl.atomic_add(found + row + tl.zeros_like(column), 1, chosen, sem="relaxed")
         tl.store(candidates + row * COLUMNS + place, column, chosen)
-
-
-@triton.jit
-def _candidates(scores, candidates, start, found, BLOCK: tl.constexpr):
-    place = start + tl.arange(0, BLOCK)
-    column = tl.load(candidates + place, place < found, 0)
-    return column, tl.load(scores + column, place < found, float("-inf"))
-
-
-@triton.jit
-def _exp(value):
-    """`tl.exp` of a float32 is only approximate."""
-    return tl.exp(value.to(tl.float64)).to(tl.float32)
+        tl.store(candidate_scores + row * COLUMNS + place, own, chosen)
 
 
 @triton.jit
@@ -97,53 +85,53 @@ def _to_fixed(value):
 
 
 @triton.jit
-def _from_fixed(value):
-    return value.to(tl.float32) * 2.0**-44
-
-
-@triton.jit
 def draw_token(
-    scores, maxima, found, candidates, tokens,
+    maxima, found, candidates, candidate_scores, weights, tokens,
     temperature, top_k, top_p, leader, end, drawable, noise, noise_stride,
-    FIRST: tl.constexpr, COLUMNS: tl.constexpr, END: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+    FIRST: tl.constexpr, COLUMNS: tl.constexpr, END: tl.constexpr, GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Top-k, top-p and the draw. A row that follows a negative prompt repeats the work of its leader."""
     row = tl.program_id(0)
     if tl.load(end + row) == END:
         source = tl.load(leader + row)
-        scores, candidates = scores + source * COLUMNS, candidates + source * COLUMNS
+        candidates, scores = candidates + source * COLUMNS, candidate_scores + source * COLUMNS
+        weights += row * COLUMNS
         count, most, limit = tl.load(found + source), tl.load(top_k + source), tl.load(top_p + source)
-        limit = tl.where(limit < 1, limit, float("inf"))
         greedy = tl.load(temperature + source) == 0
         top = tl.max(tl.load(maxima + source * GROUPS + tl.arange(0, GROUPS)), 0)
 
-        least, mass = top, tl.zeros((), tl.int64)
+        mass = tl.zeros((), tl.int64)
         for start in range(0, count, BLOCK):
-            _, own = _candidates(scores, candidates, start, count, BLOCK)
+            place = start + tl.arange(0, BLOCK)
+            own = tl.load(scores + place, place < count, float("-inf"))
             above = tl.zeros((BLOCK,), tl.int32)
-            for other_start in range(0, count, BLOCK):
-                _, other = _candidates(scores, candidates, other_start, count, BLOCK)
-                above += tl.sum((other[:, None] > own[None, :]).to(tl.int32), 0)
-            kept = (above < most) & (own > float("-inf"))
-            least = tl.minimum(least, tl.min(tl.where(kept, own, top), 0))
-            mass += tl.sum(tl.where(kept, _to_fixed(_exp(own - top)), 0), 0)
-        total = _from_fixed(mass)
+            for other_start in range(0, count, OTHER_BLOCK):
+                other_place = other_start + tl.arange(0, OTHER_BLOCK)[:, None]
+                other = tl.load(scores + other_place, other_place < count, float("-inf"))
+                above += tl.sum((other > own[None, :]).to(tl.int32), 0)
+            # In float32, tl.exp is only approximate.
+            weight = tl.where(above < most, tl.exp((own - top).to(tl.float64)).to(tl.float32), 0.0)
+            tl.store(weights + place, weight, place < count)
+            mass += tl.sum(_to_fixed(weight), 0)
+        tl.debug_barrier()
 
         best, winner = -1.0, 0
         for start in range(0, count, BLOCK):
-            column, own = _candidates(scores, candidates, start, count, BLOCK)
+            place = start + tl.arange(0, BLOCK)
+            own = tl.load(scores + place, place < count, float("-inf"))
+            column, weight = tl.load(candidates + place, place < count, 0), tl.load(weights + place, place < count, 0.0)
             waiting = tl.load(noise + source * noise_stride + FIRST + column)
-            running = tl.zeros((BLOCK,), tl.int64)
-            for other_start in range(0, count, BLOCK):
-                other_column, other = _candidates(scores, candidates, other_start, count, BLOCK)
-                tied = (other[:, None] == own[None, :]) & (other_column[:, None] <= column[None, :])
-                share = _to_fixed(tl.div_rn(_exp(other - top), total))
-                running += tl.sum(tl.where((other[:, None] > own[None, :]) | tied, share[:, None], 0), 0)
-            weight = _exp(own - top)
-            probability = tl.div_rn(weight, total)
-            # The likeliest token is never beyond top-p, whatever the rounding.
-            beyond = (_from_fixed(running) - probability > limit) & (running > _to_fixed(probability))
-            race = tl.where((own >= least) & ~beyond, tl.div_rn(weight, waiting), -1.0)
+            before = tl.zeros((BLOCK,), tl.int64)
+            for other_start in range(0, count, OTHER_BLOCK):
+                other_place = other_start + tl.arange(0, OTHER_BLOCK)[:, None]
+                inside = other_place < count
+                other = tl.load(scores + other_place, inside, 0.0)
+                other_column = tl.load(candidates + other_place, inside, 0)
+                earlier = (other > own[None, :]) | ((other == own[None, :]) & (other_column < column[None, :]))
+                before += tl.sum(tl.where(earlier, _to_fixed(tl.load(weights + other_place, inside, 0.0)), 0), 0)
+            beyond = tl.div_rn(before.to(tl.float32), mass.to(tl.float32)) > limit
+            race = tl.where(beyond, -1.0, tl.div_rn(weight, waiting))
             race = tl.where(greedy, tl.where(own == top, 1.0, -1.0), race)
             fastest = tl.max(race, 0)
             first = tl.min(tl.where(race == fastest, column, COLUMNS), 0)
