@@ -19,7 +19,7 @@ from .engine.backends import BackendMixin, layer_backends
 from .engine.cuda.vae import fused_decode
 from .engine.loading import CheckedPreTrainedModel
 from .engine.offload import execution_device
-from .engine.selfcheck import first_working, require_close
+from .engine.selfcheck import Float32Products, first_working, require_close
 
 DILATIONS = (1, 3, 9)
 TUNED_CORE_FRAMES = 512
@@ -51,6 +51,11 @@ class Yue2VaeConfig(RemoteCodeConfig):
         super().__post_init__(**kwargs)
 
 
+def longest_convolution(device: torch.device) -> float:
+    """Before macOS 15.1, Apple's GPUs refuse a longer one (pytorch#134416), so the CPU has to run it."""
+    return 2**16 if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 1) else math.inf
+
+
 class Conv(nn.Module):
     """A weight-normalized convolution of [batch, channels, time] or, channels-last, [batch, channels, 1, time]."""
 
@@ -79,6 +84,14 @@ class Conv(nn.Module):
     def convolve(self, signal: Tensor, bias: Tensor | None) -> Tensor:
         direction = self.weight_v.float()
         weight = (direction * (self.weight_g / direction.norm(dim=(1, 2), keepdim=True))).to(signal.dtype)
+        if max(signal.shape[-1], self.output_length(signal.shape[-1])) > longest_convolution(signal.device):
+            on_cpu = self._apply_weight(
+                signal.cpu().float(), weight.cpu().float(), bias if bias is None else bias.cpu().float()
+            )
+            return on_cpu.to(signal)
+        return self._apply_weight(signal, weight, bias)
+
+    def _apply_weight(self, signal: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if signal.ndim == 3:
             convolve = F.conv_transpose1d if self.transposed else F.conv1d
             return convolve(signal, weight, bias, self.stride, self.padding, dilation=self.dilation)
@@ -283,7 +296,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         Example:
             >>> audio = vae.decode(torch.zeros(1, 64, 25))
         """
-        path = self.decode_path(tuned)
+        path = self.decode_path(tuned, latents.shape[-1])
         return self(latents, path != PLAIN, fused=path == TRITON and not torch.is_grad_enabled())
 
     def forward(self, latents: Tensor, channels_last: bool = False, *, fused: bool = False) -> Tensor:
@@ -338,20 +351,38 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         core = check_integer("core_frames", usual if core_frames is None else core_frames, 1, 2**31)
         halo = self.config.decode_halo_frames if halo_frames is None else halo_frames
         halo = check_integer("halo_frames", halo, self.least_halo, 2**31)
-        hop = self.config.downsampling_ratio
+        # Copying each tile's latents over would make the host wait for the tile before.
+        hop, latents = self.config.downsampling_ratio, latents.to(execution_device(self))
         for start in range(0, latents.shape[2], core):
             lead = min(start, halo)
             tile = self.decode(latents[:, :, start - lead : start + core + halo], tuned)
             yield tile[:, :, lead * hop : (lead + core) * hop]
 
-    def decode_path(self, tuned: bool = True) -> str:
-        """The name of the path that `decode` runs on."""
+    def decode_path(self, tuned: bool = True, frames: int = 1) -> str:
+        """The name of the path that `decode` runs on, for latents of this length."""
+        size = 2
+        if execution_device(self).type == "cuda":
+            # cuDNN chooses its kernels by the length, so the check follows the latents up to a whole tile.
+            tile = min(self.config.decode_core_frames, TUNED_CORE_FRAMES) + 2 * self.config.decode_halo_frames
+            size = min(tile, 1 << frames.bit_length())
+        paths = layer_backends(self, [self.decoder]) if tuned else []
+        return first_working(self, "VAE", paths, lambda path: self._check_path(path, size), size)
 
-        def check(path: str) -> None:
-            latents = torch.randn(1, self.config.latent_dim, 2, generator=torch.Generator().manual_seed(0))
-            require_close(self(latents, channels_last=True, fused=path == TRITON), self(latents))
+    def _check_path(self, path: str, frames: int) -> None:
+        generator = torch.Generator("cpu").manual_seed(0)
+        latents = torch.randn(1, self.config.latent_dim, frames, generator=generator, device="cpu")
+        latents = latents.to(execution_device(self), self.dtype)
 
-        return first_working(self, "VAE", layer_backends(self, [self.decoder]) if tuned else [], check)
+        def by_frame(audio: Tensor) -> Tensor:
+            hop = self.config.downsampling_ratio
+            return F.pad(audio, (0, -audio.shape[2] % hop)).unflatten(2, (-1, hop))
+
+        def exact() -> Tensor:
+            with exact_convolutions(latents.device), Float32Products():
+                return by_frame(self.decoder(latents.float()))
+
+        tuned = by_frame(self(latents, channels_last=True, fused=path == TRITON))
+        require_close(tuned, by_frame(self(latents)), self.dtype, exact)
 
     @staticmethod
     def _check_shape(name: str, tensor: Tensor, channels: int, least: int) -> None:

@@ -18,8 +18,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
 
-from .common.backends import PLAIN
 from .configuration_yue2 import Yue2Config
+from .engine.acoustic_check import check_acoustic_backend
 from .engine.attention import AcousticPrefix, Attend, Attended, configured_attention
 from .engine.backends import BackendMixin, layer_backends
 from .engine.cpu.matmul import tuned_products
@@ -27,7 +27,7 @@ from .engine.cuda.layers import fused_layer
 from .engine.generate_options import default_generation_config
 from .engine.loading import CheckedPreTrainedModel
 from .engine.offload import execution_device
-from .engine.selfcheck import first_working, require_close
+from .engine.selfcheck import first_working
 from .engine.training import Yue2TrainingOutput, training_losses
 from .generation_yue2 import Yue2GenerationMixin
 
@@ -221,7 +221,12 @@ class Yue2Model(Yue2PreTrainedModel):
 
     def prefill(self, input_ids: Tensor, attend: Attend, fused: bool = False) -> None:
         """Run the token path for the keys and values that `attend` keeps."""
-        self.run(self.embed_tokens(input_ids), torch.arange(input_ids.shape[1])[None], attend, fused=fused)
+        self.run(
+            self.embed_tokens(input_ids),
+            torch.arange(input_ids.shape[1], device=input_ids.device)[None],
+            attend,
+            fused=fused,
+        )
 
     @capture_outputs
     def forward(
@@ -355,7 +360,8 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             >>> model.velocity(torch.randn(len(codec_ids), 64).to(model.device, model.dtype), 20.0, prefix)
         """
         paths = layer_backends(self, self.model.layers) if tuned else []
-        prefix = AcousticPrefix(len(ids), frames, first_working(self, "acoustic path", paths, self._check_acoustic))
+        path = first_working(self, "acoustic path", paths, lambda path: check_acoustic_backend(self, path))
+        prefix = AcousticPrefix(len(ids), frames, path)
         with self._products(prefix.tuned):
             self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record, prefix.fused)
         return prefix
@@ -378,24 +384,12 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
 
     def _latent_rows(self, state: Tensor, raw_time: float) -> Tensor:
         """The acoustic path's input: a row for each frame, and one more at each end."""
-        time = self.shifted_time(torch.tensor([raw_time], dtype=torch.float64, device="cpu")).to(state.device)
+        shifted = self.shifted_time(torch.tensor([raw_time], dtype=torch.float64, device="cpu"))
+        # Filled in rather than copied over, because a copy would wait for the device.
+        time = torch.full((1,), float(shifted), dtype=shifted.dtype, device=state.device)
         hidden = self.vae2llm(F.pad(state, (0, 0, 1, 1)))
         hidden = hidden + self.time_embedder(time).to(hidden.device)
         return hidden + self.latent_pos_embed(torch.arange(len(hidden), device=state.device)).to(hidden.device)
 
     def _products(self, tuned: bool) -> AbstractContextManager[object]:
         return tuned_products(execution_device(self), self.dtype) if tuned else nullcontext()
-
-    def _check_acoustic(self, path: str) -> None:
-        """One layer is enough, since every layer runs the same kernels."""
-        device, layer, length, frames = execution_device(self), self.model.layers[0], 8, 6
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(2, 1, length, self.config.hidden_size, generator=generator).to(device, self.dtype)
-        rotary = rotary_tables(self.config, torch.arange(length, device=device)[None], self.dtype)
-        outputs = []
-        for prefix in (AcousticPrefix(length, frames, path), AcousticPrefix(length, frames, PLAIN)):
-            with self._products(prefix.tuned):
-                tokens = layer(noise[0], rotary, prefix.record, fused=prefix.fused)
-                latents = layer(noise[1], rotary, prefix.attend, True, fused=prefix.fused)
-            outputs.append(torch.stack([tokens, latents]).to(device) - noise)
-        require_close(*outputs)

@@ -56,7 +56,10 @@ def configured_attention(
     **kwargs: object,
 ) -> Attended:
     """Attention through the model's `attn_implementation`."""
-    backend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention_forward)
+    name = module.config._attn_implementation
+    if "flash" in name and query.dtype == torch.float32 and module.q_norm.weight.dtype != torch.float32:
+        name = "sdpa"  # This is a first-use check's float32 reference, and flash attention takes only 16 bits.
+    backend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention_forward)
     kwargs |= {"scaling": module.scaling, "dropout": 0.0}
     if mask is not None or not _blockwise(module, query, shares_keys=True):
         mask = None if mask is None else mask.to(query.device)

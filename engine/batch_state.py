@@ -229,6 +229,21 @@ class BatchState:
         settings = self.model_dtype, self.guided, self.largest_top_k
         return self.build_processors(SamplingBatch(self.rows.first(rows), kind, columns, *settings, custom, observers))
 
+    def draw(self, logits: Tensor, tokens: Tensor, hooks: Hooks) -> None:
+        """Draw into `tokens`, [rows, 1], from the logits of the first rows, and record the draws on the device."""
+        rows, kinds = self.rows.first(len(logits)), self.kinds
+        for kind in kinds:
+            columns = kind.phase.columns
+            scores = logits[:, columns.start : columns.stop]
+            for processor in self.processors(kind, len(logits), columns, hooks):
+                scores = processor(None, scores)
+            drawn = scores.argmax(-1, keepdim=True)
+            if len(kinds) == 1:
+                torch.add(drawn, columns.start, out=tokens)
+            else:
+                torch.where(rows.are_of(kind), drawn + columns.start, tokens, out=tokens)
+        rows.record(tokens)
+
     def draw_noise(self) -> None:
         """Draw one row over the whole vocabulary for each song, as `torch.multinomial` does.
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import Attend, Attended, folded_attention, tuned_attention
+from .attention import Attend, Attended, cuda_kernels, tuned_attention
 
 if TYPE_CHECKING:
     from ..configuration_yue2 import Yue2Config
     from ..modeling_yue2 import Yue2Attention
+    from .library_step import AttendCache
+
+KEY_SPLITS = 16
+# Finite, so that a split with no live key gets a share of 0 rather than NaN. It fits in float16.
+MASKED_SCORE = -60000.0
 
 
 def bytes_per_position(config: Yue2Config, dtype: torch.dtype) -> int:
@@ -71,29 +78,46 @@ class SlotCache:
 
         return attend
 
-    def masked(self, positions: Tensor, width: int) -> Attend:
-        """All rows over the first `width` positions, with each row's future masked."""
-        future = torch.arange(width, device=positions.device) > positions[:, None, None, None]
-        mask = torch.zeros_like(future, dtype=self.layers[0].dtype).masked_fill_(future, -torch.inf)
+    def masked(self, positions: Tensor, width: int) -> AttendCache:
+        """All rows over the first `width` positions, with each row's future masked.
 
-        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
-            keys, values = self._append(module.layer_idx, positions, key, value)
-            keys, values = keys[:, :width].transpose(1, 2), values[:, :width].transpose(1, 2)
-            return folded_attention(query, keys, values, mask), None
+        With a mask, torch has only its memory-efficient kernel, which gives each head to one of the GPU's many cores.
+        So the keys are dealt out into splits that pass for more heads, and the splits' results are then merged.
+        """
+        rows, (_, _, _, shared, size), cached = len(positions), self.layers[0].shape, self.layers[0]
+        can_split = torch.version.hip is None and cuda_kernels(cached.device, cached.dtype, size)[1]
+        splits = math.gcd(width, KEY_SPLITS) if can_split else 1
+        # Position p is key p // splits of split p % splits, which makes the splits a view of the cache.
+        dealt = torch.arange(width, device=cached.device).view(-1, splits).T
+        future = (dealt > positions[:, None, None])[:, :, None].expand(-1, -1, shared, -1)
+        mask = cached.new_zeros(future.shape).masked_fill_(future, MASKED_SCORE).view(rows, splits * shared, 1, -1)
+
+        def attend(queries: Tensor, layer: Tensor) -> Tensor:
+            keys, values = layer[:, :rows, :width].view(2, rows, -1, splits * shared, size).transpose(2, 3)
+            folded = queries.view(rows, 1, shared, -1, size).expand(-1, splits, -1, -1, -1).flatten(1, 2)
+            if splits == 1:
+                return F.scaled_dot_product_attention(folded, keys, values, mask).reshape(rows, -1)
+            group = folded.shape[2]
+            partial, log_sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+                folded, keys, values, mask.expand(-1, -1, group, -1), True
+            )
+            shares = log_sums.unflatten(1, (splits, shared)).softmax(1)[..., :group, None]
+            return (partial.unflatten(1, (splits, shared)) * shares).sum(1).to(queries.dtype).reshape(rows, -1)
 
         return attend
 
-    def flash(self, positions: Tensor, width: int) -> Attend:
+    def flash(self, positions: Tensor, width: int) -> AttendCache:
         """torch's flash kernel, which reads the lengths on the device, but only in its 3-D varlen form."""
         starts = self.row_index[: len(positions) + 1].int()
         key_starts, lengths = starts * self.capacity, (positions + 1).int()
 
-        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
-            keys, values = self._append(module.layer_idx, positions, key, value)
-            output = torch.ops.aten._flash_attention_forward(
-                query[:, :, 0].contiguous(),
-                keys.flatten(0, 1),
-                values.flatten(0, 1),
+        def attend(queries: Tensor, layer: Tensor) -> Tensor:
+            keys, values = layer[:, : len(positions)].flatten(1, 2)
+            return torch.ops.aten._flash_attention_forward(
+                # For one query a row, the kernel regroups the heads, and its wrapper expects them to be dense.
+                queries.contiguous(),
+                keys,
+                values,
                 starts,
                 key_starts,
                 max_q=1,
@@ -101,9 +125,7 @@ class SlotCache:
                 dropout_p=0.0,
                 is_causal=False,
                 return_debug_mask=False,
-                scale=module.scaling,
                 seqused_k=lengths,
-            )[0]
-            return output[:, None], None
+            )[0].flatten(1)
 
         return attend

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ..common.backends import GRAPH_FLASH, GRAPH_MASKED, TRITON
 from ..protocol_yue2 import MUSIC_START, SCORE, Phase, TokenJob
-from .attention import Attend
 from .backends import TOKEN_BACKENDS, can_capture
 from .batch_state import RUNNING, BatchState, Hooks
 from .cache import SlotCache
@@ -20,6 +19,8 @@ from .cuda import sampler
 from .cuda.decode import run_head, run_layers
 from .drafting import DRAFT_TOKENS, Drafter, Guesser
 from .graphs import Graphs
+from .joined_weights import attention_inputs, joined_weight, mlp_inputs
+from .library_step import LibraryStep
 from .offload import execution_device, offload_of
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class ModelRunner:
         self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=self.device)  # What each row is fed next.
         self.first_positions = torch.zeros_like(self.tokens)  # The position of the last token of each row's prompt.
         self.logits = torch.zeros(rows, model.config.vocab_size, dtype=self.dtype, device=self.device)
+        self.library_step: LibraryStep | None = None
         self.drafter: Drafter | None = None
 
     def reserve(self, positions: int) -> None:
@@ -80,6 +82,8 @@ class ModelRunner:
         if positions > self.cache.capacity:
             self.graphs.clear()
             self.cache.grow(round_up(positions, LENGTH_STEP))
+            if self.path in (GRAPH_FLASH, GRAPH_MASKED):
+                self.library_step = LibraryStep(self.model.model, self.cache)
 
     def add(self, job: TokenJob) -> None:
         """Prefill all but the job's last token. That one is fed by the first step, which is then like any other."""
@@ -139,10 +143,15 @@ class ModelRunner:
 
     def run_captured(self, key: Hashable, step: Callable[[], None]) -> None:
         """Run `step`: on a GPU, as the graph that is kept under `key`."""
-        if self.backend.uses_graphs:
-            self.graphs.run(key, step)
-        else:
+        if not self.backend.uses_graphs:
             step()
+            return
+        if not self.graphs.captured:
+            # A later prefill would join the weights, and so move them from under the graph.
+            for layer in self.model.model.layers:
+                joined_weight(attention_inputs(layer.self_attn))
+                joined_weight(mlp_inputs(layer.mlp))
+        self.graphs.run(key, step)
 
     def _draft(self, guesser: type[Guesser] | None) -> bool:
         """Take a drafted pass if the only job is a score. Drafting pays only at batch size 1."""
@@ -173,13 +182,7 @@ class ModelRunner:
                 sampler.draw(self.logits[:rows], state, phase, self.state.guided, tokens)
             sampler.record(state, tokens)
             return
-        for kind in self.state.kinds:
-            columns = kind.phase.columns
-            scores = self.logits[:rows, columns.start : columns.stop]
-            for processor in self.state.processors(kind, rows, columns, hooks):
-                scores = processor(None, scores)
-            torch.where(state.are_of(kind), scores.argmax(-1, keepdim=True) + columns.start, tokens, out=tokens)
-        state.record(tokens)
+        self.state.draw(self.logits[:rows], tokens, hooks)
 
     @property
     def _phases(self) -> set[Phase]:
@@ -199,13 +202,6 @@ class ModelRunner:
             hidden = tables.embed(tokens, hidden)
         return self.model.model.embed_tokens(tokens) if hidden is None else hidden
 
-    def _attend(self, positions: Tensor, lengths: list[int], width: int) -> Attend:
-        if self.path == GRAPH_FLASH:
-            return self.cache.flash(positions, width)
-        if self.path == GRAPH_MASKED:
-            return self.cache.masked(positions, width)
-        return self.cache.sliced(positions, lengths)
-
     def _forward(self, lengths: list[int], width: int) -> None:
         """Feed each row its token, and fill the columns of `logits` that the running phases can draw."""
         rows, body, head = len(lengths), self.model.model, self.model.lm_head
@@ -216,8 +212,12 @@ class ModelRunner:
             self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], width, self.logits[:rows])
             return
         with tuned_products(self.device, self.dtype):
-            attend = self._attend(positions[:, 0], lengths, width)
-            hidden = body.run(self._embedded(self.tokens[:rows]), positions, attend)[:, 0]
+            hidden = self._embedded(self.tokens[:rows])
+            if self.library_step is None:
+                hidden = body.run(hidden, positions, self.cache.sliced(positions[:, 0], lengths))[:, 0]
+            else:
+                attention = self.cache.flash if self.path == GRAPH_FLASH else self.cache.masked
+                hidden = self.library_step(hidden[:, 0], positions[:, 0], attention(positions[:, 0], width))
             for phase in self._phases:
                 if self.tables:
                     logits = F.linear(hidden, self.tables[phase].head)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from ..common.backends import EAGER, GRAPH_FLASH, GRAPH_MASKED, PLAIN, TRITON, YUE2_BACKEND, DeviceFaultError
@@ -14,7 +16,12 @@ from .offload import execution_device
 
 logger = logging.getLogger("yue2_hf")
 
-_verdicts: WeakKeyDictionary[PreTrainedModel, dict[Hashable, str]] = WeakKeyDictionary()
+# Two right kernels differ in their errors by tens of percent. A wrong one is off by ten times as much, or more.
+ERROR_FACTOR = 3
+# float32 has no wider reference here. This leaves room for TF32, which a user may have turned on.
+FLOAT32_TOLERANCE = 5e-3
+
+_verdicts: WeakKeyDictionary[PreTrainedModel, dict[Hashable, tuple[str, int]]] = WeakKeyDictionary()
 
 
 def raise_if_faulted(device: torch.device, error: BaseException, path: str | None = None) -> None:
@@ -37,27 +44,61 @@ def raise_if_faulted(device: torch.device, error: BaseException, path: str | Non
         ) from error
 
 
-def require_close(tuned: Tensor, plain: Tensor) -> None:
-    """The bounds lie between rounding through 28 layers and what a wrong kernel gives, which is about 1."""
-    allowed = 0.1 if plain.dtype.itemsize == 2 else 5e-3
+class Float32Products(TorchFunctionMode):
+    """Lets a 16-bit model compute on float32 inputs, by widening each weight only while it is used."""
+
+    PRODUCTS = (F.linear, F.conv1d, F.conv_transpose1d)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func in self.PRODUCTS:
+            args = [one.float() if isinstance(one, Tensor) else one for one in args]
+        return func(*args, **(kwargs or {}))
+
+
+def worst_row_error(found: Tensor, expected: Tensor) -> float:
+    """The largest relative error of any row, so that one wrong row cannot hide among many right ones."""
+    found, expected = found.float(), expected.float()
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-20)).max())
+
+
+def require_close(tuned: Tensor, plain: Tensor, dtype: torch.dtype, in_float32: Callable[[], Tensor]) -> None:
+    """Raise unless `tuned` is about as near the float32 result as `plain` is. Both were computed in `dtype`."""
     if not plain.isfinite().all():
         return  # The weights are at fault, and the stage itself will say so.
-    error = float((tuned.float() - plain.float()).norm() / plain.float().norm().clamp_min(1e-20))
+    if dtype.itemsize > 2:
+        error, allowed = worst_row_error(tuned, plain), FLOAT32_TOLERANCE
+    else:
+        exact = in_float32()
+        error, allowed = worst_row_error(tuned, exact), ERROR_FACTOR * worst_row_error(plain, exact)
     if not error <= allowed:
-        raise ArithmeticError(f"it differs from the plain path by {error:.2g}, where {allowed} is allowed")
+        raise ArithmeticError(f"its relative error is {error:.2g}, where {allowed:.2g} is allowed")
 
 
-def first_working(model: PreTrainedModel, stage: str, paths: Sequence[str], check: Callable[[str], None]) -> str:
-    """The first of `paths` for which `check` raises nothing, else "plain". Checked once per setting."""
+def first_working(
+    model: PreTrainedModel, stage: str, paths: Sequence[str], check: Callable[[str], None], size: int = 0
+) -> str:
+    """The first of `paths` for which `check` raises nothing, else "plain".
+
+    The verdict is remembered until a caller names a larger `size` than was checked.
+    """
     device = execution_device(model)
     verdicts = _verdicts.setdefault(model, {})
     setting = (stage, tuple(paths), device, model.dtype, model.config._attn_implementation)
     if setting in verdicts:
-        return verdicts[setting]
+        chosen, checked_size = verdicts[setting]
+        if size <= checked_size or chosen == PLAIN:
+            return chosen
+        paths = paths[paths.index(chosen) :]
     chosen, faults = PLAIN, []
     for path in paths:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 check(path)
         except Exception as error:
             if is_out_of_memory(error):
@@ -69,5 +110,5 @@ def first_working(model: PreTrainedModel, stage: str, paths: Sequence[str], chec
             break
     if faults:
         logger.warning(f"The tuned {stage} failed its check on {device} ({'; '.join(faults)}). Using {chosen}.")
-    verdicts[setting] = chosen
+    verdicts[setting] = chosen, size
     return chosen

@@ -1,65 +1,137 @@
-"""The first-use check of a tuned token path."""
+"""The first-use check of a tuned token path: its logits against the model's layers, its draws against the processors.
+
+A compiler makes other binaries for other numbers of rows, and a kernel takes other branches for a long song. So on a
+GPU the check runs each size of batch and each phase, with one long row in each.
+"""
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from ..protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC, MUSIC_START, SCORE, TokenJob
-from .batch_state import BatchState, Hooks, Kind
-from .drafting import Guesser
-from .model_runner import ModelRunner, head_columns
+from ..protocol_yue2 import EOD, MUSIC, SCORE, Phase, TokenJob
+from .backends import can_capture
+from .batch_state import BatchState, Hooks
+from .drafting import DRAFT_TOKENS, Guesser
+from .model_runner import ModelRunner
 from .offload import execution_device
-from .selfcheck import require_close
-from .sequence import left_padded
+from .selfcheck import Float32Products, require_close
 
 if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2ForCausalLM
 
-
-def check_token_backend(model: Yue2ForCausalLM, path: str) -> None:
-    """Draw a few guided tokens on `path`; the plain model must give their logits, and the rules each token."""
-    # On a card the prompt is long enough for a kernel to split it.
-    words = range(11, 311 if execution_device(model).type == "cuda" else 14)
-    prompts = [[EOD, *words, ABC_START, 55, ABC_END, MUSIC_START], [EOD, 14, MUSIC_START]]
-    sampling = replace(MUSIC.defaults, min_tokens=3, max_tokens=3)
-    job = TokenJob(MUSIC, prompts[0], sampling, seed=1, negative_prompt=prompts[1], guidance=1.5)
-    twin = replace(job, tokens=[])
-    runner, columns = ModelRunner(model, 2, path), MUSIC.columns
-    part = slice(columns.start, columns.stop)
-    reference = BatchState.for_model(model, 2)
-    reference.add(twin)
-    rules = reference.processors(Kind.of(twin), 2, columns, Hooks())
-
-    runner.add(job)
-    logits = []
-    while job.outcome is None:
-        runner.step(Hooks(), most_steps=1)
-        logits.append(runner.logits[:, part].clone())
-        reference.draw_noise()
-        reference.rows.record(rules(None, logits[-1]).argmax(-1, keepdim=True) + columns.start)
-        reference.collect()
-    if job.tokens != twin.tokens:
-        raise ArithmeticError("it draws other tokens than the plain rules")
-    fed = job.tokens[: len(logits) - 1]
-    ids, mask = left_padded([prompt + fed for prompt in prompts], runner.device)
-    positions = (mask.cumsum(1) - 1).clamp_min(0)
-    hidden = model.model(model.model.embed_tokens(ids), mask, positions, None).last_hidden_state[:, -len(logits) :]
-    plain = head_columns(model.lm_head, hidden.flatten(0, 1), columns)
-    require_close(torch.stack(logits, dim=1).flatten(0, 1), plain.to(runner.device))
-    if runner.backend.sums_ignore_rows:
-        check_drafting(runner)
+LONG_PROMPT, SHORT_PROMPT = 1100, 5
+# The first step runs the kernels directly, and the second replays their graph.
+STEPS = 2
+# One more than a tensor core's block of rows.
+MANY_ROWS = 17
+HEAD_BLOCK = 16384
 
 
-def check_drafting(runner: ModelRunner) -> None:
-    scores = []
-    for guesser in (None, Guesser):
-        job = TokenJob(SCORE, [EOD, 11, ABC_START], replace(SCORE.defaults, min_tokens=2, max_tokens=2), seed=1)
+def rows_to_check(device: torch.device, rows: int) -> int:
+    """The largest batch that the check runs for an engine of `rows` rows."""
+    return MANY_ROWS if device.type == "cuda" and rows > 2 else 2
+
+
+def first_layers(model: Yue2ForCausalLM, count: int) -> Yue2ForCausalLM:
+    """A model that shares the weights of the first layers. Later ones run the same kernels, and add only rounding."""
+    shallow, body = copy.copy(model), copy.copy(model.model)
+    shallow._modules, body._modules = dict(model._modules), dict(body._modules)
+    shallow.model, body.layers = body, body.layers[:count]
+    shallow.config = body.config = copy.copy(model.config)
+    shallow.config.num_hidden_layers = len(body.layers)
+    vars(body).pop("forward", None)  # accelerate's hook is bound to the whole model.
+    return shallow
+
+
+def sample_job(phase: Phase, length: int, seed: int, guided: bool = False) -> TokenJob:
+    generator = torch.Generator("cpu").manual_seed(seed)
+    # With offload, a step can be fed only a token of its own phase.
+    ids = torch.randint(phase.tokens.start, phase.tokens.stop, (length,), generator=generator, device="cpu").tolist()
+    job = TokenJob(phase, [EOD, *ids], replace(phase.defaults, min_tokens=STEPS, max_tokens=STEPS), seed)
+    return replace(job, negative_prompt=[EOD, ids[0]], guidance=1.5) if guided else job
+
+
+def check_token_backend(model: Yue2ForCausalLM, path: str, rows: int = MANY_ROWS) -> None:
+    """Raise if `path` gives other results than the plain path, in batches of up to `rows` rows."""
+    runner = ModelRunner(first_layers(model, 2), rows, path)
+    on_gpu = execution_device(model).type == "cuda"
+    length = min(LONG_PROMPT, model.config.max_position_embeddings // 2) if on_gpu else SHORT_PROMPT
+    check_batch(runner, [sample_job(MUSIC, length, 0, guided=True)])
+    if on_gpu:
+        check_batch(runner, [sample_job(MUSIC, length, 1)])
+    if on_gpu or runner.backend.sums_ignore_rows:
+        logits = check_batch(runner, [score := sample_job(SCORE, length, 2)])
+        if runner.backend.sums_ignore_rows:
+            check_drafting(runner, score, logits)
+    for size in (size for size in (8, MANY_ROWS) if size <= rows):
+        short = [sample_job((MUSIC, SCORE)[row % 2], SHORT_PROMPT, row) for row in range(size - 1)]
+        check_batch(runner, [*short, sample_job(MUSIC, length, size)])
+
+
+def check_batch(runner: ModelRunner, jobs: list[TokenJob]) -> Tensor:
+    """Run the jobs together, and return their logits, [rows, steps, vocabulary]."""
+    rows = sum(len(job.prompts) for job in jobs)
+    twins, reference = [replace(job, tokens=[]) for job in jobs], BatchState.for_model(runner.model, rows)
+    for job, twin in zip(jobs, twins, strict=True):
         runner.add(job)
-        while job.outcome is None:
-            runner.step(Hooks(), guesser=guesser)
-        scores.append(job.tokens)
-    if scores[0] != scores[1]:
-        raise ArithmeticError("drafting changes its tokens")
+        reference.add(twin)
+    steps = []
+    while runner.state.slots:
+        runner.step(Hooks(), most_steps=1)
+        steps.append(runner.logits[:rows].clone())
+        reference.draw_noise()
+        reference.draw(steps[-1], torch.zeros_like(runner.tokens[:rows]), Hooks())
+        reference.collect()
+    if [job.tokens for job in jobs] != [twin.tokens for twin in twins]:
+        raise ArithmeticError("it draws other tokens than the logits processors")
+
+    logits = torch.stack(steps, dim=1)
+    fed = [(job.phase, prompt + job.tokens[: len(steps) - 1]) for job in jobs for prompt in job.prompts]
+    for phase, length in {(phase, len(ids)) for phase, ids in fed}:
+        alike = [row for row, (its_phase, ids) in enumerate(fed) if (its_phase, len(ids)) == (phase, length)]
+        check_logits(runner.model, logits[alike], [fed[row][1] for row in alike], phase)
+    return logits
+
+
+def check_drafting(runner: ModelRunner, undrafted: TokenJob, logits: Tensor) -> None:
+    """A drafted pass must give the very bits of the steps that it replaces."""
+    draft = (undrafted.tokens + list(range(DRAFT_TOKENS)))[:DRAFT_TOKENS]
+
+    class Knowing(Guesser):
+        def guess(self, tokens: object) -> list[int]:
+            return draft
+
+    runner.add(job := replace(undrafted, tokens=[], outcome=None, error=None))
+    runner.step(Hooks(), guesser=Knowing)
+    assert runner.drafter is not None
+    drafted, columns = runner.drafter.logits[None], slice(SCORE.columns.start, SCORE.columns.stop)
+    if undrafted.error is None and (
+        job.tokens != undrafted.tokens or not torch.equal(drafted[:, :STEPS, columns], logits[:, :, columns])
+    ):
+        raise ArithmeticError("drafting changes its logits")
+    check_logits(runner.model, drafted, [job.prompt + draft], SCORE)
+
+
+def check_logits(model: Yue2ForCausalLM, logits: Tensor, prompts: list[list[int]], phase: Phase) -> None:
+    """`logits`, [rows, steps, vocabulary], belong to the last positions of `prompts`, which have one length."""
+    body, head, columns = model.model, model.lm_head, slice(phase.columns.start, phase.columns.stop)
+
+    def plain(dtype: torch.dtype) -> Tensor:
+        hidden = body.embed_tokens(torch.tensor(prompts, device=logits.device)).to(dtype)
+        hidden = body(hidden, None, None, None).last_hidden_state[:, -logits.shape[1] :]
+        if type(head) is not nn.Linear or not can_capture(head):
+            return head(hidden)[..., columns].to(logits.device)
+        # A block at a time, since the whole head in float32 would take more memory than a small card has.
+        return torch.cat([F.linear(hidden, block.to(hidden)) for block in head.weight[columns].split(HEAD_BLOCK)], -1)
+
+    def exact() -> Tensor:
+        with Float32Products():
+            return plain(torch.float32)
+
+    require_close(logits[..., columns], plain(model.dtype), model.dtype, exact)

@@ -23,7 +23,7 @@ from .int8 import int8_paths
 from .model_runner import ModelRunner
 from .plain_loop import run_plain
 from .selfcheck import first_working, raise_if_faulted
-from .token_check import check_token_backend
+from .token_check import check_token_backend, rows_to_check
 
 if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2ForCausalLM
@@ -91,8 +91,9 @@ class TokenEngine:
         paths = token_backends(model) if tuned and not plain_options else []
         offload.activate(model, "tokens" if paths else "plain tokens")
         stage = "8-bit token loop" if "token" in int8_paths(model) else "token loop"
+        size = rows_to_check(self.device, rows)
         with decoding_modes(self.device):
-            self.path = first_working(model, stage, paths, lambda path: check_token_backend(model, path))
+            self.path = first_working(model, stage, paths, lambda path: check_token_backend(model, path, size), size)
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from ..joined_weights import attention_inputs, mlp_inputs, outputs_of
 from .launch import blocks, launch, power_of_two
 
 if TYPE_CHECKING:
@@ -25,13 +26,13 @@ def fused_layer(
     hidden, normed = add_and_norm(
         hidden, self_attention(attention, norm(hidden, attention_norm), rotary, attend), mlp_norm
     )
-    return hidden.add_(mlp.down_proj(gate_rows(mlp.gate_proj(normed), mlp.up_proj(normed))))[None]
+    return hidden.add_(mlp.down_proj(gate_rows(*outputs_of(mlp_inputs(mlp), normed))))[None]
 
 
 def self_attention(attention: Yue2Attention, normed: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
     from . import layer_kernels as kernels
 
-    query, key, value = attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
+    query, key, value = outputs_of(attention_inputs(attention), normed)
     rows, size, step = len(normed), attention.config.head_dim, rows_per_program(query.shape[1])
     heads, shared = query.shape[1] // size, key.shape[1] // size
     queries, keys = query.new_empty(1, rows, heads, size), key.new_empty(1, rows, shared, size)

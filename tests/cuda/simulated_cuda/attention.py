@@ -38,3 +38,21 @@ def varlen_flash(spec, query, key, value, starts, key_starts, max_q, max_k, drop
         row = F.scaled_dot_product_attention(one[:, None], keys, values, scale=options.get("scale"), enable_gqa=True)
         rows.append(row[:, 0])
     return torch.stack(rows), *(torch.zeros(1) for _ in range(4))
+
+
+def efficient_attention(spec, query, key, value, bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, scale=None):
+    """`aten._scaled_dot_product_efficient_attention` with a bias, in the real kernel's layouts."""
+    if spec.capability < (8, 0) and query.dtype == torch.bfloat16:
+        raise RuntimeError(f"this {spec.name} has no memory-efficient attention for bfloat16")
+    assert bias.shape == (*query.shape[:3], key.shape[2]) and bias.dtype == query.dtype and not is_causal
+    assert all(part.stride(-1) == 1 for part in (query, key, value, bias))
+    scores = query.float() @ key.float().mT * (scale or query.shape[3] ** -0.5) + bias
+    output = (scores.softmax(-1) @ value.float()).to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    log_sums = F.pad(scores.logsumexp(-1), (0, -query.shape[2] % 32), value=torch.inf)
+    return output, log_sums, torch.zeros((), dtype=torch.long), torch.zeros((), dtype=torch.long)
+
+
+def fused_rms_norm(hidden, shape, weight, eps):
+    """`aten._fused_rms_norm`, which is one kernel on a card and several on the CPU. It also returns its statistic."""
+    factor = torch.rsqrt(hidden.float().square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps)
+    return (hidden * factor * (1 if weight is None else weight)).to(hidden.dtype), factor

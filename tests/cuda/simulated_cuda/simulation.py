@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from .attention import backend_functions, varlen_flash
+from .attention import backend_functions, efficient_attention, fused_rms_norm, varlen_flash
 from .card import Card
 from .operations import OperationMode
 from .placement import Generator, PlacementMode
@@ -76,6 +76,8 @@ def simulate(spec=H100, values=True):
         stack.callback(forget_device_facts)
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         library.impl("_flash_attention_forward", functools.partial(varlen_flash, spec), "CPU")
+        library.impl("_scaled_dot_product_efficient_attention", functools.partial(efficient_attention, spec), "CPU")
+        library.impl("_fused_rms_norm", fused_rms_norm, "CPU")
         for patch in [simulated_triton(card), *patches]:
             stack.enter_context(patch)
         yield card
