@@ -3,11 +3,11 @@
 import copy
 import functools
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from .common.checks import check_keys
 from .engine import offload
 from .engine.drafting import Guesser
 from .engine.generate_options import draw_seed
+from .generation_yue2 import Yue2GenerateOutput
 from .loaders.lora import LoraMixin, check_saveable
 from .loaders.placement import PlacementMixin
 from .loaders.pretrained import check_parts, load_components
@@ -93,23 +94,35 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         Args:
             pretrained_model_name_or_path: A Hub id or a folder. The default is the released model.
             options: `vae`, `revision`, `vae_revision`, `dtype` (not the VAE's), `device_map`, `attn_implementation`,
-                `quantization_config`, `fast`, the Hub's options, and a ready `model`, `tokenizer` or `scheduler`.
+                `quantization_config`, `backend`, `fast`, the Hub's options, and any part that is already loaded.
 
         Example:
             >>> pipe = Yue2Pipeline.from_pretrained("m-a-p/YuE2-3B").to("cuda")
         """
-        fast = options.pop("fast", False)
-        pipe = cls(**load_components(pretrained_model_name_or_path, **options))
-        pipe._local_files_only = bool(options.get("local_files_only"))
-        if fast:
-            pipe.enable_fast()
-        return pipe
+        return cls._from_loader(load_components, pretrained_model_name_or_path, options)
 
     @classmethod
     def from_single_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
-        """Load ComfyUI's bfloat16 file. Takes `dtype`, `device_map`, `attn_implementation`, `vae` and `tokenizer`."""
-        pipe = cls(**load_single_file(path, **options))
+        """Load a model that is one file: ComfyUI's bfloat16 or INT8 safetensors, or yue2.cpp's GGUF.
+
+        Args:
+            path: The file.
+            options: As for `from_pretrained`, without `revision` and `model`.
+
+        Example:
+            >>> pipe = Yue2Pipeline.from_single_file("yue2_3b_int8_convrot.safetensors", device_map="cuda")
+        """
+        return cls._from_loader(load_single_file, path, options)
+
+    @classmethod
+    def _from_loader(
+        cls, load: Callable[..., Mapping[str, Any]], source: str | os.PathLike[str], options: dict[str, Any]
+    ) -> Self:
+        fast = options.pop("fast", False)
+        pipe = cls(**load(source, **options))
         pipe._local_files_only = bool(options.get("local_files_only"))
+        if fast:
+            pipe.enable_fast()
         return pipe
 
     def enable_fast(self) -> None:
@@ -119,7 +132,16 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         self.vae.to(torch.float16)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], overwrite: bool = False, **options: Any) -> None:
-        """Write all four parts into one folder. `options`, such as `max_shard_size`, go to both models."""
+        """Write all four parts into one folder, which `from_pretrained` loads.
+
+        Args:
+            save_directory: A new or empty folder.
+            overwrite: Whether to replace a pipeline that was saved there.
+            options: For both models' `save_pretrained`, such as `max_shard_size`.
+
+        Example:
+            >>> pipe.save_pretrained("my-pipeline")
+        """
         check_saveable(self.model)
         save_components(self.components, Path(save_directory), overwrite, options)
 
@@ -253,7 +275,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
                         return_errors=True,
                         return_dict_in_generate=True,
                     )
-                    call.take_tokens(stage, output)
+                    call.take_tokens(stage, cast(Yue2GenerateOutput, output))
 
             # 3. Solve each song's flow from noise to latents.
             for task, stages in call.due("acoustic"):
@@ -494,7 +516,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             raise error
         # A song that was interrupted goes back as it came.
         results = [new if new.has(stage) else old for old, new in zip(songs, output.songs, strict=True)]
-        return results[0] if isinstance(given, Song) else results
+        return cast(Songs, results[0] if isinstance(given, Song) else results)
 
     def _edit(self, edit: Edit) -> Song:
         task = edit.task()

@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 from ..common.checks import check_integer, check_keys
 from ..common.errors import warn
@@ -25,7 +25,7 @@ SCORE_FILE_NAME = re.compile(r"(?i)[^\n]{1,4096}\.(abc|txt|midi?|kar|musicxml|mx
 
 Value = TypeVar("Value")
 # One value for all songs, or a list with one for each.
-PerSong = Value | Sequence[Value | None] | None
+PerSong: TypeAlias = Value | Sequence[Value | None] | None
 LyricsSource = str | os.PathLike[str]
 ScoreSource = str | os.PathLike[str] | Score
 SamplingSettings = Mapping[str, float] | Sampling

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import groupby
 from typing import NamedTuple
 
 from ..score import edits
@@ -37,27 +38,37 @@ def _numbered(labels: list[str]) -> list[str]:
     return names
 
 
-def _stanza_of_each_section(sung: list[Stanza], score: Score) -> list[int | None]:
-    """The nth sung section of a label has the nth stanza of that label. A stanza written once serves the later ones."""
-    found: list[int | None] = []
-    seen = Counter[str]()
-    for section in score.sections:
-        own = [index for index, stanza in enumerate(sung) if stanza.label == section.label.lower()]
-        if own and section.vocal_notes:
-            found.append(own[min(seen[section.label], len(own) - 1)])
-            seen[section.label] += 1
-        else:
-            found.append(None)
+def _runs(labels: dict[int, str], label: str) -> list[list[int]]:
+    """The indices that have `label`, in groups of those that follow each other."""
+    return [list(run) for name, run in groupby(labels, key=labels.__getitem__) if name == label]
+
+
+def _stanzas_of_each_section(sung: list[Stanza], score: Score) -> list[list[int]]:
+    """The nth sung section of a label has the nth stanza of that label.
+
+    Where their numbers differ, the plan has merged or split neighbours, so the nth run of sections has the nth run of
+    stanzas. The last run serves any later sections too, as a chorus does that is written only once.
+    """
+    stanza_labels = {index: stanza.label for index, stanza in enumerate(sung)}
+    section_labels = {index: one.label.lower() for index, one in enumerate(score.sections) if one.vocal_notes}
+    found: list[list[int]] = [[] for _ in score.sections]
+    for label in set(stanza_labels.values()):
+        written, played = _runs(stanza_labels, label), _runs(section_labels, label)
+        if sum(map(len, written)) == sum(map(len, played)):
+            written, played = ([[index] for run in runs for index in run] for runs in (written, played))
+        for number, run in enumerate(played):
+            for index in run:
+                found[index] = written[min(number, len(written) - 1)]
     return found
 
 
 def _words_by_section(lyrics: str, score: Score) -> tuple[list[str], dict[str, str]]:
     """The words of each section; and by name, those of the stanzas that have no section."""
     sung = stanzas(lyrics)
-    words, places = [" ".join(stanza.words.split()) for stanza in sung], _stanza_of_each_section(sung, score)
-    names = _numbered([stanza.label for stanza in sung])
-    unplaced = {name: words[index] for index, name in enumerate(names) if index not in places}
-    return ["" if index is None else words[index] for index in places], unplaced
+    words, places = [" ".join(stanza.words.split()) for stanza in sung], _stanzas_of_each_section(sung, score)
+    names, placed = _numbered([stanza.label for stanza in sung]), {index for own in places for index in own}
+    unplaced = {name: words[index] for index, name in enumerate(names) if index not in placed}
+    return [" ".join(words[index] for index in own) for own in places], unplaced
 
 
 def _music_by_section(score: Score) -> list[Music]:
@@ -124,15 +135,15 @@ def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:
     sung, given, label = stanzas(lyrics), stanzas(new), score.sections[index].label.lower()
     if len(given) != 1 or given[0].label not in ("", label) or [one.label for one in sung] == [given[0].label]:
         return new
-    places = _stanza_of_each_section(sung, score)
-    if (place := places[index]) is None:
-        name = section_names(score)[index]
+    places, name = _stanzas_of_each_section(sung, score), section_names(score)[index]
+    if not places[index]:
         raise ValueError(f"the lyrics have no words for {name} to replace; give the song's whole new lyrics")
-    if places.count(place) > 1:
+    if len(places[index]) > 1 or places.count(places[index]) > 1:
         raise ValueError(
-            f"the lyrics have one {label} for {places.count(place)} in the score; give the song's whole new lyrics, "
+            f"the score's {name} has no stanza to itself in the lyrics; give the song's whole new lyrics, "
             f"with each {label} written out"
         )
+    (place,) = places[index]
     # The stanzas before it are searched for first, since one of them may have the same words.
     end = 0
     for stanza in sung[: place + 1]:

@@ -126,7 +126,11 @@ def _recognized(recognizer: Recognizer, songs: dict[int, Song]) -> dict[int, dic
         return {}
     request = next(iter(songs.values())).request
     lyrics = "" if request.instrumental else request.lyrics
-    audios = {index: read_audio((song.audio, song.sampling_rate), RATE, 1)[0] for index, song in songs.items()}
+    audios = {
+        index: read_audio((song.audio, song.sampling_rate), RATE, 1)[0]
+        for index, song in songs.items()
+        if song.audio is not None
+    }
     language = recognizer.language_of(list(audios.values()), lyrics)
     texts = {index: recognizer.text(audio, language) for index, audio in audios.items()}
     return {at: {**lyric_error(lyrics, text), "transcript": text, "language": language} for at, text in texts.items()}

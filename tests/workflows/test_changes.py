@@ -61,8 +61,15 @@ def test_a_chorus_that_is_written_once_changes_wherever_it_is_sung():
     once = WORDS.rsplit("[Chorus]", 1)[0]
     assert asked(made(lyrics=once), lyrics=once.replace("lamp", "fire")).changed == ("chorus 1", "chorus 2")
     assert asked(made(lyrics=once), lyrics=once + "[Chorus]\nGoodnight").changed == ("chorus 2",)
-    with pytest.raises(ValueError, match="one chorus for 2"):
+    with pytest.raises(ValueError, match="no stanza to itself"):
         asked(made(lyrics=once), section="chorus 2", lyrics="Goodnight")
+
+
+def test_a_plan_may_merge_two_verses_or_split_one():
+    merged = WORDS.replace("hums", "hums\n[Verse]\nThe clock ticks")
+    assert asked(made(lyrics=merged), lyrics=merged.replace("clock", "watch")).changed == ("verse 1",)
+    assert asked(made(lyrics=merged), lyrics=merged.replace("moth", "bee")).changed == ("verse 2",)
+    assert asked(made(SCORE.repeat(1), frames=900), lyrics=WORDS.replace("moth", "bee")).changed == ("verse 3",)
 
 
 def test_new_words_begin_at_their_upbeat():
