@@ -1,32 +1,32 @@
-"""Makes a song's audio file: its fade, its loudness, its bitrate and its tags."""
+"""The options of a song's audio file: its tags, loudness, fade and bitrate.
 
-import math
+The command line builds its flags from this module, so numpy is imported only where it is used.
+"""
+
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ..common.audio import MP3_BITRATES, SAMPLING_RATE, VORBIS_BITRATES, Floats, audio_format, encode_audio
 from ..common.audio_tags import Tags
 from ..common.checks import check_integer
-from ..common.errors import warn
 from ..common.extras import require
 from ..score.lyrics import stanzas
 from .fields import FieldSpec, parse_bitrate, parse_loudness, parse_seconds
 from .request import Request, check_title
 
+if TYPE_CHECKING:
+    from ..common.audio import Floats
+
 LOUDNESS = (-40, -5)
 FADE_SECONDS = (0, 60)
-# In dB below full scale. The margin is for lossy encoders, which raise the peaks.
-TRUE_PEAK_LIMIT = -1.0
-# ITU-R BS.1770 measures loudness in blocks of this length.
-LOUDNESS_BLOCK_SECONDS = 0.4
 
 OPTIONS = {
     "title": FieldSpec(str, "the song's name in the tags", normalize=check_title),
     "artist": FieldSpec(str, "the artist in the tags", normalize=lambda text: check_title(text, "artist")),
     "album": FieldSpec(str, "the album in the tags", normalize=lambda text: check_title(text, "album")),
-    "loudness": FieldSpec(float, "the loudness in LUFS, such as -14", LOUDNESS, parse=parse_loudness),
+    "loudness": FieldSpec(
+        float, "the loudness in LUFS (-14 suits streaming)", LOUDNESS, parse=parse_loudness
+    ),
     "fade_out": FieldSpec(float, "the seconds over which the end fades out", FADE_SECONDS, parse=parse_seconds),
     "bitrate": FieldSpec(int, "kbit/s of an MP3, M4A or Ogg file", (32, 320), parse=parse_bitrate),
 }
@@ -52,6 +52,8 @@ class Release:
 
     def check(self, path: Path) -> None:
         """Raise if an option does not apply to this path, or needs a library that is not installed."""
+        from ..common.audio import MP3_BITRATES, VORBIS_BITRATES, audio_format
+
         name = audio_format(path)
         if name is None and (unused := [option for option in self.given() if option != "title"]):
             raise ValueError(f"{unused[0]} is for an audio file such as song.mp3, and {path} is not one")
@@ -66,8 +68,11 @@ class Release:
         if name == "ogg":
             check_integer("an Ogg file's bitrate", self.bitrate, VORBIS_BITRATES[0], MP3_BITRATES[-1])
 
-    def encode(self, audio: Floats, request: Request, name: str) -> bytes:
+    def encode(self, audio: "Floats", request: Request, name: str) -> bytes:
         """The bytes of the file, in the format `name`."""
+        from ..common.audio import encode_audio
+        from .levels import at_loudness, faded_out
+
         if self.fade_out:
             audio = faded_out(audio, self.fade_out)
         if self.loudness is not None:
@@ -75,35 +80,3 @@ class Release:
         lyrics = request.lyrics.strip() if stanzas(request.lyrics) and not request.instrumental else None
         tags = Tags(self.title or request.title, self.artist, self.album, f"YuE2, seed {request.seed}", lyrics)
         return encode_audio(audio, name, bitrate=self.bitrate, tags=tags)
-
-
-def faded_out(audio: Floats, seconds: float) -> Floats:
-    """A copy whose end falls to silence along half a cosine."""
-    length, samples = audio.shape[1], round(seconds * SAMPLING_RATE)
-    if samples > length:
-        warn(f"The song lasts {length / SAMPLING_RATE:.1f} s, less than the fade, so all of it fades out.")
-        samples = length
-    faded = audio.copy()
-    faded[:, length - samples :] *= (1 + np.cos(np.linspace(0, np.pi, samples + 1)[1:])) / 2
-    return faded
-
-
-def true_peak(audio: Floats) -> float:
-    """In dB. A player's waveform rises higher between the samples, so it is measured at four times the rate."""
-    soxr = require("soxr", "audio")
-    between = max(np.abs(soxr.resample(channel, SAMPLING_RATE, 4 * SAMPLING_RATE)).max() for channel in audio)
-    return 20 * math.log10(max(between, np.abs(audio).max()))
-
-
-def at_loudness(audio: Floats, loudness: float) -> Floats:
-    """`audio` under one gain, which is held back if the peaks would pass `TRUE_PEAK_LIMIT`."""
-    meter = require("pyloudnorm", "audio").Meter(SAMPLING_RATE)
-    is_long_enough = audio.shape[1] > LOUDNESS_BLOCK_SECONDS * SAMPLING_RATE
-    measured = meter.integrated_loudness(audio.T) if is_long_enough else -math.inf
-    if not math.isfinite(measured):
-        warn("The song is silent or too short to have a loudness, so its level is unchanged.")
-        return audio
-    gain = min(loudness - measured, TRUE_PEAK_LIMIT - true_peak(audio))
-    if measured + gain < loudness - 0.05:
-        warn(f"The loudness is {measured + gain:.1f} LUFS, not {loudness:g}: any louder, and the peaks could clip.")
-    return audio * np.float32(10 ** (gain / 20))

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...loaders.sources import DEFAULT_VAE, SYNTHETIC
 from ..options import add_vae_options, pick_device
 from .output import check_output, save_output
+from .release_flags import add_release_flags, release_of
 
 logger = logging.getLogger("yue2_hf")
 
@@ -17,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="an audio file, or a new song folder")
     parser.add_argument("--overwrite", action="store_true", help="replace the output")
     parser.add_argument("--model", choices=[SYNTHETIC], help=f"the same as --vae {SYNTHETIC}")
+    add_release_flags(parser)
     add_vae_options(parser)
 
 
@@ -28,6 +30,7 @@ def run(args: Namespace) -> None:
     if song.latents is None:
         raise ValueError(f"{args.song} has no latents yet; finish it with generate --resume")
     check_output(args.output, args.overwrite)
+    release_of(args).check(args.output)
     device = pick_device(args.device)
 
     from ...loaders.pretrained import load_vae

@@ -13,6 +13,7 @@ from ...common.files import read_text
 from ...song.fields import parse_seconds
 from ..options import add_model_options, load_pipeline
 from .output import check_output, is_file_output, locked, numbered, save_output
+from .release_flags import add_release_flags, release_of
 from .request_flags import flag_type
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def add_edit_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="default: random")
     parser.add_argument("--steps", type=int, metavar="N", help="of the flow (default: the song's)")
     parser.add_argument("--seamless", action="store_true", help="solve a long song in overlapping windows")
+    add_release_flags(parser)
     add_model_options(parser)
 
 
@@ -78,6 +80,7 @@ def run_edit(
         check(song)
     with locked(output):
         check_output(output, args.overwrite)
+        release_of(args).check(output)
         # The old latents and the new ones have to come from the same weights.
         if args.model in (None, recorded_flags(song)["model"]):
             default_to_recorded(song, args)

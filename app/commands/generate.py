@@ -25,6 +25,7 @@ from .output import (
     numbered,
     save_output,
 )
+from .release_flags import add_release_flags, release_of
 from .request_flags import add_request_flags, asked_fields
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--stop-after", choices=("abc", "semantic", "acoustic"), help="abc only plans the score")
     group.add_argument("--resume", action="store_true", help="go on from the stages that the output already has")
     group.add_argument("--overwrite", action="store_true", help="replace the output")
+    add_release_flags(parser, title=False)
 
 
 def run(args: Namespace) -> None:
@@ -70,6 +72,7 @@ def run(args: Namespace) -> None:
             except LockedError:
                 if args.output or args.overwrite or args.resume:
                     raise
+        release_of(args).check(output)
         if args.best_of is not None and request is not None:
             run_best_of(request, fields, output, args)
         else:

@@ -7,10 +7,12 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...common.files import check_file_target, check_writable, exclusive, folder_name, write_bytes
+from .release_flags import release_of
 
 if TYPE_CHECKING:
     from ...song.song import Song
@@ -50,17 +52,18 @@ def save_output(song: "Song", output: Path, args: Namespace) -> None:
     """Write `song` as the flags in `args` ask, and print the path. A file gets the song folder FILE.take beside it."""
     from ...song.folder import is_song_folder, take_folder
 
+    release = release_of(args)
     if is_score_file(output):
         _save_score(song, output, args.overwrite)
     else:
-        song.save(output, args.overwrite)
+        song.save(output, args.overwrite, **asdict(release))
     if is_file_output(output):
         take = take_folder(output)
         if is_song_folder(take) and not args.overwrite:
             # Its own file was moved or deleted, which is no reason to lose it or to refuse this song.
             aside = next(path for path in numbered(take) if not os.path.lexists(path))
             logger.info(f"The earlier take of that name is now {take.rename(aside)}.")
-        song.save(take, args.overwrite)
+        song.save(take, args.overwrite, title=release.title)
     print(output)
 
 

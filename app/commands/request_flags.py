@@ -38,7 +38,7 @@ def flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
     return parse_flag
 
 
-def _flag_settings(name: str, spec: FieldSpec) -> dict[str, Any]:
+def flag_settings(name: str, spec: FieldSpec) -> dict[str, Any]:
     text = spec.description
     if spec.bounds is not None and name != "seed":
         text += ", from {} to {}".format(*spec.bounds)
@@ -64,10 +64,10 @@ def add_request_flags(parser: ArgumentParser) -> None:
         spec, flags = FIELDS[name], FLAG_NAMES.get(name, [f"--{name.replace('_', '-')}"])
         if name == "lyrics":
             lyrics = song.add_mutually_exclusive_group()
-            lyrics.add_argument(*flags, **_flag_settings(name, spec))
+            lyrics.add_argument(*flags, **flag_settings(name, spec))
             lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE", help="the same, from a text file")
         else:
-            (steering if spec.steers else song).add_argument(*flags, dest=name, **_flag_settings(name, spec))
+            (steering if spec.steers else song).add_argument(*flags, dest=name, **flag_settings(name, spec))
 
 
 def asked_fields(args: Namespace) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""The flags that tag and finish an audio file."""
+
+from pathlib import Path
+
+import pytest
+import soundfile
+from support import LYRICS, QUICK_FLAGS, STYLE
+from tinytag import TinyTag
+
+from yue2_hf import Song
+from yue2_hf.app.commands import edit, generate
+
+SONG = ["generate", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
+
+
+@pytest.fixture(autouse=True)
+def scratch(pipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for command in (generate, edit):
+        monkeypatch.setattr(command, "load_pipeline", lambda *_: pipe)
+
+
+def test_the_file_is_finished_and_its_take_is_not(cli):
+    flags = ["--title", "Kettle", "--artist", "Zoë", "--album", "Harbour", "--loudness", "-30", "--fade-out", "0.2s"]
+    assert cli(*SONG, "--seed", 3, "-o", "one.wav", *flags)[0] == 0
+    tags = TinyTag.get("one.wav")
+    assert (tags.title, tags.artist, tags.album, tags.comment) == ("Kettle", "Zoë", "Harbour", "YuE2, seed 3")
+    assert not soundfile.read("one.wav")[0][-1].any() and Song.load("one.wav").audio[:, -1].all()
+    assert cli("extend", "one.wav", "--seconds", 1, "-o", "two.mp3", "--title", "Longer", "--bitrate", "96k")[0] == 0
+    tags = TinyTag.get("two.mp3")
+    assert (tags.title, Song.load("two.mp3").request.title) == ("Longer", "Longer")
+    assert tags.bitrate == pytest.approx(96, rel=0.05)
+
+
+def test_bad_flags_are_refused_before_the_model_loads(cli, monkeypatch):
+    assert cli(*SONG, "-o", "one")[0] == 0
+    for command in (generate, edit):
+        monkeypatch.setattr(command, "load_pipeline", lambda *_: pytest.fail("the model was loaded"))
+    for command in (SONG, ["extend", "one", "--seconds", 1], ["decode", "one", "--vae", "missing"]):
+        for flags, message in (
+            (["-o", "a.mp3", "--loudness", 14], "loudness must be from -40 to -5"),
+            (["-o", "a.flac", "--bitrate", 192], "lossless"),
+            (["-o", "folder", "--artist", "Zoë"], "artist is for an audio file"),
+        ):
+            code, _, error = cli(*command, *flags)
+            assert code == 1 and message in error
+    assert [path.name for path in Path().iterdir()] == ["one"]
