@@ -218,6 +218,8 @@ class SongEngine:
             self._close_token_engine()  # The flow needs the memory of its cache.
         # One turn for each song keeps the later stages from falling behind a large token batch.
         for _ in self._rendering():
+            if any(isinstance(event, StageDone) for event in self._events):
+                break  # The caller gets to save a finished stage before more work can run out of memory.
             if (chosen := self._next_to_render()) is not None:
                 self._guarded(self._render, chosen)
         self._release_finished()

@@ -113,6 +113,13 @@ def test_a_short_request_does_not_wait_for_a_long_flow(pipe):
     assert long.status == "cancelled"
 
 
+def test_a_finished_stage_is_reported_before_the_next_one_begins(pipe):
+    with SongEngine(pipe, rows=1) as engine:
+        engine.add(SongTask(Song(request())))
+        while engine.busy:
+            assert len({event.stage for event in engine.step() if isinstance(event, Progress | StageDone)}) == 1
+
+
 def test_few_acoustic_prefixes_exist_at_once(pipe, monkeypatch):
     tasks = [SongTask(with_codes(pipe, *size)) for size in ((90, 5), (80, 3), (70, 3), (2, 1))]
     context = len(tasks[0].song.prompt_ids) + 2 * 90 + 3

@@ -171,7 +171,7 @@ def test_a_supplied_score_reaches_any_duration_at_a_given_tempo():
         ({"audio_duration": 60, "semantic_sampling": {"max_tokens": 5}}, "cannot be given too"),
         ({"key": "D dorian"}, "major or minor"),
         ({"meter": "4/5"}, "meter must be"),
-        ({"bpm": "fast"}, "must be an integer"),
+        ({"bpm": "fast"}, "is not a tempo"),
         ({"lyrics": None, "instrumental": False}, "needs lyrics"),
         ({"abc": EXAMPLE, "abc_prefix": EXAMPLE}, "one of them"),
         ({"abc": EXAMPLE, "meter": "3/4"}, "cannot be put into 3/4"),
