@@ -1,5 +1,6 @@
 """Turns chord symbols, modes and section names as people write them into those of the dialect."""
 
+import math
 import re
 import unicodedata
 
@@ -68,6 +69,11 @@ def reduced_chord(text: str) -> str | None:
     if symbol is None or suffix is None:
         return None
     return symbol[1] + _quality(**suffix.groupdict("")) + (f"/{symbol[3].capitalize()}" if symbol[3] else "")
+
+
+def chord_beats(count: int, beats: int) -> list[int]:
+    """The beat, from 0, on which each of the chords that share a bar begins. Of three in 4/4, the first is long."""
+    return [min(math.ceil(number * beats / count), beats - 1) for number in range(count)]
 
 
 def label_of(text: str) -> str | None:

@@ -8,7 +8,7 @@ from itertools import cycle
 from typing import NamedTuple
 
 from ..common.errors import warn
-from .chords import is_no_chord, reduced_chord
+from .chords import chord_beats, is_no_chord, reduced_chord
 from .music import WHOLE, Bar, Music, ScoreError
 from .theory import Spelling, chord_tones, fifths_of, is_minor
 
@@ -82,8 +82,7 @@ def with_progression(music: Music, progression: Sequence[Sequence[str]], spans: 
             beats, denominator = bars[index].meter
             if len(symbols) > beats:
                 raise ScoreError(f"bar {index + 1} has {beats} beats, which is too few for {len(symbols)} chords")
-            # Rounded up to a beat, so that of three chords in 4/4 the first is the long one.
-            starts = [-(-number * beats // len(symbols)) * WHOLE // denominator for number in range(len(symbols))]
+            starts = [beat * WHOLE // denominator for beat in chord_beats(len(symbols), beats)]
             chords = tuple((start, symbol) for start, symbol in zip(starts, symbols, strict=True) if symbol)
             bars[index] = replace(bars[index], chords=chords)
     return _with_bars(music, bars)

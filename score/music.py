@@ -25,6 +25,17 @@ class ScoreError(ValueError):
     """A score that cannot be read or made."""
 
 
+class LineError(ScoreError):
+    """A fault on one line of ABC. `place` may go on to name the voice and the bar."""
+
+    def __init__(self, line: int, place: str, problem: str) -> None:
+        super().__init__(line, place, problem)
+        self.line = line
+
+    def __str__(self) -> str:
+        return "line {}{}: {}".format(*self.args)
+
+
 class Meter(NamedTuple):
     beats: int
     denominator: int

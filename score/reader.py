@@ -4,14 +4,16 @@ After the header, a score is a series of groups: a line of up to four bars for V
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .music import LABELS, MAX_BARS, MAX_BPM, MAX_NOTES, VOICES, WHOLE, Bar, Meter, Music, Note, ScoreError
-from .theory import CHORD, NATURALS, SIGNATURES, key_alteration
+from .music import LABELS, MAX_BARS, MAX_BPM, MAX_NOTES, VOICES, WHOLE, Bar, LineError, Meter, Music, Note, ScoreError
+from .theory import CHORD, NATURALS, SIGNATURES, key_alteration, transposed_key
 from .writer import ACCIDENTALS, BARS_PER_GROUP, LENGTHS, VOICE_LINES
 
 MAX_CHARACTERS = 2_000_000
+ENDS_EARLY = "the score ends before its first whole group"
 ALTERATIONS = {sign: alteration for alteration, sign in ACCIDENTALS.items()}
 UNITS = [str(2**power) for power in range(11)]
 ITEM = re.compile(
@@ -26,8 +28,12 @@ class Reading(NamedTuple):
     repaired: bool  # The text was cut off, and the music ends at its last whole group.
 
 
-class CutOffError(ScoreError):
+class CutOffError(LineError):
     """The text ends inside a group."""
+
+
+class VoicesDifferError(LineError):
+    """The two lines of a group do not have the same bars, meters and keys."""
 
 
 @dataclass
@@ -42,7 +48,8 @@ class Voice:
 
 
 class Reader:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, line_numbers: Sequence[int]) -> None:
+        self.line_numbers = line_numbers
         *self.lines, last = text.split("\n")
         # A last line without a newline may still be whole if it ends on a barline. `group` counts its bars.
         self.lines += [last] if last.endswith("|") else []
@@ -50,12 +57,16 @@ class Reader:
         self.number, self.place, self.unit_ticks = 0, "", 1
         self.warnings: list[str] = []
 
-    def error(self, message: str) -> ScoreError:
-        return ScoreError(f"line {self.number}{self.place}: {message}")
+    def in_file(self, number: int) -> int:
+        """The number that a line of the text has in the user's file."""
+        return self.line_numbers[min(number, len(self.line_numbers)) - 1] if self.line_numbers else number
+
+    def error(self, message: str, kind: type[LineError] = LineError) -> LineError:
+        return kind(self.in_file(self.number), self.place, message)
 
     def peek(self) -> str:
         if self.number == len(self.lines):
-            raise CutOffError(f"line {self.number + 1}{self.place}: the score ends before its first whole group")
+            raise CutOffError(self.in_file(self.number + 1), self.place, ENDS_EARLY)
         return self.lines[self.number]
 
     def take(self, start: str = "", whole: bool = False) -> str:
@@ -104,9 +115,8 @@ class Reader:
             if not whole_bars:
                 raise
             repaired = True
-            self.warnings.append(
-                f"the score is cut off; it is kept up to line {whole_lines}, the end of its last whole group"
-            )
+            last = self.in_file(whole_lines)
+            self.warnings.append(f"the score is cut off; it is kept up to line {last}, the end of its last whole group")
         for voice in (vocal, ins):
             if voice.tied and not repaired:
                 self.warnings.append(f"the score is cut off in a tied {voice.name} note; the tie is dropped")
@@ -116,9 +126,8 @@ class Reader:
             tuple(note._replace(length=min(note.end, end) - note.start) for note in voice.notes if note.start < end)
             for voice in (vocal, ins)
         ]
-        return Reading(
-            Music(int(bpm), int(unit), bars, *notes), self.warnings, repaired or bool(vocal.tied or ins.tied)
-        )
+        music = Music(int(bpm), int(unit), bars, *notes)
+        return Reading(music, spelling_warnings(music) + self.warnings, repaired or bool(vocal.tied or ins.tied))
 
     def group(self, vocal: Voice, ins: Voice) -> None:
         """Read any section labels, then one line of each voice."""
@@ -126,17 +135,20 @@ class Reader:
         while self.peek().startswith("%"):
             labels.append(self.take("% "))
             if labels[-1] not in LABELS:
-                self.warnings.append(f"line {self.number}: {labels[-1][:40]!r} is not a section that the model knows")
+                self.warnings.append(str(self.error(f"{labels[-1][:40]!r} is not a section that the model knows")))
         self.block(vocal, tuple(labels))
         self.block(ins, ())
         if len(ins.bars) < len(vocal.bars) and self.unterminated and self.number == len(self.lines):
-            raise CutOffError(f"line {self.number}{self.place}: the score ends before its first whole group")
+            raise self.error(ENDS_EARLY, CutOffError)
         if len(vocal.bars) != len(ins.bars):
-            raise self.error(f"this line has {len(ins.bars) - first} bars, and Vocal's has {len(vocal.bars) - first}")
+            counts = f"this line has {len(ins.bars) - first} bars, and Vocal's has {len(vocal.bars) - first}"
+            raise self.error(counts, VoicesDifferError)
         for number, (one, other) in enumerate(zip(vocal.bars[first:], ins.bars[first:], strict=True), first + 1):
             if (one.meter, one.key, one.key_changes) != (other.meter, other.key, other.key_changes):
                 self.place = f", voice Ins, bar {number}"
-                raise self.error("its meter or key is not Vocal's; a change is written in both voices")
+                raise self.error(
+                    "its meter or key is not Vocal's; a change is written in both voices", VoicesDifferError
+                )
 
     def block(self, voice: Voice, labels: tuple[str, ...]) -> None:
         """Read a voice's V: line, any change of meter or key, and its line of bars."""
@@ -226,7 +238,32 @@ class Reader:
         voice.tied = written if item["tie"] else None
 
 
-def read_abc(text: str) -> Reading:
+def spelling_warnings(music: Music) -> list[str]:
+    """A warning for each key that the model writes under another name."""
+    keys = dict.fromkeys(key for bar in music.bars for _, key in ((0, bar.key), *bar.key_changes))
+    warnings = []
+    for key in keys:
+        if (usual := transposed_key(key, 0)) != key:
+            risk = ", and a key of seven sharps is reported to be sung flat" if SIGNATURES[key] == 7 else ""
+            opening = transposed_key(music.bars[0].key, 0)
+            warnings.append(
+                f"the model writes the key {key} as {usual}{risk}; with_key({opening!r}) or --key {opening} "
+                "respells the score, with the same notes"
+            )
+    return warnings
+
+
+def check_size(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise ScoreError(f"the score has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
-    return Reader(text).read()
+
+
+def with_plain_line_ends(text: str) -> str:
+    """The text without the line ends and the byte-order mark that an editor may have given it."""
+    return re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff"))
+
+
+def read_abc(text: str, line_numbers: Sequence[int] = ()) -> Reading:
+    """Read the dialect. If the text is an excerpt, `line_numbers` has the number of each of its lines in the file."""
+    check_size(text)
+    return Reader(text, line_numbers).read()

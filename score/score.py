@@ -11,7 +11,7 @@ from ..common.checks import check_integer
 from ..common.errors import warn
 from . import edits, harmony
 from .music import MAX_BARS, MAX_BPM, Music, ScoreError
-from .reader import read_abc
+from .reader import read_abc, with_plain_line_ends
 from .theory import parse_key
 from .writer import write_abc
 
@@ -54,7 +54,7 @@ class Score:
 
         Args:
             text: The score, such as `song.abc`. If it was cut off, the unfinished bars at its end are dropped, with a
-                warning.
+                warning. Windows line ends become the model's own.
 
         Example:
             >>> Score.from_abc(song.abc).key
@@ -62,15 +62,19 @@ class Score:
         """
         if not isinstance(text, str):
             raise TypeError(f"from_abc takes a score's text, not {type(text).__name__}; a file goes to Score.load")
-        music, warnings, repaired = read_abc(text)
-        return cls(music, None if repaired else text, tuple(warnings))._logged()
+        return cls._parsed(text)._logged()
+
+    @classmethod
+    def _parsed(cls, text: str) -> "Score":
+        music, warnings, repaired = read_abc(text := with_plain_line_ends(text))
+        return cls(music, None if repaired else text, tuple(warnings))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], track: int | str | None = None) -> "Score":
         """Read a score from a file. `warnings` lists whatever the model's dialect could not hold.
 
         Args:
-            path: An ABC (.abc, .txt), MIDI (.mid, .midi) or MusicXML (.musicxml, .xml, .mxl) file.
+            path: An ABC (.abc, .txt), MIDI (.mid, .midi, .kar) or MusicXML (.musicxml, .xml, .mxl) file.
             track: The track that holds the melody, by name or by number from 1. If None, the likeliest one is taken.
 
         Example:

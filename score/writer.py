@@ -33,10 +33,10 @@ def written_pitch(pitch: int, key: str, accidentals: dict[str, int]) -> str:
     return sign + (letter.lower() + "'" * (octave - 1) if octave > 0 else letter + "," * -octave)
 
 
-def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, unit: int) -> str:
-    """The text of one bar of one voice. `notes` are those that sound in it."""
+def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, unit: int, z: bool) -> str:
+    """The text of one bar of one voice. `notes` are those that sound in it. `z` allows Z for a silent bar."""
     chords, keys, size = dict(bar.chords if with_chords else ()), dict(bar.key_changes), bar.meter.ticks
-    if not (notes or chords or keys):
+    if not (notes or chords or keys) and (z or size % (WHOLE // unit)):
         return "Z"
     edges = {min(max(edge - start, 0), size) for note in notes for edge in (note.start, note.end)}
     accidentals: dict[str, int] = {}
@@ -68,7 +68,9 @@ def written_voice(music: Music, notes: Sequence[Note], with_chords: bool) -> lis
         for index in range(first, last + 1):
             sounding[index].append(note)
     columns = zip(music.bars, music.bar_starts, sounding, strict=False)
-    return [written_bar(bar, start, own, with_chords, music.unit) for bar, start, own in columns]
+    # In a score that has no notes at all, the model is reported to lose count of the bars over a rest such as Z4.
+    has_notes = bool(music.vocal or music.ins)
+    return [written_bar(bar, start, own, with_chords, music.unit, has_notes) for bar, start, own in columns]
 
 
 def music_line(bars: Sequence[str]) -> str:

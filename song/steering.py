@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..common.errors import warn
+from ..common.errors import collect_warnings, warn
 from ..score.fitting import is_on_time, resized, retimed
 from ..score.lyrics import fit_warnings, pace_warnings
 from ..score.music import ScoreError
-from ..score.reader import read_abc
+from ..score.reader import spelling_warnings, with_plain_line_ends
 from ..score.score import Score
 from .request import Request
 
@@ -19,8 +19,15 @@ SCORE_FIELDS = ("abc", "abc_prefix")
 
 def parsed(text: str) -> Score:
     """Like `Score.from_abc`, but without logging its warnings, for a score that is read more than once."""
-    music, warnings, repaired = read_abc(text)
-    return Score(music, None if repaired else text, tuple(warnings))
+    return Score._parsed(text)
+
+
+def _loaded(path: os.PathLike[str]) -> Score:
+    """Like `Score.load`, but it leaves the spelling of keys to `request_warnings`, since steering may change it."""
+    with collect_warnings():
+        score = Score.load(path)
+    later = spelling_warnings(score._music)
+    return replace(score, warnings=tuple(one for one in score.warnings if one not in later))._logged()
 
 
 def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +37,7 @@ def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
     """
     fields = dict(fields)
     for name in SCORE_FIELDS:
-        score = Score.load(fields[name]) if isinstance(fields.get(name), os.PathLike) else fields.get(name)
+        score = _loaded(fields[name]) if isinstance(fields.get(name), os.PathLike) else fields.get(name)
         if isinstance(score, Score):
             fields[name] = score.to_abc()
             fields.setdefault("cot", "full" if score.has_chords else "melody")
@@ -75,7 +82,7 @@ def steered(request: Request, instrumental_implied: bool) -> Request:
         raise ScoreError(
             f"{name} cannot be steered, as it is outside the model's dialect: {error}. {CONVERT}"
         ) from None
-    if score.to_abc() != text:
+    if score.to_abc() != with_plain_line_ends(text):
         warn(f"Score: {score.warnings[-1]}.")
     score = _edited(score, request)
     if name == "abc":
@@ -95,7 +102,10 @@ def request_warnings(request: Request) -> list[str]:
         except ScoreError as error:
             return [f"the score is outside the model's dialect ({error}) and is used as it is; {CONVERT}"]
         if score.to_abc() != request.abc:
-            warnings.append("the score is cut off and is used as it is; `yue2-hf score convert` mends it")
+            is_whole = score.to_abc() == with_plain_line_ends(request.abc)
+            fault = "has line ends or a byte-order mark that the model does not write" if is_whole else "is cut off"
+            warnings.append(f"the score {fault} and is used as it is; `yue2-hf score convert` mends it")
+        warnings += spelling_warnings(score._music)
         if score.has_chords != (request.cot == "full"):
             warnings.append(
                 f"a score {'with' if score.has_chords else 'without'} chords does not suit cot={request.cot!r}"

@@ -11,32 +11,45 @@ from ..theory import FIFTHS, fifths_of
 
 RATIO = r"([1-9][0-9]{0,3})\s*/\s*([1-9][0-9]{0,3})(?![0-9])"
 TEMPO_WORDS = {"largo": 50, "adagio": 70, "andante": 90, "moderato": 110, "allegro": 130, "vivace": 160, "presto": 180}
+# What a K: or V: field may hold beside its key or its name.
+PROPERTY = re.compile(
+    r"(?i)(?<![a-z#])(?:clef|middle|m|transpose|t|octave|staff[a-z]*|name|nm|s[a-z]*name|snm|stems?|gstem|gchords?|cue"
+    r'|scale|volume|program|instrument|score|sound|shift|space|spc|brace|brc|bracket|brk|staves|stv)=(?:"[^"]*"|[^\s|]*)'
+    r"|(?<!\S)(?:treble|bass|alto|tenor|baritone|perc|none|merge|up|down)[1-5]?(?:[+-]8)?(?!\S)"
+)
+KEY = re.compile(
+    r"([A-Ga-g])(#|b|[ -]*(?i:sharp|flat)| [#b](?![A-Za-z]{2})|)[ (-]*(?i:(?:natural|harmonic|melodic) +)?"
+    r"([A-Za-z]*)\)?(.*)"
+)
+KEY_ACCIDENTAL = re.compile(r"(\^\^|\^|=|__|_)([A-Ga-g])[,']*")
+KEY_SIGNS = str.maketrans({"♯": "#", "♭": "b", "\u2010": "-", "\u2011": "-", "\u2013": "-", "\xa0": " "})
 
 
 class Key(NamedTuple):
     name: str  # The nearest major or minor key.
     alterations: dict[str, int]  # By letter.
     modal: bool = False
+    unread: str = ""  # The part of the field that was not understood.
 
 
 def read_key(text: str) -> Key | None:
     """Read a K: field. Returns None if it sets only a clef or the like."""
-    text = re.sub(r'\b[a-z]{2,}=("[^"]*"|\S*)', "", text).replace("♯", "#").replace("♭", "b")
-    text = re.sub(r"(?i)\b(treble|bass|alto|tenor|perc|none)\S*", "", text).strip()
+    text = PROPERTY.sub("", text.translate(KEY_SIGNS)).strip()
     if not text:
         return None
-    pipes = text[:2] in ("HP", "Hp")
-    match = re.match(r"([A-Ga-g])([#b]?)\s*([A-Za-z]*)(.*)", "Amix" if pipes else text)
-    mode = match[3][:3].lower() if match else ""
-    if match is None or mode not in (*MODES, "exp"):
-        raise ScoreError(f"{text[:20]!r} is not a key such as G, F#m or Ddor")
-    tonic, explicit = match[1].upper() + match[2], "exp" in text.lower()
+    match = KEY.match(f"Amix {text[2:]}" if text[:2] in ("HP", "Hp") else text)
+    mode = {"dur": "maj", "mol": "min"}.get(match[3][:3].lower(), match[3][:3].lower()) if match else ""
+    unread = re.sub(r"(?i)\bexp\w*", "", KEY_ACCIDENTAL.sub("", match[4])).strip(" .,;") if match else ""
+    if match is None or mode not in (*MODES, "exp") or re.search(r"(?i)^[#b]|\b(sharp|flat|minor|min|m)\b", unread):
+        raise ScoreError(f"{text[:30]!r} is not a key such as G, F#m or Ddor")
+    sign = match[2].strip(" -").lower()
+    tonic, explicit = match[1].upper() + {"sharp": "#", "flat": "b"}.get(sign, sign), "exp" in text.lower()
     mode = "" if mode == "exp" or match[3] == "M" else mode
     sharps = 0 if explicit else fifths_of(tonic) + MODES[mode][0]
     alterations = {letter: (sharps - index + 6) // 7 for index, letter in enumerate(FIFTHS)}
-    for sign, letter in re.findall(r"(\^\^|\^|=|__|_)([A-Ga-g])", match[4]):
+    for sign, letter in KEY_ACCIDENTAL.findall(match[4]):
         alterations[letter.upper()] = ALTERATIONS[sign]
-    return Key(key_of_mode(tonic, mode), alterations, MODES[mode][0] not in (0, -3))
+    return Key(key_of_mode(tonic, mode), alterations, MODES[mode][0] not in (0, -3), unread)
 
 
 def read_meter(text: str) -> tuple[int, int] | None:

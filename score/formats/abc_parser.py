@@ -1,18 +1,18 @@
 """Parses ordinary ABC, as tune books and chat models write it, into bars. Repeats are not yet unrolled."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..chords import is_no_chord, label_of, reduced_chord
-from ..music import MAX_BARS, MAX_NOTES, ScoreError
+from ..chords import chord_beats, is_no_chord, label_of, reduced_chord
+from ..music import MAX_BARS, MAX_NOTES, LineError, ScoreError
 from ..reader import ALTERATIONS
 from ..theory import NATURALS
-from .abc_fields import Key, read_key, read_meter, read_order, read_tempo, read_unit
+from .abc_fields import PROPERTY, Key, read_key, read_meter, read_order, read_tempo, read_unit
 
-MAX_TUNE = 200_000  # In characters. A long song has about 6,000.
 MAX_VOICES = 64
 MAX_FIELD = 300  # Characters read of a field's value.
 FINEST = 2**12 * 3**3 * 5**2 * 7 * 11 * 13  # Every length is a multiple of 1/FINEST, which keeps sums small.
@@ -28,7 +28,8 @@ TOKEN = re.compile(
             rf"(?P<rest>[zx]{LENGTH})",
             r"(?P<silence>[ZX][0-9]{0,6})",
             r"(?P<field>\[[A-Za-z]:[^\[\]]*\])",
-            rf"(?P<bar>(?::{{0,8}}(?:\[\||\|)[|\]]*:{{0,8}}|::)(?:{PASSES})?)",
+            # In [|]:| and |]:| the colon belongs to the second barline, and closes a repeat.
+            rf"(?P<bar>(?::{{0,8}}\[?\|[|\]]*(?:(?<!\]):{{1,8}}|:{{1,8}}(?![:|]))?|:{{1,8}}\]|::)(?:{PASSES})?)",
             rf"(?P<ending>\[{PASSES})",
             rf"(?P<stack>\[[^\[\]|]+\]{LENGTH})",
             r'(?P<text>"[^"]*")',
@@ -119,6 +120,39 @@ def _multiple(text: str) -> Fraction:
     return Fraction(int(top or 1), divisor)
 
 
+def _tokens(line: str) -> tuple[list[re.Match[str]], str]:
+    """The tokens with which a line begins, and the rest of the line, which is not ABC."""
+    tokens, at, has_bars = [], 0, "|" in line
+    while token := TOKEN.match(line, at) or (OWN_SYMBOL.match(line, at) if has_bars else None):
+        tokens.append(token)
+        at = token.end()
+    return tokens, line[at:]
+
+
+def _looks_like_music(text: str) -> bool:
+    """Whether text that stands where a name or a remark belongs is notes instead."""
+    tokens, rest = _tokens(text)
+    kinds = Counter(token.lastgroup for token in tokens)
+    sounds = kinds["note"] + kinds["rest"] + kinds["silence"] + kinds["stack"]
+    if rest or kinds["decoration"] > sounds:
+        return False
+    return bool(kinds["bar"] and sounds + kinds["text"]) or bool(sounds > 1 and re.search(r"[0-9 ]", text.strip()))
+
+
+def _split_field(letter: str, text: str) -> tuple[str, str]:
+    """A field's value, and the music that follows it on the same line. Chat models write both on one."""
+    if letter == "V":
+        value = re.match(rf"\s*[^\s|]*(?:\s*(?:{PROPERTY.pattern.removeprefix('(?i)')}))*", text)
+        end = value.end() if value else 0
+        return (text[:end], text[end:]) if "|" in text[end:] or _looks_like_music(text[end:]) else (text, "")
+    if letter in "KMLQP" and "|" in text.replace("C|", "", letter == "M"):
+        for gap in re.finditer(r"(?<=\S)\s+|(?=\|)", text[:MAX_FIELD]):
+            value, music = text[: gap.start()], text[gap.end() :]
+            if not re.match(r"[A-Za-z]*[H-Wh-w]", music) and _looks_like_music(music):
+                return value, music
+    return text, ""
+
+
 class TuneReader:
     def __init__(self) -> None:
         self.header = self.staff = Staff()
@@ -134,7 +168,7 @@ class TuneReader:
 
     def voice(self, text: str) -> None:
         """Read a V: field, which declares a voice or switches to it."""
-        label = (text.split() or ["1"])[0]
+        label = (text.split() or ["1"])[0].rstrip(":,")
         if label not in self.staves:
             if len(self.staves) == MAX_VOICES:
                 raise ScoreError(f"a tune may have at most {MAX_VOICES} voices")
@@ -149,6 +183,8 @@ class TuneReader:
         self.transposition(staff, re.sub(r'"[^"]*"', "", text[len(label) :]))
         if self.in_body:
             self.staff = staff
+            if label_of(remark := PROPERTY.sub("", text[len(label) :])):
+                self.markers = [remark.strip()]
 
     def transposition(self, staff: Staff, text: str) -> None:
         if found := re.search(r"\boctave=([+-]?[0-9])", text):
@@ -173,6 +209,8 @@ class TuneReader:
         elif letter == "K":
             staff.key, staff.accidentals = read_key(text) or staff.key, {}
             self.transposition(staff, text)
+            if staff.key.unread:
+                self.report_loss(f"the key is read as {staff.key.name}; {staff.key.unread[:40]!r} is not understood")
             if staff.key.modal:
                 self.report_loss(f"a mode is written as {staff.key.name} with accidentals")
             if not self.in_body:
@@ -194,6 +232,8 @@ class TuneReader:
         elif letter in "wW":
             staff.has_words |= letter == "w"
             self.report_loss("the words are left out; give them as lyrics")
+        elif self.in_body and "|" in text and _looks_like_music(text):
+            self.report_loss(f"notes on a line that begins with {letter}: are left out, as it is a text field")
 
     def head(self, note: re.Match[str]) -> NoteHead:
         staff, (sign, letter, marks, _, tie) = self.staff, note.groups()
@@ -242,7 +282,7 @@ class TuneReader:
         if staff.measures:
             before = staff.measures[-1]
             before.repeats = 1 if sign == "::" else len(sign) - len(sign.lstrip(":")) or before.repeats
-            before.double_bar |= len(sign.strip(":")) > 1
+            before.double_bar |= len(sign.replace("[|]", "|").strip(":")) > 1
         staff.measure.opens_repeat |= sign.endswith(":")
         if text != sign:
             self.ending(text[len(sign) :])
@@ -317,25 +357,36 @@ class TuneReader:
     def music(self, line: str, after_gap: bool) -> None:
         """Read a line of music. A line without barlines may turn out to be prose, or a section's name."""
         line = re.sub(r"(?:^|\| +):(?![|:])", "|:", line)
-        tokens, at, has_bars = [], 0, "|" in line
-        while at < len(line):
-            token = TOKEN.match(line, at) or (OWN_SYMBOL.match(line, at) if has_bars else None)
-            if token is None:
-                break
-            tokens.append(token)
-            at = token.end()
-        if not has_bars and (at < len(line) or (after_gap and not line.startswith("["))):
+        tokens, rest = _tokens(line)
+        if "|" not in line and (rest or (after_gap and not line.startswith("["))):
             if label_of(line):
                 self.markers = [line]
             else:
                 self.report_loss("lines of plain text are left out")
             return
+        kinds = {token.lastgroup for token in tokens}
+        only_chords = {"text", "bar"} <= kinds and not kinds & {"note", "stack", "rest", "silence"}
         for token in tokens:
             if self.staff is self.header and token.lastgroup not in ("field", "space"):
                 self.staff = self.staves[""] = replace(self.header, measures=[], measure=Measure(), accidentals={})
+            if only_chords and token.lastgroup == "bar":
+                self.rest_under_chords()
             self.token(token.lastgroup, token[0])
-        if at < len(line):
-            raise ScoreError(f"{line[at : at + 12]!r} is not ABC")
+        if rest:
+            raise ScoreError(f"{rest[:12]!r} is not ABC")
+        if only_chords and not any(measure.events[-1].heads for measure in self.staff.measures[-1:]):
+            self.rest_under_chords()  # A chord sheet's line may end without its barline.
+
+    def rest_under_chords(self) -> None:
+        """Fill a bar that has chords and nothing else with a rest. The chords share its beats."""
+        measure, (beats, denominator) = self.staff.measure, self.staff.meter or (4, 4)
+        if measure.chords and not measure.events:
+            starts = chord_beats(len(measure.chords), beats)
+            measure.chords = [
+                (Fraction(start, denominator), text) for start, (_, text) in zip(starts, measure.chords, strict=True)
+            ]
+            self.add(Fraction(beats, denominator), [])
+            self.end_measure()
 
     def read(self, lines: Sequence[tuple[int, str]]) -> Tune:
         after_gap = False
@@ -343,19 +394,23 @@ class TuneReader:
             line, _, comment = whole_line.replace("\\%", "").partition("%")
             line = line.strip()
             try:
-                if re.match(r"[A-Za-z+]:(?![|:])", line):
-                    self.field(line[0], line[2:])
-                elif line and self.in_body:
-                    self.music(line, after_gap)
-                elif not line and comment and label_of(comment):
+                if label_of(comment):
                     self.markers = [comment]
+                if re.match(r"[A-Za-z+]:(?![|:])", line):
+                    value, music = _split_field(line[0], line[2:])
+                    self.field(line[0], value)
+                    line, after_gap = music.strip(), after_gap and not music
+                if line and self.in_body:
+                    self.music(line, after_gap)
+                elif "|" in line and _looks_like_music(line):
+                    self.report_loss("notes before the K: line are left out")
                 elif re.match(r"%MIDI\s+channel\s+10\b", comment) and self.staff is not self.header:
                     self.staff.percussion = True
             except ScoreError as error:
                 place = f", voice {self.staff.name[:40]}" if self.staff.name else ""
                 if self.in_body:
                     place += f", bar {len(self.staff.measures) + 1}"
-                raise ScoreError(f"line {self.line}{place}: {error}") from None
+                raise LineError(self.line, place, str(error)) from None
             after_gap = not whole_line or (after_gap and "|" not in line)
         for staff in self.staves.values():
             self.staff = staff
@@ -370,8 +425,6 @@ def read_tune(lines: Sequence[tuple[int, str]]) -> Tune:
         raise ScoreError("this is not ABC: there is no K: line, which must give the key before the music")
     later = [index for index, (_, line) in enumerate(lines) if index > keys[0] and re.match(r"X:(?![|:])", line)]
     lines = lines[: later[0]] if later else lines
-    if sum(len(line) + 1 for _, line in lines) > MAX_TUNE:
-        raise ScoreError(f"a tune in ordinary ABC may have at most {MAX_TUNE:,} characters")
     tune = TuneReader().read(lines)
     if later:
         tune.losses.insert(0, f"only the first of {len(later) + 1} tunes is read")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
-from ..music import MAX_BARS, MAX_NOTES, ScoreError
+from ..music import MAX_BARS, MAX_NOTES, LineError, ScoreError
 from ..theory import transposed_key
 from .abc_parser import Measure, Staff, Tune
 from .reduction import ImportedNote, ImportedScore, Part, listed, meter_for
@@ -20,14 +20,13 @@ def _repeated_passage(measures: Sequence[Measure], start: int, stop: int) -> tup
             return range(start, index), []
     body, endings = range(start, index), list[range]()
     while index < stop and measures[index].passes and not (endings and 1 in measures[index].passes):
-        end = index + 1
-        while end < stop and not (
-            measures[end - 1].repeats
-            or measures[end - 1].double_bar
-            or measures[end].passes
-            or measures[end].opens_repeat
-        ):
+        end, double_bar = index + 1, None
+        while end < stop and not (measures[end - 1].repeats or measures[end].passes or measures[end].opens_repeat):
+            double_bar = double_bar or (end if measures[end - 1].double_bar else None)
             end += 1
+        # A double bar closes an ending, unless the ending goes on to a repeat sign and a later ending.
+        if not (measures[end - 1].repeats and end < stop and min(measures[end].passes, default=1) > 1):
+            end = double_bar or end
         if endings and not (end < stop and min(measures[end].passes, default=1) > 1):
             # The last ending often has no closing sign, and is then as long as the one before.
             end = min(end, index + len(endings[-1]))
@@ -72,12 +71,14 @@ def _has_repeats(staff: Staff) -> bool:
     return any(measure.repeats for measure in staff.measures)
 
 
-def _place(staff: Staff, index: int) -> str:
+def _fault(staff: Staff, index: int, problem: str = "its lengths do not add up to one bar") -> LineError:
     voice = f", voice {staff.name[:40]}" if staff.name else ""
-    return f"line {staff.measures[index].line}{voice}, bar {index + 1}"
+    return LineError(staff.measures[index].line, f"{voice}, bar {index + 1}", problem)
 
 
-def _tones(staff: Staff, played: Sequence[int], starts: Sequence[Fraction], faults: list[str]) -> list[ImportedNote]:
+def _tones(
+    staff: Staff, played: Sequence[int], starts: Sequence[Fraction], faults: list[ScoreError]
+) -> list[ImportedNote]:
     """A voice's notes with their ties joined. A tie that leads nowhere is added to `faults`."""
     tones: list[ImportedNote] = []
     tied: dict[int, int] = {}  # From pitch to index in `tones`.
@@ -85,7 +86,7 @@ def _tones(staff: Staff, played: Sequence[int], starts: Sequence[Fraction], faul
         for event in staff.measures[index].events:
             time, held, tied = start + event.offset, tied, {}
             if held and not any(head.pitch in held for head in event.heads):
-                faults.append(f"{_place(staff, index)}: a tie leads into a rest or another pitch")
+                faults.append(_fault(staff, index, "a tie leads into a rest or another pitch"))
             for head in event.heads:
                 at = held.get(head.pitch, len(tones))
                 if at < len(tones) and tones[at].start < time:
@@ -119,9 +120,9 @@ def _assign_meters(measures: Sequence[Measure], lengths: Sequence[Fraction], imp
     return odd
 
 
-def play_tune(tune: Tune) -> tuple[ImportedScore, list[str]]:
-    """The tune as it is played, and an error message for each fault that was tolerated."""
-    imported, faults = ImportedScore(losses=tune.losses), list[str]()
+def play_tune(tune: Tune) -> tuple[ImportedScore, list[ScoreError]]:
+    """The tune as it is played, and an error for each fault that was tolerated."""
+    imported, faults = ImportedScore(losses=tune.losses), list[ScoreError]()
     staves = [staff for staff in tune.staves if not staff.percussion]
     if len(staves) < len(tune.staves):
         imported.losses.append("percussion is left out")
@@ -145,14 +146,15 @@ def play_tune(tune: Tune) -> tuple[ImportedScore, list[str]]:
         misfits = _assign_meters(measures, own, trial)
         if misfits or (trial.pickup and not _has_repeats(staff)):
             position = misfits[0] if misfits else 0
-            faults.append(f"{_place(staff, played[position])}: its lengths do not add up to one bar")
+            faults.append(_fault(staff, played[position]))
         imported.parts.append(Part(staff.name, _tones(staff, played, starts, faults), staff.has_words))
         imported.end = max(imported.end, starts[-1])
         for measure, start in zip(measures, starts, strict=False):
             imported.chords += [(start + offset, text) for offset, text in measure.chords]
             imported.markers += [(start + offset, text) for offset, text in measure.markers]
             if number == leader:
-                imported.keys += [(start + at, transposed_key(key, staff.transpose)) for at, key in measure.keys]
+                for at, key in measure.keys:
+                    imported.keys.append((start + at, transposed_key(key, staff.transpose) if staff.transpose else key))
             if number == leader or not any(one.tempos for one in staves[leader].measures[-1:]):
                 imported.tempos += [(start + offset, bpm) for offset, bpm in measure.tempos]
         if number == leader and (odd := _assign_meters(measures, spans, imported)):
@@ -160,11 +162,11 @@ def play_tune(tune: Tune) -> tuple[ImportedScore, list[str]]:
             imported.losses.append(f"bars that do not fit the meter get one of their own: {bars}")
     if not in_step:
         imported.losses.append("the voices have different numbers of bars")
-        faults.append(imported.losses[-1])
+        faults.append(ScoreError(imported.losses[-1]))
     elif any(own[:-1] != shared[:-1] for own in lengths):
         imported.losses.append("bars that are shorter than in another voice are filled with rests")
     if not _has_repeats(staves[leader]):
         for staff, played, own in zip(staves, plays, lengths, strict=True):
             if (meter := staff.measures[played[-1]].meter) and own[-1] != Fraction(*meter):
-                faults.append(f"{_place(staff, played[-1])}: its lengths do not add up to one bar")
+                faults.append(_fault(staff, played[-1]))
     return imported, faults

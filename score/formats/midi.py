@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mido import MetaMessage, MidiFile, MidiTrack
 
 MAX_BYTES = 2 * 2**20  # A dense arrangement of a song has about 100 kB.
+CUT_OFF = "it is a damaged MIDI file: it is cut off"
 DRUM_CHANNEL = 9
 SCALE = 3  # MIDI ticks in one of ours, so that triplets can be added in an editor.
 MICROSECONDS = 60_000_000  # In a minute.
@@ -36,25 +37,41 @@ def _encoded(text: str) -> str:
     return text.encode().decode("latin-1")
 
 
-def _parsed(data: bytes, name: str) -> "MidiFile":
-    mido = require("mido", "score")
-    if data.startswith(b"RIFF") and data[8:12] == b"RMID":
-        data = data[20:]
-    if not data.startswith(b"MThd"):
-        raise ScoreError(f"{name} is not a MIDI file")
+def _standard_chunks(data: bytes) -> bytes:
+    """The header and the tracks alone. The standard says to skip other chunks, and mido refuses them."""
+    at = data.find(b"MThd", 0, 256)  # RIFF and MacBinary put a header of their own first.
+    if at < 0:
+        raise ScoreError("it is not a MIDI file")
+    chunks = []
+    while at + 8 <= len(data):
+        end = at + 8 + int.from_bytes(data[at + 4 : at + 8])
+        chunks.append(data[at:end])
+        at = end
+    if not chunks or len(chunks[0]) < 14:
+        raise ScoreError(CUT_OFF)
+    header, stated = chunks[0], int.from_bytes(chunks[0][10:12])
+    tracks = [chunk for chunk in chunks if chunk.startswith(b"MTrk")][:stated]
+    # Some programs count the other chunks among the tracks.
+    if len(tracks) < stated and (len(chunks) <= stated or at != len(data)):
+        raise ScoreError(CUT_OFF)
+    return b"".join([header[:10], len(tracks).to_bytes(2), header[12:], *tracks])
+
+
+def _parsed(data: bytes) -> "MidiFile":
+    mido, data = require("mido", "score"), _standard_chunks(data)
     # mido would read such a run as one number, in quadratic time.
     if re.search(rb"(?<![\x80-\xff])[\x80-\xff]{2048}", data):
-        raise ScoreError(f"{name} is a damaged MIDI file: it has a number that never ends")
+        raise ScoreError("it is a damaged MIDI file: it has a number that never ends")
     try:
         file = mido.MidiFile(file=io.BytesIO(data), clip=True)
     except EOFError:
-        raise ScoreError(f"{name} is a damaged MIDI file: it is cut off") from None
+        raise ScoreError(CUT_OFF) from None
     except (OSError, ValueError, LookupError, TypeError, mido.KeySignatureError) as error:
-        raise ScoreError(f"{name} is a damaged MIDI file: {str(error)[:100]}") from None
+        raise ScoreError(f"it is a damaged MIDI file: {str(error)[:100]}") from None
     if file.ticks_per_beat <= 0:
-        raise ScoreError(f"{name} is not timed in beats; export it with bars and beats instead of SMPTE time")
+        raise ScoreError("it is not timed in beats; export it with bars and beats instead of SMPTE time")
     if file.type == 2 and len(file.tracks) > 1:
-        raise ScoreError(f"{name} holds separate sequences (MIDI type 2); export it as type 0 or 1")
+        raise ScoreError("it holds separate sequences (MIDI type 2); export it as type 0 or 1")
     return file
 
 
@@ -136,14 +153,18 @@ def _normalize_other_programs(imported: ImportedScore) -> None:
         imported.pickup, imported.meters = meters[1][0], [(Fraction(0), meters[1][1]), *meters[1:]]
 
 
-def read_midi(data: bytes, name: str) -> ImportedScore:
-    file, imported = _parsed(data, name), ImportedScore()
+def read_midi(data: bytes) -> ImportedScore:
+    file, imported = _parsed(data), ImportedScore(keys_are_signatures=True)
     tracks = [_read_track(track, 4 * file.ticks_per_beat, imported) for track in file.tracks]
     if sum(len(part.tones) for part in imported.parts) > MAX_NOTES:
         raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
     if imported.tempos and min(time for time, _ in imported.tempos) > 0:
         imported.tempos.append((Fraction(0), Fraction(120)))  # MIDI's tempo until one is set.
-    if syllables := {time for _, times in tracks for time in times}:
+    syllables = {time for _, times in tracks for time in times}
+    if any(text.startswith("@K") for _, text in imported.chords):  # A karaoke file, whose text events are its words.
+        syllables |= {time for time, text in imported.chords if not text.startswith("@")}
+        imported.chords = []
+    if syllables:
         imported.losses.append("the words are left out; give them as lyrics")
         for part in imported.parts:
             starts = {tone.start for tone in part.tones}

@@ -264,7 +264,7 @@ def staves_of(played: Sequence[tuple[int, Measure]]) -> dict[str, list[ImportedN
 
 
 def import_score(root: Element) -> ImportedScore:
-    elements, imported, lost = measures_by_part(root), ImportedScore(), Counter[str]()
+    elements, imported, lost = measures_by_part(root), ImportedScore(keys_are_signatures=True), Counter[str]()
     order = playing_order(signs_of(list(elements.values())))
     if sum(len(part[index]) + 1 for part in elements.values() for index in order if index < len(part)) > MAX_EVENTS:
         raise ScoreError(f"with its repeats it has more than the limit of {MAX_EVENTS:,} notes, rests and marks")
@@ -305,8 +305,5 @@ def import_score(root: Element) -> ImportedScore:
     return imported
 
 
-def read_musicxml(data: bytes, name: str) -> ImportedScore:
-    try:
-        return import_score(open_musicxml(data))
-    except ScoreError as error:
-        raise ScoreError(f"{name}: {error}") from None
+def read_musicxml(data: bytes) -> ImportedScore:
+    return import_score(open_musicxml(data))

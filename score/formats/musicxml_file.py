@@ -61,12 +61,12 @@ def unpacked(data: bytes) -> bytes:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             names = archive.namelist()
-            if CONTAINER in names:
+            scores = [name for name in names if name.lower().endswith((".xml", ".musicxml"))]
+            scores = [name for name in scores if not name.upper().startswith(("__MACOSX/", "META-INF/"))]
+            # The container is read only when there is a choice, since many are not well-formed or misspell the name.
+            if len(scores) != 1 and CONTAINER in names:
                 listed = parse_xml(_member(archive, CONTAINER)).iter("rootfile")
                 scores = [entry.get("full-path", "") for entry in listed][:1]
-            else:
-                scores = [name for name in names if name.lower().endswith((".xml", ".musicxml"))]
-                scores = [name for name in scores if not name.startswith("__MACOSX/")]
             if len(scores) != 1 or scores[0] not in names:
                 raise ScoreError("the archive does not hold one MusicXML score")
             return _member(archive, scores[0])

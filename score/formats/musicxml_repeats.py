@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from xml.etree.ElementTree import Element
 
 from ..music import MAX_BARS, ScoreError
@@ -30,6 +31,35 @@ class Signs:
     jumps: set[str] = field(default_factory=set)
 
 
+def _passes(text: str) -> set[int]:
+    """The numbers in an ending's "1", "1, 2" or "1.-3."."""
+    spans = re.findall(r"([0-9]{1,2})(?:\.? ?[-\u2013] ?([0-9]{1,2}))?", text[:100])
+    return {number for first, last in spans for number in range(int(first), int(last or first) + 1)}
+
+
+def _mend_endings(signs: Sequence[Signs]) -> None:
+    """Read the brackets of endings as a player does, since many are drawn loosely."""
+    starts = [index for index, sign in enumerate(signs) if sign.ending]
+    for start, following in pairwise([*starts, len(signs)]):
+        first, later = signs[start], signs[following].ending if following < len(signs) else set()
+        if first.opens and 1 not in first.ending:
+            first.ending = set()  # A last ending that begins the next repeat belongs to every pass of that one.
+        if not first.ending:
+            continue
+        stop = next((index for index in range(start + 1, following) if signs[index].opens), following)
+        close = next((index for index in range(start, stop) if signs[index].closes), None)
+        if close == following - 1 and later == first.ending:
+            later = signs[following].ending = {max(first.ending) + 1}  # The bracket was copied with its number.
+        leads_on = stop == following and min(later, default=0) == max(first.ending) + 1
+        if close is None and leads_on and not any(sign.jumps for sign in signs[start:stop]):
+            close = stop - 1
+            signs[close].closes = True  # The two endings imply the repeat sign between them.
+        if close is not None and (leads_on or 1 in first.ending):
+            # An ending lasts until its repeat sign, wherever its bracket stops.
+            for sign in signs[start:close]:
+                sign.ending_stops = False
+
+
 def signs_of(parts: Sequence[Sequence[Element]]) -> list[Signs]:
     signs = [Signs() for _ in range(max(map(len, parts)) + 1)]
     for measures in parts:
@@ -45,7 +75,7 @@ def signs_of(parts: Sequence[Sequence[Element]]) -> list[Signs]:
                         closed.closes, closed.times = True, int(times[0]) if times else closed.times
                 for ending in barline.findall("ending"):
                     if ending.get("type") == "start":
-                        own.ending |= set(map(int, re.findall("[0-9]{1,2}", ending.get("number", ""))))
+                        own.ending |= _passes(ending.get("number", "")) or _passes(ending.text or "")
                     else:
                         own.ending_stops = True
             own.jumps |= {jump for sound in measure.iter("sound") for jump in JUMPS if sound.get(jump, "no") != "no"}
@@ -53,6 +83,7 @@ def signs_of(parts: Sequence[Sequence[Element]]) -> list[Signs]:
             for words in measure.iter("words"):
                 text = (words.text or "").strip().lower()
                 own.jumps |= {jump for jump, pattern in WORDS.items() if re.fullmatch(pattern, text)}
+    _mend_endings(signs[:-1])
     return signs[:-1]
 
 

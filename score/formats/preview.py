@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -16,8 +15,6 @@ MAX_SECONDS = 30 * 60
 # The strength of each harmonic, and the share of its level that a note loses in a second.
 VOICE, INSTRUMENT, CHORDS = ((0.3, 0.12, 0.06, 0.03), 0.2), ((0.2, 0.0, 0.06, 0.0, 0.02), 0.6), ((0.06, 0.025), 0.4)
 FADE_SAMPLES = RATE // 100
-# libsndfile's Vorbis encoder overflows the stack when it is handed a whole song.
-BLOCK_SAMPLES = 2**15
 
 
 def _tone(pitch: int, samples: int, harmonics: tuple[float, ...], decay: float) -> npt.NDArray[np.float32]:
@@ -51,15 +48,3 @@ def synthesize(music: Music) -> npt.NDArray[np.float32]:
             start, samples = int(music.seconds_at(note.start) * RATE), int(music.seconds_at(note.length) * RATE)
             audio[start : start + samples] += tone(note.pitch, samples, *sound)
     return audio[:-1] / max(1.0, float(np.abs(audio).max()) / 0.95)
-
-
-def write_preview(music: Music, path: Path, suffix: str) -> None:
-    import soundfile
-
-    audio = synthesize(music)
-    try:
-        with soundfile.SoundFile(path, "w", RATE, 1, format=suffix.lstrip(".")) as file:
-            for start in range(0, len(audio), BLOCK_SAMPLES):
-                file.write(audio[start : start + BLOCK_SAMPLES])
-    except soundfile.LibsndfileError as error:
-        raise OSError(f"cannot write the audio: {error.error_string} Is the disk full?") from error

@@ -7,16 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...common import files
-from ..music import VOICES, Music, ScoreError
-from ..reader import MAX_CHARACTERS, read_abc
+from ..music import VOICES, LineError, Music, ScoreError
+from ..reader import VoicesDifferError, check_size, read_abc, with_plain_line_ends
 from .abc_parser import read_tune
 from .abc_playback import play_tune
 from .reduction import Part, find_track, reduce
 
 ABC_SUFFIXES = (".abc", ".txt")
 MIDI_SUFFIXES = (".mid", ".midi")
+KARAOKE_SUFFIXES = (".kar", ".rmi")  # MIDI that is read but not written.
 MUSICXML_SUFFIXES = (".musicxml", ".xml", ".mxl")
-READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES)
+READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *KARAOKE_SUFFIXES, *MUSICXML_SUFFIXES)
 PREVIEW_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg")
 WRITABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES, ".svg", *PREVIEW_SUFFIXES)
 MAX_MUSICXML_BYTES = 32 * 2**20
@@ -52,17 +53,10 @@ def _read_dialect(lines: Lines, terminated: bool) -> Loaded:
             return " ".join(["V:", *line[2:].split()])
         return "".join(line.split())
 
-    kept = [(number, tidy(line)) for number, line in lines if line]
-
-    def renumbered(message: str) -> str:
-        return re.sub(r"(?<=line )[0-9]+", lambda at: str(kept[min(int(at[0]), len(kept)) - 1][0]), message, count=1)
-
-    text = "\n".join(line for _, line in kept)
-    try:
-        music, warnings, repaired = read_abc(text + "\n" if terminated else text)
-    except ScoreError as error:
-        raise ScoreError(renumbered(str(error))) from None
-    return music, None if repaired else text + "\n", [renumbered(warning) for warning in warnings]
+    text = "\n".join(tidy(line) for _, line in lines if line)
+    numbers = [number for number, line in lines if line]
+    music, warnings, repaired = read_abc(text + "\n" if terminated else text, numbers)
+    return music, None if repaired else text + "\n", warnings
 
 
 def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreError | None = None) -> Loaded:
@@ -74,11 +68,12 @@ def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreErr
     try:
         imported, faults = play_tune(read_tune(lines))
     except ScoreError as error:
-        imported, faults = None, [str(error)]
+        imported, faults = None, [error]
     if imported is None or (strict_error and faults):
-        same_line = faults[0].split(",")[0] == str(strict_error).split(",")[0]
-        structural = strict_error and not faults[0].startswith("line")
-        raise strict_error if strict_error and (same_line or structural) else ScoreError(faults[0])
+        # The strict reader's message is the more exact, unless it only met an ordinary feature on another line.
+        fault = faults[0]
+        elsewhere = isinstance(fault, LineError) and fault.line != getattr(strict_error, "line", None)
+        raise fault if strict_error is None or elsewhere else strict_error
     music, report = reduce(imported, track)
     if strict_error:
         report.insert(0, f"read as ordinary ABC, since it is outside the model's dialect ({strict_error})")
@@ -87,18 +82,16 @@ def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreErr
 
 def read_any_abc(text: str, track: int | str | None = None) -> Loaded:
     """Read the model's dialect or ordinary ABC, which may be inside a Markdown code block."""
-    if len(text) > MAX_CHARACTERS:
-        raise ScoreError(f"the score has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
-    every = [(number, line.strip()) for number, line in enumerate(re.split(r"\r*\n|\r", text.lstrip("\ufeff")), 1)]
+    check_size(text)
+    every = [(number, line.strip()) for number, line in enumerate(with_plain_line_ends(text).split("\n"), 1)]
     lines = _unfenced(every)
     if not all(any(re.match(rf"V:\s*{name}\s+clef=", line) for _, line in lines) for name in VOICES):
         return _read_ordinary(lines, track)
     try:
         music, clean, warnings = _read_dialect(lines, terminated=not lines[-1][1] or lines[-1] != every[-1])
+    except VoicesDifferError:
+        raise  # Ordinary ABC lets voices differ, but here that would put the two out of step.
     except ScoreError as error:
-        # Ordinary ABC lets voices differ in these ways, but here they would put the two out of step.
-        if re.search("and Vocal's has|is not Vocal's", str(error)):
-            raise
         return _read_ordinary(lines, track, error)
     if track is None or find_track([Part(name) for name in VOICES], track) == 0:
         return music, clean, warnings
@@ -114,17 +107,17 @@ def read_score(path: Path, track: int | str | None = None) -> Loaded:
     try:
         if suffix in ABC_SUFFIXES:
             return read_any_abc(files.read_text(path), track)
-        if suffix in MIDI_SUFFIXES:
+        if suffix in (*MIDI_SUFFIXES, *KARAOKE_SUFFIXES):
             from .midi import MAX_BYTES, read_midi
 
-            imported = read_midi(files.read_bytes(path, MAX_BYTES), str(path))
+            imported = read_midi(files.read_bytes(path, MAX_BYTES))
         else:
             from .musicxml import read_musicxml
 
-            imported = read_musicxml(files.read_bytes(path, MAX_MUSICXML_BYTES), str(path))
+            imported = read_musicxml(files.read_bytes(path, MAX_MUSICXML_BYTES))
         music, report = reduce(imported, track)
     except ScoreError as error:
-        raise ScoreError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+        raise ScoreError(f"{path}: {error}") from None
     return music, None, report
 
 
@@ -142,12 +135,6 @@ def _compressed(musicxml: bytes) -> bytes:
 def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> None:
     suffix = _suffix(path, WRITABLE, "write")
     files.check_file_target(path, overwrite)
-    if suffix in PREVIEW_SUFFIXES:
-        from .preview import write_preview
-
-        with files.atomic_file(path, overwrite) as temporary:
-            write_preview(music, temporary, suffix)
-        return
     if suffix in ABC_SUFFIXES:
         data = abc_text.encode()
     elif suffix in MIDI_SUFFIXES:
@@ -158,6 +145,11 @@ def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> Non
         from .musicxml_writer import write_musicxml
 
         data = _compressed(write_musicxml(music)) if suffix == ".mxl" else write_musicxml(music)
+    elif suffix in PREVIEW_SUFFIXES:
+        from ...common.audio import encode_audio
+        from .preview import RATE, synthesize
+
+        data = encode_audio(synthesize(music)[None], suffix[1:], rate=RATE)
     else:
         from .svg import engrave
 

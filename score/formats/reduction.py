@@ -1,25 +1,24 @@
 """Reduces an imported piece to what the model's dialect can hold, and reports what was lost."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..chords import is_no_chord, label_of, reduced_chord
 from ..edits import VOCAL_RANGE, middle_pitch
-from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, WHOLE, Bar, Meter, Music, Note, ScoreError
-from ..theory import MAJOR_KEYS, MINOR_KEYS, transposed_key
+from ..guessing import checked_key, guessed_bar, guessed_key
+from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, QUARTER, WHOLE, Bar, Meter, Music, Note, ScoreError
+from ..theory import transposed_key
 
 COMMON_TIME = Meter(4, 4)
 DEFAULT_BPM = 120
 MELODY_WORDS = ("melod", "vocal", "voice", "vox", "voix", "sing", "soprano", "gesang", "canto", "旋律", "人声")
 BACKING_WORDS = ("back", "bass", "harmon", "chord", "accomp")
 REHEARSAL_LETTERS = {"A": "verse", "B": "chorus", "C": "bridge"}
-# The evidence for a key of each semitone above its tonic: most for the triad, then for the scale.
-MAJOR_WEIGHTS = (6, 0, 3, 0, 4, 3, 0, 5, 0, 3, 0, 3)
-MINOR_WEIGHTS = (6, 0, 3, 4, 0, 3, 0, 5, 3, 0, 2, 1)
 
 
 class ImportedNote(NamedTuple):
@@ -49,6 +48,7 @@ class ImportedScore:
     meters: list[tuple[Fraction, tuple[int, int]]] = field(default_factory=list)
     # As theory.key_with or chords.key_of_mode names them. With none, the key is guessed from the notes.
     keys: list[tuple[Fraction, str]] = field(default_factory=list)
+    keys_are_signatures: bool = False  # The format's keys often have the wrong mode, or are a program's default.
     tempos: list[tuple[Fraction, Fraction]] = field(default_factory=list)  # Quarter notes a minute.
     # Free text, such as "Cadd9/E". A chord lasts until the next; "N.C." ends it.
     chords: list[tuple[Fraction, str]] = field(default_factory=list)
@@ -116,8 +116,6 @@ def _voices(
         vocal = max(others, key=lambda index: _melody_rank(parts[index], most_attacks))
         if len(others) > 1:
             report.append(f"track {_title(parts, vocal)} is taken as the melody; choose another with track (--track)")
-    elif not others and ins is None:
-        raise ScoreError("there are no pitched notes")
     if left_out := [_title(parts, index) for index in others if index != vocal]:
         report.append(f"tracks left out: {listed(left_out)}")
     return [] if vocal is None else parts[vocal].tones, [] if ins is None or ins == vocal else parts[ins].tones
@@ -216,16 +214,47 @@ def _bpm(tempos: Sequence[tuple[Fraction, Fraction]], end: Fraction, report: lis
     return bpm
 
 
-def _guessed_key(notes: Sequence[Note]) -> str:
-    sounding = [0] * 12
-    for note in (*notes, *notes[-1:]):  # The last note counts twice: tunes tend to end on the tonic.
-        sounding[note.pitch % 12] += note.length
-    fits = {
-        key: sum(weight * sounding[(tonic + step) % 12] for step, weight in enumerate(weights))
-        for keys, weights in ((MAJOR_KEYS, MAJOR_WEIGHTS), (MINOR_KEYS, MINOR_WEIGHTS))
-        for tonic, key in enumerate(keys)
-    }
-    return max(fits, key=fits.__getitem__)
+def _keys(
+    imported: ImportedScore, stated: dict[int, str], notes: Sequence[Note], chords: dict[int, str], report: list[str]
+) -> dict[int, str]:
+    """The keys of a file that another program wrote, by tick, in the model's spelling. `notes` are in order."""
+    symbols = [(time, symbol) for time, symbol in chords.items() if symbol]
+    if not stated:
+        key = guessed_key(notes, [symbol for _, symbol in symbols])
+        report.append(f"no key is given; the {'notes' if notes else 'chords'} suggest {key}")
+        return {0: key}
+    if respelled := [f"{key} as {usual}" for key in stated.values() if (usual := transposed_key(key, 0)) != key]:
+        report.append(f"keys are spelled as the model spells them: {listed(respelled)}")
+    keys = _changes({time: transposed_key(key, 0) for time, key in {0: next(iter(stated.values())), **stated}.items()})
+    corrected = []
+    for start, stop in pairwise([*keys, math.inf] if imported.keys_are_signatures else []):
+        own_notes = notes[bisect_left(notes, (start,)) : bisect_left(notes, (stop,))]
+        own_chords = [symbol for _, symbol in symbols[bisect_left(symbols, (start,)) : bisect_left(symbols, (stop,))]]
+        key = checked_key(keys[int(start)], own_notes, own_chords, may_be_default=len(keys) == 1)
+        if key != keys[int(start)]:
+            corrected.append(f"{key}, not {keys[int(start)]} as the file says")
+            keys[int(start)] = key
+    if corrected:
+        report.append(f"the key is taken from the notes: {listed(corrected)}")
+    return _changes(keys)
+
+
+def _changes(keys: dict[int, str]) -> dict[int, str]:
+    return {time: key for (_, before), (time, key) in pairwise([(0, ""), *keys.items()]) if key != before}
+
+
+def _with_usual_meter(imported: ImportedScore, end: Fraction, report: list[str]) -> ImportedScore:
+    """Guess the bars of a piece that is mostly in bars of one beat, which is how some programs say "unknown"."""
+    meters = sorted(dict(imported.meters).items())
+    spans = ((meter, min(stop, end) - min(start, end)) for (start, meter), (stop, _) in pairwise([*meters, (end, ())]))
+    single = [(meter, length) for meter, length in spans if meter[:1] == (1,) and Fraction(*meter) <= Fraction(1, 4)]
+    if end < 1 or sum(length for _, length in single) <= end / 2:
+        return imported
+    tones = (tone for part in imported.parts for tone in part.tones)
+    notes = (Note(round(tone.start * WHOLE), round(tone.length * WHOLE), tone.pitch) for tone in tones)
+    beats, upbeat = guessed_bar(notes, (round(time * WHOLE) for time, _ in imported.chords))
+    report.append(f"the file's meter of 1/{single[0][0][-1]} marks only the beats; the notes suggest {beats}/4")
+    return replace(imported, meters=[(Fraction(0), (beats, 4))], pickup=Fraction(upbeat * QUARTER, WHOLE))
 
 
 def _chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, str]:
@@ -291,10 +320,16 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Mus
     if not all(0 <= tone.pitch <= 127 for voice in voices for tone in voice):
         raise ScoreError("a note is outside the MIDI range")
     end = max([imported.end, *(tone.start + tone.length for voice in voices for tone in voice)])
-    if end <= 0:
-        raise ScoreError("there are no pitched notes")
+    if not any(voices):
+        # A chord sheet lasts into the bar of its last chord.
+        chord_times = [time for time, text in imported.chords if reduced_chord(text.strip())]
+        has_our_voices = any(part.name.strip().casefold().removesuffix(" melody") == "ins" for part in imported.parts)
+        end = max([end, *(time + Fraction(1, 16) for time in chord_times if time >= end)])
+        if end <= 0 or not (chord_times or has_our_voices):
+            raise ScoreError("there are no pitched notes")
     if end > 32 * MAX_BARS:
         raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
+    imported = imported if ours else _with_usual_meter(imported, end, report)
     meters = _meters(imported, report)
     padding = -imported.pickup % Fraction(*meters[Fraction(0)])
     unit = _unit(imported, voices, max(meter.denominator for time, meter in meters.items() if time < end))
@@ -320,14 +355,11 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Mus
     changes = {ticks(time, 32) if time > 0 else 0: meter for time, meter in meters.items()}
     bar_meters = _bar_meters(changes, max(1, ticks(end), *(note.end for note in vocal[-1:] + ins[-1:])))
     starts = list(accumulate((meter.ticks for meter in bar_meters), initial=0))
-    keys = {time: key if ours else transposed_key(key, 0) for time, key in timed(imported.keys, True)}
-    if not keys:
-        keys[0] = _guessed_key(vocal or ins)
-        report.append(f"no key is given; the notes suggest {keys[0]}")
-    keys = {0: next(iter(keys.values())), **keys}
-    if not ours:
-        keys = {time: key for (_, before), (time, key) in pairwise([(0, ""), *keys.items()]) if key != before}
-    chords = _chords(timed(imported.chords, False), report)
+    keys, chords = dict(timed(imported.keys, True)), _chords(timed(imported.chords, False), report)
+    if ours and keys:
+        keys = {0: next(iter(keys.values())), **keys}
+    else:
+        keys = _keys(imported, keys, vocal or ins, chords, report)
     labels = _labels(timed(imported.markers, True), starts, ours, report)
     bars = []
     columns = zip(bar_meters, _by_bar(keys, starts), _by_bar(chords, starts), strict=True)

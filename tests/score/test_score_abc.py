@@ -181,7 +181,7 @@ def test_a_chat_answer_with_voices_a_wrong_bar_and_a_second_tune():
         (tune(""), "no pitched notes"),
         (tune("C4|D#4|"), "line 6, bar 2: '#4|' is not ABC"),
         (tune("C4|", key="H"), "line 5: 'H' is not a key"),
-        pytest.param(tune("CDEF|" * 50_000), "200,000 characters", id="huge"),
+        pytest.param(tune("CDEF|" * 400_000), "the limit is 2,000,000", id="huge"),
         (tune("C/0|"), "zero"),
         (tune("c''''''''|"), "MIDI range"),
         (tune("C4|Z999999|"), "20,000 bars"),

@@ -48,7 +48,7 @@ def pitches(notes):
 def test_round_trip_gives_equal_music_and_loses_nothing():
     for seed in range(150):
         music = random_music(random.Random(seed))
-        assert reduce(read_midi(write_midi(music), "song")) == (music, []), seed
+        assert reduce(read_midi(write_midi(music))) == (music, []), seed
 
 
 def test_an_independent_reader_hears_the_same_pitches_at_the_same_seconds():
@@ -159,7 +159,7 @@ def test_damaged_files_are_refused_or_give_a_valid_score():
             at = rng.randrange(len(data))
             data[at : at + rng.choice((1, 1, 1, 9))] = rng.randbytes(1)
         try:
-            music = reduce(read_midi(bytes(data), "song"))[0]
+            music = reduce(read_midi(bytes(data)))[0]
         except ScoreError as error:
             assert "\n" not in str(error)
             refused += 1
@@ -183,7 +183,8 @@ def test_refusals_name_their_cause(tmp_path):
     for data, message in (
         (b"", "not a MIDI file"),
         (good[:-9], "cut off"),
-        (good[:22] + b"\xff" * 2**20, "never ends"),
+        (good[:10] + b"\0\1" + good[12:22] + b"\xff" * 2**20, "cut off"),
+        (good[:10] + b"\0\1" + good[12:18] + (2**20).to_bytes(4) + b"\xff" * 2**20, "never ends"),
         (good + bytes(2**21), "larger than the limit"),
     ):
         path.write_bytes(data)

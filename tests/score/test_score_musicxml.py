@@ -60,7 +60,7 @@ def zipped(data, method=zipfile.ZIP_DEFLATED):
 
 
 def read(data):
-    return read_musicxml(data, "song")
+    return read_musicxml(data)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -182,7 +182,7 @@ def test_every_way_of_saving_reads_the_same():
     ],
 )
 def test_bad_files_are_refused(make, message):
-    with pytest.raises(ScoreError, match=f"^song: .*{message}"):
+    with pytest.raises(ScoreError, match=f"{message}"):
         read(make())
 
 
