@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .pipeline_yue2 import Yue2Pipeline
     from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
     from .score.score import Score
+    from .score.tidying import check_lyrics, tidy_lyrics
     from .song.listing import list_songs
     from .song.song import Song
     from .tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -28,8 +29,10 @@ __all__ = [
     "Yue2Vae",
     "Yue2VaeConfig",
     "align",
+    "check_lyrics",
     "list_songs",
     "register",
+    "tidy_lyrics",
 ]
 _MODULES = {
     "FlowMatchAdamsBashforthScheduler": "scheduling_yue2",
@@ -37,6 +40,8 @@ _MODULES = {
     "FlowMatchMidpointScheduler": "scheduling_yue2",
     "Score": "score.score",
     "Song": "song.song",
+    "check_lyrics": "score.tidying",
+    "tidy_lyrics": "score.tidying",
     "list_songs": "song.listing",
     "Yue2Config": "configuration_yue2",
     "Yue2ForCausalLM": "modeling_yue2",

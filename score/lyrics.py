@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from typing import NamedTuple
 
+from .headings import tag_heading
 from .score import Score
 
 TAG = re.compile(r"^[ \t]*\[([^\[\]\n]{1,60})\]", re.MULTILINE)
@@ -23,14 +24,15 @@ FASTEST_SYLLABLES_PER_SECOND = 6
 class Stanza(NamedTuple):
     label: str  # As a score would name it: "[Verse 2]" is "verse". Empty before the first tag.
     words: str
+    repeats: int = 1  # 2 for "[Chorus x2]".
 
 
 def stanzas(lyrics: str) -> list[Stanza]:
     before, *parts = TAG.split(lyrics)
     found = [Stanza("", before)]
     for tag, words in zip(parts[::2], parts[1::2], strict=True):
-        label = tag.split(":")[0].lower().rstrip("0123456789 ").strip()
-        found.append(Stanza(re.sub(r"^(pre|post)[ _]?(?=[a-z])", r"\1-", label), words))
+        heading = tag_heading(tag)
+        found.append(Stanza(heading.label, words, heading.repeats))
     return [stanza for stanza in found if stanza.words.strip()]
 
 
@@ -53,27 +55,31 @@ def instrumental_lyrics(score: Score) -> str:
     return "\n\n".join(f"[{(section.label or 'instrumental').title()}]" for section in score.sections) + "\n"
 
 
-def _mismatch(what: str, syllables: int, notes: int) -> list[str]:
-    if syllables < ENOUGH_SYLLABLES or NOTES_PER_SYLLABLE[0] <= notes / syllables <= NOTES_PER_SYLLABLE[1]:
+def _mismatch(what: str, syllables: int, repeated: int, notes: int) -> list[str]:
+    """`repeated` counts "[Chorus x2]" twice. A score may have that chorus once or twice."""
+    fewest, most = NOTES_PER_SYLLABLE
+    if syllables < ENOUGH_SYLLABLES or fewest * syllables <= notes <= most * repeated:
         return []
     return [f"{what} about {syllables} syllables for the score's {notes} sung notes; aim at one for each"]
 
 
 def fit_warnings(lyrics: str, score: Score) -> list[str]:
     """Warnings about lyrics that have too many or too few syllables for the score, or other sections."""
-    syllables, notes = Counter[str](), Counter[str]()
+    syllables, repeated, notes = Counter[str](), Counter[str](), Counter[str]()
     for stanza in stanzas(lyrics):
-        syllables[stanza.label] += count_syllables(stanza.words)
+        count = count_syllables(stanza.words)
+        syllables[stanza.label] += count
+        repeated[stanza.label] += count * stanza.repeats
     for section in score.sections:
-        notes[section.label] += section.vocal_notes
-    if whole := _mismatch("the lyrics have", syllables.total(), notes.total()):
+        notes[tag_heading(section.label).label] += section.vocal_notes
+    if whole := _mismatch("the lyrics have", syllables.total(), repeated.total(), notes.total()):
         return whole
     if not any(notes) or not any(syllables):
         return []
     warnings = []
     for label, count in syllables.items():
         if label in notes:
-            warnings += _mismatch(f"the lyrics' {label} has", count, notes[label])
+            warnings += _mismatch(f"the lyrics' {label} has", count, repeated[label], notes[label])
         elif label:
             warnings.append(f"the lyrics have a section {label!r}, and the score has none")
     # An upbeat belongs to the section before its phrase, so a few notes without words are usual.

@@ -12,6 +12,7 @@ from ..common.errors import warn
 from ..common.files import read_text
 from ..protocol_yue2 import MUSIC, Sampling
 from ..score.score import Score
+from ..score.tidying import check_lyrics
 from .request import NO_LYRICS, Request
 from .steering import SCORE_FIELDS, request_warnings, steered, with_scores_as_text
 
@@ -70,7 +71,10 @@ def make_request(fields: dict[str, Any], draw_seed: Callable[[], int] = random_s
     if request.instrumental and not implied and request.cot == "off":
         raise ValueError("instrumental works through the score, and cot='off' writes none")
     request = steered(request, implied)
-    for warning in request_warnings(request):
+    misread = [] if request.instrumental else check_lyrics(request.lyrics)
+    if misread:
+        misread.append("the lyrics are used as they are; --tidy, or tidy_lyrics() in Python, cleans them")
+    for warning in [*misread, *request_warnings(request)]:
         warn(f"{warning[0].upper()}{warning[1:]}.")
     if request.semantic_sampling.min_tokens > MUSIC.defaults.min_tokens:
         warn(

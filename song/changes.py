@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..score import edits
+from ..score.headings import tag_heading
 from ..score.lyrics import Stanza, stanzas
 from ..score.music import QUARTER, Music
 from ..score.score import Score
@@ -132,7 +133,7 @@ def section_names(score: Score) -> list[str]:
 
 def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:
     """The whole lyrics. `new` is either those already, or the words of the score's section `index` alone."""
-    sung, given, label = stanzas(lyrics), stanzas(new), score.sections[index].label.lower()
+    sung, given, label = stanzas(lyrics), stanzas(new), tag_heading(score.sections[index].label).label
     if len(given) != 1 or given[0].label not in ("", label) or [one.label for one in sung] == [given[0].label]:
         return new
     places, name = _stanzas_of_each_section(sung, score), section_names(score)[index]

@@ -5,6 +5,8 @@ import re
 import unicodedata
 from typing import TYPE_CHECKING
 
+from ..score.tidying import sung_lines
+
 if TYPE_CHECKING:
     from opencc import OpenCC
 
@@ -34,8 +36,8 @@ def units(text: str) -> list[str]:
 
 
 def lyric_lines(lyrics: str) -> list[str]:
-    """The lines that have something to sing, without section tags."""
-    lines = (" ".join(TAG.sub(" ", line).split()) for line in lyrics.lstrip("\ufeff").splitlines())
+    """The lines that have something to sing, without tags, headings, chords and times."""
+    lines = (" ".join(TAG.sub(" ", line).split()) for line in sung_lines(lyrics))
     return [line for line in lines if units(line)]
 
 

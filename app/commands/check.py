@@ -1,27 +1,45 @@
-"""Report a request's token budget and warnings, without loading the model."""
+"""Report a request's token budget and warnings, or tidy its lyrics, without loading the model."""
 
 from argparse import ArgumentParser, Namespace
 
 from ...common.errors import warn
 from ...loaders.sources import DEFAULT_MODEL
 from ...protocol_yue2 import CONTEXT, FRAMES_PER_SECOND
+from ...score.tidying import check_lyrics
 from .request_flags import add_request_flags, asked_fields
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_request_flags(parser)
+    add_request_flags(parser, tidy_help="print only the lyrics, cleaned up")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="whose vocabulary to count with; only that is fetched")
     parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model")
     parser.add_argument("--offline", action="store_true", help="use only files that are already downloaded")
+
+
+def check_only_lyrics(lyrics: str, are_tidied: bool) -> None:
+    """Without a style there is no prompt to count."""
+    if are_tidied:
+        print(lyrics, end="")
+        return
+    messages = check_lyrics(lyrics)
+    for message in messages:
+        warn(f"{message[0].upper()}{message[1:]}.")
+    print("Add --tidy to print the lyrics cleaned up." if messages else "The lyrics need no tidying.")
 
 
 def run(args: Namespace) -> None:
     from ...song.arguments import make_request
 
     fields = asked_fields(args)
+    if set(fields) == {"lyrics"}:
+        check_only_lyrics(fields["lyrics"], args.tidy)
+        return
     if "style" not in fields:
         raise ValueError("a song needs a request file or --style")
     request = make_request(fields)
+    if args.tidy:
+        print(fields["lyrics"], end="")
+        return
 
     from ...loaders.pretrained import load_tokenizer
     from ...workflows.prompts import length_warnings, token_budget

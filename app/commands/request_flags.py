@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.files import parse_json, read_text
+from ...score.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
 from ...song.request import FIELDS, OFFICIAL_SEED, Request, read_request_file, require_texts
 
@@ -57,7 +58,7 @@ def flag_settings(name: str, spec: FieldSpec) -> dict[str, Any]:
     return {"type": spec.kind if spec.parse is None else flag_type(spec.parse), "metavar": "N", "help": text}
 
 
-def add_request_flags(parser: ArgumentParser) -> None:
+def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted lyrics first") -> None:
     parser.add_argument("request", nargs="?", type=Path, help="a request file; flags override its fields")
     song, steering = parser.add_argument_group("the song"), parser.add_argument_group("steering, through the score")
     for name in FLAG_FIELDS:
@@ -66,6 +67,7 @@ def add_request_flags(parser: ArgumentParser) -> None:
             lyrics = song.add_mutually_exclusive_group()
             lyrics.add_argument(*flags, **flag_settings(name, spec))
             lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE", help="the same, from a text file")
+            song.add_argument("--tidy", action="store_true", help=tidy_help)
         else:
             (steering if spec.steers else song).add_argument(*flags, dest=name, **flag_settings(name, spec))
 
@@ -85,6 +87,10 @@ def asked_fields(args: Namespace) -> dict[str, Any]:
         fields[name] = value
     if args.lyrics_file:
         fields["lyrics"] = read_text(args.lyrics_file)
+    if args.tidy:
+        if fields.get("lyrics") is None:
+            raise ValueError("--tidy needs lyrics: --lyrics, --lyrics-file or a request file")
+        fields["lyrics"] = tidy_lyrics(fields["lyrics"])
     if args.request:
         require_texts(fields, str(args.request))
     return {name: value for name, value in fields.items() if value is not None}
