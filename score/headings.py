@@ -59,9 +59,11 @@ IN_BRACKETS = Form(re.compile(r"[#*_ ]*[\[【［](?P<name>[^\[\]【】［］]+)[
 FORMS = (
     IN_BRACKETS,
     Form(re.compile(r"[#*_ ]*[(（<{](?P<name>[^<>{}]+?)[)）>}][*_:： ]*(?P<rest>[^()]*)"), False, r"[:(–—-].*"),
-    Form(re.compile(r"(?:#+|[*_=~-]{2,}|[*_]) *(?P<name>[^*_]+?)[#*_=~:： -]*"), True, r"[:(–—-].*"),
+    Form(
+        re.compile(r"(?>#+ *[*_]*|[*_=~-]{2,}|[*_]) *+(?P<name>[^*_]*[^#*_=~:： -])[#*_=~:： -]*+"), True, r"[:(–—-].*"
+    ),
     Form(re.compile(r"(?P<name>[^:：]+)[:：]"), True, r"[(–—-].*"),
-    Form(re.compile(r"[#*_ ]*(?P<name>[^:：*]+)\**[:：][*_ ]*(?P<rest>.+)"), False, r"\(.*\)"),
+    Form(re.compile(r"[#*_ ]*+(?P<name>[^:：*]+)\**[:：][*_ ]*(?P<rest>.+)"), False, r"\(.*\)"),
     Form(re.compile(r"\*\*(?P<name>[^*]+)\*\*(?P<rest>.+)"), False, r"\(.*\)"),
     Form(re.compile(r"(?P<name>.+)"), False, r"\(.*\)"),
 )

@@ -11,12 +11,12 @@ from .headings import REPEATS, Heading, split_heading, split_repeats
 class Fault(Enum):
     """Why the model would misread a line. The value completes a sentence about the line."""
 
-    HEADING = "is a heading in a form that the model would sing; it knows tags such as [Chorus]"
+    HEADING = "is a heading in a form that the model may sing; it knows tags such as [Chorus]"
     NO_WORDS = "stands for words that are not written out, and the model sings only what is written"
-    COUNT = "has a count of repeats, which the model would sing; write the words out"
+    COUNT = "has a count of repeats, which the model may sing; write the words out"
     TIME = "has timing marks, which the model would read as words"
     CHORDS = "has chords, which the model would read as words; chords belong in the score"
-    NOT_LYRICS = "seems not to be part of the song, and the model would sing it"
+    NOT_LYRICS = "seems not to be part of the song, and the model may sing it"
     MARKUP = "has Markdown or HTML, which the model would read as words"
     ESCAPED_BREAK = "has a backslash and an n where a line break belongs"
     UNTAGGED = "comes before the first section tag"
@@ -37,7 +37,7 @@ INLINE_CHORD = re.compile(rf"\[(?:{CHORD}|N\.C\.)\]")
 CHORDPRO_START = re.compile(r"\{(?:start_of_(\w+)[^}]*|so([cvb])|c(?:omment)?: ?([^}]*))\}")
 CHORDPRO_SECTIONS = {"c": "chorus", "v": "verse", "b": "bridge"}
 HTML_TAG = re.compile(r"(?i)</?(?:br|p|i|b|em|strong|div|span|font)(?: [^<>]*)?/?>")
-MARKDOWN = re.compile(r"^(?:#{1,6} |> )|\\$")
+MARKDOWN = re.compile(r"^(?:#{1,6} |> )+|\\$")
 EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__)(\w(?:[^*_]*[^*_ ])?)\1(?![\w*])")
 # Genius glues this to the song's last word.
 GLUED_EMBED = re.compile(r"(?<=[^\s\d])[0-9]*Embed$")

@@ -8,7 +8,8 @@ from itertools import groupby
 from .headings import Heading
 from .pasted_lines import Fault, Line, read_lines
 
-MAX_CHARACTERS = 500_000
+# More than the model has room for.
+MAX_CHARACTERS = 100_000
 FILE_NAME = re.compile(r"(?i)[^\n]{1,4096}\.(?:txt|lrc|srt|vtt|md|rtf|docx?|odt|pages|pdf|json|cho)")
 # Sections whose tag alone means "the same words again". Any other tag without words is played, not sung.
 RECURRING = ("chorus", "pre-chorus", "post-chorus")

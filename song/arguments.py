@@ -12,7 +12,7 @@ from ..common.errors import warn
 from ..common.files import read_text
 from ..protocol_yue2 import MUSIC, Sampling
 from ..score.score import Score
-from ..score.tidying import check_lyrics
+from ..score.tidying import MAX_CHARACTERS, check_lyrics
 from .request import NO_LYRICS, Request
 from .steering import SCORE_FIELDS, request_warnings, steered, with_scores_as_text
 
@@ -71,7 +71,7 @@ def make_request(fields: dict[str, Any], draw_seed: Callable[[], int] = random_s
     if request.instrumental and not implied and request.cot == "off":
         raise ValueError("instrumental works through the score, and cot='off' writes none")
     request = steered(request, implied)
-    misread = [] if request.instrumental else check_lyrics(request.lyrics)
+    misread = [] if request.instrumental else check_lyrics(request.lyrics[:MAX_CHARACTERS])
     if misread:
         misread.append("the lyrics are used as they are; --tidy, or tidy_lyrics() in Python, cleans them")
     for warning in [*misread, *request_warnings(request)]:

@@ -51,7 +51,9 @@ def _stanzas_of_each_section(sung: list[Stanza], score: Score) -> list[list[int]
     stanzas. The last run serves any later sections too, as a chorus does that is written only once.
     """
     stanza_labels = {index: stanza.label for index, stanza in enumerate(sung)}
-    section_labels = {index: one.label.lower() for index, one in enumerate(score.sections) if one.vocal_notes}
+    section_labels = {
+        index: tag_heading(one.label).label for index, one in enumerate(score.sections) if one.vocal_notes
+    }
     found: list[list[int]] = [[] for _ in score.sections]
     for label in set(stanza_labels.values()):
         written, played = _runs(stanza_labels, label), _runs(section_labels, label)
