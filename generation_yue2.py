@@ -106,12 +106,22 @@ class TopKTopP(SongProcessor):
     """
 
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
-        rows, greedy = self.rows, self.rows.temperature == 0
+        greedy = self.rows.temperature == 0
         best = scores.topk(min(self.batch.largest_top_k, scores.shape[1])).values
-        last = rows.top_k.clamp(max=best.shape[1]) - 1
-        kth = best.gather(1, last)
-        survivors = scores.masked_fill(scores < kth, -torch.inf)
-        probabilities = survivors.softmax(-1)
+        last = self.rows.top_k.clamp(max=best.shape[1]) - 1
+        below_top_k = scores < best.gather(1, last)
+        survivors = scores.masked_fill(below_top_k, -torch.inf)
+        if not scores.is_cpu:
+            return torch.where(greedy, scores, self._top_p(survivors, best, last))
+        # A CPU needs no fixed shapes, and saves most of the work by leaving out the columns that no row has kept.
+        columns = (~below_top_k).any(0).nonzero()[:, 0]
+        survivors[:, columns] = self._top_p(survivors[:, columns], best, last)
+        return torch.where(greedy, scores, survivors)
+
+    def _top_p(self, scores: Tensor, best: Tensor, last: Tensor) -> Tensor:
+        """`best` are the highest of `scores` in order, and `last` is the index among them of each row's k-th."""
+        best = best[:, : scores.shape[1]]
+        probabilities = scores.softmax(-1)
 
         # Find the lowest score that top-p keeps. The softmax is monotonic, so its k best belong to the k best scores.
         ranked = probabilities.topk(best.shape[1]).values
@@ -120,12 +130,12 @@ class TopKTopP(SongProcessor):
         lowest = best.gather(1, torch.minimum(kept.sum(-1, keepdim=True) - 1, last))
 
         # Of the scores that equal it, keep as many as top-p reaches.
-        above, tied = best > lowest, survivors == lowest
+        above, tied = best > lowest, scores == lowest
         place = tied.cumsum(-1, dtype=torch.int32)
         total = (ranked * above).sum(-1, keepdim=True, dtype=total.dtype) + place * probabilities.to(total.dtype)
         reached = self._is_within(total, probabilities, place + above.sum(-1, keepdim=True))
         # Written as what to remove, so that a NaN stays and the draw can report it.
-        return scores.masked_fill(((scores < lowest) | (tied & ~reached)) & ~greedy, -torch.inf)
+        return scores.masked_fill((scores < lowest) | (tied & ~reached), -torch.inf)
 
     def _is_within(self, total: Tensor, probabilities: Tensor, ranks: Tensor) -> Tensor:
         """Whether top-p keeps the entries with these running totals and ranks. The best, or best three, always stay."""

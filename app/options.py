@@ -3,7 +3,7 @@
 import logging
 import sys
 from argparse import ArgumentParser, Namespace, _ActionsContainer
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from ..common.checks import check_integer
 from ..loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ..protocol_yue2 import CONTEXT
 from .lora_flag import add_lora_flag, apply_loras, check_loras
-from .memory import GIB, OFFLOADS, TILES, MemoryPlan, plan_memory
+from .memory import GIB, OFFLOADS, TILES, MemoryPlan, SongSize, plan_memory
 
 if TYPE_CHECKING:
     import torch
@@ -113,13 +113,14 @@ def safe_dtype(name: str | None, device: "torch.device") -> str:
     return "float32"
 
 
-def chosen_memory_plan(args: Namespace, device: "torch.device", dtype: str) -> MemoryPlan:
+def chosen_memory_plan(
+    args: Namespace, device: "torch.device", dtype: str, songs: Sequence[SongSize] = ()
+) -> MemoryPlan:
     from ..engine.token_engine import free_memory
 
     free, int8 = free_memory(device), {None: 0, "both": 2}.get(args.int8, 1)
-    plan = plan_memory(
-        free, 4 if dtype == "float32" else 2, int8, args.offload or (None if device.type == "cuda" else "none")
-    )
+    offload = args.offload or (None if device.type == "cuda" else "none")
+    plan = plan_memory(free, 4 if dtype == "float32" else 2, int8, offload, songs)
     tile = plan.tile_frames if device.type == "cuda" else TILES[0]
     plan = MemoryPlan(
         plan.offload, tile if args.tile_frames is None else check_integer("--tile-frames", args.tile_frames, 1, 512)
@@ -142,14 +143,17 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
     from ..loaders.single_file import single_file_tokenizer
     from ..pipeline_yue2 import Yue2Pipeline
     from ..workflows.prompts import token_budget
+    from ..workflows.steering import music_sampling
 
-    plan = chosen_memory_plan(args, device, dtype)
     source, hub = args.model or DEFAULT_MODEL, {"local_files_only": args.offline}
-    args.offload = plan.offload  # For the advice after running out of memory.
     single = Path(source).is_file()
     tokenizer = single_file_tokenizer(source, **hub) if single else load_tokenizer(source, args.revision, **hub)
-    for request in requests:
-        token_budget(tokenizer, request, CONTEXT)
+    songs = [
+        SongSize(*token_budget(tokenizer, one, CONTEXT), music_sampling(one).min_tokens, one.guidance != 1)
+        for one in requests
+    ]
+    plan = chosen_memory_plan(args, device, dtype, songs)
+    args.offload = plan.offload  # For the advice after running out of memory.
     check_loras(args.lora)
     vae = args.vae and args.vae != source and load_vae(args.vae, args.vae_revision, **hub)
     straight = plan.offload == "none" and not args.int8

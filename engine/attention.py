@@ -106,20 +106,39 @@ class AcousticPrefix:
         self.length, self.frames, self.path = length, frames, path
         self.tuned, self.fused = path != PLAIN, path == TRITON and not torch.is_grad_enabled()
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.room_comes_first: set[int] = set()
+        self._second_halves: dict[str, Tensor] = {}
 
     def record(self, module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         if not self.tuned:
             self.layers[module.layer_idx] = key, value
             return configured_attention(module, query, key, value, None, causal=True)
-        # With room after the prefix for the latent rows, no evaluation has to copy it.
-        room = (0, 0, 0, self.frames + 2)
-        self.layers[module.layer_idx] = F.pad(key, room), F.pad(value, room)
+        layer = module.layer_idx
+        self.layers[layer] = self._keep(layer, key, "keys"), self._keep(layer, value, "values")
         return tuned_attention(module, query, key, value, causal=True)
+
+    def _keep(self, layer: int, heads: Tensor, name: str) -> Tensor:
+        """`heads` with room beside them for the latent rows, so that no evaluation has to copy the prefix.
+
+        Only one layer uses its room at a time, and the order of the keys does not matter. So two layers share one
+        buffer: the first one's prefix, the room, and the second one's prefix.
+        """
+        kept = self._second_halves.pop(name, None)
+        if kept is not None and kept.device == heads.device:
+            self.room_comes_first.add(layer)
+            kept[:, :, self.frames + 2 :] = heads
+            return kept
+        own = self.length + self.frames + 2
+        pair = heads.new_empty(*heads.shape[:2], own + self.length, heads.shape[3])
+        pair[:, :, : self.length] = heads
+        self._second_halves[name] = pair[:, :, self.length :]
+        return pair[:, :, :own]
 
     def attend(self, module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         keys, values = self.layers[module.layer_idx]
         if not self.tuned:
             keys, values = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
             return configured_attention(module, query, keys, values, None, causal=False)
-        keys[:, :, self.length :], values[:, :, self.length :] = key, value
+        room = slice(0, self.frames + 2) if module.layer_idx in self.room_comes_first else slice(self.length, None)
+        keys[:, :, room], values[:, :, room] = key, value
         return tuned_attention(module, query, keys, values, causal=False)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -21,6 +23,7 @@ IDLE, RUNNING, ENDED, TRUNCATED, FAILED = range(5)
 USUAL_TOP_K = 128
 
 ScoreHook = Callable[[list[TokenJob], Tensor], Tensor]
+RunCaptured = Callable[[Hashable, Callable[[], None]], None]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Hooks:
     adjust: ScoreHook | None = None  # After the penalty, before the temperature.
     observe: ScoreHook | None = None  # Just before the draw.
     check: Callable[[], None] = lambda: None  # Whenever the jobs' tokens have been brought up to date.
+    in_lockstep: bool = False  # The hooks need all jobs to start together.
 
 
 class Kind(NamedTuple):
@@ -137,6 +141,12 @@ class HostHook(LogitsProcessor):
         return scores
 
 
+def apply(processors: Sequence[LogitsProcessor], scores: Tensor) -> Tensor:
+    for processor in processors:
+        scores = processor(None, scores)
+    return scores
+
+
 def run_own_processors(jobs: list[TokenJob], scores: Tensor) -> Tensor:
     """Run each job's own logits processors on its row. One that raises fails its job, and no other."""
     results = []
@@ -167,6 +177,7 @@ class BatchState:
         self.rows = Rows.idle(rows, vocab_size, device)
         self.device, self.model_dtype, self.build_processors = device, model_dtype, build_processors
         self.slots: dict[TokenJob, Slot] = {}
+        self._staged: dict[Kind, Tensor] = {}  # Scores on their way from one graph to the next.
 
     @classmethod
     def for_model(cls, model: Yue2ForCausalLM, rows: int) -> BatchState:
@@ -229,20 +240,50 @@ class BatchState:
         settings = self.model_dtype, self.guided, self.largest_top_k
         return self.build_processors(SamplingBatch(self.rows.first(rows), kind, columns, *settings, custom, observers))
 
-    def draw(self, logits: Tensor, tokens: Tensor, hooks: Hooks) -> None:
-        """Draw into `tokens`, [rows, 1], from the logits of the first rows, and record the draws on the device."""
+    def draw(self, logits: Tensor, tokens: Tensor, hooks: Hooks, run_captured: RunCaptured | None = None) -> None:
+        """Draw into `tokens`, [rows, 1], from the logits of the first rows, and record the draws on the device.
+
+        A draw with Python hooks in it cannot be one graph. With `run_captured`, the stretches between them are graphs.
+        """
         rows, kinds = self.rows.first(len(logits)), self.kinds
         for kind in kinds:
             columns = kind.phase.columns
             scores = logits[:, columns.start : columns.stop]
-            for processor in self.processors(kind, len(logits), columns, hooks):
-                scores = processor(None, scores)
+            processors = self.processors(kind, len(logits), columns, hooks)
+            if run_captured is None:
+                scores = apply(processors, scores)
+            else:
+                scores = self._apply_in_stretches(processors, scores, kind, run_captured)
             drawn = scores.argmax(-1, keepdim=True)
             if len(kinds) == 1:
                 torch.add(drawn, columns.start, out=tokens)
             else:
                 torch.where(rows.are_of(kind), drawn + columns.start, tokens, out=tokens)
-        rows.record(tokens)
+        if run_captured is None:
+            rows.record(tokens)
+        else:
+            run_captured(("record", len(logits)), lambda: rows.record(tokens))
+
+    def _apply_in_stretches(
+        self, processors: LogitsProcessorList, scores: Tensor, kind: Kind, run_captured: RunCaptured
+    ) -> Tensor:
+        if kind not in self._staged:
+            dtype = self.model_dtype if kind.cot_off else torch.float32
+            self._staged[kind] = scores.new_empty(len(self.rows.status), scores.shape[1], dtype=dtype)
+        staged = self._staged[kind][: len(scores)]
+
+        def stage(stretch: list[LogitsProcessor], source: Tensor) -> None:
+            staged.copy_(apply(stretch, source))
+
+        for on_host, group in groupby(processors, key=lambda processor: isinstance(processor, HostHook)):
+            stretch = list(group)
+            if on_host:
+                stage(stretch, scores)
+            else:
+                key = (tuple(map(type, stretch)), kind, len(scores), self.largest_top_k)
+                run_captured(key, partial(stage, stretch, scores))
+            scores = staged
+        return scores
 
     def draw_noise(self) -> None:
         """Draw one row over the whole vocabulary for each song, as `torch.multinomial` does.

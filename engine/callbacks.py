@@ -87,7 +87,8 @@ class BatchCallbacks:
             self._replay_steps()
             then()
 
-        return Hooks(self._adjust if self.processors else None, self._observe if self.output_scores else None, check)
+        adjust, observe = self._adjust if self.processors else None, self._observe if self.output_scores else None
+        return Hooks(adjust, observe, check, in_lockstep=True)
 
     def add_markers(self, jobs: dict[int, TokenJob]) -> None:
         """Report the markers that follow a finished score without having been drawn."""

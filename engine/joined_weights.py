@@ -47,7 +47,9 @@ def joined_weight(layers: Sequence[nn.Module]) -> Tensor | None:
     sizes = [len(weight) for weight in weights]
     with _joining:
         if not _are_adjacent(weights):
-            with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
+            if any(weight.is_inference() for weight in weights):
+                return None  # A parameter that was made in inference mode cannot be given other memory.
+            with torch.inference_mode(False), torch.no_grad():
                 for weight, part in zip(weights, torch.cat(weights).split(sizes), strict=True):
                     weight.data = part
     return weights[0].detach().as_strided((sum(sizes), weights[0].shape[1]), weights[0].stride())

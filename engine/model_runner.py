@@ -104,7 +104,7 @@ class ModelRunner:
         self._follow_offload()
         if self._draft(None if hooks.adjust or hooks.observe else guesser):
             return
-        on_host = bool(hooks.adjust or hooks.observe) or any(job.processors for job in slots)
+        on_host = self._draws_on_host(hooks)
         left = max(job.sampling.max_tokens - len(job.tokens) for job in slots)
         # On a CPU there is no device to run ahead of, and a step after a song's end would be wasted.
         steps = 1 if on_host or (self.device.type == "cpu" and not self.backend.uses_graphs) else min(most_steps, left)
@@ -182,7 +182,11 @@ class ModelRunner:
                 sampler.draw(self.logits[:rows], state, phase, self.state.guided, tokens)
             sampler.record(state, tokens)
             return
-        self.state.draw(self.logits[:rows], tokens, hooks)
+        in_stretches = self.backend.uses_graphs and self._draws_on_host(hooks)
+        self.state.draw(self.logits[:rows], tokens, hooks, self.run_captured if in_stretches else None)
+
+    def _draws_on_host(self, hooks: Hooks) -> bool:
+        return bool(hooks.adjust or hooks.observe) or any(job.processors for job in self.state.slots)
 
     @property
     def _phases(self) -> set[Phase]:

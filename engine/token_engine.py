@@ -13,6 +13,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..common.backends import PLAIN
+from ..common.errors import is_out_of_memory
 from ..protocol_yue2 import TokenJob
 from . import offload
 from .backends import token_backends
@@ -157,11 +158,20 @@ class TokenEngine:
         if not starting and not used:
             return
         offload.activate(self.model, "tokens")
-        self.runner = self.runner or ModelRunner(self.model, self.rows, self.path)
-        self.runner.state.release_finished()
-        self.runner.reserve(max((job.positions for job in starting), default=0))
-        for job in starting:
-            self.runner.add(job)
+        try:
+            self.runner = self.runner or ModelRunner(self.model, self.rows, self.path)
+            self.runner.state.release_finished()
+            self.runner.reserve(max((job.positions for job in starting), default=0))
+            for job in starting:
+                self.runner.add(job)
+        except Exception as error:
+            if used or self.rows <= GUIDED_ROWS or self.hooks.in_lockstep or not is_out_of_memory(error):
+                raise
+            # No job has drawn a token, so they lose nothing by starting again in a smaller batch.
+            self.runner, self.rows = None, max(GUIDED_ROWS, self.rows // 2)
+            self.running = [job for job in self.running if job not in starting]
+            self.waiting.extendleft(reversed(starting))
+            return
         self.runner.step(self.hooks, guesser=self.guesser)
 
     def _start(self, candidates: Iterable[TokenJob], free_rows: int) -> list[TokenJob]:

@@ -1,6 +1,7 @@
 """The decode step as a CUDA graph of library kernels, on the simulated card."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import peft
 import pytest
@@ -143,3 +144,19 @@ def test_a_failing_flash_kernel_leaves_the_next_path(pipe, monkeypatch, caplog):
     monkeypatch.setattr(SlotCache, "flash", lambda *_: 1 / 0)
     assert pipe.plan(STYLE, LYRICS, **FEW).execution == {"abc": MASKED}
     assert caplog.text.count("failed its check") == 1
+
+
+def test_a_songs_own_processor_runs_while_the_card_does_the_forward_pass(model, inputs, card):
+    class Counting:
+        cpu_input_ids = True
+
+        def __call__(self, ids, scores):
+            assert ids.is_cpu
+            waits.append(card.counts.waits.total())
+            return scores.roll(1, dims=1)
+
+    waits, options = [], inputs | {"logits_processor": [[Counting()]], "stop_after": "abc"}
+    captured = model.generate(**options)
+    # After the captures, a step waits only for its token, so the processor is reached with the forward pass queued.
+    assert [after - before for before, after in pairwise(waits[1:])] == [1, 1]
+    assert captured.tolist() == model.generate(**options, tuned=False).tolist()

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from yue2_hf import FlowMatchMidpointScheduler, Song, Yue2Config, Yue2ForCausalLM, Yue2Pipeline
+from yue2_hf.app import options
 from yue2_hf.app.bench.timing import CountingTokenizer, workload_song
 from yue2_hf.app.bench.workloads import WORKLOADS
-from yue2_hf.app.commands import options
-from yue2_hf.app.memory import GIB, plan_memory
+from yue2_hf.app.memory import GIB, SongSize, plan_memory
 from yue2_hf.engine import attention as attention_yue2
 from yue2_hf.engine.backends import can_capture
 from yue2_hf.engine.int8 import Yue2Int8Linear
@@ -94,7 +94,7 @@ def test_offloads_own_hooks_never_cost_a_song_its_graphs(offloaded, monkeypatch)
         lambda model: bare.append(all(map(can_capture, model.modules()))) or ["tuned"],
     )
     offloaded([STYLE, "jazz"], LYRICS, output_type="latent", **QUICK)
-    assert bare == [True] * 4
+    assert bare == [True] * 2
 
 
 def test_a_song_that_ran_out_of_memory_leaves_none_held(pipe, monkeypatch):
@@ -159,7 +159,8 @@ def test_no_stage_grows_with_the_square_of_the_song(load, tuned, attention, monk
     [
         (78, 2, 0, ("none", 512)),
         (15, 4, 0, ("model", 512)),
-        (11, 2, 0, ("model", 512)),
+        (11, 2, 0, ("none", 512)),
+        (10.5, 2, 0, ("model", 512)),
         (5.3, 2, 0, ("model", 512)),
         (3.4, 2, 0, ("sequential", 512)),
         (3.4, 2, 2, ("model", 512)),
@@ -168,6 +169,20 @@ def test_no_stage_grows_with_the_square_of_the_song(load, tuned, attention, monk
 )
 def test_the_choice_by_free_memory(gib, itemsize, int8, expected):
     assert plan_memory(gib * GIB, itemsize, int8) == expected
+
+
+@pytest.mark.parametrize(
+    ("gib", "song", "expected"),
+    [
+        (10.5, SongSize(guided=False), ("none", 512)),
+        (10.5, SongSize(guided=True), ("model", 512)),
+        (8.1, SongSize(300, 500, 750, 650, guided=False), ("none", 128)),
+        (4.6, SongSize(guided=False), ("model", 512)),
+        (4.6, SongSize(600, 4096, 9000, 7800, guided=False), ("sequential", 512)),
+    ],
+)
+def test_the_choice_follows_the_request(gib, song, expected):
+    assert plan_memory(gib * GIB, 2, 0, songs=[song]) == expected
 
 
 def test_the_command_line_says_what_it_chose(caplog, monkeypatch):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.token_engine import TokenEngine, batch_rows
 from yue2_hf.protocol_yue2 import EOD, MUSIC, MUSIC_START, TokenJob
@@ -53,3 +54,16 @@ def test_a_batch_that_fails_spares_the_jobs_that_wait(model, monkeypatch):
 def test_the_number_of_rows(model, monkeypatch, free, wanted, rows):
     monkeypatch.setattr("yue2_hf.engine.token_engine.free_memory", lambda device: free)
     assert batch_rows(model, 9000, wanted) == rows
+
+
+def test_a_batch_whose_cache_does_not_fit_starts_again_with_fewer_rows(model, monkeypatch):
+    expected, grow = finish(TokenEngine(model, 1), job(4, 2))[0], SlotCache.grow
+
+    def has_room_for_two_rows(cache, capacity):
+        if cache.layers[0].shape[1] > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        grow(cache, capacity)
+
+    monkeypatch.setattr(SlotCache, "grow", has_room_for_two_rows)
+    jobs = finish(TokenEngine(model, 8), *(job(seed, 2) for seed in range(5)))
+    assert [one.outcome for one in jobs] == ["truncated"] * 5 and jobs[4].tokens == expected.tokens

@@ -1,0 +1,53 @@
+"""Waits for the host, and memory, in the later stages."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from simulated_cuda import H100, simulate
+
+from yue2_hf import modeling_vae
+
+WITHOUT_TRITON = replace(H100, triton=False)
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def test_the_host_never_waits_inside_a_flow_evaluation_or_a_tile(shallow):
+    with simulate(WITHOUT_TRITON) as card:
+        pipe = shallow().to("cuda")
+        prefix, state = pipe.model.acoustic_prefix([1, 2, 3], 2), torch.zeros(2, 64, device="cuda")
+        tiles = pipe.vae.decode_tiles(torch.zeros(1, 64, 2), core_frames=1)
+        next(tiles)
+        counts = card.reset_counts()
+        pipe.model.velocity(state, 0.5, prefix)
+        next(tiles)
+    assert counts.launches and not counts.waits
+
+
+def test_convolutions_too_long_for_the_device_run_on_the_cpu(shallow, monkeypatch):
+    """As on macOS before 15.1, with a shorter limit."""
+    latents = torch.randn(1, 64, 2, generator=torch.Generator().manual_seed(0))
+    expected, conv1d, devices = shallow().vae.decode(latents), F.conv1d, set()
+
+    def limited(signal, *args, **kwargs):
+        devices.add((signal.device.type, signal.shape[-1] > 1000))
+        return conv1d(signal, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_vae, "longest_convolution", lambda device: 1000)
+    with simulate(WITHOUT_TRITON):
+        monkeypatch.setattr(F, "conv1d", limited)
+        audio = shallow().vae.cuda().decode(latents, tuned=False).cpu()
+    assert devices == {("cuda", False), ("cpu", True)}
+    torch.testing.assert_close(audio, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("new_enough", "limit"), [(False, 65536), (True, float("inf"))])
+def test_only_old_macos_limits_convolutions(monkeypatch, new_enough, limit):
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: new_enough)
+    assert modeling_vae.longest_convolution(torch.device("mps")) == limit

@@ -1,0 +1,48 @@
+"""Drafting on any backend that declares that its sums ignore the number of rows."""
+
+from dataclasses import replace
+
+import torch
+
+from yue2_hf.engine.backends import TOKEN_BACKENDS
+from yue2_hf.engine.drafting import Guesser
+from yue2_hf.engine.model_runner import ModelRunner
+from yue2_hf.engine.token_engine import TokenEngine
+from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE, TokenJob
+
+
+def row_by_row(runner, tokens, slots, positions, width, logits):
+    """A pass of several rows as one ordinary step after another, in the first row of the cache."""
+    body = runner.model.model
+    for row, position in enumerate(positions.split(1)):
+        attend = runner.cache.sliced(position, [int(position) + 1])
+        logits[row] = runner.model.lm_head(body.run(body.embed_tokens(tokens[row, None]), position[None], attend))
+
+
+def test_a_drafted_score_calls_its_processors_just_as_an_undrafted_one(model, monkeypatch):
+    def score(draft):
+        calls = []
+
+        def bans_its_favourite(ids, scores):
+            calls.append(ids[0].tolist())
+            return scores.scatter(1, scores.argmax(1, keepdim=True), -torch.inf)
+
+        job = TokenJob(SCORE, [EOD, 5, ABC_START], SCORE.sampling({"max_tokens": 14}), 1)
+        job.processors, steps = [bans_its_favourite], []
+        engine.guesser = draft
+        engine.add(job)
+        while engine.busy:
+            engine.step()
+            steps.append(len(job.tokens))
+        return job.tokens, calls, steps
+
+    engine = TokenEngine(model, 1)
+    tokens, calls, _ = score(None)
+
+    class PartlyRight(Guesser):
+        def guess(self, drawn):
+            return [0 if at == 2 else token for at, token in enumerate(tokens)][len(drawn) :]
+
+    monkeypatch.setitem(TOKEN_BACKENDS, "tuned", replace(TOKEN_BACKENDS["tuned"], sums_ignore_rows=True))
+    monkeypatch.setattr(ModelRunner, "run_fused", row_by_row)
+    assert score(PartlyRight) == (tokens, calls, [3, 11, 14])
