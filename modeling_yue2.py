@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -202,7 +203,8 @@ class Yue2Model(Yue2PreTrainedModel):
     def __init__(self, config: Yue2Config) -> None:
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Yue2DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        layers = nn.ModuleList(Yue2DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.layers = cast("Sequence[Yue2DecoderLayer]", layers)
         self.norm = Yue2RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.gradient_checkpointing = False
         self.post_init()
@@ -322,8 +324,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         if latents is not None:
             if cache is not None or position_ids is not None:
                 raise ValueError("latents go with a song's whole ids, so not with a cache or position_ids")
-            flow = (latents, latents_mask, noise, time)
-            return training_losses(self, hidden, attention_mask, labels, *flow, **kwargs)
+            return training_losses(self, hidden, attention_mask, labels, latents, latents_mask, noise, time, **kwargs)
         if any(part is not None for part in (latents_mask, noise, time)):
             raise ValueError("latents_mask, noise and time go with latents")
         use_cache = self.config.use_cache and not self.training if use_cache is None else use_cache

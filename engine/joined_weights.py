@@ -50,7 +50,7 @@ def joined_weight(layers: Sequence[nn.Module]) -> Tensor | None:
             if any(weight.is_inference() for weight in weights):
                 return None  # A parameter that was made in inference mode cannot be given other memory.
             with torch.inference_mode(False), torch.no_grad():
-                for weight, part in zip(weights, torch.cat(weights).split(sizes), strict=True):
+                for weight, part in zip(weights, torch.cat(tuple(weights)).split(sizes), strict=True):
                     weight.data = part
     return weights[0].detach().as_strided((sum(sizes), weights[0].shape[1]), weights[0].stride())
 

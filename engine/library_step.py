@@ -52,7 +52,7 @@ class LibraryStep:
         queries, rotated = config.num_attention_heads, len(self.norm_of_head)
         rotations = self.rotations[positions][:, None]
         gains = [norm.weight for layer in body.layers for norm in (layer.self_attn.q_norm, layer.self_attn.k_norm)]
-        head_gains = torch.stack(gains).unflatten(0, (-1, 2)).index_select(1, self.norm_of_head)
+        head_gains = torch.stack(tuple(gains)).unflatten(0, (-1, 2)).index_select(1, self.norm_of_head)
         for layer, cached, gain in zip(body.layers, self.cache.layers, head_gains, strict=True):
             attention, mlp = layer.self_attn, layer.mlp
             heads = joint_output(attention_inputs(attention), normed(hidden, layer.input_layernorm))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2ForCausalLM
 
 # Spelled out, or transformers would apply the model's generation config on top of our processors.
-GREEDY_SEARCH = {
+GREEDY_SEARCH: dict[str, object] = {
     "do_sample": False,
     "temperature": 1.0,
     "top_p": 1.0,
@@ -56,7 +56,9 @@ def run_plain(model: Yue2ForCausalLM, jobs: Sequence[TokenJob], hooks: Hooks, op
         state.add(job)
     state.draw_noise()
     most = max(job.sampling.max_tokens - len(job.tokens) for job in jobs)
-    config = GenerationConfig(max_new_tokens=most, eos_token_id=MUSIC_END, pad_token_id=EOD, **GREEDY_SEARCH | options)
+    config = GenerationConfig(
+        max_new_tokens=most, eos_token_id=MUSIC_END, pad_token_id=EOD, **GREEDY_SEARCH | dict(options)
+    )
     GenerationMixin.generate(
         model,
         ids,

@@ -45,7 +45,7 @@ def first_layers(model: Yue2ForCausalLM, count: int) -> Yue2ForCausalLM:
     shallow.model, body.layers = body, body.layers[:count]
     shallow.config = body.config = copy.copy(model.config)
     shallow.config.num_hidden_layers = len(body.layers)
-    vars(body).pop("forward", None)  # accelerate's hook is bound to the whole model.
+    body.__dict__.pop("forward", None)  # accelerate's hook is bound to the whole model.
     return shallow
 
 
