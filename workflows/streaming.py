@@ -80,4 +80,5 @@ class Streaming(Stages):
         self._emit(with_duration(audio, song.request.audio_duration))
         vae = self.pipe.vae
         song = with_stage(song, "vae", vae, vae.decode_path(self.pipe.tuned), self.seconds["vae"], audio=self.audio)
-        return replace(song, origin=song.origin | {"operation": "stream"})
+        noise = {name: value for name, value in song.origin.items() if name == "noise_seed"}
+        return replace(song, origin={"operation": "stream", **noise})
