@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from ...common.backends import TRITON
+from ...common.errors import collect_warnings
 from ...engine.cpu.matmul import widens
 from ...engine.drafting import Guesser
 from ...engine.token_engine import TokenEngine
@@ -25,7 +26,7 @@ from ...song.song import Song
 from ...tokenizer.tokenization_yue2 import Prompts, Yue2Tokenizer
 from ...tokenizer.vocabulary_yue2 import build_backend
 from ...workflows.streaming import FIRST_WINDOW
-from ..commands.doctor import device_name, version_of
+from ..machine import device_name, version_of
 from .workloads import WORKLOADS, Workload, floor_seconds
 
 logger = logging.getLogger("yue2_hf")
@@ -34,7 +35,9 @@ logger = logging.getLogger("yue2_hf")
 class CountingTokenizer(Yue2Tokenizer):
     """Makes a prompt of one token per character of the style, so that a workload can set its length."""
 
-    def song_prompts(self, style: str, lyrics: str, cot: str = "full", abc: Any = None) -> Prompts:
+    def song_prompts(
+        self, style: str, lyrics: str, cot: str = "full", abc: str | Sequence[int] | None = None
+    ) -> Prompts:
         ids = [EOD, *self.text_ids(style), ABC_START]
         if abc is not None:
             ids = close_score(ids, self.text_ids(abc) if isinstance(abc, str) else abc)
@@ -82,22 +85,9 @@ def measured(device: torch.device) -> Iterator[dict[str, Any]]:
     result["peak_gib"] = (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak) / 2**30
 
 
-@contextmanager
-def without_truncation_warnings() -> Iterator[None]:
-    """The token counts are forced, so every phase ends at its cap."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "was truncated" not in record.getMessage()
-
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
-
-
 def time_song(pipe: Yue2Pipeline, song: Song) -> dict[str, Any]:
-    with without_truncation_warnings(), measured(pipe.device) as result:
+    # The token counts are forced, so every phase warns that it was cut off.
+    with collect_warnings(), measured(pipe.device) as result:
         made = pipe(song).songs[0]  # type: ignore[union-attr]
     return {f"{stage}_s": seconds for stage, seconds in made.timings.items()} | result | {"execution": made.execution}
 
@@ -105,7 +95,7 @@ def time_song(pipe: Yue2Pipeline, song: Song) -> dict[str, Any]:
 def time_to_first_audio(pipe: Yue2Pipeline, song: Song) -> float:
     """From the finished plan to the first chunk of a stream."""
     with (
-        without_truncation_warnings(),
+        collect_warnings(),
         closing(pipe.stream(pipe.plan(song))) as stream,
         measured(pipe.device) as result,
     ):
@@ -131,7 +121,7 @@ def songs_per_hour(pipe: Yue2Pipeline, work: Workload, count: int) -> float:
     scales = [0.5 + (index + 0.5) / count for index in range(count)]
     random.Random(0).shuffle(scales)
     sized = [work._replace(score=round(work.score * scale), codes=round(work.codes * scale)) for scale in scales]
-    with without_truncation_warnings(), measured(pipe.device) as result:
+    with collect_warnings(), measured(pipe.device) as result:
         out: Any = pipe([workload_song(one, seed) for seed, one in enumerate(sized)])
     if error := next(filter(None, out.errors), None):
         raise error
@@ -155,10 +145,9 @@ def time_drafting(pipe: Yue2Pipeline, work: Workload, score: list[int]) -> dict[
             return score[len(tokens) : len(tokens) + len(draws)]
 
     for name, pipe.draft in (("drafted_s", Forced), ("undrafted_s", False)):
-        with without_truncation_warnings():
-            report[name] = [pipe.plan(workload_song(work._replace(score=len(score)))).timings["abc"] for _ in range(2)][
-                1
-            ]
+        with collect_warnings():
+            _, warm = (pipe.plan(workload_song(work._replace(score=len(score)))) for _ in range(2))
+        report[name] = warm.timings["abc"]
     return report
 
 

@@ -1,8 +1,11 @@
 """The benchmark's songs, and the least time that an H100's bandwidth and arithmetic allow them."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...protocol_yue2 import MUSIC, SCORE
+
+if TYPE_CHECKING:
+    from ...configuration_yue2 import Yue2Config
 
 H100_BYTES_PER_S, H100_FLOPS = 3.0e12, 790e12
 VAE_FLOPS_PER_FRAME = 2.315e9
@@ -18,7 +21,7 @@ class Workload(NamedTuple):
 WORKLOADS = {"song": Workload(600, 2200, 5400, 32), "clip": Workload(128, 32, 50, 4)}
 
 
-def floor_seconds(config: Any, work: Workload) -> dict[str, float]:
+def floor_seconds(config: "Yue2Config", work: Workload) -> dict[str, float]:
     """In bfloat16. A token step is bound by the bytes it reads; the flow and the VAE by their products."""
     queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
     layers, hidden = config.num_hidden_layers, config.hidden_size

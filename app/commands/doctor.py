@@ -1,14 +1,33 @@
-"""Show the device, its memory and which fast paths work; with --verify, check the released weights."""
+"""Show the device, its memory and which fast paths work; --report tries them all, and --verify checks the weights."""
 
-import platform
 from argparse import ArgumentParser, Namespace
-from importlib import metadata
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ... import __version__
-from ..options import add_model_options, pick_device
+from ...common.backends import AUTO
+from ...common.files import check_file_target, write_bytes
+from ..bench.report import report_page, run_trials
+from ..machine import machine_facts
+from ..options import add_model_options, pick_device, safe_dtype
 
-LIBRARIES = ("torch", "transformers", "diffusers", "soundfile", "triton", "flash-attn")
+if TYPE_CHECKING:
+    import torch
+
+REPORT_SIZE = "full"
+# A report makes its own weights and tries every path, so these would mean nothing to it.
+NOT_FOR_REPORTS = (
+    "verify",
+    "model",
+    "revision",
+    "vae",
+    "vae_revision",
+    "tile_frames",
+    "plain",
+    "fast",
+    "lora",
+    "offload",
+    "int8",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,43 +36,31 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="check the weights' hashes and outputs (downloads them; needs 16 GiB of memory)",
     )
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="time every path against the plain one at full size, and write a page for a bug report (no download)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the report if it exists")
     add_model_options(parser)
 
 
-def version_of(name: str) -> str:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def device_name(device: Any) -> str:
-    import torch
-
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{device.type}, {platform.machine()}, {torch.get_num_threads()} threads"
-
-
-def facts(device: Any, dtype: Any) -> dict[str, str]:
+def working_paths(device: "torch.device", dtype: "torch.dtype", backend: str) -> dict[str, str]:
     """The fast paths are run, on small synthetic weights, and compared with the plain ones."""
-    import psutil
     import torch
 
     from ...engine.cpu.matmul import widens
-    from ...engine.token_engine import TokenEngine, free_memory
+    from ...engine.token_engine import TokenEngine
     from ...loaders.synthetic import synthetic_model, synthetic_vae
     from ...protocol_yue2 import EOD
 
     model, vae = synthetic_model(dtype=dtype, device=device), synthetic_vae(device=device)
-    total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    model.set_backend(backend)
+    vae.set_backend(backend)
     with torch.no_grad():
         acoustic = model.acoustic_prefix([EOD], 1).path
     return {
-        "yue2-hf": __version__,
-        **{name: version_of(name) for name in LIBRARIES},
-        "device": device_name(device),
-        "memory": f"{free_memory(device) / 2**30:.1f} GiB free of {total / 2**30:.1f}",
         "products": f"{dtype}, " + ("widened in blocks" if widens(device, dtype) else "torch's own"),
         "token loop": TokenEngine(model, 1).path,
         "acoustic path": acoustic,
@@ -61,14 +68,36 @@ def facts(device: Any, dtype: Any) -> dict[str, str]:
     }
 
 
-def run(args: Namespace) -> int:
+def write_report(args: Namespace) -> None:
+    given = [name for name in NOT_FOR_REPORTS if getattr(args, name)]
+    if given or args.backend != AUTO:
+        flag = (given or ["backend"])[0].replace("_", "-")
+        raise ValueError(f"--report tries every path on synthetic weights, so --{flag} cannot go with it")
+    check_file_target(args.report, args.overwrite)
+    device = pick_device(args.device)
+    dtype = safe_dtype(args.dtype, device)
+    facts = machine_facts(device) | {"dtype": dtype}
+    trials = run_trials(str(device), dtype, REPORT_SIZE)
+    write_bytes(args.report, report_page(facts, trials).encode(), args.overwrite)
+    print(args.report)
+    if failed := [trial.path for trial in trials if trial.failure]:
+        raise ValueError(f"{' and '.join(failed)} failed; {args.report} says how")
+
+
+def run(args: Namespace) -> None:
+    if args.report is not None:
+        write_report(args)
+        return
+    if args.overwrite:
+        raise ValueError("--overwrite goes with --report")
     import torch
 
     device = pick_device(args.device)
-    for name, value in facts(device, getattr(torch, args.dtype or "bfloat16")).items():
+    dtype = getattr(torch, safe_dtype(args.dtype, device))
+    for name, value in (machine_facts(device) | working_paths(device, dtype, args.backend)).items():
         print(f"{name:14} {value}", flush=True)
     if not args.verify:
-        return 0
+        return
     from .verify import verify
 
     failures = 0
@@ -77,4 +106,3 @@ def run(args: Namespace) -> int:
         failures += bool(fault)
     if failures:
         raise ValueError(f"{failures} checks failed: these are not the released weights, or they are damaged")
-    return 0
