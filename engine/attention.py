@@ -24,7 +24,7 @@ Attend = Callable[["Yue2Attention", Tensor, Tensor, Tensor], Attended]
 
 QUERY_BLOCK = 256
 # Over many rows, cuDNN is reported to take half the time of the flash kernel on Hopper, and longer elsewhere.
-ON_HOPPER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Apple's kernel builds the whole score matrix, and up to torch 2.12 its is_causal leaks future keys.
 BLOCKWISE_DEVICES = ("mps",)
 
@@ -82,17 +82,15 @@ def folded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
 
 
 def tuned_attention(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
-    """The same result without `enable_gqa`, which is slow or quadratic in memory without a flash kernel."""
+    """The same result on the fastest kernel. Without flash, `enable_gqa` is slow or quadratic in memory."""
     if module.config._attn_implementation != "sdpa" or _blockwise(module, query, shares_keys=False):
         return configured_attention(module, query, key, value, None, causal)
-    if (
-        not causal
-        and query.is_cuda
-        and query.shape[2] > QUERY_BLOCK
-        and torch.cuda.get_device_capability(query.device)[0] == 9
-    ):
-        with sdpa_kernel(ON_HOPPER, set_priority=True):
-            return folded_attention(query, key, value), None
+    if query.is_cuda and query.shape[2] > QUERY_BLOCK and cuda_kernels(query.device, query.dtype, query.shape[3])[0]:
+        # cuDNN builds a plan for each shape, which pays only for the flow's many evaluations.
+        use_cudnn = not causal and torch.cuda.get_device_capability(query.device)[0] == 9
+        with sdpa_kernel(CUDNN_FIRST if use_cudnn else CUDNN_FIRST[1:], set_priority=True):
+            attended = F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True)
+        return attended.transpose(1, 2), None
     if not causal:
         return folded_attention(query, key, value), None
     key, value = (part.repeat_interleave(module.num_key_value_groups, dim=1) for part in (key, value))
