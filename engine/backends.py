@@ -104,7 +104,8 @@ class ModelFacts:
 def can_capture(module: nn.Module) -> bool:
     """Whether replaying a graph does all that calling `module` would: it has no hooks and no code unknown to us."""
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    known = type(module).__name__.startswith("Yue2") or type(module).__module__.startswith(CAPTURABLE_MODULES)
+    ours = type(module).__name__.startswith("Yue2") or type(module).__module__.endswith(".modeling_vae")
+    known = ours or type(module).__module__.startswith(CAPTURABLE_MODULES)
     return not hooked and known and not (module.training and isinstance(module, nn.Dropout))
 
 

@@ -1,13 +1,18 @@
 """What only a card can show, at full size. `pytest tests/test_gpu.py` needs 24 GiB of GPU memory."""
 
+import gc
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
 from support import run_python
 
+from yue2_hf.app.bench.report import FAST
 from yue2_hf.app.bench.timing import synthetic_pipeline, workload_song
+from yue2_hf.app.bench.trials import run_trial
 from yue2_hf.app.bench.workloads import Workload
+from yue2_hf.common.backends import GRAPH_MASKED
 from yue2_hf.engine.backends import token_backends
 from yue2_hf.engine.batch_state import Hooks
 from yue2_hf.engine.model_runner import ModelRunner
@@ -23,6 +28,12 @@ PART = slice(MUSIC.columns.start, MUSIC.columns.stop)
 @pytest.fixture(scope="module")
 def full():
     return synthetic_pipeline("full", "bfloat16", torch.device("cuda", 0))
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(caplog):
+    yield
+    assert not [record.message for record in caplog.get_records("call") if "failed its check" in record.message]
 
 
 def distance(first, second):
@@ -78,6 +89,42 @@ def test_drafting_and_the_batch_change_no_token_on_the_kernels(full):
     for full.draft in (True, False):
         alone = full(songs[17], output_type="latent").songs[0]
         assert (alone.abc_ids, alone.codes.tolist()) == (batch[17].abc_ids, batch[17].codes.tolist())
+
+
+def test_a_score_with_a_processor_is_the_same_drafted_or_not(full):
+    def few_tokens(input_ids, scores):
+        """A score of three tokens repeats itself, so that drafts are accepted."""
+        return scores.masked_fill(torch.arange(scores.shape[1], device=scores.device) > 2, -torch.inf)
+
+    prompt = torch.tensor([full.tokenizer.song_prompts("a" * 1000, "").ids], device="cuda")
+    options = {"seed": 1, "stop_after": "abc", "abc_sampling": {"max_tokens": 100}, "logits_processor": [[few_tokens]]}
+    drafted, undrafted = (full.model.generate(prompt, draft=draft, **options).tolist() for draft in (True, False))
+    assert drafted == undrafted
+
+
+def test_a_graph_outlives_those_of_another_model(full):
+    def start(model):
+        runner, job = ModelRunner(model, 1, GRAPH_MASKED), TokenJob(MUSIC, [1, 2, 3], MUSIC.defaults, seed=1)
+        runner.add(job)
+        runner.step(Hooks())
+        return runner, job
+
+    with torch.no_grad():
+        (alone, expected), (runner, job) = start(full.model), start(full.model)
+        alone.step(Hooks())
+        del alone
+        start(synthetic_model(device="cuda"))
+        gc.collect()
+        torch.cuda.empty_cache()
+        runner.step(Hooks())
+    assert job.tokens == expected.tokens and len(job.tokens) > 16
+
+
+def test_fast_mode_runs_on_the_kernels():
+    pipe = synthetic_pipeline("full", "bfloat16", torch.device("cuda", 0))
+    trial = run_trial(pipe, FAST, Workload(1100, 20, 300, 2))
+    assert set(trial.execution.values()) == {token_backends(pipe.model)[0]} or not find_spec("triton")
+    assert max(trial.errors.values()) < 0.1
 
 
 def test_a_seed_repeats_in_another_process(full, tmp_path):

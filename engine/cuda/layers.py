@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # About how many values one program takes.
 PROGRAM_VALUES = 2048
+# The MLP has the largest activations, so it takes at most this many rows at once.
+MLP_ROWS = 6144
 
 
 def fused_layer(
@@ -26,7 +28,10 @@ def fused_layer(
     hidden, normed = add_and_norm(
         hidden, self_attention(attention, norm(hidden, attention_norm), rotary, attend), mlp_norm
     )
-    return hidden.add_(mlp.down_proj(gate_rows(*outputs_of(mlp_inputs(mlp), normed))))[None]
+    count = blocks(len(hidden), MLP_ROWS)
+    for target, part in zip(hidden.chunk(count), normed.chunk(count), strict=True):
+        target.add_(mlp.down_proj(gate_rows(*outputs_of(mlp_inputs(mlp), part))))
+    return hidden[None]
 
 
 def self_attention(attention: Yue2Attention, normed: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
@@ -59,12 +64,12 @@ def add_and_norm(hidden: Tensor, added: Tensor | None, module: Yue2RMSNorm) -> t
     from . import layer_kernels as kernels
 
     (rows, size), normed = hidden.shape, hidden.new_empty(hidden.shape)
-    summed, step = hidden if added is None else hidden.new_empty(hidden.shape), rows_per_program(size)
+    summed, step = None if added is None else hidden.new_empty(hidden.shape), rows_per_program(size)
     launch(
         kernels.add_and_norm, (blocks(rows, step),), hidden, added, module.weight, summed, normed, rows, module.eps,
         SIZE=size, BLOCK=power_of_two(size), ROWS=step,
     )  # fmt: skip
-    return summed, normed
+    return hidden if summed is None else summed, normed
 
 
 def gate_rows(gate: Tensor, up: Tensor) -> Tensor:

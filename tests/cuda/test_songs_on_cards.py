@@ -39,6 +39,7 @@ def test_a_song_on_each_card(shallow, large_blocks, spec, dtype, path):
         song = shallow(dtype).to("cuda")(STYLE, LYRICS, **FEW).songs[0]
     assert (song.execution["abc"], song.execution["semantic"]) == (path, path)
     assert "plain" not in song.execution.values() and card.counts.replays
+    assert (song.execution["acoustic"], song.execution["vae"]) == (path if path == "tuned-triton" else "tuned",) * 2
     assert any(name.startswith("triton:") for name in card.counts.launches) == (path == "tuned-triton")
     # In 16 bits a draw may go another way than in float32, so the tokens are the card's and the sound is compared.
     exact = shallow()

@@ -21,9 +21,9 @@ def multiplies_matrices(function):
 
 
 def describe(function, tensors):
-    """An elementwise kernel is taken to read or write each of its tensors once."""
-    sizes = {(tensor.data_ptr(), tensor.shape): distinct_bytes(tensor) for tensor in tensors}
-    return Launch(f"triton:{function.__name__}", 0 if multiplies_matrices(function) else sum(sizes.values()))
+    """An elementwise kernel is taken to read or write each of its tensor arguments once."""
+    size = sum(map(distinct_bytes, tensors))
+    return Launch(f"triton:{function.__name__}", 0 if multiplies_matrices(function) else size)
 
 
 def borrowed(tensor):
