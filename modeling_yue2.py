@@ -6,7 +6,6 @@ The token path is Qwen3 but for the norm's rounding. Modules have the checkpoint
 import functools
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import cast
 
 import torch
@@ -363,7 +362,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         paths = layer_backends(self, self.model.layers) if tuned else []
         path = first_working(self, "acoustic path", paths, lambda path: check_acoustic_backend(self, path))
         prefix = AcousticPrefix(len(ids), frames, path)
-        with self._products(prefix.tuned):
+        with tuned_products(execution_device(self), self.dtype, prefix.path):
             self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record, prefix.fused)
         return prefix
 
@@ -376,7 +375,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             prefix: What `acoustic_prefix` returned for this chunk.
         """
         positions = torch.arange(len(state) + 2, device=state.device)[None] + prefix.length
-        with self._products(prefix.tuned):
+        with tuned_products(execution_device(self), self.dtype, prefix.path):
             # Passed without a name, so that its memory is free after the first layer.
             hidden = self.model.run(
                 self._latent_rows(state, raw_time)[None], positions, prefix.attend, True, prefix.fused
@@ -391,6 +390,3 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         hidden = self.vae2llm(F.pad(state, (0, 0, 1, 1)))
         hidden = hidden + self.time_embedder(time).to(hidden.device)
         return hidden + self.latent_pos_embed(torch.arange(len(hidden), device=state.device)).to(hidden.device)
-
-    def _products(self, tuned: bool) -> AbstractContextManager[object]:
-        return tuned_products(execution_device(self), self.dtype) if tuned else nullcontext()

@@ -3,9 +3,10 @@
 import os
 
 TRITON, GRAPH_FLASH, GRAPH_MASKED, EAGER, PLAIN = "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned", "plain"
+NUMBA = "tuned-numba"
 AUTO = "auto"
 # Fastest first. Choosing one rules out those before it.
-BACKENDS = (AUTO, TRITON, GRAPH_FLASH, GRAPH_MASKED, EAGER, PLAIN)
+BACKENDS = (AUTO, TRITON, GRAPH_FLASH, GRAPH_MASKED, NUMBA, EAGER, PLAIN)
 YUE2_BACKEND = "YUE2_BACKEND"
 
 

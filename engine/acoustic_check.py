@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -31,7 +30,7 @@ def check_acoustic_backend(model: Yue2ForCausalLM, path: str) -> None:
         prefix, hidden = AcousticPrefix(length, rows - 2, path), noise.to(dtype)
         positions = torch.arange(length + rows, device=device)[None]
         rotaries = [model.model.rotary(part, dtype) for part in positions.split([length, rows], dim=1)]
-        with tuned_products(device, dtype) if prefix.tuned else nullcontext():
+        with tuned_products(device, dtype, path):
             tokens = layer(hidden[:, :length], rotaries[0], prefix.record, fused=prefix.fused)
             latents = layer(hidden[:, length:], rotaries[1], prefix.attend, True, fused=prefix.fused)
         return torch.cat([tokens, latents], dim=1).to(device).float() - noise

@@ -11,8 +11,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ..common.backends import AUTO, EAGER, GRAPH_FLASH, GRAPH_MASKED, TRITON, allows, check_backend, chosen_backend
+from ..common.backends import (
+    AUTO,
+    EAGER,
+    GRAPH_FLASH,
+    GRAPH_MASKED,
+    NUMBA,
+    TRITON,
+    allows,
+    check_backend,
+    chosen_backend,
+)
+from .cpu.support import can_run_step, fits_kernels, has_numba, wants_layer_kernels
 from .cuda.decode import can_fuse
+from .drafting import DRAFT_TOKENS
 from .offload import execution_device, offload_of
 
 if TYPE_CHECKING:
@@ -33,14 +45,17 @@ class Backend:
     uses_graphs: bool  # A step is captured as a CUDA graph and replayed.
     # A row's logits are the same bits whatever other rows are computed with it. Drafting needs this.
     sums_ignore_rows: bool
+    draft_tokens: int = 0  # How many guessed tokens one pass checks.
 
 
 TOKEN_BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend(TRITON, uses_graphs=True, sums_ignore_rows=True),
+        Backend(TRITON, uses_graphs=True, sums_ignore_rows=True, draft_tokens=DRAFT_TOKENS),
         Backend(GRAPH_FLASH, uses_graphs=True, sums_ignore_rows=False),
         Backend(GRAPH_MASKED, uses_graphs=True, sums_ignore_rows=False),
+        # Past three rows, a CPU's step is limited by arithmetic and no longer by memory.
+        Backend(NUMBA, uses_graphs=False, sums_ignore_rows=True, draft_tokens=2),
         Backend(EAGER, uses_graphs=False, sums_ignore_rows=False),
     )
 }
@@ -55,11 +70,12 @@ class DeviceFacts:
     rocm: bool = False
     has_flash: bool = False  # torch's builds for Windows have no flash attention.
     has_triton: bool = False
+    has_numba: bool = False
 
     @classmethod
     def of(cls, device: torch.device) -> DeviceFacts:
         if device.type != "cuda":
-            return cls(device.type)
+            return cls(device.type, has_numba=device.type == "cpu" and has_numba())
         return cls(
             "cuda",
             torch.cuda.get_device_capability(device),
@@ -85,6 +101,7 @@ class ModelFacts:
     on_one_device: bool = True  # False under a device_map, sequential offload or group offload.
     capturable: bool = True  # False with hooks, foreign modules or eager attention.
     fusable: bool = True  # False with an adapter that is not fused, or sizes that the kernels do not take.
+    fits_numba: bool = True  # The same for the CPU's kernels.
 
     @classmethod
     def of(cls, model: Yue2ForCausalLM) -> ModelFacts:
@@ -98,7 +115,7 @@ class ModelFacts:
             on_one_device = (type(tables[0]), type(tables[1])) == (nn.Embedding, nn.Linear)
             modules = [module for module in modules if module not in tables]
         capturable = model.config._attn_implementation != "eager" and all(map(can_capture, modules))
-        return cls(model.dtype, on_one_device, capturable, can_fuse(model))
+        return cls(model.dtype, on_one_device, capturable, can_fuse(model), can_run_step(model))
 
 
 def can_capture(module: nn.Module) -> bool:
@@ -113,6 +130,8 @@ def choose_token_backends(device: DeviceFacts, model: ModelFacts) -> list[str]:
     """The tuned paths that can run the token phases, fastest first. With none, transformers' own loop runs them."""
     if not model.on_one_device:
         return []
+    if device.has_numba and model.dtype == torch.bfloat16 and model.capturable and model.fits_numba:
+        return [NUMBA, EAGER]
     if device.type != "cuda" or not model.capturable:
         return [EAGER]
     usable = {
@@ -147,6 +166,8 @@ def token_backends(model: Yue2ForCausalLM) -> list[str]:
 def layer_backends(model: Yue2ForCausalLM | Yue2Vae, blocks: Iterable[nn.Module]) -> list[str]:
     """The tuned paths for a pass over many rows. Fused kernels stand in for the modules inside `blocks`."""
     device = DeviceFacts.of(execution_device(model))
+    if device.has_numba and model.config.model_type != "yue2_vae" and fits_kernels(model.config):
+        return model.allowed_backends([NUMBA, EAGER] if wants_layer_kernels(model.dtype) else [EAGER])
     inner = (module for block in blocks for module in block.modules() if module is not block)
     fusable = device.has_triton and device.is_ampere_or_later and all(map(can_capture, inner))
     # The VAE's kernels are for float32 too, since no product is among them.
@@ -163,8 +184,9 @@ class BackendMixin:
         """Use no path that is faster than `backend`. This is the way around a kernel that fails on some GPU.
 
         Args:
-            backend: From the fastest, "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned" or "plain".
-                With "auto", the environment variable `YUE2_BACKEND` chooses, and without that the fastest that works.
+            backend: From the fastest, "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned-numba", "tuned" or
+                "plain". With "auto", the environment variable `YUE2_BACKEND` chooses, and without that the fastest
+                that works.
 
         Example:
             >>> model.set_backend("tuned-graph")

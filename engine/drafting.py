@@ -50,7 +50,7 @@ class Drafter:
     """Serves a runner while its only job is a score. Its buffers outlive the job, as graphs hold their addresses."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        rows, device = DRAFT_TOKENS + 1, runner.device
+        rows, device = runner.backend.draft_tokens + 1, runner.device
         self.state = BatchState.for_model(runner.model, rows)
         self.logits = runner.logits.new_zeros(rows, runner.logits.shape[1])
         # For each row of the pass: its token, cache row and position, its count, and its recent tokens.
@@ -60,20 +60,21 @@ class Drafter:
         self.guesser = Guesser()
 
     def step(self, runner: ModelRunner, job: TokenJob, guesser: type[Guesser]) -> None:
-        """Run one pass, which gives the job one to eight tokens."""
+        """Run one pass, which gives the job one token more than were guessed right."""
         if job is not self.job:
             self.job, self.guesser = job, guesser()
             self.state.fill_with(job)
         (row,) = runner.state.slots[job].rows
-        draft = (self.guesser.guess(job.tokens) + [0] * DRAFT_TOKENS)[:DRAFT_TOKENS]
+        draft = (self.guesser.guess(job.tokens) + [0] * DRAFT_TOKENS)[: runner.backend.draft_tokens]
         count, history = len(job.tokens), job.recent_tokens + draft
         columns = [
             [token, row, len(job.prompt) - 1 + count + at, count + at, *history[at : at + MAX_PENALTY_WINDOW]]
             for at, token in enumerate([(job.tokens or job.prompt)[-1], *draft])
         ]
         self.inputs.copy_(torch.tensor(columns, device="cpu").T)
-        width = runner.attention_width(len(job.prompt) + count + DRAFT_TOKENS)
-        if job.processors:
+        width = runner.attention_width(len(job.prompt) + count + len(draft))
+        # A CPU gains nothing by drawing positions that may not be reached.
+        if job.processors or not runner.backend.uses_graphs:
             self._draw_in_turn(runner, job, draft, width)
         else:
             self._draw_together(runner, job, draft, width)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +14,9 @@ if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2ForCausalLM
 
 PATHS = {"token": False, "acoustic": True}
+
+# (inputs, levels, scale) -> outputs. A path that has a kernel for 8-bit weights sets it while it runs.
+int8_kernel: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None] = ContextVar("int8_kernel", default=None)
 
 
 class Yue2Int8Linear(nn.Module):
@@ -26,12 +31,14 @@ class Yue2Int8Linear(nn.Module):
         self.scale = nn.Parameter(scale, requires_grad=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if kernel := int8_kernel.get():
+            return kernel(inputs, self.levels, self.scale)
         if inputs.dtype == torch.float16:  # The unscaled sums would overflow.
             return F.linear(inputs, self.levels.to(inputs.dtype).mul_(self.scale[:, None]))
         return F.linear(inputs, self.levels.to(inputs.dtype)).mul_(self.scale)
 
 
-def _projections(model: Yue2ForCausalLM, path: str) -> list[tuple[nn.Module, str]]:
+def projections(model: Yue2ForCausalLM, path: str) -> list[tuple[nn.Module, str]]:
     blocks = [block for layer in model.model.layers for block in layer.parts(PATHS[path])[1::2]]
     return [(block, name) for block in blocks for name, _ in block.named_children() if name.endswith("_proj")]
 
@@ -44,7 +51,7 @@ def int8_paths(model: Yue2ForCausalLM) -> list[str]:
 
 def quantize(model: Yue2ForCausalLM, paths: list[str]) -> None:
     """Replace the layers' projections on these paths. The original weights are gone afterwards."""
-    places = [place for path in paths if path not in int8_paths(model) for place in _projections(model, path)]
+    places = [place for path in paths if path not in int8_paths(model) for place in projections(model, path)]
     for block, name in places:
         if type(linear := getattr(block, name)) is not nn.Linear:
             raise ValueError("8-bit weights cannot be made under an adapter: call fuse_lora() first")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..common.backends import GRAPH_FLASH, GRAPH_MASKED, TRITON
+from ..common.backends import GRAPH_FLASH, GRAPH_MASKED, NUMBA, TRITON
 from ..protocol_yue2 import MUSIC_START, SCORE, Phase, TokenJob
 from .backends import TOKEN_BACKENDS, can_capture
 from .batch_state import RUNNING, BatchState, Hooks
@@ -17,7 +18,7 @@ from .cache import SlotCache
 from .cpu.matmul import tuned_products
 from .cuda import sampler
 from .cuda.decode import run_head, run_layers
-from .drafting import DRAFT_TOKENS, Drafter, Guesser
+from .drafting import Drafter, Guesser
 from .graphs import Graphs
 from .joined_weights import attention_inputs, joined_weight, mlp_inputs
 from .library_step import LibraryStep
@@ -25,6 +26,7 @@ from .offload import execution_device, offload_of
 
 if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2ForCausalLM
+    from .cpu.decode import NumbaStep
 
 STEPS_PER_CHECK = 16
 # The cache's capacity and the width that attention reads are multiples of this, so that a graph serves many steps.
@@ -73,12 +75,12 @@ class ModelRunner:
         self.first_positions = torch.zeros_like(self.tokens)  # The position of the last token of each row's prompt.
         self.logits = torch.zeros(rows, model.config.vocab_size, dtype=self.dtype, device=self.device)
         self.library_step: LibraryStep | None = None
+        self.numba_step: NumbaStep | None = None
         self.drafter: Drafter | None = None
 
     def reserve(self, positions: int) -> None:
         """Grow the cache so that each row holds this many positions."""
-        if self.backend.sums_ignore_rows:
-            positions += DRAFT_TOKENS
+        positions += self.backend.draft_tokens
         if positions > self.cache.capacity:
             self.graphs.clear()
             self.cache.grow(round_up(positions, LENGTH_STEP))
@@ -95,7 +97,7 @@ class ModelRunner:
             if self.path == GRAPH_MASKED:
                 self.cache.clear(row)
             if ids.shape[1] > 1:
-                with tuned_products(self.device, self.dtype):
+                with tuned_products(self.device, self.dtype, self.path):
                     self.model.model.prefill(ids[:, :-1], self.cache.prefill(row), fused=self.path == TRITON)
 
     def step(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK, guesser: type[Guesser] | None = None) -> None:
@@ -167,12 +169,17 @@ class ModelRunner:
 
     def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None:
         """Feed row i its token at `positions[i]` of cache row `slots[i]`, and fill `logits`. Rows may share a slot."""
-        body = self.model.model
-        hidden = run_layers(body, self.cache, self._embedded(tokens)[:, 0], slots, positions, width)
+        body, embedded = self.model.model, self._embedded(tokens)[:, 0]
+        if self.path == NUMBA:
+            from .cpu.decode import NumbaStep
+
+            self.numba_step = self.numba_step or NumbaStep(body, self.cache)
+            head = partial(NumbaStep.run_head, self.numba_step.run_layers(embedded, slots, positions))
+        else:
+            head = partial(run_head, body, run_layers(body, self.cache, embedded, slots, positions, width))
         for phase in self._phases:
             part = slice(phase.columns.start, phase.columns.stop)
-            weight = self.tables[phase].head if self.tables else self.model.lm_head.weight[part]
-            run_head(body, hidden, weight, logits[:, part])
+            head(self.tables[phase].head if self.tables else self.model.lm_head.weight[part], logits[:, part])
 
     def draw(self, rows: int, hooks: Hooks) -> None:
         """Draw a token for each of the first `rows` rows from `logits`, and record it on the device."""
@@ -197,6 +204,7 @@ class ModelRunner:
         if self.offload is not None and (self.offload.moves, self._phases) != (self.offload_moves, set(self.tables)):
             self.graphs.clear()
             self.tables.clear()
+            self.numba_step = None
             self.tables = {phase: OffloadedTables(self.model, phase, self.device) for phase in self._phases}
             self.offload_moves = self.offload.moves
 
@@ -212,7 +220,7 @@ class ModelRunner:
         state = self.state.rows.first(rows)
         # A row that is not running computes on at position 0 of its own cache, where it costs nothing.
         positions = (self.first_positions[:rows] + state.count) * (state.status == RUNNING)
-        if self.path == TRITON:
+        if self.path in (TRITON, NUMBA):
             self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], width, self.logits[:rows])
             return
         with tuned_products(self.device, self.dtype):

@@ -101,7 +101,7 @@ def check_batch(runner: ModelRunner, jobs: list[TokenJob]) -> Tensor:
 
 def check_drafting(runner: ModelRunner, undrafted: TokenJob, logits: Tensor) -> None:
     """A drafted pass must give the very bits of the steps that it replaces."""
-    draft = (undrafted.tokens + list(range(DRAFT_TOKENS)))[:DRAFT_TOKENS]
+    draft = (undrafted.tokens + list(range(DRAFT_TOKENS)))[: runner.backend.draft_tokens]
 
     class Knowing(Guesser):
         def guess(self, tokens: object) -> list[int]:

@@ -1,6 +1,5 @@
 """Half-precision matrix products on a CPU. All round as `F.linear` does: sums in float32, rounded once."""
 
-import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,26 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...common.backends import EAGER, NUMBA, PLAIN
+from .support import has_bfloat16_units, is_x86, wants_layer_kernels
+
 # Widened, a block of this many weights stays in the processor's cache while it is used.
 BLOCK_VALUES = 2**21
 # Up to here, reading the weight once per input row is cheaper than widening it.
 FEW_ROWS = 3
-ISAS_WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 _onednn_flag = threading.Lock()
-
-
-def is_x86() -> bool:
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
-def has_bfloat16_units() -> bool:
-    """Decided from the processor's flags, never by timing, so that every process rounds alike."""
-    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ISAS_WITHOUT_BFLOAT16:
-        return False
-    if not is_x86():
-        return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 def row_by_row(rows: Tensor, weight: Tensor) -> Tensor:
@@ -92,5 +80,12 @@ def widens(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and slow
 
 
-def tuned_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return CpuProducts(widens(device, dtype)) if device.type == "cpu" and dtype.itemsize == 2 else nullcontext()
+def tuned_products(device: torch.device, dtype: torch.dtype, path: str = EAGER) -> AbstractContextManager[object]:
+    """Inside it, the model's layers use the products that `path` has for a CPU."""
+    if device.type != "cpu" or dtype.itemsize != 2 or path == PLAIN:
+        return nullcontext()
+    if path == NUMBA and wants_layer_kernels(dtype):
+        from .layers import numba_layers
+
+        return numba_layers()
+    return CpuProducts(widens(device, dtype))

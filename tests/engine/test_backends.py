@@ -7,6 +7,7 @@ from support import LYRICS, QUICK, STYLE
 from yue2_hf.engine.backends import DeviceFacts, ModelFacts, choose_dtype, choose_token_backends
 
 TRITON, FLASH, MASKED, EAGER = "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned"
+NUMBA, NUMBA_CPU = "tuned-numba", DeviceFacts("cpu", has_numba=True)
 H100 = DeviceFacts("cuda", (9, 0), has_flash=True, has_triton=True)
 WINDOWS_4090 = DeviceFacts("cuda", (8, 9))
 T4 = replace(H100, capability=(7, 5))
@@ -28,6 +29,11 @@ BFLOAT16 = ModelFacts(torch.bfloat16)
         (replace(WINDOWS_4090, has_triton=True), BFLOAT16, [TRITON, MASKED, EAGER]),
         (T4, ModelFacts(torch.float16), [MASKED, EAGER]),
         (MI300X, BFLOAT16, [MASKED, EAGER]),
+        (NUMBA_CPU, BFLOAT16, [NUMBA, EAGER]),
+        (NUMBA_CPU, ModelFacts(torch.float32), [EAGER]),
+        (NUMBA_CPU, replace(BFLOAT16, fits_numba=False), [EAGER]),
+        (NUMBA_CPU, replace(BFLOAT16, capturable=False), [EAGER]),
+        (DeviceFacts("cpu"), BFLOAT16, [EAGER]),
         (DeviceFacts("mps"), BFLOAT16, [EAGER]),
         (DeviceFacts("cpu"), ModelFacts(torch.float32), [EAGER]),
     ],

@@ -45,9 +45,9 @@ def diffuse(name, repo, **options):
 
 
 def modules_beyond_the_card():
-    """Every installed module that the card's `pip install` line would not bring."""
+    """Every installed module that the card's `pip install` line would not bring, and Numba, which is optional."""
     wanted = re.search(r"^pip install (torch .*)", (ROOT / "README.md").read_text(), re.MULTILINE)[1].split()
-    names = {canonicalize_name(Requirement(word.strip('"')).name) for word in wanted}
+    names = {canonicalize_name(Requirement(word.strip('"')).name) for word in wanted} - {"numba"}
     queue = list(names)
     for name in queue:
         for need in map(Requirement, metadata.requires(name) or ()):

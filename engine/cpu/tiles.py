@@ -1,0 +1,264 @@
+"""SIMD operations for the Numba kernels. A tile is a fixed number of float32 vectors, which stay in registers.
+
+Numba vectorizes a sum only if it may reorder it, and then orders it differently in each loop. With explicit vectors the
+order is ours, so a row's result does not depend on the rows beside it. LLVM maps the vectors to AVX2, AVX-512 or NEON.
+
+Arrays must be contiguous, and are indexed as if flat, without bounds checks. numpy has no bfloat16, so uint16 stands
+for it. Numba's cache notices changes to a kernel's own file only: after editing this one, delete `__pycache__`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+
+from llvmlite import binding, ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16 if "+avx512f" in binding.get_host_cpu_features().flatten() else 8
+CACHE_LINE = 64
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+VECTOR = ir.VectorType(FLOAT, LANES)
+
+# For functions that only other kernels call, for those that Python calls, and for those with a `prange`.
+helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+kernel = njit(error_model="numpy", no_cfunc_wrapper=True, nogil=True, cache=True)
+parallel_kernel = njit(error_model="numpy", no_cfunc_wrapper=True, nogil=True, cache=True, parallel=True)
+
+
+class Tile(types.Type):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Tile({count})")
+
+
+@register_model(Tile)
+class TileModel(models.PrimitiveModel):
+    def __init__(self, manager: object, tile: Tile) -> None:
+        super().__init__(manager, tile, ir.ArrayType(VECTOR, tile.count))
+
+
+# These functions emit LLVM instructions. Most take a scalar or a vector.
+
+
+def _shaped(element: ir.Type, like: ir.Value) -> ir.Type:
+    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
+
+
+def _vectors(builder: ir.IRBuilder, tile: ir.Value) -> list[ir.Value]:
+    return [builder.extract_value(tile, index) for index in range(tile.type.count)]
+
+
+def _lanes(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(INT, len(lanes)), lanes))
+
+
+def _splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return _lanes(builder, builder.insert_element(VECTOR(ir.Undefined), value, INT(0)), [0] * LANES)
+
+
+def _multiply_add(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, added: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(VECTOR, [VECTOR] * 3)
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+    return builder.call(function, [first, second, added])
+
+
+def _maximum(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+def _widened(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Number) -> ir.Value:
+    if dtype == types.uint16:
+        bits = _shaped(INT, stored)
+        return builder.bitcast(builder.shl(builder.zext(stored, bits), bits(16)), _shaped(FLOAT, stored))
+    return builder.sitofp(stored, _shaped(FLOAT, stored)) if dtype == types.int8 else stored
+
+
+def _narrowed(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The bits of the nearest bfloat16, with ties to even."""
+    kind = _shaped(INT, value)
+    bits = builder.bitcast(value, kind)
+    half = builder.add(builder.and_(builder.lshr(bits, kind(16)), kind(1)), kind(0x7FFF))
+    return builder.trunc(builder.lshr(builder.add(bits, half), kind(16)), _shaped(ir.IntType(16), value))
+
+
+def _rounded(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return _widened(builder, _narrowed(builder, value), types.uint16)
+
+
+def _exp(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """exp(x) = 2**n * exp(x - n * log(2)), by a Taylor series. Zero below -80, since subnormal numbers are slow."""
+    value = builder.select(builder.fcmp_ordered(">", value, VECTOR(88.0)), VECTOR(88.0), value)
+    # Adding this constant rounds to an integer, and leaves it in the lowest bits.
+    shift, bits = VECTOR(1.5 * 2**23), ir.VectorType(INT, LANES)
+    shifted = _multiply_add(builder, value, VECTOR(1 / math.log(2)), shift)
+    whole, rest, series = builder.fsub(shifted, shift), value, VECTOR(1 / math.factorial(7))
+    for part in (355 / 512, math.log(2) - 355 / 512):  # The first part of log(2) multiplies without rounding.
+        rest = _multiply_add(builder, whole, VECTOR(-part), rest)
+    for power in reversed(range(7)):
+        series = _multiply_add(builder, series, rest, VECTOR(1 / math.factorial(power)))
+    scale = builder.shl(builder.add(builder.bitcast(shifted, bits), bits(127)), bits(23))
+    result = builder.fmul(series, builder.bitcast(scale, VECTOR))
+    return builder.select(builder.fcmp_ordered("<", value, VECTOR(-80.0)), VECTOR(0.0), result)
+
+
+def _pointers(context, builder: ir.IRBuilder, array_type: types.Array, arguments, count: int) -> list[ir.Value]:
+    array, index, stride = arguments[:3]
+    first = builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+    return [builder.gep(first, [builder.mul(stride, stride.type(step))]) for step in range(count)]
+
+
+def _as_vector(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
+
+
+# These are what kernels call. Each returns its signature and a function that emits it. A `count` must be a constant.
+operation = intrinsic(prefer_literal=True)
+
+
+@operation
+def fill(typing, value, count):
+    """A tile with `value` in every lane."""
+
+    def emit(context, builder, signature, arguments):
+        return cgutils.pack_array(builder, [_splat(builder, arguments[0])] * count.literal_value)
+
+    return Tile(count.literal_value)(types.float32, count), emit
+
+
+@operation
+def load(typing, array, index, stride, count):
+    """Vector i of the tile is the values from `index + i * stride` on, widened to float32."""
+
+    def emit(context, builder, signature, arguments):
+        pointers = _pointers(context, builder, array, arguments, count.literal_value)
+        stored = [builder.load(_as_vector(builder, pointer), align=1) for pointer in pointers]
+        return cgutils.pack_array(builder, [_widened(builder, vector, array.dtype) for vector in stored])
+
+    return Tile(count.literal_value)(array, types.intp, types.intp, count), emit
+
+
+@operation
+def broadcast(typing, array, index, stride, count):
+    """Vector i of the tile has the float32 at `index + i * stride` in every lane."""
+
+    def emit(context, builder, signature, arguments):
+        pointers = _pointers(context, builder, array, arguments, count.literal_value)
+        return cgutils.pack_array(builder, [_splat(builder, builder.load(pointer)) for pointer in pointers])
+
+    return Tile(count.literal_value)(array, types.intp, types.intp, count), emit
+
+
+@operation
+def store(typing, array, index, stride, tile):
+    """The reverse of `load`, into float32 or bfloat16."""
+
+    def emit(context, builder, signature, arguments):
+        pointers = _pointers(context, builder, array, arguments, tile.count)
+        for pointer, vector in zip(pointers, _vectors(builder, arguments[3]), strict=True):
+            stored = _narrowed(builder, vector) if array.dtype == types.uint16 else vector
+            builder.store(stored, _as_vector(builder, pointer), align=1)
+
+    return types.void(array, types.intp, types.intp, tile), emit
+
+
+@operation
+def prefetch(typing, array, index, count):
+    """Start to bring `count` vectors into the cache. An index past the array's end does no harm."""
+
+    def emit(context, builder, signature, arguments):
+        per_line = CACHE_LINE * 8 // array.dtype.bitwidth
+        lines, stride = math.ceil(count.literal_value * LANES / per_line), arguments[1].type(per_line)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for pointer in _pointers(context, builder, array, [*arguments[:2], stride], lines):
+            builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), INT(0), INT(2), INT(1)])
+
+    return types.void(array, types.intp, count), emit
+
+
+@operation
+def add_outer(typing, sums, first, second):
+    """Add `first[i] * second[j]` to vector `i * len(second) + j` of `sums`, and return them."""
+
+    def emit(context, builder, signature, arguments):
+        totals, firsts, seconds = (_vectors(builder, tile) for tile in arguments)
+        pairs = [(one, other) for one in firsts for other in seconds]
+        added = [_multiply_add(builder, *pair, total) for pair, total in zip(pairs, totals, strict=True)]
+        return cgutils.pack_array(builder, added)
+
+    return sums(sums, first, second), emit
+
+
+def _reduction(combine: Callable[..., ir.Value]):
+    """An operation that gives a tuple with one number for each vector of a tile."""
+
+    def reduce(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+        while half := vector.type.count // 2:
+            vector = combine(builder, *(_lanes(builder, vector, [*range(at, at + half)]) for at in (0, half)))
+        return builder.extract_element(vector, INT(0))
+
+    @operation
+    def reduction(typing, tile):
+        def emit(context, builder, signature, arguments):
+            return cgutils.pack_array(builder, [reduce(builder, one) for one in _vectors(builder, arguments[0])])
+
+        return types.UniTuple(types.float32, tile.count)(tile), emit
+
+    return reduction
+
+
+def _unary(apply: Callable[..., ir.Value]):
+    """An elementwise operation on a tile or a float32."""
+
+    @operation
+    def unary(typing, value):
+        def emit(context, builder, signature, arguments):
+            if not isinstance(value, Tile):
+                return apply(builder, arguments[0])
+            return cgutils.pack_array(builder, [apply(builder, one) for one in _vectors(builder, arguments[0])])
+
+        kind = value if isinstance(value, Tile) else types.float32
+        return kind(kind), emit
+
+    return unary
+
+
+def _binary(function: Callable[..., object], apply: Callable[..., ir.Value]) -> None:
+    """Let one of Python's functions or operators work elementwise on two tiles of one size."""
+
+    @type_callable(function)
+    def result_type(typing):
+        return lambda first, second: first if isinstance(first, Tile) and first == second else None
+
+    @lower_builtin(function, Tile, Tile)
+    def emit(context, builder, signature, arguments):
+        pairs = zip(*(_vectors(builder, tile) for tile in arguments), strict=True)
+        return cgutils.pack_array(builder, [apply(builder, *pair) for pair in pairs])
+
+
+@operation
+def widened(typing, stored):
+    """One stored bfloat16 as a float32."""
+    return types.float32(stored), lambda context, builder, _, arguments: _widened(builder, arguments[0], stored)
+
+
+@operation
+def narrowed(typing, value):
+    """One float32 as a stored bfloat16."""
+    return types.uint16(types.float32), lambda context, builder, _, arguments: _narrowed(builder, arguments[0])
+
+
+def maximum(first, second):
+    """The larger of two tiles in each lane."""
+    raise NotImplementedError("only kernels can call this")
+
+
+lane_sums, lane_maxima = _reduction(ir.IRBuilder.fadd), _reduction(_maximum)
+rounded, exp = _unary(_rounded), _unary(_exp)
+_binary(operator.add, ir.IRBuilder.fadd)
+_binary(operator.sub, ir.IRBuilder.fsub)
+_binary(operator.mul, ir.IRBuilder.fmul)
+_binary(operator.truediv, ir.IRBuilder.fdiv)
+_binary(maximum, _maximum)

@@ -1,0 +1,172 @@
+"""The Numba kernels. The tiny checkpoint's heads are too narrow for them, so these tests have a model of their own."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import LYRICS, QUICK, STYLE
+
+from yue2_hf import FlowMatchMidpointScheduler, Yue2Pipeline
+from yue2_hf.engine import backends
+from yue2_hf.engine.cpu import decode_kernels, layers, support
+from yue2_hf.engine.cpu.decode import NumbaStep
+from yue2_hf.engine.cpu.launch import NO_SCALE, as_array, torch_threads, zeros
+from yue2_hf.engine.drafting import Guesser
+from yue2_hf.engine.int8 import Yue2Int8Linear
+from yue2_hf.engine.model_runner import ModelRunner
+from yue2_hf.engine.token_check import check_batch, sample_job
+from yue2_hf.loaders.synthetic import synthetic_model, synthetic_vae
+from yue2_hf.protocol_yue2 import MUSIC
+
+NUMBA = "tuned-numba"
+
+
+@pytest.fixture
+def pipe(tokenizer, monkeypatch):
+    monkeypatch.setattr(support, "is_x86", lambda: True)
+    monkeypatch.setattr(support, "has_bfloat16_units", lambda: False)
+    model = synthetic_model(head_dim=64, intermediate_size=192, num_hidden_layers=2, max_latent_frames=64)
+    pipe = Yue2Pipeline(model, tokenizer, FlowMatchMidpointScheduler(), synthetic_vae())
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
+
+
+def stored(weight, int8):
+    """(weight, scale), and the same weight in float64."""
+    if not int8:
+        return (weight, None), weight.double()
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    linear.weight.data = weight
+    layer = Yue2Int8Linear(linear)
+    return (layer.levels, layer.scale), layer.levels.double() * layer.scale.double()[:, None]
+
+
+def project(inputs, weight, scale=None):
+    outputs = zeros(len(inputs), len(weight))
+    with torch_threads():
+        scale = NO_SCALE if scale is None else as_array(scale)
+        decode_kernels.project(as_array(inputs.float()), as_array(weight), scale, outputs)
+    return torch.from_numpy(outputs)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("product", [project, layers.linear])
+@pytest.mark.parametrize(("rows", "width", "height"), [(1, 64, 3), (8, 320, 203), (530, 64, 7)])
+def test_products_round_as_the_modules_do(product, int8, rows, width, height, two_threads):
+    inputs, (weight, exact) = normal(rows, width), stored(normal(height, width, seed=1), int8)
+    found = product(inputs, *weight)
+    assert torch.equal(found, found.bfloat16().to(found))
+    # Once after the sum, and in 8 bits once more after the scale.
+    roundings = 2 if int8 else 1
+    torch.testing.assert_close(found.double(), inputs.double() @ exact.T, rtol=roundings * 2**-8, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(1, 1), (17, 96), (300, 203)])
+def test_attention_over_many_rows_rounds_once(rows, keys, two_threads):
+    query, key, value = normal(1, 3, rows, 64) * 4, normal(1, 3, keys, 64, seed=1), normal(1, 3, keys, 64, seed=2)
+    exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double())
+    torch.testing.assert_close(layers.attention(query, key, value).double(), exact, rtol=2**-8, atol=1e-5)
+
+
+def test_the_gate_is_torchs_for_every_bfloat16():
+    gate = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    found = gate.float()
+    decode_kernels.apply_gate(as_array(found[None]), as_array(torch.ones_like(found)[None]))
+    usual = (gate > -80) & gate.isfinite()  # Below that, the result is under 1e-32.
+    assert torch.equal(found[usual], F.silu(gate)[usual].float()) and found[gate.isnan()].isnan().all()
+
+
+def test_the_norm_rounds_its_root_first(pipe):
+    norm, hidden, found = pipe.model.model.norm, normal(50, 64), zeros(50, 64)
+    decode_kernels.normalize(as_array(hidden.float()), as_array(norm.weight), norm.eps, found)
+    assert torch.equal(torch.from_numpy(found), norm(hidden).float())
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_logits_ignore_the_batch_and_the_threads(pipe, int8, two_threads):
+    pipe.enable_int8(token=int8, acoustic=False)
+    lengths = (5, 63, 62, 200, 1)  # On both sides of a block of keys.
+
+    def logits(seeds):  # check_batch also compares them with the modules' logits.
+        jobs = [sample_job(MUSIC, lengths[seed], seed) for seed in seeds]
+        return check_batch(ModelRunner(pipe.model, len(jobs), NUMBA), jobs)
+
+    together = logits(range(5))
+    torch.set_num_threads(1)
+    assert torch.equal(torch.cat([logits([3]), logits([1, 2]), logits([4])]), together[[3, 1, 2, 4]])
+
+
+def test_a_song_runs_on_the_kernels_without_a_copy_of_the_weights(pipe, two_threads):
+    places = [weight.data_ptr() for weight in pipe.model.parameters()]
+    song = pipe(STYLE, LYRICS, seed=1, guidance_scale=1.5, **QUICK).songs[0]
+    assert song.execution == {"abc": NUMBA, "semantic": NUMBA, "acoustic": NUMBA, "vae": "tuned"}
+    assert places == [weight.data_ptr() for weight in pipe.model.parameters()] and torch.get_num_threads() == 2
+    assert NumbaStep(pipe.model.model, None).layers[0].up[0].ctypes.data in places
+
+    pipe.model.set_backend("tuned")
+    again = pipe.synthesize(song)
+    assert again.execution["acoustic"] == "tuned"
+    assert 0 < abs(again.latents - song.latents).mean() < 0.02 * abs(song.latents).mean()
+
+
+def test_drafting_takes_fewer_passes_to_the_same_score(pipe, monkeypatch):
+    options = {"seed": 3, "abc_sampling": {"min_tokens": 12, "max_tokens": 12}}
+    pipe.draft = False
+    expected, passes, run_layers = pipe.plan(STYLE, LYRICS, **options).abc_ids, [], NumbaStep.run_layers
+
+    class WrongOnce(Guesser):
+        def guess(self, tokens):
+            return [token + (at == 4) for at, token in enumerate(expected)][len(tokens) :]
+
+    monkeypatch.setattr(NumbaStep, "run_layers", lambda *args: passes.append(len(args[1])) or run_layers(*args))
+    pipe.draft = WrongOnce
+    assert pipe.plan(STYLE, LYRICS, **options).abc_ids == expected and passes == [3] * 5
+
+
+def test_without_numba_or_with_a_wrong_kernel_torch_runs(pipe, monkeypatch, caplog):
+    monkeypatch.setattr(decode_kernels, "rotate", lambda *_: None)
+    monkeypatch.setattr(layers, "attention", lambda query, *_: query)
+    assert set(pipe(STYLE, LYRICS, **QUICK).songs[0].execution.values()) == {"tuned"}
+    assert caplog.text.count("failed its check") == 2
+
+    monkeypatch.setattr(backends, "has_numba", lambda: False)
+    assert backends.token_backends(pipe.model) == backends.layer_backends(pipe.model, []) == ["tuned"]
+
+
+def test_an_unfused_adapter_keeps_its_modules(pipe):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False), pipe.model)
+    execution = pipe(STYLE, LYRICS, **QUICK).songs[0].execution
+    assert (execution["semantic"], execution["acoustic"]) == ("tuned", NUMBA)
+
+
+def test_gradients_pass_through_the_flow(pipe):
+    pipe.enable_int8()
+    state = normal(3, 64).requires_grad_()
+    pipe.model.velocity(state, 0.0, pipe.model.acoustic_prefix([1, 2, 3], 3)).sum().backward()
+    assert pipe.model.model.layers[0].nar_input_layernorm.weight.grad.abs().sum() > 0
+
+
+def test_two_threads_may_call_at_once():
+    inputs, weight, found = normal(40, 256), normal(200, 256, seed=1), []
+    callers = [threading.Thread(target=lambda: found.append(layers.linear(inputs, weight))) for _ in range(4)]
+    for caller in callers:
+        caller.start()
+    for caller in callers:
+        caller.join()
+    assert [torch.equal(one, layers.linear(inputs, weight)) for one in found] == [True] * 4
