@@ -34,7 +34,7 @@ class Section(NamedTuple):
 class Score:
     """A song's sung line, instrumental line, chords and sections.
 
-    Make one with `Score.load` or `Score.from_abc`, and pass it to the pipeline as `abc`. Every edit returns a new
+    Make one with `load`, `from_abc` or `from_audio`, and pass it to the pipeline as `abc`. Every edit returns a new
     score. Two scores are equal if their music is, however it is spelled. A notebook shows a score as sheet music.
 
     Example:
@@ -74,7 +74,8 @@ class Score:
         """Read a score from a file. `warnings` lists whatever the model's dialect could not hold.
 
         Args:
-            path: An ABC (.abc, .txt), MIDI (.mid, .midi, .kar) or MusicXML (.musicxml, .xml, .mxl) file.
+            path: An ABC (.abc, .txt), MIDI (.mid, .midi, .kar) or MusicXML (.musicxml, .xml, .mxl) file, or a
+                recording, which is read as by `from_audio`.
             track: The track that holds the melody, by name or by number from 1. If None, the likeliest one is taken.
 
         Example:
@@ -84,6 +85,25 @@ class Score:
         from .formats.reading import read_score
 
         music, text, warnings = read_score(Path(path), track)
+        return cls(music, text, tuple(warnings))._logged()
+
+    @classmethod
+    def from_audio(cls, path: str | os.PathLike[str], bpm: int | None = None) -> "Score":
+        """Write down a hummed, sung or played melody. `warnings` says what was guessed. Needs the `audio` extra.
+
+        Silence, speech or a recording without a clear melody raises a `ValueError`.
+
+        Args:
+            path: A recording of one voice or instrument alone, such as a WAV, MP3 or M4A file.
+            bpm: The tempo at which it was performed, in quarter notes a minute. If None, it is guessed.
+
+        Example:
+            >>> Score.from_audio(score.without_chords().save("melody.wav"), bpm=88).key
+            'G'
+        """
+        from .formats.reading import read_recording
+
+        music, text, warnings = read_recording(Path(path), bpm)
         return cls(music, text, tuple(warnings))._logged()
 
     def _logged(self) -> "Score":
@@ -105,7 +125,7 @@ class Score:
 
         Args:
             path: Its suffix chooses the format: ABC, MIDI or MusicXML as for `load`, .svg for sheet music, or .wav,
-                .flac, .mp3 or .ogg for the sound of `preview`.
+                .flac, .mp3, .ogg or .m4a for the sound of `preview`.
             overwrite: Whether to replace a file that exists.
 
         Example:

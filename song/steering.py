@@ -3,15 +3,17 @@
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..common.errors import collect_warnings, warn
 from ..score.fitting import is_on_time, resized, retimed
+from ..score.formats.reading import AUDIO_SUFFIXES
 from ..score.lyrics import fit_warnings, pace_warnings
 from ..score.music import ScoreError
 from ..score.reader import spelling_warnings, with_plain_line_ends
 from ..score.score import Score
-from .request import Request
+from .request import FIELDS, Request
 
 CONVERT = "`yue2-hf score convert` turns ordinary ABC into the dialect"
 SCORE_FIELDS = ("abc", "abc_prefix")
@@ -22,10 +24,16 @@ def parsed(text: str) -> Score:
     return Score._parsed(text)
 
 
-def _loaded(path: os.PathLike[str]) -> Score:
-    """Like `Score.load`, but it leaves the spelling of keys to `request_warnings`, since steering may change it."""
+def _loaded(path: os.PathLike[str], bpm: object) -> Score:
+    """Like `Score.load`, but it leaves the spelling of keys to `request_warnings`, since steering may change it.
+
+    The request's `bpm` helps to find the rhythm of a recording.
+    """
     with collect_warnings():
-        score = Score.load(path)
+        if bpm is not None and Path(path).suffix.lower() in AUDIO_SUFFIXES:
+            score = Score.from_audio(path, FIELDS["bpm"].check("bpm", bpm))
+        else:
+            score = Score.load(path)
     later = spelling_warnings(score._music)
     return replace(score, warnings=tuple(one for one in score.warnings if one not in later))._logged()
 
@@ -37,7 +45,8 @@ def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
     """
     fields = dict(fields)
     for name in SCORE_FIELDS:
-        score = _loaded(fields[name]) if isinstance(fields.get(name), os.PathLike) else fields.get(name)
+        score = fields.get(name)
+        score = _loaded(score, fields.get("bpm")) if isinstance(score, os.PathLike) else score
         if isinstance(score, Score):
             fields[name] = score.to_abc()
             fields.setdefault("cot", "full" if score.has_chords else "melody")

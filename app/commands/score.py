@@ -5,12 +5,15 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ...common.files import check_file_target, read_text
+from ...score.formats.reading import AUDIO_SUFFIXES
 from ...score.music import ScoreError
 from ...score.score import Score
+from ...song.fields import parse_bpm
+from .request_flags import flag_type
 
 MAX_TIMES = 99
-INPUTS = "ABC, MIDI or MusicXML"
-OUTPUTS = "an .abc, .mid, .musicxml or .svg file, or a .wav, .flac, .mp3 or .ogg file to hear it"
+INPUTS = "ABC, MIDI, MusicXML, or a recording of a hummed melody"
+OUTPUTS = "an .abc, .mid, .musicxml or .svg file, or a .wav, .flac, .mp3, .ogg or .m4a file to hear it"
 SECTION = 'a label (every section that has it), a label and a count ("chorus 2"), or a number from `score show`'
 
 
@@ -21,6 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         one = actions.add_parser(name, help=summary, description=summary)
         one.add_argument("file", type=Path, help=INPUTS)
         one.add_argument("--track", help="the melody's track or part, by name or by number from 1")
+        tempo = "the tempo at which a recording was performed (default: a guess)"
+        tempo = f"the new tempo in quarter notes a minute; also {tempo}" if name == "edit" else tempo
+        one.add_argument("--bpm", type=flag_type(parse_bpm), metavar="N", help=tempo)
         return one
 
     action("check", "Say whether an ABC file is in the model's dialect, or whether another file can be imported.")
@@ -32,7 +38,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     pitch = edit.add_mutually_exclusive_group()
     pitch.add_argument("--transpose", type=int, metavar="SEMITONES", help="move every note, chord and key")
     pitch.add_argument("--key", help="transpose to this opening key, such as Bb or F#m")
-    edit.add_argument("--bpm", type=int, help="quarter notes a minute")
     edit.add_argument("--strip-chords", action="store_true", help="remove the chord symbols")
     edit.add_argument(
         "--chords",
@@ -54,6 +59,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def load(args: Namespace) -> Score:
+    is_recording = args.file.suffix.lower() in AUDIO_SUFFIXES
+    if is_recording and args.track is not None:
+        raise ValueError("--track picks a part of a score file, and a recording has only one")
+    if is_recording:
+        return Score.from_audio(args.file, args.bpm)
+    if args.bpm is not None and args.action != "edit":
+        raise ValueError("here --bpm is the tempo of a recording; `yue2-hf score edit --bpm` changes that of a score")
     return Score.load(args.file, int(args.track) if args.track and args.track.isdecimal() else args.track)
 
 
@@ -64,7 +76,7 @@ def summary(score: Score) -> str:
 
 
 def check(args: Namespace) -> None:
-    if args.file.suffix.lower() == ".abc" and args.track is None:
+    if args.file.suffix.lower() == ".abc" and args.track is None and args.bpm is None:
         try:
             score = Score.from_abc(read_text(args.file))
         except ScoreError as error:

@@ -3,11 +3,14 @@
 import io
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from ...common import files
-from ..music import VOICES, LineError, Music, ScoreError
+from ...common.checks import check_integer
+from ..music import MAX_BPM, VOICES, LineError, Music, ScoreError
 from ..reader import VoicesDifferError, check_size, read_abc, with_plain_line_ends
 from .abc_parser import read_tune
 from .abc_playback import play_tune
@@ -17,8 +20,9 @@ ABC_SUFFIXES = (".abc", ".txt")
 MIDI_SUFFIXES = (".mid", ".midi")
 KARAOKE_SUFFIXES = (".kar", ".rmi")  # MIDI that is read but not written.
 MUSICXML_SUFFIXES = (".musicxml", ".xml", ".mxl")
-READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *KARAOKE_SUFFIXES, *MUSICXML_SUFFIXES)
-PREVIEW_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".m4a", ".opus", ".aac", ".aif", ".aiff", ".webm")
+READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *KARAOKE_SUFFIXES, *MUSICXML_SUFFIXES, *AUDIO_SUFFIXES)
+PREVIEW_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".m4a")
 WRITABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES, ".svg", *PREVIEW_SUFFIXES)
 MAX_MUSICXML_BYTES = 32 * 2**20
 # The music; its text, if the model can take that unchanged; and warnings about what was repaired or left out.
@@ -102,9 +106,28 @@ def read_any_abc(text: str, track: int | str | None = None) -> Loaded:
     return replace(music, vocal=music.ins, ins=()), None, warnings
 
 
+def read_recording(path: Path, bpm: int | None = None, track: int | str | None = None) -> Loaded:
+    from .hum import read_hum
+
+    bpm = None if bpm is None else check_integer("bpm", bpm, 1, MAX_BPM)
+    with _named(path):
+        music, report = reduce(read_hum(path, bpm), track)
+    return music, None, report
+
+
+@contextmanager
+def _named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ScoreError as error:
+        raise ScoreError(f"{path}: {error}") from None
+
+
 def read_score(path: Path, track: int | str | None = None) -> Loaded:
     suffix = _suffix(path, READABLE, "read")
-    try:
+    if suffix in AUDIO_SUFFIXES:
+        return read_recording(path, track=track)
+    with _named(path):
         if suffix in ABC_SUFFIXES:
             return read_any_abc(files.read_text(path), track)
         if suffix in (*MIDI_SUFFIXES, *KARAOKE_SUFFIXES):
@@ -116,8 +139,6 @@ def read_score(path: Path, track: int | str | None = None) -> Loaded:
 
             imported = read_musicxml(files.read_bytes(path, MAX_MUSICXML_BYTES))
         music, report = reduce(imported, track)
-    except ScoreError as error:
-        raise ScoreError(f"{path}: {error}") from None
     return music, None, report
 
 

@@ -13,7 +13,7 @@ from .musicxml_writer import musicxml_tree
 MAX_ENGRAVED_BARS = 2_500
 MAX_ENGRAVED_NOTES = 40_000
 OPTIONS = {
-    **{"pageWidth": 2100, "pageHeight": 6000, "adjustPageHeight": True, "scale": 45, "spacingSystem": 8},
+    **{"pageHeight": 6000, "adjustPageHeight": True, "scale": 45, "spacingSystem": 8},
     **{"header": "none", "footer": "none", "smuflTextFont": "none", "svgFormatRaw": True, "xmlIdChecksum": True},
 }
 # Verovio sets these in a music font, which few viewers of SVG can load. Any text font has the plain signs.
@@ -29,7 +29,7 @@ def _in_text_font(match: re.Match[str]) -> str:
     return f'<tspan font-size="{int(match[1]) * 9 // 16}px">{match[2]}'
 
 
-def engrave(music: Music) -> bytes:
+def engrave(music: Music, page_width: int = 2100) -> bytes:
     if len(music.bars) > MAX_ENGRAVED_BARS or len(music.vocal) + len(music.ins) > MAX_ENGRAVED_NOTES:
         raise ScoreError(f"at most {MAX_ENGRAVED_BARS:,} bars and {MAX_ENGRAVED_NOTES:,} notes can be engraved")
     verovio = require("verovio", "score")
@@ -43,7 +43,7 @@ def engrave(music: Music) -> bytes:
     try:
         toolkit = verovio.toolkit(False)
         toolkit.setResourcePath(str(files(verovio) / "data"))  # The default is known only to the importing thread.
-        toolkit.setOptions(OPTIONS)
+        toolkit.setOptions({**OPTIONS, "pageWidth": page_width})
         if not toolkit.loadData(source):
             raise ScoreError("Verovio could not engrave this score")
         pages = [toolkit.renderToSVG(number + 1) for number in range(toolkit.getPageCount())]

@@ -1,0 +1,119 @@
+"""Recordings as scores. `tests/hums.py` makes the hums, and measures the accuracy on more of them."""
+
+import json
+from dataclasses import replace
+
+import hums
+import numpy as np
+import pytest
+import soundfile
+from speech import spoken
+
+from yue2_hf import Score
+from yue2_hf.app.cli import main
+from yue2_hf.common.audio import encode_audio
+from yue2_hf.score.formats.hum_rhythm import find_rhythm
+from yue2_hf.score.formats.reading import read_any_abc
+from yue2_hf.song.arguments import make_request, score_source
+from yue2_hf.song.request import read_request_file
+
+
+def tune(body, meter="4/4", bpm=108):
+    return read_any_abc(f"M:{meter}\nL:1/8\nQ:1/4={bpm}\nK:G\n{body}\n")[0]
+
+
+TUNE = tune("z6D2|G4G2AB|d3cB2z2|c2BAF2A2|G8|")
+WALTZ = tune("G4B2|d4BG|c4A2|F4D2|G3AB2|G6|", "3/4", 120)
+
+
+def recorded(folder, audio, rate=hums.RATE, name="hum.wav"):
+    (folder / name).write_bytes(encode_audio(np.float32(audio)[None], name.rpartition(".")[2], rate=rate))
+    return folder / name
+
+
+def written(music, shift=0):
+    """Everything but the octave."""
+    return [(note.start, note.length, (note.pitch + shift) % 12) for note in music.vocal]
+
+
+@pytest.mark.parametrize("music", [TUNE, WALTZ], ids=["upbeat", "waltz"])
+def test_a_hum_gives_its_notes_tempo_barlines_and_key_and_says_what_was_guessed(tmp_path, music):
+    audio, shift = hums.hum(music, 1)
+    score = Score.from_audio(recorded(tmp_path, audio))
+    expected = Score(music).transpose(shift)
+    assert written(score._music) == written(music, shift)
+    assert (score.key, score.meter) == (expected.key, expected.meter) and abs(score.bpm - music.bpm) <= 2
+    for guess in (f"guessed to be {score.bpm} bpm", f"guessed to be {score.meter}", f"suggest {score.key}"):
+        assert any(guess in warning for warning in score.warnings)
+
+
+def test_nine_notes_in_ten_are_right_with_every_fault_at_once(tmp_path):
+    errors = notes = 0
+    for seed in range(500, 503):
+        music = hums.melody(seed)
+        audio, shift = hums.hum(music, seed)
+        errors += hums.note_errors(music, shift, Score.from_audio(recorded(tmp_path, audio), music.bpm)._music)[1]
+        notes += len(music.vocal)
+    assert errors <= notes / 10
+
+
+def test_a_played_melody_keeps_its_octave_and_chromatic_notes_through_a_phones_file(tmp_path):
+    music = tune("c2d2^c2d2|_B2c2=f2^f2|g8|")
+    audio, rate = Score(music).preview()
+    mains = 0.002 * np.sin(2 * np.pi * 120 * np.arange(len(audio) + rate) / rate)
+    path = recorded(tmp_path, (np.pad(audio, (rate, 0)) + mains) / 20, rate, "memo.m4a")
+    assert Score.from_audio(path, bpm=108)._music.vocal == music.vocal
+
+
+def test_a_given_tempo_sets_the_note_values_unless_the_notes_do_not_fit_it():
+    onsets = np.array([TUNE.seconds_at(note.start) for note in TUNE.vocal])
+    steps = np.diff([note.start // 64 for note in TUNE.vocal])
+    for bpm, expected in ((108, steps), (112, steps), (216, 2 * steps), (140, steps), (1, steps), (999, steps)):
+        assert np.diff(find_rhythm(onsets, bpm).starts).tolist() == expected.tolist(), bpm
+
+
+def test_a_long_pause_does_not_change_the_tempo():
+    phrase = np.array([TUNE.seconds_at(note.start) for note in TUNE.vocal])
+    assert round(find_rhythm(np.concatenate([phrase, phrase + 41.3])).bpm) == 108
+
+
+def test_a_recording_goes_wherever_a_score_file_does(tmp_path, capsys):
+    music = replace(tune("G2A2B2d2|G4z4|"), bpm=150)
+    path = recorded(tmp_path, *Score(music).preview(), "hum.flac")
+    text = Score(music).to_abc()
+    (tmp_path / "song.json").write_text(json.dumps({"style": "folk", "lyrics": "la", "abc_path": "hum.flac"}))
+    for fields in (
+        read_request_file(tmp_path / "song.json"),
+        {"style": "a", "lyrics": "b", "abc": score_source(str(path))},
+    ):
+        request = make_request(fields | {"bpm": "150 bpm"})
+        assert (request.abc, request.cot) == (text, "melody")
+    assert len(Score.load(path)._music.vocal) == 5
+    assert main(["score", "convert", str(path), str(tmp_path / "a.abc"), "--bpm", "150"]) == 0
+    assert (tmp_path / "a.abc").read_text() == text and "guessed to be 4/4" in capsys.readouterr().err
+    assert main(["score", "show", str(tmp_path / "a.abc"), "--bpm", "150"]) == 1
+    assert main(["score", "show", str(path), "--track", "1"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: np.zeros(48000), "it is silent"),
+        (lambda: np.full(3, 0.5), "it is silent"),
+        (lambda: 0.3 * np.sin(np.arange(300) * 0.04), "no melody"),
+        (lambda: np.random.default_rng(0).normal(0, 0.1, 96000), "no melody"),
+        (lambda: 0.3 * np.sin(np.arange(96000) * 0.04), "at least 4 notes, and it has 1"),
+        (lambda: spoken("Please buy bread on the way home, and call the garage."), "sounds like speech"),
+    ],
+)
+def test_what_is_not_a_melody_is_refused(tmp_path, make, message):
+    with pytest.raises(ValueError, match=f"hum.wav: .*{message}"):
+        Score.from_audio(recorded(tmp_path, make(), 48000))
+
+
+def test_limits_of_a_recording(tmp_path):
+    soundfile.write(tmp_path / "long.wav", np.zeros(601_000), 1000)
+    with pytest.raises(ValueError, match="limit of 10 minutes"):
+        Score.from_audio(tmp_path / "long.wav")
+    with pytest.raises(ValueError, match="bpm must be from 1"):
+        Score.from_audio(tmp_path / "long.wav", bpm=0)
