@@ -11,6 +11,7 @@ from ..common.checks import check_integer, check_keys
 from ..common.errors import warn
 from ..common.files import read_text
 from ..protocol_yue2 import MUSIC, Sampling
+from ..score.formats.reading import READABLE
 from ..score.score import Score
 from ..score.tidying import MAX_CHARACTERS, check_lyrics
 from .request import NO_LYRICS, Request
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 MAX_SONGS = 10_000
 RENAMED = {"prompt": "style", "guidance_scale": "cfg_scale"}
 SAMPLING_FIELDS = ("abc_sampling", "semantic_sampling")
-SCORE_FILE_NAME = re.compile(r"(?i)[^\n]{1,4096}\.(abc|txt|midi?|kar|musicxml|mxl|xml|wav|flac|mp3|ogg|m4a)")
+SCORE_FILE_NAME = re.compile(rf"(?i)[^\n]{{1,4096}}({'|'.join(map(re.escape, READABLE))})")
 
 Value = TypeVar("Value")
 # One value for all songs, or a list with one for each.

@@ -10,6 +10,7 @@ from typing import Any, Self
 from ..common.checks import check_keys
 from ..common.files import read_json, read_text
 from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Sampling, guidance_for, take_seed
+from ..score.formats.reading import ABC_SUFFIXES, READABLE
 from ..score.music import Meter
 from ..score.theory import parse_key
 from ..tokenizer.prompts_yue2 import INSTRUCTIONS, check_song_text, check_text, request_text
@@ -18,7 +19,7 @@ from .fields import FieldSpec, parse_bpm, parse_seconds
 OFFICIAL_SEED = 831001
 OFFICIAL_FIELDS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
 MAX_TITLE_CHARACTERS = 300
-IMPORTED_SUFFIXES = (".mid", ".midi", ".musicxml", ".mxl", ".xml")
+IMPORTED_SUFFIXES = tuple(suffix for suffix in READABLE if suffix not in ABC_SUFFIXES)
 # The planner's cue for a song without words.
 NO_LYRICS = "[Intro]\n\n[Verse]\n\n[Chorus]\n\n[Outro]\n"
 

@@ -46,7 +46,7 @@ def flag_settings(name: str, spec: FieldSpec) -> dict[str, Any]:
     if name in DEFAULTS:
         text += f" (default: {DEFAULTS[name]})"
     if name in SCORE_FILES:
-        return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI or MusicXML"}
+        return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI, MusicXML or a hummed recording"}
     if spec.kind is bool:
         return {"action": "store_true", "default": None, "help": text}
     if spec.kind is dict:
