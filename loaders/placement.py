@@ -79,7 +79,8 @@ class PlacementMixin:
     def _end_stage_offload(self) -> None:
         for part in (self.model, self.vae):
             offload.release(part)
-            vars(part).pop("stage_offload", None)
+            if offload.offload_of(part):
+                del part.stage_offload
 
     def to(self, *args: object, **kwargs: object) -> Self:
         """As in diffusers, but a dtype spares the VAE, which loses too much in bfloat16. A device ends offload.

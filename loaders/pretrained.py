@@ -80,6 +80,11 @@ def check_parts(model: object, vae: object) -> None:
                 f"{name} is transformers' own {type(part).__name__}, from its native port of YuE2, which lacks this "
                 f"pipeline's methods; load it with yue2_hf.{ours.__name__}, or with trust_remote_code=True"
             )
+        if not hasattr(part, "set_backend"):
+            raise TypeError(
+                f"{name} is a {type(part).__name__} from other code, the authors' or an older release's; "
+                f"load its folder with yue2_hf.{ours.__name__}"
+            )
 
 
 def place_of(source: Source, revision: str | None, access: HubOptions) -> Place:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from diffusers import DiffusionPipeline, SchedulerMixin
 from transformers import Pipeline
@@ -80,7 +81,7 @@ class Yue2TextToAudioPipeline(Pipeline):
         """
         if not isinstance(text_inputs, str | list | tuple) and isinstance(text_inputs, Iterable):
             return (self(style, lyrics, **request) for style in text_inputs)  # type: ignore[misc]
-        given = request if lyrics is None else request | {"lyrics": lyrics}
+        given: dict[str, Any] = request if lyrics is None else request | {"lyrics": lyrics}
         _, settings, _ = self._sanitize_parameters(**given)
         output = self.forward(self.preprocess(text_inputs), **self._forward_params | settings)
         results = self.postprocess(output)

@@ -78,7 +78,8 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
                 saved = read_json(found) if (found := place.find("tokenizer_config.json")) else {}
                 settings = {name: value for name, value in (saved | options).items() if name in SAVED_SETTINGS}
                 settings |= {name: options[name] for name in SPECIAL_TOKENS if name in options}
-                tokenizer = cls(**settings | {argument: path})
+                settings[argument] = path
+                tokenizer = cls(**settings)
                 tokenizer.name_or_path = place.source
                 return tokenizer
         if not place.is_folder:

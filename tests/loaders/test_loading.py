@@ -121,6 +121,9 @@ def test_a_native_ports_parts_are_refused_by_name(pipe, name, model_type):
     native.config = type("Config", (), {"model_type": model_type, "__module__": "transformers.models.yue2"})()
     with pytest.raises(TypeError, match=f"{name} is transformers' own NativePart, from its native port"):
         Yue2Pipeline(**pipe.components | {name: native})
+    type(native.config).__module__ = "transformers_modules.official"
+    with pytest.raises(TypeError, match=f"{name} is a NativePart from other code"):
+        Yue2Pipeline(**pipe.components | {name: native})
 
 
 @pytest.mark.parametrize(
