@@ -1,8 +1,10 @@
 """Reads a recording of one hummed, sung or played melody. SwiftF0 tracks the pitch."""
 
+import os
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -50,6 +52,12 @@ class SungNote(NamedTuple):
     slide: float  # The semitones between the pitch of its first half and that of its second.
 
 
+def _swift_f0() -> ModuleType:
+    # SwiftF0 runs on ONNX Runtime, which reports its use to Microsoft unless this is set before it starts.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return require("swift_f0", "audio")
+
+
 def _dips(loudness: Floats) -> list[int]:
     """The frames at which a note is struck again without a change of pitch."""
     dips = [0]
@@ -74,7 +82,7 @@ def _is_octave_too_high(samples: "Samples", hertz: float) -> bool:
 def _held_pitches(track: "PitchResult", samples: "Samples") -> tuple[Floats, list[slice]]:
     """The pitch of each frame as a MIDI note number, and the runs of frames that hold one pitch."""
     pitch, runs = 69 + 12 * np.log2(np.maximum(track.pitch_hz, 1) / 440), list[slice]()
-    for found in require("swift_f0", "audio").segment_notes(track, pitch_hold_ms=HOLD_MILLISECONDS):
+    for found in _swift_f0().segment_notes(track, pitch_hold_ms=HOLD_MILLISECONDS):
         run = slice(round(found.start / FRAME_SECONDS), round(found.end / FRAME_SECONDS))
         if _is_octave_too_high(samples[int(found.start * RATE) : int(found.end * RATE)], found.pitch_hz):
             pitch[run] -= 12
@@ -176,7 +184,7 @@ def _guesses(rhythm: Rhythm, bpm: int | None, tuning: Floats) -> list[str]:
 
 def read_hum(path: Path, bpm: int | None = None) -> ImportedScore:
     """The melody of a recording. Its `losses` say what was guessed."""
-    detector = require("swift_f0", "audio").SwiftF0(threads=1, spin=False)
+    detector = _swift_f0().SwiftF0(threads=1, spin=False)
     samples = read_audio(path, RATE, 1)[0]
     if len(samples) > MAX_SECONDS * RATE:
         raise ScoreError(f"it is longer than the limit of {MAX_SECONDS // 60} minutes for a melody")

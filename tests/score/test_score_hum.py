@@ -1,6 +1,7 @@
 """Recordings as scores. `tests/hums.py` makes the hums, and measures the accuracy on more of them."""
 
 import json
+import os
 from dataclasses import replace
 
 import hums
@@ -12,6 +13,7 @@ from speech import spoken
 from yue2_hf import Score
 from yue2_hf.app.cli import main
 from yue2_hf.common.audio import encode_audio
+from yue2_hf.score.formats import hum
 from yue2_hf.score.formats.hum_rhythm import find_rhythm
 from yue2_hf.score.formats.reading import read_any_abc
 from yue2_hf.song.arguments import make_request, score_source
@@ -109,6 +111,12 @@ def test_a_recording_goes_wherever_a_score_file_does(tmp_path, capsys):
 def test_what_is_not_a_melody_is_refused(tmp_path, make, message):
     with pytest.raises(ValueError, match=f"hum.wav: .*{message}"):
         Score.from_audio(recorded(tmp_path, make(), 48000))
+
+
+def test_onnx_runtimes_telemetry_is_off_before_it_is_imported(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    monkeypatch.setattr(hum, "require", lambda *_: os.environ.get("ORT_DISABLE_TELEMETRY"))
+    assert hum._swift_f0() == "1"
 
 
 def test_limits_of_a_recording(tmp_path):
