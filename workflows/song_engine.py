@@ -70,7 +70,7 @@ class RunningSong:
 class SongEngine:
     """Takes songs through the stages, a short step at a time. An error ends only the song that met it.
 
-    One thread calls `step` or `run`. Any thread may call the other methods.
+    One thread calls `step` or `run`. Any thread may call the other methods, and `SongTask.cancel`.
 
     Args:
         pipe: The pipeline whose model, scheduler and VAE do the work.
@@ -170,10 +170,6 @@ class SongEngine:
                 self.check_room()
             self._waiting.append(task)
             self._changed.notify_all()
-
-    def cancel(self, task: SongTask) -> None:
-        """The same as `task.cancel()`."""
-        task.cancel()
 
     def wait(self) -> bool:
         """Block until `step` has something to do. Returns False once the engine has stopped and no song runs."""

@@ -30,7 +30,7 @@ def test_the_walkthrough_ends_in_a_tagged_file(cli, tmp_path, monkeypatch):
         code, _, errors = cli(*command, *(SMALL if command[0] == "generate" else []))
         assert code == 0, errors
         if "--stop-after" in command:  # Made-up weights plan no chorus.
-            plan = Score.from_abc(HEADER + BARS.format("verse") + BARS.format("chorus"))
+            plan = Score.from_abc(HEADER + BARS.format("verse") + BARS.format("chorus") + 3 * BARS.split("\n", 1)[1])
             plan.with_tempo(400).save("plan.abc", overwrite=True)
 
     tags = TinyTag.get("Last Ferry.m4a")
