@@ -32,7 +32,7 @@ from .loaders.sources import DEFAULT_MODEL
 from .modeling_vae import Yue2Vae
 from .modeling_yue2 import Yue2ForCausalLM
 from .protocol_yue2 import check_seed, raw_time
-from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, evaluations, step_options
+from .scheduling_yue2 import evaluations, step_options
 from .song import spans
 from .song.arguments import LyricsSource, PerSong, RequestArguments, SamplingSettings, ScoreSource
 from .song.song import STAGES, Song
@@ -124,12 +124,6 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         if fast:
             pipe.enable_fast()
         return pipe
-
-    def enable_fast(self) -> None:
-        """Trade exactness for speed: 8-bit token weights, the Adams-Bashforth scheduler and a float16 VAE."""
-        self.enable_int8(acoustic=False)
-        self.scheduler = FlowMatchAdamsBashforthScheduler()
-        self.vae.to(torch.float16)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], overwrite: bool = False, **options: Any) -> None:
         """Write all four parts into one folder, which `from_pretrained` loads.

@@ -56,7 +56,7 @@ def add_model_options(parser: ArgumentParser) -> None:
     add_vae_options(group)
     group.add_argument("--dtype", choices=DTYPES, help="of the transformer (default: bfloat16; float16 on a T4)")
     group.add_argument("--plain", action="store_true", help="run every stage on its untuned path")
-    group.add_argument("--fast", action="store_true", help="8-bit token weights, fewer evaluations, a float16 VAE")
+    group.add_argument("--fast", action="store_true", help="fewer evaluations, and fewer bits where that is faster")
     add_lora_flag(group)
     group.add_argument("--offload", choices=OFFLOADS, help="what rests on the CPU (default: by the free memory)")
     group.add_argument("--int8", choices=("token", "acoustic", "both"), help="8-bit weights: less memory, another song")
@@ -172,14 +172,14 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
         pipe.unload_lora_weights()  # The fused weights stay; the copies for unfusing go.
     if args.int8:
         pipe.enable_int8(token=args.int8 != "acoustic", acoustic=args.int8 != "token")
+    pipe.tuned, pipe.vae.config.decode_core_frames = not args.plain, plan.tile_frames
     if args.fast:
         pipe.enable_fast()
     if plan.offload == "model":
         pipe.enable_model_cpu_offload(device=device)
     elif plan.offload == "sequential":
         pipe.enable_sequential_cpu_offload(device=device)
-    elif not straight:
+    elif not straight or args.fast:  # Naming the device also tells fast mode that the pipeline stays there.
         pipe.to(device)
-    pipe.tuned, pipe.vae.config.decode_core_frames = not args.plain, plan.tile_frames
     pipe.set_progress_bar_config(disable=None)  # Only on a terminal.
     return pipe

@@ -59,7 +59,9 @@ def with_weights(song: Song, pipe: "Yue2Pipeline", args: Namespace, folder: Path
     from ..workflows.stages import weights_record
 
     now, started = weights_record(pipe.model), song.weights.get("model")
-    if started is not None and started != now["model"]:
+    # Whether fast mode takes 8-bit weights depends on the device and on what is installed.
+    ignored = {"int8": None} if args.fast else {}
+    if started is not None and started | ignored != now["model"] | ignored:
         raise ValueError(
             f"{folder} was started with --model {started['name']}, and these are other weights or adapters"
         )

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("yue2_hf")
 
-AMPERE = (8, 0)
+VOLTA, AMPERE = (7, 0), (8, 0)
 CAPTURABLE_MODULES = ("torch.nn.", "peft.tuners.lora.layer")
 
 
@@ -87,6 +87,11 @@ class DeviceFacts:
     @property
     def is_ampere_or_later(self) -> bool:
         return self.type == "cuda" and not self.rocm and self.capability >= AMPERE
+
+    @property
+    def has_float16_units(self) -> bool:
+        """Whether convolutions are faster in float16. On a CPU they are tens of times slower."""
+        return self.type == "cuda" and (self.rocm or self.capability >= VOLTA)
 
     def runs_triton(self, dtype: torch.dtype) -> bool:
         """The kernels are written for tensor cores, which float32 cannot use without losing precision."""
@@ -161,6 +166,12 @@ def token_backends(model: Yue2ForCausalLM) -> list[str]:
     if chosen in TOKEN_BACKENDS and chosen not in usable:
         logger.warning(f"The backend {chosen} cannot run this model on this device, so a slower one is used.")
     return model.allowed_backends(usable)
+
+
+def int8_is_faster(model: Yue2ForCausalLM, device: torch.device) -> bool:
+    """Whether the token path would read 8-bit weights as they are. torch's own products widen them at every step."""
+    usable = choose_token_backends(DeviceFacts.of(device), ModelFacts.of(model))
+    return any(name in (TRITON, NUMBA) for name in model.allowed_backends(usable))
 
 
 def layer_backends(model: Yue2ForCausalLM | Yue2Vae, blocks: Iterable[nn.Module]) -> list[str]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2ForCausalLM
 
 PATHS = {"token": False, "acoustic": True}
+MADV_PAGEOUT = 21
 
 # (inputs, levels, scale) -> outputs. A path that has a kernel for 8-bit weights sets it while it runs.
 int8_kernel: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None] = ContextVar("int8_kernel", default=None)
@@ -49,6 +53,16 @@ def int8_paths(model: Yue2ForCausalLM) -> list[str]:
     ]
 
 
+def page_out(weight: Tensor) -> None:
+    """Tell Linux that a weight in a mapped checkpoint will not be read again. It keeps its values.
+
+    The other weights keep the file mapped, so this one would go on counting as the process's memory.
+    """
+    if sys.platform == "linux" and weight.is_cpu and not weight.untyped_storage().resizable():
+        start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), MADV_PAGEOUT)
+
+
 def quantize(model: Yue2ForCausalLM, paths: list[str]) -> None:
     """Replace the layers' projections on these paths. The original weights are gone afterwards."""
     places = [place for path in paths if path not in int8_paths(model) for place in projections(model, path)]
@@ -58,4 +72,6 @@ def quantize(model: Yue2ForCausalLM, paths: list[str]) -> None:
         if linear.weight.is_meta:
             raise ValueError("8-bit weights have to be made before sequential offload or a device_map moves them")
     for block, name in places:
-        setattr(block, name, Yue2Int8Linear(getattr(block, name)))
+        linear = getattr(block, name)
+        setattr(block, name, Yue2Int8Linear(linear))
+        page_out(linear.weight)

@@ -1,15 +1,18 @@
-"""The pipeline's methods for devices, offload and 8-bit weights."""
+"""The pipeline's methods for devices, offload, 8-bit weights and fast mode."""
 
 from typing import Self
 
 import accelerate
 import torch
+from diffusers import SchedulerMixin
 
 from ..engine import offload
+from ..engine.backends import DeviceFacts, int8_is_faster
 from ..engine.int8 import quantize
 from ..engine.offload import StageOffload, execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
+from ..scheduling_yue2 import FlowMatchAdamsBashforthScheduler
 from .pretrained import warn_unused
 
 TO_OPTIONS = ("device", "dtype", "silence_dtype_warnings")
@@ -20,6 +23,9 @@ class PlacementMixin:
 
     model: Yue2ForCausalLM
     vae: Yue2Vae
+    scheduler: SchedulerMixin
+    tuned: bool
+    _fast = False
 
     def enable_model_cpu_offload(self, gpu_id: int | None = None, device: torch.device | str | None = None) -> None:
         """Keep on the device only the half of the transformer that a stage needs, or the VAE.
@@ -32,6 +38,7 @@ class PlacementMixin:
             >>> pipe.enable_model_cpu_offload()
         """
         place = self._on_cpu_for(gpu_id, device)
+        self._fit_fast_mode(place)
         self.model.stage_offload = self.vae.stage_offload = StageOffload(self.model, self.vae, place)
 
     def enable_sequential_cpu_offload(
@@ -46,6 +53,7 @@ class PlacementMixin:
             >>> pipe.enable_sequential_cpu_offload()
         """
         place = self._on_cpu_for(gpu_id, device)
+        self._fit_fast_mode(place)  # 8-bit weights are also half as much to bring over.
         for part in (self.model, self.vae):
             accelerate.cpu_offload(part, place)
 
@@ -71,6 +79,28 @@ class PlacementMixin:
         """
         offload.release(self.model)
         quantize(self.model, [path for path, wanted in (("token", token), ("acoustic", acoustic)) if wanted])
+
+    def enable_fast(self) -> None:
+        """Trade exactness for speed, with the changes that pay on the pipeline's device or on one that it moves to.
+
+        The Adams-Bashforth scheduler halves the flow's evaluations everywhere. The token path's weights go to 8 bits
+        where the Triton or Numba kernels read them, and the VAE to float16 on a GPU that has units for it.
+
+        Example:
+            >>> pipe.enable_fast()
+        """
+        self.scheduler, self._fast = FlowMatchAdamsBashforthScheduler(), True
+        device, accelerator = self._execution_device, torch.accelerator.current_accelerator(check_available=True)
+        # 8-bit weights cannot be undone, so they must also suit the GPU that the pipeline may be about to move to.
+        self._fit_fast_mode(device, accelerator if device.type == "cpu" else None)
+
+    def _fit_fast_mode(self, device: torch.device, next_device: torch.device | None = None) -> None:
+        if not self._fast:
+            return
+        offload.release(self.model)
+        if self.tuned and all(int8_is_faster(self.model, place) for place in (device, next_device or device)):
+            self.enable_int8(acoustic=False)
+        self.vae.to(torch.float16 if DeviceFacts.of(device).has_float16_units else torch.float32)
 
     def remove_all_hooks(self) -> None:
         self._end_stage_offload()
@@ -98,6 +128,7 @@ class PlacementMixin:
         if places or kwargs.get("device") is not None:
             self._end_stage_offload()
             super().to(*places, **kwargs)  # type: ignore[misc]
+            self._fit_fast_mode(self._execution_device)
         return self
 
     @property

@@ -56,7 +56,8 @@ def save_code(folder: str | os.PathLike[str]) -> None:
 
 
 def download_code(repo: str, commit: str, **access: object) -> Path:
-    unneeded = ["app/*", "examples/*", "tests/*", "*/remote/*"]  # The last is the copy in each part of a pipeline.
+    # The last pattern is the copy in each part of a saved pipeline.
+    unneeded = ["app/*", "benchmarks/*", "examples/*", "tests/*", "*/remote/*"]
     options: dict = {"revision": commit, "allow_patterns": "*.py", "ignore_patterns": unneeded} | access
     return Path(snapshot_download(repo, **options))
 

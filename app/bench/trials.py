@@ -69,9 +69,9 @@ def music_logits(pipe: Yue2Pipeline, song: Song) -> Tensor:
 
 
 def run_trial(pipe: Yue2Pipeline, path: str, work: Workload) -> Trial:
+    set_backend(pipe, AUTO if path == FAST else path)
     if path == FAST:
         pipe.enable_fast()
-    set_backend(pipe, AUTO if path == FAST else path)
     (_, cold), (song, warm) = timed_song(pipe, work), timed_song(pipe, work)
     trial = Trial(path, cold, warm, dict(song.execution))
     if path != PLAIN:

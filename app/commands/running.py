@@ -7,12 +7,14 @@ from ...pipeline_yue2 import Yue2Pipeline
 from ...workflows.progress import ProgressBars
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
+from ..estimate import log_estimate
 from ..saving import save_finished_stage
 
 
 def run_tasks(pipe: Yue2Pipeline, folders: Mapping[SongTask, Path]) -> None:
     """Run each task, and save its stages in its folder. An error is raised only if no song could be made."""
     tasks = list(folders)
+    log_estimate(pipe, tasks)
     with SongEngine.for_tasks(pipe, tasks) as engine, ProgressBars(pipe, tasks) as bars:
         for event in engine.run(tasks):
             bars.show(event)

@@ -1,0 +1,133 @@
+"""Says roughly how long a run will take on a CPU, from a token step and a flow layer that are timed there."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from ..common.backends import NUMBA
+from ..engine.cpu.support import has_numba
+from ..engine.token_check import first_layers
+from ..engine.token_engine import TokenEngine
+from ..pipeline_yue2 import Yue2Pipeline
+from ..protocol_yue2 import EOD, FRAMES_PER_SECOND, MUSIC, TokenJob
+from ..scheduling_yue2 import evaluations
+from ..score.music import ScoreError
+from ..song.song import Song
+from ..song.steering import parsed
+from ..workflows.prompts import token_budget
+from ..workflows.song_task import SongTask
+from .bench.workloads import WORKLOADS, Workload, floor_seconds
+
+logger = logging.getLogger("yue2_hf")
+
+# A model of less is a toy, whose songs take about as long as timing it would.
+LEAST_PARAMETERS = 10**8
+TIMED_TOKENS, TIMED_FRAMES = 2, 254
+TYPICAL = WORKLOADS["song"]
+
+
+def expected_work(pipe: Yue2Pipeline, song: Song) -> Workload:
+    """The song's lengths as far as they are known, and otherwise those of a typical song."""
+    request = song.request
+    budget = token_budget(pipe.tokenizer, request, pipe.model.config.max_position_embeddings)
+    frames = TYPICAL.codes if request.audio_duration is None else budget.music
+    with suppress(ScoreError):
+        if abc := song.abc or request.abc:
+            frames = round(parsed(abc).seconds * FRAMES_PER_SECOND)
+    frames = min(frames, budget.music) if song.codes is None else len(song.codes)
+    score = min(budget.score, frames * TYPICAL.score // TYPICAL.codes)
+    return Workload(budget.prompt, score, frames, request.num_inference_steps)
+
+
+def warm_seconds(run: Callable[[], object]) -> float:
+    """The first run pays for reading the weights from disk and for loading kernels."""
+    run()
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def token_slowdown(pipe: Yue2Pipeline) -> float:
+    """How many times its floor a token step takes here."""
+    sampling = replace(MUSIC.defaults, min_tokens=TIMED_TOKENS, max_tokens=TIMED_TOKENS)
+    with TokenEngine(pipe.model, 1, tuned=pipe.tuned) as engine:
+
+        def draw() -> None:
+            engine.add(TokenJob(MUSIC, [EOD], sampling, seed=0))
+            while engine.busy:
+                engine.step()
+
+        return warm_seconds(draw) / floor_seconds(pipe.model.config, Workload(0, 0, TIMED_TOKENS, 0))["semantic_s"]
+
+
+@torch.no_grad()
+def flow_slowdown(pipe: Yue2Pipeline) -> float:
+    """The same for a flow evaluation, from one layer of it."""
+    model = first_layers(pipe.model, 1)
+    prefix = model.acoustic_prefix([EOD], TIMED_FRAMES, pipe.tuned)
+    state = torch.zeros(TIMED_FRAMES, model.config.latent_dim, dtype=model.dtype)
+    floor = floor_seconds(model.config, Workload(0, 0, TIMED_FRAMES, 1))["acoustic_s"] / 2
+    return warm_seconds(lambda: model.velocity(state, 0.0, prefix)) / floor
+
+
+def estimate_seconds(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> dict[str, float]:
+    """For each stage that a task still needs."""
+    stages = {stage for task in tasks for stage in task.remaining}
+    tokens = token_slowdown(pipe) if stages & {"abc", "semantic"} else 0.0
+    products = flow_slowdown(pipe) if stages else 0.0
+    seconds: dict[str, float] = {}
+    for task in tasks:
+        work = expected_work(pipe, task.song)
+        floor = floor_seconds(pipe.model.config, work)
+        # A pass over a prompt costs about what a flow evaluation over as many rows does.
+        prompt = floor_seconds(pipe.model.config, Workload(0, 0, work.prompt, 1))["acoustic_s"] / 2
+        # The floor counts two evaluations a step. The prefix costs about one more.
+        passes = len(evaluations(copy.deepcopy(pipe.scheduler), work.steps)) + 1
+        by_stage = {
+            "abc": floor["abc_s"] * tokens + (prompt * products if work.score else 0),
+            "semantic": floor["semantic_s"] * tokens + prompt * products,
+            "acoustic": (floor["acoustic_s"] * passes / (2 * work.steps) + prompt) * products,
+            "vae": floor["vae_s"] * products,
+        }
+        for stage in task.remaining:
+            seconds[stage] = seconds.get(stage, 0) + by_stage[stage]
+    return seconds
+
+
+def roughly(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute"
+    if seconds < 90 * 60:
+        return f"{round(seconds / 60) if seconds < 600 else round(seconds / 300) * 5} minutes"
+    return f"{round(seconds / 1800) / 2:g} hours"
+
+
+def remedies(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> list[str]:
+    """What would shorten this run."""
+    stages, model = {stage for task in tasks for stage in task.remaining}, pipe.model
+    numba_would_run = pipe.tuned and model.dtype == torch.bfloat16 and model.allowed_backends([NUMBA])
+    helps = {
+        "`pip install numba`": numba_would_run and not has_numba(),
+        "--fast": not pipe._fast,
+        "fewer --steps": "acoustic" in stages,
+        "a shorter --duration": "semantic" in stages,
+        "--stop-after abc, to read the score first": {"abc", "semantic"} <= stages,
+        "a GPU": True,
+    }
+    return [remedy for remedy, applies in helps.items() if applies]
+
+
+def log_estimate(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> None:
+    if pipe._execution_device.type != "cpu" or pipe.model.num_parameters() < LEAST_PARAMETERS:
+        return
+    if total := sum(estimate_seconds(pipe, tasks).values()):
+        length = expected_work(pipe, tasks[0].song).codes / FRAMES_PER_SECOND
+        logger.info(
+            f"On this CPU this takes about {roughly(total)}, if a song lasts {length:.0f} s. "
+            f"What shortens it: {'; '.join(remedies(pipe, tasks))}."
+        )
