@@ -63,8 +63,6 @@ def _decode_with_soundfile(stream: BinaryIO, name: object) -> tuple[Floats, int]
     except soundfile.LibsndfileError:
         return None
     with file:
-        if file.format == "OGG" and file.frames == UNKNOWN_LENGTH:
-            return None
         _check_size(name, file.channels, file.frames, file.samplerate)
         try:
             # In one piece: soundfile seeks after each read, which makes MP3 click.

@@ -129,7 +129,7 @@ def _take_off_one_layer(line: Line) -> None:
 def _split(text: str) -> list[Line]:
     lines = []
     for number, whole in enumerate(text.splitlines(), 1):
-        whole = re.sub("[\ufeff\u200b]", "", whole).strip()
+        whole = re.sub("[\ufeff\u200b]", "", whole).replace("\u00a0", " ").strip()
         parts = re.split(r"(?:\\r)?\\n", whole)
         fault = Fault.ESCAPED_BREAK if len(parts) > 1 else Fault.MARKUP
         parts = [one.strip() for part in parts for one in re.split(r"(?i)<br ?/?>(?=.)", part)]

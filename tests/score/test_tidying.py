@@ -107,7 +107,7 @@ def named_lines(messages):
 @pytest.mark.parametrize("kind", PASTED)
 def test_pasted_lyrics_are_named_and_tidied(kind):
     text, lines, tidy = PASTED[kind]
-    for typed in (text, "\ufeff" + text.replace("\n", "\r\n")):
+    for typed in (text, "\ufeff" + text.replace("\n", "\r\n"), re.sub("(?<= ) ", "\u00a0", text)):
         assert check_lyrics(typed) and named_lines(check_lyrics(typed)) == lines
         assert tidy_lyrics(typed) == tidy
     assert check_lyrics(tidy) == []
