@@ -77,7 +77,7 @@ def lora(pipe, folder):
 
 @pytest.fixture
 def short_windows(monkeypatch):
-    for name, value in {"streaming.FIRST_WINDOW": 17, "streaming.AHEAD": 2, "editing.LEEWAY": 2}.items():
+    for name, value in {"streaming.FIRST_WINDOW": 17, "streaming.FRAMES_AHEAD": 2, "editing.LEEWAY": 2}.items():
         monkeypatch.setattr(f"yue2_hf.workflows.{name}", value)
 
 

@@ -5,9 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from full_size import blank_pipeline
 from simulated_cuda import H100, simulate
 
 from yue2_hf import modeling_vae
+from yue2_hf.app.memory import GIB, SongSize, bytes_with_offload
+from yue2_hf.engine import offload
+from yue2_hf.protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC_START
 
 WITHOUT_TRITON = replace(H100, triton=False)
 
@@ -51,3 +55,38 @@ def test_convolutions_too_long_for_the_device_run_on_the_cpu(shallow, monkeypatc
 def test_only_old_macos_limits_convolutions(monkeypatch, new_enough, limit):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: new_enough)
     assert modeling_vae.longest_convolution(torch.device("mps")) == limit
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("int8", "gib"), [(False, 4.4), (True, 3.0)])
+def test_the_reference_songs_peaks_with_offload(tokenizer, int8, gib):
+    def draw(ids, **settings):
+        drawn = []
+        callbacks = {"callback_on_tokens": lambda *report: drawn.append(report), "cancelled": lambda: bool(drawn)}
+        pipe.model.generate(torch.tensor([ids]), seed=1, guidance_scale=1.0, draft=False, **settings, **callbacks)
+
+    def flow():
+        offload.activate(pipe.model, "layers")
+        prefix = pipe.model.acoustic_prefix([1] * 8201, 5400)
+        offload.activate(pipe.model, "acoustic")
+        pipe.model.velocity(torch.zeros(5400, 64, dtype=torch.bfloat16, device="cuda"), 0.0, prefix)
+
+    prompt = [EOD, *[1] * 598, ABC_START]
+    stages = {
+        "score": lambda: draw(prompt, abc_sampling={"max_tokens": 2200}, stop_after="abc"),
+        "codes": lambda: draw([*prompt, *[1] * 2198, ABC_END, MUSIC_START], max_new_tokens=5400),
+        "flow": flow,
+        "vae": lambda: pipe.vae.decode_tiled(torch.zeros(1, 64, 1100)),
+    }
+    with simulate(WITHOUT_TRITON, values=False) as card:
+        pipe, peaks = blank_pipeline(tokenizer), {}
+        pipe.enable_int8(int8, int8)
+        pipe.enable_model_cpu_offload()
+        for name, stage in stages.items():
+            offload.release(pipe.model)
+            card.memory.peak = 0
+            stage()
+            peaks[name] = card.memory.peak
+    print({name: round(peak / GIB, 2) for name, peak in peaks.items()})
+    planned = bytes_with_offload(SongSize(600, 2200, 5400, guided=False), 2, 2 if int8 else 0)
+    assert max(peaks.values()) <= min(gib * GIB, planned)

@@ -5,20 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_same_song
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from yue2_hf import FlowMatchMidpointScheduler, Song, Yue2Config, Yue2ForCausalLM, Yue2Pipeline
+from yue2_hf import Song, Yue2Pipeline
 from yue2_hf.app import options
-from yue2_hf.app.bench.timing import CountingTokenizer, workload_song
-from yue2_hf.app.bench.workloads import WORKLOADS
 from yue2_hf.app.memory import GIB, SongSize, plan_memory
 from yue2_hf.engine import attention as attention_yue2
 from yue2_hf.engine.backends import can_capture
 from yue2_hf.engine.int8 import Yue2Int8Linear
-from yue2_hf.loaders.synthetic import byte_vocabulary, synthetic_vae
-from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
 
 
 class Allocations(TorchDispatchMode):
@@ -219,43 +214,3 @@ def test_a_run_that_ran_out_of_memory_resumes_with_offload(cli, tmp_path, monkey
         assert_refused(cli(*flags, "--int8", "both", "--offload", "model"), "--offload sequential", "--resume")
     assert cli(*flags, "--resume", "--offload", "sequential", "--tile-frames", "4")[0] == 0
     assert Song.load(tmp_path / "a").weights["model"]["int8"] == ["token", "acoustic"]
-
-
-class WithoutArithmetic(TorchFunctionMode):
-    """Products and attention allocate their results and skip the work, as fused kernels need no more."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is F.linear:
-            return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
-        return torch.zeros_like(args[0]) if func is F.scaled_dot_product_attention else func(*args, **(kwargs or {}))
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(("int8", "gib"), [(False, 4.4), (True, 3.0)])
-def test_the_reference_songs_bytes_with_offload(int8, gib, monkeypatch):
-    """With offload from the CPU to itself, what a run allocates is what it would put on a card."""
-    monkeypatch.setattr("yue2_hf.engine.cpu.matmul.CpuProducts", lambda widen: WithoutArithmetic())
-    with torch.device("meta"):
-        model = Yue2ForCausalLM(Yue2Config()).bfloat16()
-    for tensor in model.to_empty(device="cpu").state_dict().values():
-        tensor.zero_()
-    tokenizer = CountingTokenizer(tokenizer_object=build_backend(byte_vocabulary()))
-    pipe = Yue2Pipeline(model.eval(), tokenizer, FlowMatchMidpointScheduler(), synthetic_vae("full"))
-    pipe.enable_int8(int8, int8)
-    pipe.enable_model_cpu_offload(device="cpu")
-    song = workload_song(WORKLOADS["song"])
-    plan = pipe.plan(Song(replace(song.request, abc="C" * 2200)))
-    coded = replace(plan, codes=torch.zeros(5400, dtype=torch.int32).numpy(), latents=torch.zeros(600, 64).numpy())
-
-    def stop(*_):
-        pipe.interrupt = True
-
-    with WithoutArithmetic():
-        peaks = {
-            "score": peak_of(lambda: pipe.plan(song, callback_on_tokens=stop)),
-            "codes": peak_of(lambda: pipe.generate_codes(plan, callback_on_tokens=stop)),
-            "flow": peak_of(lambda: pipe.synthesize(coded, callback_on_step_end=stop)),
-            "vae": peak_of(lambda: pipe.decode(coded)),
-        }
-    print({stage: round(peak / GIB, 2) for stage, peak in peaks.items()})
-    assert max(peaks.values()) <= gib * GIB
