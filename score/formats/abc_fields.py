@@ -13,9 +13,10 @@ RATIO = r"([1-9][0-9]{0,3})\s*/\s*([1-9][0-9]{0,3})(?![0-9])"
 TEMPO_WORDS = {"largo": 50, "adagio": 70, "andante": 90, "moderato": 110, "allegro": 130, "vivace": 160, "presto": 180}
 # What a K: or V: field may hold beside its key or its name.
 PROPERTY = re.compile(
-    r"(?i)(?<![a-z#])(?:clef|middle|m|transpose|t|octave|staff[a-z]*|name|nm|s[a-z]*name|snm|stems?|gstem|gchords?|cue"
+    r"(?<![a-z#])(?:clef|middle|m|transpose|t|octave|staff[a-z]*|name|nm|s[a-z]*name|snm|stems?|gstem|gchords?|cue"
     r'|scale|volume|program|instrument|score|sound|shift|space|spc|brace|brc|bracket|brk|staves|stv)=(?:"[^"]*"|[^\s|]*)'
-    r"|(?<!\S)(?:treble|bass|alto|tenor|baritone|perc|none|merge|up|down)[1-5]?(?:[+-]8)?(?!\S)"
+    r"|(?<!\S)(?:treble|bass|alto|tenor|baritone|perc|none|merge|up|down)[1-5]?(?:[+-]8)?(?!\S)",
+    re.IGNORECASE,
 )
 KEY = re.compile(
     r"([A-Ga-g])(#|b|[ -]*(?i:sharp|flat)| [#b](?![A-Za-z]{2})|)[ (-]*(?i:(?:natural|harmonic|melodic) +)?"

@@ -44,6 +44,7 @@ TOKEN = re.compile(
 )
 # Tune books give these letters meanings of their own. Three in a row are more likely a word.
 OWN_SYMBOL = re.compile(r"(?P<decoration>[H-Wh-w]{1,2}(?![H-Wh-w]))")
+VOICE = re.compile(rf"\s*[^\s|]*(?:\s*(?:{PROPERTY.pattern}))*", re.IGNORECASE)  # A V: field's name and properties.
 JUMP = re.compile(r"(?i)\bD\.\s?[CS]\b|da\s?capo|dal\s?segno|dacoda")
 
 
@@ -142,13 +143,16 @@ def _looks_like_music(text: str) -> bool:
 def _split_field(letter: str, text: str) -> tuple[str, str]:
     """A field's value, and the music that follows it on the same line. Chat models write both on one."""
     if letter == "V":
-        value = re.match(rf"\s*[^\s|]*(?:\s*(?:{PROPERTY.pattern.removeprefix('(?i)')}))*", text)
-        end = value.end() if value else 0
+        voice = VOICE.match(text)
+        end = voice.end() if voice else 0
         return (text[:end], text[end:]) if "|" in text[end:] or _looks_like_music(text[end:]) else (text, "")
     if letter in "KMLQP" and "|" in text.replace("C|", "", letter == "M"):
         for gap in re.finditer(r"(?<=\S)\s+|(?=\|)", text[:MAX_FIELD]):
             value, music = text[: gap.start()], text[gap.end() :]
-            if not re.match(r"[A-Za-z]*[H-Wh-w]", music) and _looks_like_music(music):
+            # The "major" of "C major" would pass for notes and ornaments.
+            if not re.match(r"[A-Za-z]*[H-Wh-w]", music) and _looks_like_music(
+                music[:MAX_FIELD].rpartition("|")[0] + "|"
+            ):
                 return value, music
     return text, ""
 

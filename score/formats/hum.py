@@ -40,8 +40,9 @@ TUNING_STEPS, PITCH_SPREAD = 10, 0.2
 CHROMATIC_COST, DRIFT_COST, NEW_KEY_COST = 3.0, 1.0, 10.0
 # A silence shorter than this before the next note is articulation or a breath, not a rest.
 BREATH_SECONDS = 0.2
-# The `_unsteadiness` above which a recording is speech. It lies between that of generated hums and espeak-ng's.
-SPEECH_UNSTEADINESS = 4.0
+# Above the first `_unsteadiness` a recording is speech. Above the second it is too, unless it is a fast run whose
+# rhythm costs less than the third number for each note. All three lie between generated hums and espeak-ng's speech.
+SPEECH_UNSTEADINESS, DOUBTFUL_UNSTEADINESS, IN_TIME_COST = 10.0, 4.0, 2.0
 
 
 class SungNote(NamedTuple):
@@ -64,19 +65,21 @@ def _dips(loudness: Floats) -> list[int]:
     for at in range(SHORTEST_FRAMES, len(loudness) - SHORTEST_FRAMES):
         before, after = loudness[at - DIP_FRAMES : at], loudness[at + 1 : at + 1 + DIP_FRAMES]
         is_lowest = loudness[at] == loudness[at - 2 : at + 3].min() and at - dips[-1] >= SHORTEST_FRAMES
-        if is_lowest and min(before.max(), after.max()) - loudness[at] >= DIP_DECIBELS:
+        fall, rise = before.max() - loudness[at], after.max() - loudness[at]
+        # A plucked or struck note fades slowly, so there the rise alone must tell.
+        if is_lowest and (min(fall, rise) >= DIP_DECIBELS or rise >= 1.5 * DIP_DECIBELS):
             dips.append(at + 1)
     return dips[1:]
 
 
-def _is_octave_too_high(samples: "Samples", hertz: float) -> bool:
-    """Whether there is a strong partial at half of `hertz`. SwiftF0 mistakes the octave of some very steady tones."""
+def _harmonic_number(samples: "Samples", hertz: float) -> int:
+    """Which harmonic of the note `hertz` is. It should be the first, but SwiftF0 errs on some very steady tones."""
     size = max(len(samples), RATE // 4)
     spectrum = np.abs(np.fft.rfft(samples * np.hanning(len(samples)), size))
-    lower, own = (
-        spectrum[int(0.96 * at) : int(1.04 * at) + 2].max() for at in np.array([0.5, 1]) * hertz * size / RATE
-    )
-    return bool(hertz > 200 and lower > own)
+    bins = {number: hertz / number * size / RATE for number in (1, 2, 3, 4) if number == 1 or hertz / number > 65}
+    peaks = {number: spectrum[int(0.96 * at) : int(1.04 * at) + 2].max() for number, at in bins.items()}
+    strongest = max(peaks, key=peaks.__getitem__)
+    return strongest if peaks[strongest] > spectrum.max() / 2 else 1
 
 
 def _held_pitches(track: "PitchResult", samples: "Samples") -> tuple[Floats, list[slice]]:
@@ -84,8 +87,8 @@ def _held_pitches(track: "PitchResult", samples: "Samples") -> tuple[Floats, lis
     pitch, runs = 69 + 12 * np.log2(np.maximum(track.pitch_hz, 1) / 440), list[slice]()
     for found in _swift_f0().segment_notes(track, pitch_hold_ms=HOLD_MILLISECONDS):
         run = slice(round(found.start / FRAME_SECONDS), round(found.end / FRAME_SECONDS))
-        if _is_octave_too_high(samples[int(found.start * RATE) : int(found.end * RATE)], found.pitch_hz):
-            pitch[run] -= 12
+        own = samples[int(found.start * RATE) : int(found.end * RATE)]
+        pitch[run] -= 12 * np.log2(_harmonic_number(own, found.pitch_hz))
         touches = bool(runs) and run.start == runs[-1].stop
         if touches and abs(np.median(pitch[run]) - np.median(pitch[runs[-1]])) < SAME_NOTE_SEMITONES:
             run = slice(runs.pop().start, run.stop)
@@ -116,9 +119,16 @@ def _unsteadiness(notes: list[SungNote]) -> float:
     return float(sum(note.slide for note in notes) / seconds.sum() / np.average(seconds, weights=seconds))
 
 
+def _is_speech(notes: list[SungNote]) -> bool:
+    unsteadiness = _unsteadiness(notes)
+    if DOUBTFUL_UNSTEADINESS < unsteadiness <= SPEECH_UNSTEADINESS and len(notes) >= 3 * MIN_NOTES:
+        return find_rhythm(np.array([note.start for note in notes])).cost > IN_TIME_COST * len(notes)
+    return unsteadiness > DOUBTFUL_UNSTEADINESS
+
+
 def _check_is_melody(track: "PitchResult", notes: list[SungNote]) -> None:
     loud = track.loudness_db > np.quantile(track.loudness_db, 0.95) - 10
-    if notes and _unsteadiness(notes) > SPEECH_UNSTEADINESS:
+    if notes and _is_speech(notes):
         raise ScoreError("it holds no steady notes, and sounds like speech; hum, sing or play the melody")
     if not notes or np.mean(track.confidence[loud] >= 0.5) < 0.4:
         raise ScoreError(
@@ -193,7 +203,8 @@ def read_hum(path: Path, bpm: int | None = None) -> ImportedScore:
         raise ScoreError("it is silent; check that the microphone was on")
     # SwiftF0 misses quiet notes, and one click must not set the level.
     samples = np.clip(samples * (0.5 / max(np.quantile(np.abs(samples), 0.999), peak / 100)), -1, 1)
-    track = detector.detect(samples, RATE)
+    # It also misses tones as pure as a flute's. Bending the wave adds harmonics, and keeps the pitch.
+    track = detector.detect(samples + 0.4 * np.abs(samples), RATE)
     notes = _sung_notes(track, samples)
     _check_is_melody(track, notes)
     pitches, tuning = _in_tune(np.array([note.pitch for note in notes]))

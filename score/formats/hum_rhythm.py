@@ -5,6 +5,7 @@ log-probabilities, and positions are counted in steps of a sixteenth note.
 """
 
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ TEMPO_CHANGE_COST, NOTES_PER_TEMPO_VOTE = 2.5, 7
 TIMING_SECONDS, TIMING_SHARE = 0.028, 0.025
 MISFIT_COST = 0.5  # For each note. A given tempo that costs this much more than the best one was not the singer's.
 METER_COSTS = {4: 0.0, 3: 1.5}
+REPETITION_GAIN = 0.3  # For each note, in a meter whose bars repeat exactly.
 # How usual each number of steps is between two notes.
 LENGTH_WEIGHTS = {1: 0.35, 2: 1.0, 3: 0.2, 4: 1.0, 6: 0.3, 8: 0.4, 10: 0.06, 12: 0.15, 14: 0.04, 16: 0.1}
 # How usual it is for a note to begin on a sixteenth, an eighth, a beat, the middle of the bar, or its start.
@@ -90,8 +92,20 @@ def _decode(onsets: Floats, beats: int, tempos: Floats, tempo_costs: Floats) -> 
     return Rhythm(float(bpm), beats, np.cumsum([position, *counted]).tolist(), float(totals.min()))
 
 
+def _repetition(rhythm: Rhythm) -> float:
+    """The share of notes that return with the same length two bars later, or one bar later if that is more."""
+    notes = {(start, after - start) for start, after in pairwise(rhythm.starts)}
+    shares = [0.0]
+    for steps in (bars * rhythm.beats * STEPS_PER_BEAT for bars in (1, 2)):
+        if early := [(start, length) for start, length in notes if start + steps < rhythm.starts[-1]]:
+            shares.append(sum((start + steps, length) in notes for start, length in early) / len(early))
+    return max(shares)
+
+
 def _best(onsets: Floats, tempos: Floats, tempo_costs: Floats) -> Rhythm:
-    return min((_decode(onsets, beats, tempos, tempo_costs) for beats in METER_COSTS), key=lambda rhythm: rhythm.cost)
+    """The rhythm in the likelier meter. The Markov model sees one note at a time, so it misses that bars repeat."""
+    rhythms = [_decode(onsets, beats, tempos, tempo_costs) for beats in METER_COSTS]
+    return min(rhythms, key=lambda rhythm: rhythm.cost - REPETITION_GAIN * len(onsets) * _repetition(rhythm))
 
 
 def find_rhythm(onsets: Floats, bpm: float | None = None) -> Rhythm:
