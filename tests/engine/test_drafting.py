@@ -43,6 +43,8 @@ def test_a_drafted_score_calls_its_processors_just_as_an_undrafted_one(model, mo
         def guess(self, drawn):
             return [0 if at == 2 else token for at, token in enumerate(tokens)][len(drawn) :]
 
-    monkeypatch.setitem(TOKEN_BACKENDS, "tuned", replace(TOKEN_BACKENDS["tuned"], sums_ignore_rows=True))
+    monkeypatch.setitem(
+        TOKEN_BACKENDS, "tuned", replace(TOKEN_BACKENDS["tuned"], sums_ignore_rows=True, draft_tokens=7)
+    )
     monkeypatch.setattr(ModelRunner, "run_fused", row_by_row)
     assert score(PartlyRight) == (tokens, calls, [3, 11, 14])
