@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 PATHS = {"token": False, "acoustic": True}
 MADV_PAGEOUT = 21
+# A CPU quantizes this many rows at a time, which stay in its cache.
+CPU_BLOCK_ROWS = 128
 
 # (inputs, levels, scale) -> outputs. A path that has a kernel for 8-bit weights sets it while it runs.
 int8_kernel: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None] = ContextVar("int8_kernel", default=None)
@@ -29,9 +31,13 @@ class Yue2Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.detach()
-        scale = (weight.abs().amax(dim=1).float() / 127).clamp_min(1e-7).to(weight.dtype)
-        levels = (weight.float() / scale.float()[:, None]).round_().clamp_(-127, 127)
-        self.levels = nn.Parameter(levels.to(torch.int8), requires_grad=False)
+        levels, scale = weight.new_empty(weight.shape, dtype=torch.int8), weight.new_empty(len(weight))
+        step = CPU_BLOCK_ROWS if weight.is_cpu else len(weight)
+        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+            block = weight[rows].float()
+            scale[rows] = (block.abs().amax(dim=1) / 127).clamp_min(1e-7)
+            levels[rows] = (block / scale[rows, None].float()).round_().clamp_(-127, 127)
+        self.levels = nn.Parameter(levels, requires_grad=False)
         self.scale = nn.Parameter(scale, requires_grad=False)
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -83,6 +83,7 @@ class ModelRunner:
         positions += self.backend.draft_tokens
         if positions > self.cache.capacity:
             self.graphs.clear()
+            self.numba_step = None
             self.cache.grow(round_up(positions, LENGTH_STEP))
             if self.path in (GRAPH_FLASH, GRAPH_MASKED):
                 self.library_step = LibraryStep(self.model.model, self.cache)

@@ -50,17 +50,18 @@ class LayerWeights(NamedTuple):
 
 
 class NumbaStep:
-    """Valid until the weights move."""
+    """Valid until the weights move or the cache grows."""
 
     def __init__(self, body: Yue2Model, cache: SlotCache) -> None:
-        self.body, self.cache = body, cache
+        self.body, self.capacity = body, cache.capacity
+        self.cache = [as_array(layer) for layer in cache.layers]
         self.layers = [LayerWeights.of(layer) for layer in body.layers]
 
     def run_layers(self, embedded: Tensor, slots: Tensor, positions: Tensor) -> np.ndarray:
         """Run row i of `embedded`, [rows, size], at `positions[i]` of cache row `slots[i]`, through the final norm."""
         config, rows, longest = self.body.config, len(embedded), int(positions.max()) + 1
-        if longest > self.cache.capacity:  # The kernels check no bounds.
-            raise IndexError(f"position {longest - 1} is past the cache's {self.cache.capacity}")
+        if longest > self.capacity:  # The kernels check no bounds.
+            raise IndexError(f"position {longest - 1} is past the cache's {self.capacity}")
         heads, size, eps = config.num_attention_heads, config.head_dim, config.rms_norm_eps
         cos, sin = (as_array(table[:, 0, 0]) for table in self.body.rotary(positions[:, None], embedded.dtype))
         places = as_array(slots), as_array(positions)
@@ -72,7 +73,7 @@ class NumbaStep:
         partial = zeros(rows, -(-longest // kernels.KEY_BLOCK), heads, size + kernels.STATISTICS)
         with torch_threads() as threads:
             scores = zeros(threads, heads, kernels.KEY_BLOCK)
-            for layer, cached in zip(self.layers, map(as_array, self.cache.layers), strict=True):
+            for layer, cached in zip(self.layers, self.cache, strict=True):
                 kernels.normalize(hidden, layer.attention_norm, eps, normed)
                 kernels.project(normed, *layer.query, query)
                 kernels.project(normed, *layer.key, key)

@@ -31,6 +31,8 @@ PANEL, COLUMNS = 2 * LANES, 6
 TILE_VECTORS = 2 * COLUMNS
 # A block of the weight, widened, stays in the second cache, and this depth of one panel in the first.
 BLOCK_COLUMNS, DEPTH = 96, 256
+# While one panel is multiplied, each tile asks for this many lines of the next.
+LINES_A_TILE = DEPTH * COLUMNS // BLOCK_COLUMNS
 # Rows that are a power of two apart would compete for the same places in the cache.
 BLOCK_STRIDE = DEPTH + 16
 KEY_BLOCK, QUERY_PANELS = 96, 8
@@ -75,7 +77,10 @@ def multiply_block(panels: ndarray, weight: ndarray, first: int, count: int, blo
         following = first * width + start + DEPTH if start + DEPTH < width else (first + count) * width
         fetched = 0
         for panel in range(len(panels)):
+            next_panel = (panel + 1) * width + start if panel + 1 < len(panels) else start + DEPTH
             for column in range(0, count, COLUMNS):
+                for k in range(LINES_A_TILE):
+                    prefetch(panels, (next_panel + column // COLUMNS * LINES_A_TILE + k) * PANEL, 2)
                 if fetched < count:  # Each tile asks for one row of the next block.
                     for k in range(0, DEPTH, 32):
                         prefetch(weight, following + fetched * width + k, 1)

@@ -10,7 +10,7 @@ from support import LYRICS, QUICK, STYLE
 from yue2_hf import FlowMatchMidpointScheduler, Yue2Pipeline
 from yue2_hf.engine import backends
 from yue2_hf.engine.cpu import decode_kernels, layers, support
-from yue2_hf.engine.cpu.decode import NumbaStep
+from yue2_hf.engine.cpu.decode import LayerWeights, NumbaStep
 from yue2_hf.engine.cpu.launch import NO_SCALE, as_array, torch_threads, zeros
 from yue2_hf.engine.drafting import Guesser
 from yue2_hf.engine.int8 import Yue2Int8Linear
@@ -110,12 +110,21 @@ def test_logits_ignore_the_batch_and_the_threads(pipe, int8, two_threads):
     assert torch.equal(torch.cat([logits([3]), logits([1, 2]), logits([4])]), together[[3, 1, 2, 4]])
 
 
+@torch.no_grad()
+def test_the_step_follows_a_cache_that_grows(pipe, monkeypatch):
+    monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 16)
+    runner = ModelRunner(pipe.model, 1, NUMBA)
+    for length in (3, 40):
+        check_batch(runner, [sample_job(MUSIC, length, 0)])
+    assert runner.cache.capacity == 48
+
+
 def test_a_song_runs_on_the_kernels_without_a_copy_of_the_weights(pipe, two_threads):
     places = [weight.data_ptr() for weight in pipe.model.parameters()]
     song = pipe(STYLE, LYRICS, seed=1, guidance_scale=1.5, **QUICK).songs[0]
     assert song.execution == {"abc": NUMBA, "semantic": NUMBA, "acoustic": NUMBA, "vae": "tuned"}
     assert places == [weight.data_ptr() for weight in pipe.model.parameters()] and torch.get_num_threads() == 2
-    assert NumbaStep(pipe.model.model, None).layers[0].up[0].ctypes.data in places
+    assert LayerWeights.of(pipe.model.model.layers[0]).up[0].ctypes.data in places
 
     pipe.model.set_backend("tuned")
     again = pipe.synthesize(song)

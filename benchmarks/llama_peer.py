@@ -1,0 +1,121 @@
+"""Runs YuE2's token path on llama.cpp, as a Qwen3 whose vocabulary is a codec step's 32,769 rows. For cpu_speed.py."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import gguf
+import llama_cpp
+
+if TYPE_CHECKING:
+    from yue2_hf import Yue2ForCausalLM
+
+CONTEXT, BATCH = 4096, 512
+ERROR_LEVEL = 4
+
+
+@llama_cpp.llama_log_callback
+def log_errors(level: int, text: bytes, _: object) -> None:
+    if level == ERROR_LEVEL:
+        print(text.decode(), end="")
+
+
+def write_gguf(model: "Yue2ForCausalLM", columns: range, kind: str, path: Path) -> None:
+    """Write the token path, with these rows of the embedding and the head. `kind` is BF16 or Q8_0."""
+    config, partial = model.config, path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, "qwen3", use_temp_file=True)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(len(columns))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
+    for name, tensor in model.state_dict().items():
+        if (target := names.get_name(name, try_suffixes=[".weight"])) is None:
+            continue  # It belongs to the acoustic path.
+        values = (tensor[columns.start : columns.stop] if len(tensor) == config.vocab_size else tensor).float().numpy()
+        stored = gguf.GGMLQuantizationType["F32" if values.ndim == 1 else kind]
+        writer.add_tensor(target, gguf.quantize(values, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.rename(path)
+
+
+@contextmanager
+def opened(path: Path, threads: int, flash: bool) -> Iterator[llama_cpp.llama_context_p]:
+    llama_cpp.llama_log_set(log_errors, None)
+    llama_cpp.llama_backend_init()
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx, settings.n_batch, settings.n_ubatch = CONTEXT, BATCH, BATCH
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.flash_attn_type = int(flash)
+    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    if not model or not (context := llama_cpp.llama_init_from_model(model, settings)):
+        raise RuntimeError(f"llama.cpp cannot open {path}")
+    try:
+        yield context
+    finally:
+        llama_cpp.llama_free(context)
+        llama_cpp.llama_model_free(model)
+
+
+def feed(context: llama_cpp.llama_context_p, count: int) -> None:
+    for start in range(0, count, BATCH):
+        tokens = range(start + 1, min(start + BATCH, count) + 1)
+        ids = (llama_cpp.llama_token * len(tokens))(*tokens)
+        if status := llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(ids, len(ids))):
+            raise RuntimeError(f"llama_decode returned {status}")
+    llama_cpp.llama_synchronize(context)
+
+
+def save_keys(narrow: Path, count: int, threads: int, flash: bool, path: Path) -> None:
+    """Save a cache of `count` keys. A narrow model with the same heads fills one in a fraction of the time."""
+    with opened(narrow, threads, flash) as context:
+        feed(context, count)
+        state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(context, 0))()
+        llama_cpp.llama_state_seq_get_data(context, state, len(state), 0)
+    path.write_bytes(state)
+
+
+def median_seconds(run: Callable[[], object], repeats: int) -> float:
+    """After one run that is not timed."""
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def time_peer(path: Path, keys: Path, threads: int, flash: bool, passes: Sequence[tuple[int, int, int]]) -> list[float]:
+    """The seconds of each (keys, rows, repeats). A pass of several rows is not causal, like a flow evaluation."""
+    state, seconds = bytearray(keys.read_bytes()), []
+    with opened(path, threads, flash) as context:
+        memory = llama_cpp.llama_get_memory(context)
+        for length, rows, repeats in passes:
+            buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
+            if not llama_cpp.llama_state_seq_set_data(context, buffer, len(state), 0):
+                raise RuntimeError(f"llama.cpp cannot restore {keys}")
+            llama_cpp.llama_set_causal_attn(context, rows == 1)
+
+            def run(length: int = length, rows: int = rows) -> None:
+                llama_cpp.llama_memory_seq_rm(memory, 0, length, -1)
+                feed(context, rows)
+
+            seconds.append(median_seconds(run, repeats))
+            if llama_cpp.llama_memory_seq_pos_max(memory, 0) != length + rows - 1:
+                raise RuntimeError(f"the pass did not follow {length} keys")
+    return seconds
