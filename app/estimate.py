@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from ..common.backends import NUMBA
@@ -18,6 +19,7 @@ from ..protocol_yue2 import EOD, FRAMES_PER_SECOND, MUSIC, TokenJob
 from ..scheduling_yue2 import evaluations
 from ..score.music import ScoreError
 from ..song.song import Song
+from ..song.spans import Extension, Retake
 from ..song.steering import parsed
 from ..workflows.prompts import token_budget
 from ..workflows.song_task import SongTask
@@ -42,6 +44,15 @@ def expected_work(pipe: Yue2Pipeline, song: Song) -> Workload:
     frames = min(frames, budget.music) if song.codes is None else len(song.codes)
     score = min(budget.score, frames * TYPICAL.score // TYPICAL.codes)
     return Workload(budget.prompt, score, frames, request.num_inference_steps)
+
+
+def task_like_edit(song: Song, edit: Extension | Retake) -> SongTask:
+    """An edit's time goes into solving the flow of the whole song, once for each span."""
+    codes = np.zeros(edit.frames, np.int32) if isinstance(edit, Extension) else song.codes
+    task = SongTask(replace(song, request=edit.request, codes=codes, latents=None, audio=None))
+    if isinstance(edit, Retake):
+        task.remaining *= len(edit.spans)
+    return task
 
 
 def warm_seconds(run: Callable[[], object]) -> float:
@@ -128,6 +139,6 @@ def log_estimate(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> None:
     if total := sum(estimate_seconds(pipe, tasks).values()):
         length = expected_work(pipe, tasks[0].song).codes / FRAMES_PER_SECOND
         logger.info(
-            f"On this CPU this takes about {roughly(total)}, if a song lasts {length:.0f} s. "
+            f"On this CPU this takes about {roughly(total)}, for a song of {length:.0f} s. "
             f"What shortens it: {'; '.join(remedies(pipe, tasks))}."
         )

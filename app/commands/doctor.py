@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...common.backends import AUTO
+from ...common.backends import AUTO, NUMBA
 from ...common.files import check_file_target, write_bytes
 from ..bench.report import report_page, run_trials
 from ..machine import machine_facts
@@ -51,17 +51,21 @@ def working_paths(device: "torch.device", dtype: "torch.dtype", backend: str) ->
     import torch
 
     from ...engine.cpu.matmul import widens
+    from ...engine.cpu.support import WIDTH_STEP
     from ...engine.token_engine import TokenEngine
     from ...loaders.synthetic import synthetic_model, synthetic_vae
     from ...protocol_yue2 import EOD
 
-    model, vae = synthetic_model(dtype=dtype, device=device), synthetic_vae(device=device)
+    # The CPU's kernels do not take the usual small model's widths.
+    widths = {"head_dim": WIDTH_STEP, "intermediate_size": WIDTH_STEP} if device.type == "cpu" else {}
+    model, vae = synthetic_model("tiny", dtype, device, **widths), synthetic_vae(device=device)
     model.set_backend(backend)
     vae.set_backend(backend)
     with torch.no_grad():
         acoustic = model.acoustic_prefix([EOD], 1).path
+    products = "widened in blocks" if widens(device, dtype) else "torch's own"
     return {
-        "products": f"{dtype}, " + ("widened in blocks" if widens(device, dtype) else "torch's own"),
+        "products": f"{dtype}, {'compiled by Numba' if acoustic == NUMBA else products}",
         "token loop": TokenEngine(model, 1).path,
         "acoustic path": acoustic,
         "VAE": vae.decode_path(),

@@ -19,6 +19,7 @@ from .request_flags import flag_type
 if TYPE_CHECKING:
     from ...pipeline_yue2 import Yue2Pipeline
     from ...song.song import Song
+    from ...song.spans import Extension, Retake
 
 logger = logging.getLogger("yue2_hf")
 
@@ -62,7 +63,7 @@ def next_output(song: Path) -> Path:
 
 
 def run_edit(
-    args: Namespace, check: Callable[["Song"], object], edit: Callable[["Yue2Pipeline", "Song"], "Song"]
+    args: Namespace, check: Callable[["Song"], "Extension | Retake"], edit: Callable[["Yue2Pipeline", "Song"], "Song"]
 ) -> None:
     """`check` takes the song and raises if the edit is impossible; `edit` takes the pipeline and the song."""
     from ...song.folder import take_folder
@@ -77,7 +78,7 @@ def run_edit(
     if args.seamless:
         song = replace(song, request=replace(song.request, seamless=True))
     with collect_warnings():  # The edit itself gives them again.
-        check(song)
+        asked = check(song)
     with locked(output):
         check_output(output, args.overwrite)
         release_of(args).check(output)
@@ -85,6 +86,9 @@ def run_edit(
         if args.model in (None, recorded_flags(song)["model"]):
             default_to_recorded(song, args)
         pipe = load_pipeline(args)
+        from ..estimate import log_estimate, task_like_edit
+
+        log_estimate(pipe, [task_like_edit(song, asked)])
         edited = edit(pipe, song)
         edited = replace(edited, weights=edited.weights | {"flags": flags_of(pipe, args)})
         if changed := edited.origin.get("changed"):

@@ -187,7 +187,7 @@ def test_a_cut_off_weights_file(cli, checkpoint, tmp_path):
 
 def test_doctor(cli):
     code, out, _ = cli("doctor", "--device", "cpu")
-    assert code == 0 and "GiB free" in out and out.count(" tuned\n") == 3
+    assert code == 0 and "GiB free" in out and out.count(" tuned") == 3 and "token loop     tuned-numba" in out
     result = cli("doctor", "--verify", "--model", "TINY")
     assert_refused(result, "not the released weights")
     assert "ok" in next(line for line in result[1].splitlines() if "qwen.tiktoken" in line)

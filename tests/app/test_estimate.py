@@ -54,3 +54,5 @@ def test_the_command_line_says_it_first_and_makes_the_same_song(cli, tmp_path, m
     assert cli(*flags, tmp_path / "song")[0] == 0
     assert "On this CPU this takes about" in caplog.text and "`pip install numba`; --fast; fewer --steps" in caplog.text
     assert np.array_equal(Song.load(tmp_path / "song").audio, Song.load(tmp_path / "toy").audio)
+    assert cli("extend", tmp_path / "song", "--seconds", "2")[0] == 0
+    assert "for a song of 2 s. What shortens it: `pip install numba`; --fast; fewer --steps; a GPU." in caplog.text
