@@ -137,6 +137,8 @@ class AcousticPrefix:
         if not self.tuned:
             keys, values = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
             return configured_attention(module, query, keys, values, None, causal=False)
+        if torch.is_grad_enabled():  # Backward needs these keys after the next layer has written into the buffer.
+            keys, values = keys.clone(), values.clone()
         room = slice(0, self.frames + 2) if module.layer_idx in self.room_comes_first else slice(self.length, None)
         keys[:, :, room], values[:, :, room] = key, value
         return tuned_attention(module, query, keys, values, causal=False)
