@@ -11,6 +11,7 @@ from yue2_hf import Score, Song
 from yue2_hf.protocol_yue2 import ABC_END, SCORE
 from yue2_hf.score.grammar import Cursor, Goal, Grammar
 from yue2_hf.score.music import Meter
+from yue2_hf.score.reader import spelling_warnings
 from yue2_hf.score.writer import write_abc
 from yue2_hf.song.arguments import make_request
 from yue2_hf.workflows.steering import ScoreSteering, candidates_of
@@ -59,7 +60,9 @@ def test_any_walk_through_the_grammar_is_valid_and_on_time():
             text += generator.choices(moves, [12 if one in "48Z|-\n" else 1 for one in moves])[0]
             cursor = cursor.step(text[-1])
         score = Score.from_abc(text + cursor.completion())
-        assert not score.warnings and score.bpm == goal.bpm and score.key == (goal.key or score.key)
+        # The grammar admits all thirty keys, so a random walk may change to one that the model would respell.
+        assert list(score.warnings) == spelling_warnings(score._music)
+        assert score.bpm == goal.bpm and score.key == (goal.key or score.key)
         assert goal.chords or not score.has_chords
         if seconds:
             assert_on_time(score, seconds)
