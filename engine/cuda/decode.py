@@ -22,19 +22,25 @@ class Tile(NamedTuple):
     ways: int  # The inner dimension is dealt into this many runs, each summed by a warp.
     inputs: int  # What one run takes at a time.
     stages: int  # How many such loads are under way.
-    ahead: float  # With overlap, the share of the weights that is prefetched.
 
 
-# Tuned on an H100, and then fixed for every card and batch, since other sizes would sum in another order.
-# The two residual products share their number of outputs.
+# Fixed for every card and batch, since other sizes would sum in another order. They were chosen from the compiled
+# code, for about 48 KiB of weights under way on each multiprocessor, and have not been tuned on a card.
+# The two residual products, output and down, have to share their number of outputs.
 TILES = {
-    "qkv": Tile(16, 4, 64, 4, 0.25),
-    "output": Tile(16, 4, 128, 4, 0.25),
-    "gate_up": Tile(16, 4, 64, 3, 0.25),
-    "down": Tile(16, 4, 128, 4, 0.25),
-    "head": Tile(32, 4, 64, 3, 0.25),
+    "qkv": Tile(16, 4, 64, 4),
+    "output": Tile(16, 4, 64, 7),
+    "gate_up": Tile(16, 4, 64, 3),
+    "down": Tile(16, 4, 64, 7),
+    "head": Tile(32, 4, 64, 3),
 }
-INT8_TILES = dict(TILES)
+# Twice the values in each load keep as many bytes under way.
+INT8_TILES = {
+    "qkv": Tile(16, 4, 128, 3),
+    "output": Tile(16, 8, 64, 5),
+    "gate_up": Tile(16, 4, 128, 3),
+    "down": Tile(16, 8, 64, 6),
+}
 BLOCK_ROWS = 8  # A drafted pass fits in one block.
 SPLIT, KEY_BLOCK, ATTENTION_WARPS, ATTENTION_STAGES = 256, 64, 4, 3
 COMBINE_BLOCK, COMBINE_PART = 64, 32
@@ -71,11 +77,6 @@ def can_fuse(model: Yue2ForCausalLM) -> bool:
     )
 
 
-def can_overlap(tensor: Tensor) -> bool:
-    """Dependent launch is used on Hopper alone. Later cards have it too, but it has not been tried on one."""
-    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] == 9
-
-
 def weight_and_scale(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
     if hasattr(layer, "levels"):
         return layer.get_parameter("levels"), layer.get_parameter("scale")
@@ -93,22 +94,18 @@ def multiply(
     """One of a step's products. Those with a `norm` read `squares`; the others add to `outputs` and write them."""
     from . import decode_kernels as kernels
 
-    (rows, inner), gated, overlap = inputs.shape, name == "gate_up", can_overlap(inputs)
+    (rows, inner), gated = inputs.shape, name == "gate_up"
     tile = (TILES if weights[0][1] is None else INT8_TILES)[name]
     sizes, unused = [len(weight) for weight, _ in weights], 3 - len(weights)
     matrices, scales = zip(*weights, *[weights[0]] * unused, strict=True)
     programs = sum(blocks(size, tile.outputs) for size in (sizes[:1] if gated else sizes))
-    threads = 32 * tile.ways
-    # Each thread prefetches a multiple of 16 bytes.
-    piece = 16 * max(1, threads // tile.outputs)
-    ahead = int(inner * tile.ahead) // piece * piece if overlap and inner % 16 == 0 and tile.outputs <= threads else 0
     launch(
         kernels.project, (blocks(rows, BLOCK_ROWS) * programs,), inputs, norm and norm.weight, squares,
         *matrices, *(inputs if scale is None else scale for scale in scales), outputs,
         rows, outputs.stride(0), norm.eps if norm else 0.0, *sizes, *[0] * unused,
         INNER=inner, PARTS=squares.shape[1], GATED=gated, RESIDUAL=norm is None,
-        ROWS=BLOCK_ROWS, OUT=tile.outputs, WAYS=tile.ways, IN=tile.inputs, AHEAD=ahead, THREADS=threads,
-        OVERLAP=overlap, launch_pdl=overlap, num_warps=tile.ways, num_stages=tile.stages,
+        ROWS=BLOCK_ROWS, OUT=tile.outputs, WAYS=tile.ways, IN=tile.inputs,
+        num_warps=tile.ways, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -131,7 +128,6 @@ def run_layers(
     # Each program of the two residual products writes one part. Parts past the last program stay 0.
     part = TILES["down"].outputs
     squares = partial.new_empty(rows, power_of_two(blocks(hidden_size, part)))
-    overlap = {"OVERLAP": can_overlap(hidden), "launch_pdl": can_overlap(hidden)}
 
     launch(kernels.begin, (rows,), embedded.contiguous(), hidden, squares, hidden_size, squares.shape[1], part)
     for layer, (keys, values) in zip(body.layers, cache.layers, strict=True):
@@ -145,12 +141,12 @@ def run_layers(
             cos, sin, slots, positions, keys, values, partial, statistics,
             keys.stride(0), splits, attention.scaling, config.rms_norm_eps,
             GROUP=heads // shared, HEADS=shared, SIZE=size, SPLIT=SPLIT, BLOCK=KEY_BLOCK,
-            MEMBERS=max(8, power_of_two(heads // shared)), DRAFT=BLOCK_ROWS, THREADS=32 * ATTENTION_WARPS,
-            num_warps=ATTENTION_WARPS, num_stages=ATTENTION_STAGES, **overlap,
+            MEMBERS=max(8, power_of_two(heads // shared)), DRAFT=BLOCK_ROWS,
+            num_warps=ATTENTION_WARPS, num_stages=ATTENTION_STAGES,
         )  # fmt: skip
         launch(
             kernels.combine, (blocks(size, COMBINE_PART), heads, rows), partial, statistics, positions, attended,
-            splits, HEADS=heads, SIZE=size, SPLIT=SPLIT, BLOCK=COMBINE_BLOCK, PART=min(size, COMBINE_PART), **overlap,
+            splits, HEADS=heads, SIZE=size, SPLIT=SPLIT, BLOCK=COMBINE_BLOCK, PART=min(size, COMBINE_PART),
         )  # fmt: skip
         multiply("output", attended, [output], hidden, squares)
         multiply("gate_up", hidden, [gate, up], inner, squares, layer.post_attention_layernorm)

@@ -2,44 +2,12 @@
 
 No sum's order depends on the number of rows, the cache's size or a tuner's choice, so a row's logits are the same
 alone, in a batch and as a draft.
-
-With OVERLAP, a kernel starts while the one before it still runs (programmatic dependent launch). Until `_wait`
-returns it may only ask for its weights or keys to be brought into the L2 cache, which keeps the memory busy.
 """
 
 import triton
 import triton.language as tl
 
 from .layer_kernels import gated, normed_and_rotated
-
-
-@triton.jit
-def _prefetch(addresses, size, wanted):
-    """Starts to bring `size` bytes, a multiple of 16, from each address into the L2 cache."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-        "=r,l,r", [addresses.to(tl.int64), tl.where(wanted, size, 0)], tl.int32, False, 1,
-    )  # fmt: skip
-
-
-@triton.jit
-def _prefetch_rows(
-    weight, start, size, INNER: tl.constexpr, AHEAD: tl.constexpr, OUT: tl.constexpr, THREADS: tl.constexpr
-):
-    """The first AHEAD values of OUT rows of a weight. Each thread has a piece, since spare threads would repeat one."""
-    PIECES: tl.constexpr = THREADS // OUT
-    BYTES: tl.constexpr = AHEAD // PIECES * weight.dtype.element_ty.primitive_bitwidth // 8
-    thread = tl.arange(0, THREADS)
-    row = start + thread // PIECES
-    _prefetch(weight + row * INNER + thread % PIECES * (AHEAD // PIECES), BYTES, row < size)
-
-
-@triton.jit
-def _wait(OVERLAP: tl.constexpr):
-    """Waits for the kernel before this one to end, and lets the next one start."""
-    if OVERLAP:
-        both: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(both, "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @triton.jit
@@ -67,7 +35,6 @@ def project(
     FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, INNER: tl.constexpr, PARTS: tl.constexpr,
     GATED: tl.constexpr, RESIDUAL: tl.constexpr,
     ROWS: tl.constexpr, OUT: tl.constexpr, WAYS: tl.constexpr, IN: tl.constexpr,
-    AHEAD: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Up to three products of the same inputs, side by side; if GATED, silu(first) * second.
 
@@ -90,11 +57,6 @@ def project(
         elif block >= first_blocks:
             weight, scale, size, offset = second, second_scale, SECOND + offset, FIRST + offset
             block -= first_blocks
-    if AHEAD > 0:
-        _prefetch_rows(weight, block * OUT, size, INNER, AHEAD, OUT, THREADS)
-        if GATED:
-            _prefetch_rows(second, block * OUT, size, INNER, AHEAD, OUT, THREADS)
-    _wait(OVERLAP)
 
     column = block * OUT + tl.arange(0, OUT)
     targets, wanted = (
@@ -142,18 +104,13 @@ def attend_split(
     projected, query_gain, key_gain, cos, sin, slots, positions, keys, values, partial, statistics,
     slot_stride, splits, scaling, eps,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr,
-    MEMBERS: tl.constexpr, DRAFT: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
+    MEMBERS: tl.constexpr, DRAFT: tl.constexpr,
 ):  # fmt: skip
     """One key head over one run of SPLIT positions, for all the query heads that share it."""
     head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     last, slot, first = tl.load(positions + row).to(tl.int32), tl.load(slots + row), split * SPLIT
     keys += slot * slot_stride + head * SIZE
     values += slot * slot_stride + head * SIZE
-    if OVERLAP:
-        ahead = first + tl.arange(0, THREADS)
-        _prefetch(keys + ahead * (HEADS * SIZE), 2 * SIZE, ahead <= last)
-        _prefetch(values + ahead * (HEADS * SIZE), 2 * SIZE, ahead <= last)
-    _wait(OVERLAP)
     if first <= last:
         WIDTH: tl.constexpr = (GROUP + 2) * HEADS * SIZE
         member, own = tl.arange(0, MEMBERS), tl.arange(0, SIZE)
@@ -196,12 +153,10 @@ def attend_split(
 def combine(
     partial, statistics, positions, outputs, splits,
     HEADS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Joins the splits of PART values of one query head."""
     row, own = tl.program_id(2), tl.program_id(0) * PART + tl.arange(0, PART)
     head, count = row * HEADS + tl.program_id(1), tl.load(positions + row).to(tl.int32) // SPLIT + 1
-    _wait(OVERLAP)
     top, mass, total = float("-inf"), 0.0, tl.zeros((PART,), tl.float32)
     for start in range(0, count, BLOCK):
         split = start + tl.arange(0, BLOCK)[:, None]

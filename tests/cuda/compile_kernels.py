@@ -81,10 +81,7 @@ def compile_for(capability):
             seen.add(binary.hash)
             print(json.dumps({"capability": capability, "kernel": binary.name, **resources(binary, capability)}))
 
-    with (
-        mock.patch.object(JITFunction, "run", run),
-        mock.patch.object(decode, "can_overlap", lambda _: capability == 90),
-    ):
+    with mock.patch.object(JITFunction, "run", run):
         launch_everything()
 
 

@@ -96,7 +96,5 @@ def simulated_triton(card):
         mock.patch.multiple(InterpretedFunction, run=run, __call__=call_from_a_kernel),
         mock.patch.multiple(JITFunction, run=run, __call__=call_from_a_kernel),
         bfloat16_arithmetic(),
-        # Ours prefetches and orders launches, and computes nothing.
-        mock.patch("triton.language.inline_asm_elementwise", lambda *arguments: None),
     ):
         yield
