@@ -104,6 +104,6 @@ def large_blocks(monkeypatch):
     """Triton's interpreter takes milliseconds for each program, and the head alone usually has thousands."""
     tiles = dict.fromkeys(decode.TILES, decode.Tile(128, 2, 32, 1)) | {"head": decode.Tile(16384, 1, 64, 1)}
     sizes = {"decode.TILES": tiles, "decode.INT8_TILES": tiles, "decode.KEY_BLOCK": 256, "decode.SPLIT": 512}
-    sizes |= {"sampler.GROUP_BLOCK": 256, "layers.PROGRAM_VALUES": 2**16, "vae.PROGRAM_VALUES": 2**17}
+    sizes |= {"sampler.GROUP_BLOCK": 256, "layers.PROGRAM_VALUES": 2**16, "vae.ROWS": 32, "vae.SAMPLES": 2048}
     for name, size in sizes.items():
         monkeypatch.setattr(f"yue2_hf.engine.cuda.{name}", size)

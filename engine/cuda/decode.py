@@ -100,7 +100,7 @@ def multiply(
     matrices, scales = zip(*weights, *[weights[0]] * unused, strict=True)
     programs = sum(blocks(size, tile.outputs) for size in (sizes[:1] if gated else sizes))
     launch(
-        kernels.project, (blocks(rows, BLOCK_ROWS) * programs,), inputs, norm and norm.weight, squares,
+        kernels.project, (blocks(rows, BLOCK_ROWS) * programs,), inputs, norm.weight if norm else None, squares,
         *matrices, *(inputs if scale is None else scale for scale in scales), outputs,
         rows, outputs.stride(0), norm.eps if norm else 0.0, *sizes, *[0] * unused,
         INNER=inner, PARTS=squares.shape[1], GATED=gated, RESIDUAL=norm is None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from .launch import blocks, launch
 if TYPE_CHECKING:
     from ...modeling_vae import Conv, Snake, Stack
 
-PROGRAM_VALUES = 1024
+# What one program takes.
+ROWS, SAMPLES = 2, 512
 
 
 class Convolved(NamedTuple):
@@ -24,7 +25,7 @@ class Convolved(NamedTuple):
 
 
 def convolve(conv: Conv, signal: Tensor, residual: Tensor | None = None) -> Convolved:
-    return Convolved(conv.convolve(signal, None), conv.bias, residual)
+    return Convolved(conv.convolve(signal, None).contiguous(), conv.bias, residual)
 
 
 def activate(convolved: Convolved, snake: Snake, summed: Tensor | None = None) -> Tensor:
@@ -34,21 +35,26 @@ def activate(convolved: Convolved, snake: Snake, summed: Tensor | None = None) -
     signal = convolved.signal
     batch, channels, length = signal.shape
     launch(
-        kernels.add_and_snake, (blocks(length, PROGRAM_VALUES), batch * channels), *convolved, *snake.coefficients(),
-        summed, signal, length, channels, BLOCK=PROGRAM_VALUES,
+        kernels.add_and_snake, (blocks(length, SAMPLES), blocks(batch * channels, ROWS)), *convolved,
+        *snake.coefficients(), summed, signal, batch * channels, channels, length, ROWS=ROWS, SAMPLES=SAMPLES,
     )  # fmt: skip
     return signal
 
 
+def layers_of(stack: Stack) -> list[Any]:
+    """A stack holds convolutions, snakes and stacks; `build_decoder` says which stands where."""
+    return list(stack.layers)
+
+
 def fused_decode(decoder: Stack, latents: Tensor) -> Tensor:
-    first, *stages, last_snake, last_conv = decoder.layers
+    first, *stages, last_snake, last_conv = layers_of(decoder)
     convolved = convolve(first, latents.contiguous())
     for stage in stages:
-        snake, upsample, *units = stage.layers
+        snake, upsample, *units = layers_of(stage)
         convolved = convolve(upsample, activate(convolved, snake))
         stream = torch.empty_like(convolved.signal)
         for unit in units:
-            wide_snake, wide_conv, narrow_snake, narrow_conv = unit.layers
+            wide_snake, wide_conv, narrow_snake, narrow_conv = layers_of(unit)
             convolved = convolve(wide_conv, activate(convolved, wide_snake, summed=stream))
             convolved = convolve(narrow_conv, activate(convolved, narrow_snake), residual=stream)
     return last_conv(activate(convolved, last_snake))

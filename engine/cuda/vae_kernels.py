@@ -4,12 +4,18 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["channels"])
-def add_and_snake(signal, bias, residual, rate, height, summed, activated, length, channels, BLOCK: tl.constexpr):
-    """Adds a convolution's bias and its unit's input, keeps that sum if `summed` is given, and applies a snake."""
-    channel = tl.program_id(1) % channels
-    time = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    places, inside = tl.program_id(1).to(tl.int64) * length + time, time < length
+@triton.jit(do_not_specialize=["rows", "channels"])
+def add_and_snake(
+    signal, bias, residual, rate, height, summed, activated, rows, channels, length,
+    ROWS: tl.constexpr, SAMPLES: tl.constexpr,
+):  # fmt: skip
+    """Adds a convolution's bias and its unit's input, keeps that sum if `summed` is given, and applies a snake.
+
+    A row is one channel of one item of the batch.
+    """
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    time = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)[None, :]
+    channel, places, inside = row % channels, row.to(tl.int64) * length + time, (row < rows) & (time < length)
     values = tl.load(signal + places, inside, 0.0) + tl.load(bias + channel)
     if residual is not None:
         values += tl.load(residual + places, inside, 0.0)
@@ -17,6 +23,5 @@ def add_and_snake(signal, bias, residual, rate, height, summed, activated, lengt
         tl.store(summed + places, values, inside)
     wide = values.to(tl.float32)
     wave = tl.sin(wide * tl.load(rate + channel).to(tl.float32))
-    tl.store(
-        activated + places, (wide + tl.load(height + channel).to(tl.float32) * (wave * wave)).to(values.dtype), inside
-    )
+    snake = wide + tl.load(height + channel).to(tl.float32) * (wave * wave)
+    tl.store(activated + places, snake.to(values.dtype), inside)

@@ -70,7 +70,7 @@ def test_a_triton_kernel_that_is_wrong_only_in_a_drafted_pass_leaves_the_next_pa
 
     def wrong(*args):
         hidden = layers(*args)
-        hidden[2:].neg_()
+        hidden.states[2:].neg_()
         return hidden
 
     monkeypatch.setattr(model_runner, "run_layers", wrong)
