@@ -78,3 +78,14 @@ def synthetic_vae(size: str = "tiny", device: Device = "cpu") -> Yue2Vae:
         decoder_config=stack | {"out_channels": 2, "latent_dim": 64},
     )
     return _filled(Yue2Vae, config, vae_tensors(config.to_dict()), torch.float32, device)
+
+
+def is_synthetic(part: Yue2ForCausalLM | Yue2Vae) -> bool:
+    """Whether the weights are the made-up ones, built in memory or read from a folder. One small tensor tells."""
+    if part.config.model_type == "yue2_vae":
+        name, recipes = "decoder.layers.0.bias", vae_tensors(part.config.to_dict())
+    else:
+        name, recipes = "model.norm.weight", model_tensors(part.config.to_dict())
+    made_up = torch.from_numpy(next(blocks(name, recipes[name], seed=0)))
+    found = part.get_parameter(name).detach()[: len(made_up)].to("cpu", torch.float32)
+    return torch.allclose(found, made_up, rtol=2**-7, atol=1e-6)  # Within bfloat16's rounding.
