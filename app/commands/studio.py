@@ -31,7 +31,7 @@ def run(args: Namespace) -> None:
 
     if is_song_folder(songs):
         raise ValueError(f"{songs} is one song; --songs takes the folder that holds song folders")
-    for module in ("gradio", "mido", "verovio"):
+    for module in ("gradio", "mido", "pyloudnorm", "verovio"):
         require(module, "studio")
     from ..studio.actions import Studio
     from ..studio.serving import serving

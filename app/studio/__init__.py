@@ -1,1 +1,1 @@
-"""The page of `yue2-hf studio`. Only `layout` and `serving` need Gradio."""
+"""The page of `yue2-hf studio`. Only `page/` and `serving` need Gradio."""

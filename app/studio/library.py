@@ -1,64 +1,125 @@
-"""The folder of song folders. A name from the page is looked up among them, and is never used as a path."""
+"""The folder of takes. A name from the page is looked up among its songs, and is never used as a path."""
 
 import itertools
+import os
 import re
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...common.files import read_json
-from ...song.folder import is_song_folder
+from ...common.errors import collect_warnings
+from ...common.files import current, json_bytes, read_json, write_bytes
+from ...song.folder import take_folder
+from ...song.listing import SongSummary, list_songs
+from ...song.request import check_title
 from ...song.song import Song
 
-STYLE_CHARACTERS = 50
+# Each deleted take lies in a subfolder of this one, beside a record of where it was.
+DELETED = ".deleted"
+RECORD = ".restore.json"
 
 
-def clock(seconds: float) -> str:
-    return "{}:{:02}".format(*divmod(round(seconds), 60))
+def _number(name: str) -> int:
+    """7 for take-007, and 0 for a song that the studio did not name."""
+    found = re.fullmatch(r"take-([0-9]{1,9})", name)
+    return int(found[1]) if found else 0
 
 
-def _label(folder: Path) -> str:
-    parts = [folder.name]
-    with suppress(AttributeError, KeyError, OSError, TypeError, ValueError):  # Opening it will say what is wrong.
-        result = read_json(folder / "result.json")
-        parts.append(clock(result["audio_seconds"]) if result["audio_seconds"] else "no audio yet")
-        if operation := result.get("origin", {}).get("operation"):
-            parts.append(str(operation))
-        parts.append(" ".join(read_json(folder / "request.json")["style"].split())[:STYLE_CHARACTERS])
-    return " · ".join(parts)
+def _entries(path: Path) -> list[Path]:
+    """What a song consists of: its folder, or its audio file and the take beside it."""
+    return [path] if path.is_dir() else [take_folder(path), path]
 
 
 class Library:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def _entries(self) -> list[Path]:
-        return list(self.folder.iterdir()) if self.folder.is_dir() else []
-
-    def listing(self) -> list[tuple[str, str]]:
-        """A label and a name for each song, the newest first."""
-        songs = [entry for entry in self._entries() if not entry.name.startswith(".") and is_song_folder(entry)]
-        songs.sort(key=lambda entry: (entry.stat().st_mtime_ns, entry.name), reverse=True)
-        return [(_label(entry), entry.name) for entry in songs]
+    def songs(self, words: str = "") -> dict[str, SongSummary]:
+        """The songs that have all of `words`, by name, the newest first."""
+        found = list_songs(self.folder, words) if self.folder.is_dir() else []
+        songs = {song.path.relative_to(self.folder).as_posix(): song for song in found}
+        # The takes of one render finish in any order, so the studio's own are ordered by their numbers.
+        numbered = iter(sorted(filter(_number, songs), key=_number, reverse=True))
+        names = [next(numbered) if _number(name) else name for name in songs]
+        return {name: songs[name] for name in names}
 
     def path(self, name: str | None) -> Path:
         if not name:
-            raise ValueError("render a song first, or choose an earlier one as take A")
-        for entry in self._entries():
-            if entry.name == name:
-                return entry
-        raise FileNotFoundError(f"there is no song named {name!r:.60} in {self.folder}")
+            raise ValueError("render a song first, or choose a take from the list")
+        with collect_warnings():  # They are about other songs.
+            songs = self.songs()
+        if name not in songs:
+            raise FileNotFoundError(f"there is no song named {name!r:.60} in {self.folder}; choose another take")
+        return songs[name].path
 
     def open(self, name: str | None) -> Song:
         return Song.load(self.path(name))
 
-    def add(self, song: Song) -> str:
-        """Save it under the next free number, and return its name."""
-        taken = [int(match[1]) for entry in self._entries() if (match := re.fullmatch(r"take-([0-9]+)", entry.name))]
-        numbers = itertools.count(max(taken, default=0) + 1)
+    def _new_folder(self) -> Path:
+        # A deleted take keeps its number, since it may be restored and its edits name it.
+        taken = [*self.folder.glob("take-*"), *self.folder.glob(f"{DELETED}/*/take-*")]
+        numbers = itertools.count(max((_number(entry.name) for entry in taken), default=0) + 1)
         while True:
             folder = self.folder / f"take-{next(numbers):03}"
-            try:
+            with suppress(FileExistsError):
                 folder.mkdir(parents=True)  # Claims the name, also against another studio.
-            except FileExistsError:
-                continue
-            return song.save(folder).name
+                return folder
+
+    @contextmanager
+    def new_folders(self, count: int) -> Iterator[list[Path]]:
+        """Empty folders with the next numbers. Those that are still empty afterwards are removed."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        folders = [self._new_folder() for _ in range(count)]
+        try:
+            yield folders
+        finally:
+            for folder in folders:
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def set_title(self, name: str | None, title: str) -> None:
+        """An empty title removes the old one. Saving the song anew would also change its date."""
+        result = current(_entries(self.path(name))[0], "result.json")
+        if not result.exists():
+            raise ValueError("this take is only a plan: open it in the editor and render it with a title")
+        titled = read_json(result) | {"title": check_title(title, "the title") if title.strip() else None}
+        write_bytes(result, json_bytes(titled), overwrite=True)
+
+    def delete(self, name: str | None) -> None:
+        """Move a song to where `restore` finds it."""
+        entries, place = _entries(self.path(name)), self.folder / DELETED / str(time.time_ns())
+        write_bytes(place / RECORD, json_bytes({"name": name}), overwrite=False)
+        for entry in entries:
+            entry.rename(place / entry.name)
+
+    def _last_deleted(self) -> tuple[Path, str] | None:
+        """Where it lies, and the name that it had."""
+        for record in sorted(self.folder.glob(f"{DELETED}/*/{RECORD}"), reverse=True):
+            with suppress(KeyError, OSError, TypeError, ValueError):  # A record that was damaged names no take.
+                name = read_json(record)["name"]
+                inside = (self.folder / name).parent.resolve().is_relative_to(self.folder.resolve())
+                if inside and os.path.lexists(kept := record.with_name(Path(name).name)):
+                    return kept, name
+        return None
+
+    def last_deleted(self) -> str | None:
+        found = self._last_deleted()
+        return None if found is None else found[1]
+
+    def restore(self) -> str:
+        """Put back the song that was deleted last, and return its name."""
+        if (found := self._last_deleted()) is None:
+            raise ValueError("there is no deleted take to restore")
+        kept, name = found
+        home = (self.folder / name).parent
+        moves = {entry: home / entry.name for entry in _entries(kept)}
+        if any(map(os.path.lexists, moves.values())):
+            raise FileExistsError(f"another song is named {name} now; the deleted one is still in {kept.parent}")
+        home.mkdir(parents=True, exist_ok=True)
+        for source, target in moves.items():
+            source.rename(target)
+        kept.with_name(RECORD).unlink()
+        with suppress(OSError):
+            kept.parent.rmdir()
+        return name

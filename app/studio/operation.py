@@ -1,8 +1,10 @@
 """One piece of work that the page asked for: its progress, its warnings, and stopping it."""
 
 import logging
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from ...common.errors import collect_warnings, is_out_of_memory, is_user_error, one_line
 from ...pipeline_yue2 import Yue2Pipeline
@@ -11,9 +13,11 @@ from ...song.song import Song
 from ...workflows.events import Cancelled, Done, Failed, Warned
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
-from .library import clock
+from .form import clock
 
 logger = logging.getLogger("yue2_hf")
+
+Action = Callable[["Operation"], None]
 
 
 class StoppedError(Exception):
@@ -57,9 +61,25 @@ class Operation:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self.saved: list[str] = []  # The names of the songs that it has finished.
+        self.original: str | None = None  # The take that it edits.
         self.score: str | None = None  # The score that it has planned.
+        self.replaced_score = ""  # What the editor held when that plan was asked for.
+        self.files: list[Path] = []  # What it has made for downloading.
+        self.summary, self.failed, self.finished = "Done.", False, threading.Event()
         self.doing, self.stopped = "Starting", False
         self._tasks: list[SongTask] = []
+
+    def run(self, action: Action) -> None:
+        """Call `action` with this operation. Whatever it raises becomes the summary."""
+        try:
+            with collecting(self.notes):
+                action(self)
+        except StoppedError:
+            self.summary = "Stopped. Takes that were finished are kept."
+        except Exception as error:
+            self.summary, self.failed = explain(error), True
+        finally:
+            self.finished.set()
 
     def stop(self) -> None:
         self.stopped = True
@@ -70,14 +90,14 @@ class Operation:
         if self.stopped:
             raise StoppedError
 
-    def songs(self, pipe: Yue2Pipeline, tasks: list[SongTask]) -> Iterator[Song]:
-        """Each task's song as soon as it is finished. A task's error is raised only if all of them fail."""
+    def songs(self, pipe: Yue2Pipeline, tasks: list[SongTask]) -> Iterator[tuple[int, Song]]:
+        """Each task's index and song as soon as it is finished. An error is raised only if all tasks fail."""
         self._tasks, cancelled = tasks, False
         self.check()
         with SongEngine.for_tasks(pipe, tasks) as engine:
             for event in engine.run(tasks):
                 if isinstance(event, Done):
-                    yield event.song
+                    yield tasks.index(event.task), event.song
                 elif isinstance(event, Warned):
                     add_notes(self.notes, [event.message])
                 elif isinstance(event, Cancelled):

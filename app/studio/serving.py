@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import gradio as gr
 from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,11 +13,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...score.formats.reading import MAX_MUSICXML_BYTES
 from ..network import is_loopback
 from .actions import Studio
-from .layout import Page
-from .markup import CSS
+from .page.layout import Page
+from .page.theme import SCRIPT, STYLESHEET, THEME
 
 # The browser then loads nothing from another host, whatever Gradio's own page asks for.
 POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
+NO_ANALYTICS = {
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Otherwise Gradio tabulates all events so far after each one, and every keystroke is an event.
+    "GRADIO_ANALYTICS_CACHE_FREQUENCY": str(10**9),
+}
 
 
 class Guard:
@@ -62,15 +67,16 @@ def _environment(**values: str) -> Iterator[None]:
 def serving(studio: Studio, host: str, port: int) -> Iterator[str]:
     """Yields the page's URL."""
     # Gradio serves all of its cache, which by default it shares with every other Gradio app.
-    cache = studio.scratch.resolve()
-    with _environment(GRADIO_TEMP_DIR=str(cache), GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1"):
+    cache = studio.downloads.folder.resolve()
+    with _environment(GRADIO_TEMP_DIR=str(cache), **NO_ANALYTICS):
         blocks = Page(studio).blocks
         try:
             _, url, _ = blocks.launch(
                 server_name=f"[{host.strip('[]')}]" if ":" in host else host,
                 server_port=port,
-                theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
-                css=CSS,
+                theme=THEME,
+                css=STYLESHEET,
+                head=f"<script>{SCRIPT}</script>",
                 footer_links=[],
                 max_file_size=MAX_MUSICXML_BYTES,
                 app_kwargs={"middleware": [Middleware(Guard, folder=cache, local=is_loopback(host))]},

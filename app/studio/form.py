@@ -1,0 +1,116 @@
+"""The editor's fields as they were typed, and the request and the score that they stand for."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ...common.errors import collect_warnings, warn
+from ...score.formats.reading import read_any_abc
+from ...score.music import ScoreError
+from ...score.score import Score
+from ...score.tidying import check_lyrics
+from ...song.arguments import make_request
+from ...song.request import FIELDS, NO_LYRICS, Request
+from ...song.song import Song
+from ...song.steering import parsed
+
+NO_SCORE = "there is no score yet: plan one, hum one, or open a file"
+
+
+def clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
+
+
+def _number(field: str, label: str, typed: str) -> float | None:
+    return FIELDS[field].check(label, typed) if typed.strip() else None
+
+
+def read_score(text: str) -> Score:
+    """The dialect, or ordinary ABC."""
+    if not text.strip():
+        raise ValueError(NO_SCORE)
+    try:
+        music, clean, warnings = read_any_abc(text)
+    except ScoreError as error:
+        raise ScoreError(f"the score cannot be read: {error}") from None
+    return Score(music, clean, tuple(warnings))._logged()
+
+
+def import_score(upload: Path, bpm: str = "") -> str:
+    """The score of an uploaded file. `bpm` is the tempo of a hum, if the singer knows it."""
+    tempo = _number("bpm", "the hum's tempo", bpm)
+    try:
+        return (Score.load(upload) if tempo is None else Score.from_audio(upload, tempo)).to_abc()
+    except ValueError as error:
+        raise ValueError(str(error).replace(str(upload), f"the file {upload.name}")) from None
+
+
+class Form(NamedTuple):
+    """An empty field leaves the choice to the model or the score."""
+
+    style: str = ""
+    lyrics: str = ""
+    title: str = ""
+    length: str = ""
+    bpm: str = ""
+    key: str = ""
+    seed: str = ""
+    score: str = ""
+
+    @classmethod
+    def of(cls, song: Song) -> "Form":
+        """The fields that would make this song again. Its score has the tempo and the key."""
+        request = song.request
+        return cls(
+            style=request.style,
+            lyrics="" if request.instrumental or request.lyrics == NO_LYRICS else request.lyrics,
+            title=request.title or "",
+            length="" if request.audio_duration is None else f"{request.audio_duration:g}",
+            seed=str(request.seed),
+            score=song.abc or request.abc or "",
+        )
+
+    def with_imported(self, score: str) -> "Form":
+        """An imported score keeps its own length, tempo and key."""
+        return self._replace(length="", bpm="", key="", score=score)
+
+    def seed_number(self) -> int | None:
+        if not re.fullmatch(r"[0-9]{0,20}", seed := self.seed.strip()):
+            raise ValueError("the seed must be a whole number, or empty for a new one each time")
+        return FIELDS["seed"].check("the seed", int(seed)) if seed else None
+
+    def request(self, defaults: Mapping[str, object]) -> Request:
+        """`defaults` are further fields of the request."""
+        score = read_score(self.score) if self.score.strip() else None
+        fields = {
+            "style": self.style,
+            "lyrics": self.lyrics if self.lyrics.strip() else None,
+            "title": self.title.strip() or None,
+            "audio_duration": _number("audio_duration", "the length in seconds", self.length),
+            "bpm": _number("bpm", "the tempo", self.bpm),
+            "key": self.key or None,
+            "seed": self.seed_number(),
+            "abc": score,
+        }
+        with collect_warnings() as warnings:
+            request = make_request({**defaults, **fields})
+        # The page shows the faults of the lyrics under their field, and has a button in place of the flag.
+        shown = [fault.lower() for fault in (*check_lyrics(self.lyrics), "--tidy")]
+        for warning in warnings:
+            if not any(fault in warning.lower() for fault in shown):
+                warn(warning)
+        if score is not None and request.abc is not None:
+            written, sung = score, parsed(request.abc)
+            if (written.key, written.bpm, written.seconds) != (sung.key, sung.bpm, sung.seconds):
+                warn(
+                    f"The score's text is in {written.key} at {written.bpm} bpm and lasts {clock(written.seconds)}. "
+                    "It is fitted to the length, tempo and key under Options; clear those to keep it as written."
+                )
+        return request
+
+    def sung_score(self) -> Score:
+        """The score as Render would sing it."""
+        if not self.score.strip():
+            raise ValueError(NO_SCORE)
+        return parsed(self._replace(title="", seed="").request({}).abc or "")

@@ -1,0 +1,118 @@
+"""The fields of the song that is being written, and the way back when a button replaces some of them."""
+
+import json
+from functools import partial
+
+import gradio as gr
+from gradio.components import Component
+
+from ....score.theory import MAJOR_KEYS, MINOR_KEYS
+from ....score.tidying import check_lyrics, tidy_lyrics
+from ..actions import MOST_TAKES
+from ..examples import EXAMPLES, Example
+from ..form import Form
+from ..operation import as_sentence, explain
+from . import markup
+from .events import Updates, Values, follow, small_button
+from .status_bar import Answer, StatusBar
+
+SYNTHETIC_LENGTH = "0:15"
+KEYS = [
+    ("Any", ""),
+    *((f"{key} major", key) for key in MAJOR_KEYS),
+    *((f"{key[:-1]} minor", key) for key in MINOR_KEYS),
+]
+LYRICS_HINT = "[Verse]\nThe harbour folds its chairs away\n\n[Chorus]\nHold the last ferry"
+SCORE_HINT = 'Letters are notes, numbers their lengths, z a rest and "Am" a chord. Every bar must stay full.'
+
+
+def options_label(form: Form, takes: int) -> str:
+    """The closed accordion says what is set in it."""
+    settings = {"title": form.title[:30], "length": form.length, "tempo": form.bpm, "key": form.key, "seed": form.seed}
+    chosen = [f"{name} {value}" for name, value in settings.items() if value.strip()]
+    if takes != 1:
+        chosen.append(f"{takes} takes")
+    return f"Options: {', '.join(chosen)}" if chosen else "Options"
+
+
+class Editor:
+    def __init__(self, is_synthetic: bool) -> None:
+        self.style = gr.Textbox(label="Style", placeholder="English, warm piano pop, female vocal", max_lines=3)
+        info = "Leave empty for an instrumental."
+        self.lyrics = gr.Textbox(label="Lyrics", info=info, placeholder=LYRICS_HINT, lines=13, max_lines=13)
+        self.render = gr.Button("Render", variant="primary")
+        with gr.Row(elem_classes="small-buttons", elem_id="examples") as self.example_row:
+            gr.HTML("Or start from an example:")
+            self.examples = {small_button(example.name): example for example in EXAMPLES}
+        with gr.Row(elem_classes="small-buttons"):
+            self.tidy = small_button("Tidy the lyrics", visible=False)
+            self.undo = small_button("Undo", visible=False)
+        self.lyrics_notes = gr.HTML(elem_id="lyrics-notes")
+        length = SYNTHETIC_LENGTH if is_synthetic else ""
+        with gr.Accordion(options_label(Form(length=length), 1), open=False, elem_id="options") as self.options:
+            self.title = gr.Textbox(label="Title", placeholder="None", max_lines=1)
+            with gr.Row():
+                self.length = gr.Textbox(length, label="Length (m:ss)", placeholder="Any", max_lines=1, min_width=100)
+                self.bpm = gr.Textbox(label="Tempo (bpm)", placeholder="Any", max_lines=1, min_width=100)
+                self.key = gr.Dropdown(KEYS, value="", label="Key", min_width=100)
+                self.seed = gr.Textbox(label="Seed", placeholder="Random", max_lines=1, min_width=100)
+            self.takes = gr.Radio(list(range(1, MOST_TAKES + 1)), value=1, label="Takes")
+        # The score panel puts this one on the page.
+        self.score = gr.Textbox(
+            label="Score in ABC", info=SCORE_HINT, lines=15, max_lines=15, elem_id="score", render=False
+        )
+        # As JSON, the values that a button replaced last. It is a field so that it is kept with the draft.
+        self.replaced = gr.Textbox(visible="hidden")
+        self.fields: dict[str, Component] = {name: getattr(self, name) for name in Form._fields}
+        self.inputs = list(self.fields.values())
+        self.outputs = [*self.inputs, self.replaced]
+        self.draft = self.fields | {"takes": self.takes, "replaced": self.replaced}
+
+    def connect(self, bar: StatusBar) -> None:
+        for button, example in self.examples.items():
+            bar.answer(button.click, partial(self.on_example, example), self.inputs, self.outputs)
+        bar.answer(self.tidy.click, self.on_tidy, self.inputs, self.outputs)
+        bar.answer(self.undo.click, self.on_undo, self.outputs, self.outputs)
+        hints = [self.example_row, self.tidy, self.undo, self.lyrics_notes, self.options]
+        follow(list(self.draft.values()), self.on_typing, hints)
+
+    def form(self, values: Values) -> Form:
+        """The fields that are not among the handler's inputs are empty."""
+        return Form(**{name: values.get(field) or "" for name, field in self.fields.items()})
+
+    def replace(self, values: Values, new: Form) -> Updates:
+        """Updates that put `new` into the fields, and keep for Undo what they held."""
+        old = self.form(values)._asdict()
+        changed = {name: value for name, value in new._asdict().items() if value != old[name]}
+        updates: Updates = {self.fields[name]: value for name, value in changed.items()}
+        if any(old[name].strip() for name in changed):
+            updates[self.replaced] = json.dumps({name: old[name] for name in changed})
+        return updates
+
+    def on_typing(self, values: Values) -> Updates:
+        form = self.form(values)
+        try:
+            faults = [as_sentence(fault) for fault in check_lyrics(form.lyrics)] if form.lyrics.strip() else []
+        except ValueError as error:
+            faults = [explain(error)]
+        return {
+            self.example_row: gr.update(visible=not (form.style or form.lyrics)),
+            self.tidy: gr.update(visible=bool(faults)),
+            self.undo: gr.update(visible=bool(values[self.replaced])),
+            self.lyrics_notes: markup.notes(faults),
+            self.options: gr.update(label=options_label(form, values[self.takes])),
+        }
+
+    def on_example(self, example: Example, values: Values) -> Answer:
+        return "", self.replace(values, self.form(values)._replace(style=example.style, lyrics=example.lyrics))
+
+    def on_tidy(self, values: Values) -> Answer:
+        form = self.form(values)
+        if (tidy := tidy_lyrics(form.lyrics)).strip() == form.lyrics.strip():
+            return "What is left has to be changed by hand.", {}
+        return "The lyrics are tidied. Undo brings yours back.", self.replace(values, form._replace(lyrics=tidy))
+
+    def on_undo(self, values: Values) -> Answer:
+        earlier = json.loads(values[self.replaced] or "{}")
+        updates = {self.replaced: ""} | self.replace(values, self.form(values)._replace(**earlier))
+        return f"Put back: {', '.join(earlier)}.", updates

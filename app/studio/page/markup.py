@@ -1,0 +1,93 @@
+"""The page's own HTML. Whatever a user or a file wrote is escaped here, and none of it goes through Markdown."""
+
+import base64
+import html
+from collections.abc import Iterable
+from functools import lru_cache
+
+from ....score.formats.svg import engrave
+from ....score.score import Score
+from ....song.listing import SongSummary
+from ..downloads import Take
+from ..edits import audio_seconds, music_seconds
+from ..form import clock
+
+# In Verovio's units: two or three bars to a line, so that a phone shows the notes at a readable size.
+PHONE_PAGE_WIDTH = 950
+STYLE_CHARACTERS = 40
+# The shortest silence after the music that is worth a mention.
+NOTABLE_SECONDS = 0.1
+BANNER = '<p class="note">Synthetic weights: every take is noise, and may run for six minutes without a length.</p>'
+LISTEN = '<a href="#takes">Listen</a>'
+NO_SHEET = (
+    '<div class="sheet empty"><p>Render writes a score by itself, and it appears here.</p>'
+    "<p>To shape it first, plan one, hum one, or open a file.</p></div>"
+)
+
+
+def text(words: str) -> str:
+    # Gradio's HTML is a template, in which these signs have a meaning too.
+    return html.escape(words).translate({ord(sign): f"&#{ord(sign)};" for sign in "${}`\\"})
+
+
+def heading(is_synthetic: bool) -> str:
+    return f"<header><h1>YuE2 Studio</h1>{BANNER if is_synthetic else ''}</header>"
+
+
+def notes(messages: Iterable[str]) -> str:
+    paragraphs = "".join(f'<p class="note">{text(message)}</p>' for message in messages)
+    return f'<div class="notes">{paragraphs}</div>' if paragraphs else ""
+
+
+def status(message: str, failed: bool = False, link: str = "") -> str:
+    if failed:
+        return f'<p class="error" role="alert">{text(message)}</p>'
+    return f'<p role="status">{text(message)} {link}</p>' if message else ""
+
+
+def progress(message: str, share: float | None) -> str:
+    value = "" if share is None else f' value="{share:.3f}"'
+    return f"{status(f'{message}…')}<progress{value}></progress>"
+
+
+def _score_facts(score: Score) -> str:
+    return f"{score.key}, {score.meter}, {score.bpm} bpm"
+
+
+def _svg_url(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+
+
+@lru_cache(4)  # Typing lyrics asks for the same score again and again.
+def sheet(score: Score) -> str:
+    """As an image, in which a browser runs no script and loads nothing."""
+    wide, narrow = _svg_url(engrave(score._music)), _svg_url(engrave(score._music, PHONE_PAGE_WIDTH))
+    images = f'<source media="(max-width: 640px)" srcset="{narrow}"><img alt="Sheet music" src="{wide}">'
+    facts = text(f"Render sings this score: {_score_facts(score)}, {clock(score.seconds)}")
+    return f'<div class="sheet"><picture>{images}</picture></div><small>{facts}</small>'
+
+
+def no_sheet(error: str) -> str:
+    return f'<div class="sheet empty">{status(error, failed=True)}</div>'
+
+
+def take_label(name: str, song: SongSummary) -> str:
+    """A take's line in the lists. It is plain text, which Gradio escapes."""
+    length = "no audio yet" if song.seconds is None else clock(song.seconds)
+    parts = [name, song.title or " ".join(song.style.split())[:STYLE_CHARACTERS], length, f"seed {song.seed}"]
+    return " · ".join(parts if song.origin == "generate" else [*parts, song.origin])
+
+
+def take_summary(letter: str, take: Take) -> str:
+    song, facts = take.song, [] if take.score is None else [_score_facts(take.score)]
+    facts.append(f"seed {song.request.seed}")
+    if song.audio is None:
+        facts.append("no audio yet: open it in the editor and render it")
+    else:
+        facts.append(f"{audio_seconds(song):.1f} s")
+        if song.codes is not None and audio_seconds(song) - music_seconds(song) >= NOTABLE_SECONDS:
+            facts.append(f"the music ends at {music_seconds(song):.1f} s")
+    if "semantic" in song.truncated:
+        facts.append("cut off at the length limit")
+    name = take.name if song.request.title is None else f"{song.request.title} ({take.name})"
+    return f"<b>{letter}: {text(name)}</b><br>{text(' · '.join(facts))}"

@@ -1,0 +1,139 @@
+"""The score: its sheet music, its text, its chords, and where a melody can come from."""
+
+from pathlib import Path
+
+import gradio as gr
+
+from ....score.score import Score
+from ....song.changes import section_names
+from ..downloads import Downloads
+from ..form import clock, import_score, read_score
+from ..operation import collecting, explain
+from . import markup
+from .editor import Editor
+from .events import Updates, Values, follow, player, small_button
+from .status_bar import Answer, StatusBar
+
+WHOLE_SCORE = ("The whole score", "")
+CHORDS_HINT = "One chord a bar, repeated until the part is full; or bars between barlines, as in C | G Am | F."
+HUM_HINT = "Hum, sing or play the melody alone, without a backing track. It replaces the score."
+
+
+def section_labels(score: Score) -> list[str]:
+    """Such as "chorus 2 (1:10 to 1:32)"."""
+    named = zip(section_names(score), score.sections, strict=True)
+    return [f"{name} ({clock(section.start)} to {clock(section.end)})" for name, section in named]
+
+
+class ScorePanel:
+    def __init__(self, editor: Editor, downloads: Downloads) -> None:
+        self.editor, self.downloads = editor, downloads
+        with gr.Tabs(selected="sheet", elem_id="score-tabs") as self.tabs:
+            with gr.Tab("Sheet", id="sheet"):
+                self.sheet = gr.HTML(markup.NO_SHEET, elem_id="sheet")
+            with gr.Tab("Edit", id="edit"):
+                editor.score.render()
+            with gr.Tab("Chords", id="chords"):
+                self.section = gr.Dropdown([WHOLE_SCORE], value=WHOLE_SCORE[1], label="Part of the score")
+                self.chords = gr.Textbox(label="New chords", info=CHORDS_HINT, placeholder="C G Am F")
+                with gr.Row(elem_classes="small-buttons"):
+                    self.set_chords = small_button("Use these chords")
+                    self.harmonize = small_button("Find chords for bars without any")
+            with gr.Tab("Hum", id="hum"):
+                gr.HTML(HUM_HINT)
+                self.hum = gr.Audio(
+                    sources=["microphone", "upload"], type="filepath", show_label=False, buttons=[], elem_id="hum"
+                )
+                self.hum_bpm = gr.Textbox(label="The hum's tempo", placeholder="Empty, to have it guessed")
+                self.use_hum = gr.Button("Use it as the melody")
+            with gr.Tab("File", id="file"):
+                self.file = gr.File(label="MIDI, MusicXML, ABC or a hum. It replaces the score.", elem_id="upload")
+        with gr.Row(elem_classes="small-buttons"):
+            self.plan = small_button("Plan a new score")
+            self.hear = small_button("Hear the score", visible=False)
+            self.clear = small_button("Clear the score", visible=False)
+        self.preview = player("preview", visible=False)
+        self.draft = {"chords": self.chords, "hum_bpm": self.hum_bpm}
+
+    def connect(self, bar: StatusBar) -> None:
+        editor = self.editor
+        edited = [*editor.outputs, self.tabs]
+        bar.answer(self.set_chords.click, self.on_set_chords, [*editor.inputs, self.section, self.chords], edited)
+        bar.answer(self.harmonize.click, self.on_harmonize, [*editor.inputs, self.section], edited)
+        bar.answer(self.use_hum.click, self.on_hum, [*editor.inputs, self.hum, self.hum_bpm], edited)
+        uploaded = bar.answer(self.file.upload, self.on_file, [*editor.inputs, self.file], edited)
+        uploaded.then(None, None, self.file, js="() => null")  # Ready for the next file, also after a bad one.
+        bar.answer(self.clear.click, self.on_clear, editor.inputs, edited)
+        bar.answer(self.hear.click, self.on_hear, editor.inputs, [self.preview])
+        music = [editor.score, editor.length, editor.bpm, editor.key]
+        follow([*music, editor.lyrics, editor.style], self.on_form_change, [self.sheet, self.hear, self.clear])
+        follow(music, self.on_music_change, [self.section, self.preview])
+
+    def show_sheet(self) -> Updates:
+        return {self.tabs: gr.Tabs(selected="sheet")}
+
+    def on_form_change(self, values: Values) -> Updates:
+        """The sheet always shows what Render would sing, or why it could not."""
+        form, notes = self.editor.form(values), list[str]()
+        has_score = bool(form.score.strip())
+        try:
+            with collecting(notes):
+                sheet = markup.sheet(form.sung_score()) if has_score else markup.NO_SHEET
+            sheet += markup.notes(notes)
+        except Exception as error:
+            sheet = markup.no_sheet(explain(error))
+        return {self.sheet: sheet, self.hear: gr.update(visible=has_score), self.clear: gr.update(visible=has_score)}
+
+    def on_music_change(self, values: Values) -> Updates:
+        """Lists the sections, and takes away the sound of the score as it was."""
+        try:
+            with collecting([]):  # They are under the sheet.
+                labels = section_labels(read_score(self.editor.form(values).score))
+        except ValueError:
+            labels = []
+        choices = [WHOLE_SCORE, *((label, str(index)) for index, label in enumerate(labels))]
+        return {
+            self.section: gr.update(choices=choices, value=WHOLE_SCORE[1]),
+            self.preview: gr.update(value=None, visible=False),
+        }
+
+    def _with_score(self, values: Values, text: str) -> Updates:
+        return self.editor.replace(values, self.editor.form(values)._replace(score=text)) | self.show_sheet()
+
+    def _score_and_section(self, values: Values) -> tuple[Score, int | None]:
+        """The score in the key of the sheet, since that is the key in which chords are typed."""
+        form, section = self.editor.form(values), values[self.section]
+        score = read_score(form.score)
+        return score.with_key(form.key) if form.key else score, int(section) if section else None
+
+    def on_set_chords(self, values: Values) -> Answer:
+        score, section = self._score_and_section(values)
+        changed = score.with_chords(values[self.chords] or "", section)
+        return "The score has the new chords.", self._with_score(values, changed.to_abc())
+
+    def on_harmonize(self, values: Values) -> Answer:
+        score, section = self._score_and_section(values)
+        if (changed := score.harmonize(section)) == score:
+            return "Every bar of that part has a chord already.", {}
+        return "The score has chords that fit its melody.", self._with_score(values, changed.to_abc())
+
+    def _imported(self, values: Values, upload: dict[str, str], bpm: str = "") -> Answer:
+        form = self.editor.form(values).with_imported(import_score(Path(upload["path"]), bpm))
+        sentence = "That is now the score, with its own length, tempo and key."
+        return sentence, self.editor.replace(values, form) | self.show_sheet()
+
+    def on_hum(self, values: Values) -> Answer:
+        if not values[self.hum]:
+            raise ValueError("record or upload a hum first")
+        return self._imported(values, values[self.hum], values[self.hum_bpm] or "")
+
+    def on_file(self, values: Values) -> Answer:
+        return self._imported(values, values[self.file])
+
+    def on_clear(self, values: Values) -> Answer:
+        return "Render will write a new score. Undo brings this one back.", self._with_score(values, "")
+
+    def on_hear(self, values: Values) -> Answer:
+        with collecting([]):  # They are under the sheet.
+            sound = self.downloads.preview(self.editor.form(values).sung_score())
+        return "", {self.preview: gr.update(value=str(sound), visible=True, autoplay=True)}

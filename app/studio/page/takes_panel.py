@@ -1,0 +1,134 @@
+"""The list of takes, and two players to compare them."""
+
+from itertools import islice
+
+import gradio as gr
+
+from ..actions import Studio
+from ..downloads import Take
+from ..operation import collecting, explain
+from . import markup
+from .events import Updates, Values, follow, player, small_button
+from .status_bar import Answer, StatusBar
+from .take_tools import TakeTools
+
+MOST_LISTED = 200
+NO_TAKE = ("None", "")
+
+
+class Player:
+    def __init__(self, letter: str, studio: Studio) -> None:
+        self.letter, self.studio = letter, studio
+        self.summary = gr.HTML(elem_id=f"summary-{letter}")
+        self.audio = player(f"audio-{letter}", visible=False)
+        self.outputs = [self.summary, self.audio]
+
+    def open(self, name: str | None) -> tuple[Take | None, Updates]:
+        """A take that cannot be opened says why in its own place, and holds nothing else up."""
+        take, summary, notes = None, "", list[str]()
+        try:
+            if name:
+                with collecting(notes):
+                    take = self.studio.downloads.take(name, self.studio.library.path(name))
+                summary = markup.take_summary(self.letter, take) + markup.notes(notes)
+        except Exception as error:
+            summary = markup.status(explain(error), failed=True)
+        audio = None if take is None or take.audio is None else str(take.audio)
+        return take, {self.summary: summary, self.audio: gr.update(value=audio, visible=audio is not None)}
+
+
+class TakesPanel:
+    def __init__(self, studio: Studio) -> None:
+        self.library, self.downloads = studio.library, studio.downloads
+        with gr.Column(visible=False, elem_id="takes") as self.panel:
+            gr.HTML("<h2>Takes</h2>", elem_classes="heading")
+            with gr.Row():
+                with gr.Column(scale=2):
+                    self.search = gr.Textbox(label="Search", placeholder="Title, style or lyrics", max_lines=1)
+                    self.a = gr.Radio([], label="Take A", interactive=True, elem_id="take-list")
+                    self.list_notes = gr.HTML(elem_id="list-notes")
+                    with gr.Row(elem_classes="small-buttons"):
+                        self.delete = small_button("Delete take A")
+                        self.restore = small_button("Restore", visible=False)
+                with gr.Column(scale=3):
+                    self.player_a = Player("A", studio)
+                    self.b = gr.Dropdown([NO_TAKE], value=NO_TAKE[1], label="Take B, to compare", interactive=True)
+                    self.player_b = Player("B", studio)
+                    gr.HTML("<h2>Work on take A</h2>", elem_classes="heading")
+                    self.tools = TakeTools()
+        self.inputs = [self.search, self.a, self.b]
+        lists = [self.panel, self.search, self.a, self.b, self.list_notes, self.restore]
+        self.outputs = [*lists, *self.player_a.outputs, *self.player_b.outputs, *self.tools.outputs]
+
+    def connect(self, bar: StatusBar) -> None:
+        tools = self.tools
+        bar.answer(self.a.input, self.on_choose_a, [self.a], [*self.player_a.outputs, *tools.outputs])
+        bar.answer(self.b.input, self.on_choose_b, [self.b], self.player_b.outputs)
+        bar.answer(self.delete.click, self.on_delete, self.inputs, self.outputs)
+        bar.answer(self.restore.click, self.on_restore, self.inputs, self.outputs)
+        bar.answer(tools.rename.click, self.on_rename, [*self.inputs, tools.title], self.outputs)
+        bar.answer(tools.mp3.click, self.on_mp3, [self.a, tools.artist, tools.album], [tools.made])
+        follow([self.search], self.on_search, [self.a, self.list_notes])
+
+    def _choices(self, words: str) -> tuple[list[tuple[str, str]], list[str]]:
+        """A label and a name for each take that has the words, and notes about the list."""
+        notes: list[str] = []
+        with collecting(notes):
+            songs = self.library.songs(words)
+        if len(songs) > MOST_LISTED:
+            notes.append(f"These are the newest {MOST_LISTED} of {len(songs):,} takes. Search to find the others.")
+        if words.strip() and not songs:
+            notes.append("No take has all of these words.")
+        return [(markup.take_label(name, song), name) for name, song in islice(songs.items(), MOST_LISTED)], notes
+
+    def _open_a(self, name: str | None) -> Updates:
+        take, updates = self.player_a.open(name)
+        return updates | self.tools.show(take)
+
+    def show(self, a: str | None = None, b: str | None = None, words: str = "") -> Updates:
+        """The lists as the folder now is, with two takes open. If `a` is not there, the newest take is."""
+        choices, notes = self._choices(words)
+        with collecting([]):
+            songs = self.library.songs()
+        a = a if a in songs else next((name for _, name in choices), None)
+        b = b if b in songs and b != a else NO_TAKE[1]
+        others = [(markup.take_label(name, song), name) for name, song in songs.items()]
+        deleted = self.library.last_deleted()
+        return {
+            self.panel: gr.update(visible=bool(songs or notes or deleted)),
+            self.search: words,
+            self.a: gr.update(choices=choices, value=a),
+            self.b: gr.update(choices=[NO_TAKE, *others], value=b),
+            self.list_notes: markup.notes(notes),
+            self.restore: gr.update(value=f"Restore {deleted}", visible=deleted is not None),
+            **self._open_a(a),
+            **self.player_b.open(b)[1],
+        }
+
+    def on_search(self, values: Values) -> Updates:
+        choices, notes = self._choices(values[self.search] or "")
+        return {self.a: gr.update(choices=choices), self.list_notes: markup.notes(notes)}
+
+    def on_choose_a(self, values: Values) -> Answer:
+        return "", self._open_a(values[self.a])
+
+    def on_choose_b(self, values: Values) -> Answer:
+        return "", self.player_b.open(values[self.b])[1]
+
+    def on_rename(self, values: Values) -> Answer:
+        self.library.set_title(values[self.a], values[self.tools.title] or "")
+        return "The title is saved.", self.show(values[self.a], values[self.b])
+
+    def on_delete(self, values: Values) -> Answer:
+        self.library.delete(values[self.a])
+        updates = self.show(None, values[self.b], values[self.search] or "")
+        return f"Deleted {values[self.a]}. Restore brings it back.", updates
+
+    def on_restore(self, values: Values) -> Answer:
+        name = self.library.restore()
+        return f"Restored {name}.", self.show(name, values[self.b])
+
+    def on_mp3(self, values: Values) -> Answer:
+        name, artist, album = values[self.a], values[self.tools.artist] or "", values[self.tools.album] or ""
+        mp3 = self.downloads.mp3(name, self.library.open(name), artist, album)
+        return f"{mp3.name} is ready to download.", self.tools.offer([mp3])
