@@ -253,6 +253,7 @@ def test_what_was_typed_survives_a_stop_a_reload_and_a_restart(user, server):
     with flow_held(server.studio):
         user.press("Render", "Shaping the sound")
         user.fill(Lyrics=LYRICS + " 啦")
+        user.page.wait_for_function("Object.values(localStorage).join().includes('啦')")
         user.open()
         expect(user.activity).to_contain_text("Shaping the sound")
         user.press("Stop", "Stopping")
@@ -302,7 +303,7 @@ def test_the_sheet_is_what_render_sings_and_errors_stay(user, server, tmp_path):
     expect(user.sheet).to_contain_text("0:44")
     shrunk = user.sheet.locator("img").evaluate("image => image.decode().then(() => image.width / image.naturalWidth)")
     assert shrunk > 0.75
-    for name in ("Sheet", "Edit", "Chords", "Hum", "File", "Download", "Change", "Retake", "Extend", "Name"):
+    for name in ("Sheet", "Edit", "Chords", "Hum", "File", "Download", "Change", "Retake", "Extend"):
         expect(user.page.get_by_role("tab", name=name, exact=True)).to_be_visible()
     user.edit_score(SCORE.replace("K:G", "K:<img src=x>"))
     user.press("Render", "<img")
@@ -310,16 +311,17 @@ def test_the_sheet_is_what_render_sings_and_errors_stay(user, server, tmp_path):
     assert user.page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
-def test_a_hum_becomes_the_melody_and_gets_chords(user, hum):
+def test_a_hum_becomes_the_melody_and_gets_chords(user, server, hum):
     user.open()
     user.fill(Lyrics=LYRICS)
     user.tab("Hum")
     user.press("Use it as the melody", "Record or upload a hum first")
     user.page.locator("#hum .record-button").click()
     expect(user.page.locator("#hum")).to_contain_text(re.compile("0:(0[4-9]|[1-5])"))
-    with user.page.expect_response("**/upload?*"):
-        user.page.locator("#hum .stop-button").click()
+    user.page.locator("#hum .stop-button").click()
     expect(user.page.locator("#hum").get_by_label("Clear")).to_be_visible()
+    heard, rate = soundfile.read(next(server.studio.downloads.folder.rglob("*.wav")))
+    assert np.abs(heard[-rate:]).max() == pytest.approx(np.abs(soundfile.read(hum)[0]).max(), rel=0.25)  # Not damped.
     user.field("The hum's tempo").fill("100")
     user.press("Use it as the melody", "That is now the score")
     expect(user.sheet).to_contain_text("100 bpm")
@@ -351,8 +353,7 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     assert Score.load(user.download(".mid", tmp_path)).bpm == 120
     expect(user.page.locator("#files").get_by_role("button", name="Remove")).to_have_count(0)
 
-    user.tab("Name")
-    user.field("The take's title").fill(MARKUP)
+    user.field("Take A's title").fill(MARKUP)
     user.press("Save the title", "saved")
     expect(user.page.locator("#summary-A")).to_contain_text(MARKUP)
     user.fill(Search="ONERROR kettle")

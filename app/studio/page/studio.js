@@ -25,3 +25,10 @@ window.studio = {
     }
   },
 };
+
+// A browser treats a held note as noise, and fades it out of a recording. Gradio has no setting for that.
+if (navigator.mediaDevices) {
+  const getUserMedia = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+  const untreated = { noiseSuppression: false, echoCancellation: false, autoGainControl: false };
+  navigator.mediaDevices.getUserMedia = wanted => getUserMedia({ audio: { ...wanted.audio, ...untreated } });
+}

@@ -1,4 +1,4 @@
-"""What can be done with take A: download it, name it, and make a new take out of it."""
+"""What can be done with take A: download it, and make a new take out of it."""
 
 from pathlib import Path
 
@@ -40,18 +40,15 @@ class TakeTools:
                 self._retake_fields()
             with gr.Tab("Extend"):
                 self._extend_fields()
-            with gr.Tab("Name"):
-                self.title = gr.Textbox(label="The take's title", placeholder="None", max_lines=1)
-                self.rename = gr.Button("Save the title")
-        self.outputs = [self.files, self.made, self.section, self.title]
+        self.outputs = [self.files, self.made, self.section]
         typed = ("artist", "album", "start", "end", "more_lyrics", "seconds", "keep")
         self.draft = {name: getattr(self, name) for name in typed}
 
     def _download_fields(self) -> None:
         self.files = file_list("files")
         with gr.Row():
-            self.artist = gr.Textbox(label="Artist", placeholder="For the MP3's tags", min_width=120)
-            self.album = gr.Textbox(label="Album", placeholder="For the MP3's tags", min_width=120)
+            self.artist = gr.Textbox(label="Artist", placeholder="For the tags", max_lines=1, min_width=120)
+            self.album = gr.Textbox(label="Album", placeholder="For the tags", max_lines=1, min_width=120)
         with gr.Row(elem_classes="small-buttons"):
             self.mp3 = small_button(f"Make an MP3 for streaming ({STREAMING_LOUDNESS} LUFS)")
             self.time_lyrics = small_button("Make timed lyrics")
@@ -60,15 +57,15 @@ class TakeTools:
     def _retake_fields(self) -> None:
         self.section = gr.Dropdown([BY_TIME], value=BY_TIME[1], label="Part to sing again")
         with gr.Row():
-            self.start = gr.Textbox(label="From", placeholder="The start, or 1:15", min_width=120)
-            self.end = gr.Textbox(label="To", placeholder="The end, or 1:30", min_width=120)
+            self.start = gr.Textbox(label="From (m:ss)", placeholder="The start", max_lines=1, min_width=120)
+            self.end = gr.Textbox(label="To (m:ss)", placeholder="The end", max_lines=1, min_width=120)
         self.retake = gr.Button("Retake")
 
     def _extend_fields(self) -> None:
         self.more_lyrics = gr.Textbox(label="Words for the new part", placeholder="[Chorus] ...", lines=3, max_lines=8)
         with gr.Row():
             self.seconds = gr.Textbox("20 s", label="Time to add", min_width=120)
-            self.keep = gr.Textbox(label="Go on from", placeholder="The end, or 1:15", min_width=120)
+            self.keep = gr.Textbox(label="Go on from (m:ss)", placeholder="The end", max_lines=1, min_width=120)
         self.extend = gr.Button("Extend")
 
     def show(self, take: Take | None) -> Updates:
@@ -78,7 +75,6 @@ class TakeTools:
             self.files: [str(path) for path in take.files] if take and take.files else None,
             self.made: gr.update(value=None, visible=False),
             self.section: gr.update(choices=[BY_TIME, *sections], value=BY_TIME[1]),
-            self.title: "" if take is None else take.song.request.title or "",
         }
 
     def offer(self, files: list[Path]) -> Updates:

@@ -47,7 +47,9 @@ class TakesPanel:
                     self.search = gr.Textbox(label="Search", placeholder="Title, style or lyrics", max_lines=1)
                     self.a = gr.Radio([], label="Take A", interactive=True, elem_id="take-list")
                     self.list_notes = gr.HTML(elem_id="list-notes")
+                    self.title = gr.Textbox(label="Take A's title", placeholder="None", max_lines=1)
                     with gr.Row(elem_classes="small-buttons"):
+                        self.rename = small_button("Save the title")
                         self.delete = small_button("Delete take A")
                         self.restore = small_button("Restore", visible=False)
                 with gr.Column(scale=3):
@@ -58,15 +60,16 @@ class TakesPanel:
                     self.tools = TakeTools()
         self.inputs = [self.search, self.a, self.b]
         lists = [self.panel, self.search, self.a, self.b, self.list_notes, self.restore]
-        self.outputs = [*lists, *self.player_a.outputs, *self.player_b.outputs, *self.tools.outputs]
+        self.outputs_of_a = [self.title, *self.player_a.outputs, *self.tools.outputs]
+        self.outputs = [*lists, *self.outputs_of_a, *self.player_b.outputs]
 
     def connect(self, bar: StatusBar) -> None:
         tools = self.tools
-        bar.answer(self.a.input, self.on_choose_a, [self.a], [*self.player_a.outputs, *tools.outputs])
+        bar.answer(self.a.input, self.on_choose_a, [self.a], self.outputs_of_a)
         bar.answer(self.b.input, self.on_choose_b, [self.b], self.player_b.outputs)
         bar.answer(self.delete.click, self.on_delete, self.inputs, self.outputs)
         bar.answer(self.restore.click, self.on_restore, self.inputs, self.outputs)
-        bar.answer(tools.rename.click, self.on_rename, [*self.inputs, tools.title], self.outputs)
+        bar.answer(self.rename.click, self.on_rename, [*self.inputs, self.title], self.outputs)
         bar.answer(tools.mp3.click, self.on_mp3, [self.a, tools.artist, tools.album], [tools.made])
         follow([self.search], self.on_search, [self.a, self.list_notes])
 
@@ -83,7 +86,7 @@ class TakesPanel:
 
     def _open_a(self, name: str | None) -> Updates:
         take, updates = self.player_a.open(name)
-        return updates | self.tools.show(take)
+        return updates | self.tools.show(take) | {self.title: "" if take is None else take.song.request.title or ""}
 
     def show(self, a: str | None = None, b: str | None = None, words: str = "") -> Updates:
         """The lists as the folder now is, with two takes open. If `a` is not there, the newest take is."""
@@ -116,7 +119,7 @@ class TakesPanel:
         return "", self.player_b.open(values[self.b])[1]
 
     def on_rename(self, values: Values) -> Answer:
-        self.library.set_title(values[self.a], values[self.tools.title] or "")
+        self.library.set_title(values[self.a], values[self.title] or "")
         return "The title is saved.", self.show(values[self.a], values[self.b])
 
     def on_delete(self, values: Values) -> Answer:
