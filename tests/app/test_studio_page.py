@@ -311,16 +311,16 @@ def test_the_sheet_is_what_render_sings_and_errors_stay(user, server, tmp_path):
     assert user.page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
-def test_a_hum_becomes_the_melody_and_gets_chords(user, server, hum):
+def test_a_hum_becomes_the_melody_and_gets_chords(user, hum):
     user.open()
     user.fill(Lyrics=LYRICS)
     user.tab("Hum")
     user.press("Use it as the melody", "Record or upload a hum first")
     user.page.locator("#hum .record-button").click()
     expect(user.page.locator("#hum")).to_contain_text(re.compile("0:(0[4-9]|[1-5])"))
-    user.page.locator("#hum .stop-button").click()
-    expect(user.page.locator("#hum").get_by_label("Clear")).to_be_visible()
-    heard, rate = soundfile.read(next(server.studio.downloads.folder.rglob("*.wav")))
+    with user.page.expect_response(lambda response: response.url.split("?")[0].endswith("/upload")) as upload:
+        user.page.locator("#hum .stop-button").click()
+    heard, rate = soundfile.read(upload.value.json()[0])
     assert np.abs(heard[-rate:]).max() == pytest.approx(np.abs(soundfile.read(hum)[0]).max(), rel=0.25)  # Not damped.
     user.field("The hum's tempo").fill("100")
     user.press("Use it as the melody", "That is now the score")
