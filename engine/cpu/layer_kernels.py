@@ -68,7 +68,7 @@ def pack(inputs: ndarray, panels: ndarray) -> None:
 @helper
 def multiply_block(panels: ndarray, weight: ndarray, first: int, count: int, block: ndarray, sums: ndarray) -> None:
     """Fill `sums`, [panels, BLOCK_COLUMNS, PANEL], for `count` rows of the weight from `first` on."""
-    width = weight.shape[1]
+    width, rows_a_tile = weight.shape[1], -(-COLUMNS // len(panels))  # The tiles share out asking for the next block.
     for start in range(0, width, DEPTH):
         depth = min(DEPTH, width - start)
         for column in range(count):
@@ -81,10 +81,10 @@ def multiply_block(panels: ndarray, weight: ndarray, first: int, count: int, blo
             for column in range(0, count, COLUMNS):
                 for k in range(LINES_A_TILE):
                     prefetch(panels, (next_panel + column // COLUMNS * LINES_A_TILE + k) * PANEL, 2)
-                if fetched < count:  # Each tile asks for one row of the next block.
+                for row in range(fetched, min(fetched + rows_a_tile, count)):
                     for k in range(0, DEPTH, 32):
-                        prefetch(weight, following + fetched * width + k, 1)
-                    fetched += 1
+                        prefetch(weight, following + row * width + k, 1)
+                fetched += rows_a_tile
                 target = (panel * BLOCK_COLUMNS + column) * PANEL
                 tile = load(sums, target, LANES, TILE_VECTORS) if start else fill(0, TILE_VECTORS)
                 line = (panel * width + start) * PANEL
