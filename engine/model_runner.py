@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 STEPS_PER_CHECK = 16
 # The cache's capacity and the width that attention reads are multiples of this, so that a graph serves many steps.
 LENGTH_STEP = 1024
+# The CPU's kernels have no graph to keep, and read keys in blocks of this many.
+NUMBA_LENGTH_STEP = 64
 
 
 def round_up(value: int, step: int) -> int:
@@ -84,7 +86,7 @@ class ModelRunner:
         if positions > self.cache.capacity:
             self.graphs.clear()
             self.numba_step = None
-            self.cache.grow(round_up(positions, LENGTH_STEP))
+            self.cache.grow(round_up(positions, NUMBA_LENGTH_STEP if self.path == NUMBA else LENGTH_STEP))
             if self.path in (GRAPH_FLASH, GRAPH_MASKED):
                 self.library_step = LibraryStep(self.model.model, self.cache)
 

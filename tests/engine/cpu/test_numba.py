@@ -111,12 +111,11 @@ def test_logits_ignore_the_batch_and_the_threads(pipe, int8, two_threads):
 
 
 @torch.no_grad()
-def test_the_step_follows_a_cache_that_grows(pipe, monkeypatch):
-    monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 16)
+def test_the_step_follows_a_cache_that_grows(pipe):
     runner = ModelRunner(pipe.model, 1, NUMBA)
-    for length in (3, 40):
+    for length in (3, 70):
         check_batch(runner, [sample_job(MUSIC, length, 0)])
-    assert runner.cache.capacity == 48
+    assert runner.cache.capacity == 128
 
 
 def test_a_song_runs_on_the_kernels_without_a_copy_of_the_weights(pipe, two_threads):
