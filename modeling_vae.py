@@ -84,6 +84,8 @@ class Conv(nn.Module):
     def convolve(self, signal: Tensor, bias: Tensor | None) -> Tensor:
         direction = self.weight_v.float()
         weight = (direction * (self.weight_g / direction.norm(dim=(1, 2), keepdim=True))).to(signal.dtype)
+        if signal.ndim == 4:  # Here, so that the first copy is free before the convolution makes its own.
+            weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
         if max(signal.shape[-1], self.output_length(signal.shape[-1])) > longest_convolution(signal.device):
             on_cpu = self._apply_weight(
                 signal.cpu().float(), weight.cpu().float(), bias if bias is None else bias.cpu().float()
@@ -96,7 +98,6 @@ class Conv(nn.Module):
             convolve = F.conv_transpose1d if self.transposed else F.conv1d
             return convolve(signal, weight, bias, self.stride, self.padding, dilation=self.dilation)
         convolve = F.conv_transpose2d if self.transposed else F.conv2d
-        weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
         return convolve(signal, weight, bias, (1, self.stride), (0, self.padding), dilation=(1, self.dilation))
 
     def sources(self, first: int, last: int) -> tuple[int, int]:
