@@ -39,7 +39,7 @@ def read_score(text: str) -> Score:
 
 def import_score(upload: Path, bpm: str = "") -> str:
     """The score of an uploaded file. `bpm` is the tempo of a hum, if the singer knows it."""
-    tempo = _number("bpm", "the hum's tempo", bpm)
+    tempo = FIELDS["bpm"].check("the hum's tempo", bpm) if bpm.strip() else None
     try:
         return (Score.load(upload) if tempo is None else Score.from_audio(upload, tempo)).to_abc()
     except ValueError as error:

@@ -167,7 +167,7 @@ def user(tab, server):
     shutil.rmtree(server.songs)
     server.songs.mkdir()
     server.studio.defaults = dict(SMALL)
-    tab.goto(f"{server.url}robots.txt")
+    tab.goto(f"{server.url}robots.txt")  # The storage can be cleared only from the server's own address.
     tab.evaluate("localStorage.clear(); sessionStorage.clear()")
     tab.set_viewport_size(LAPTOP)
     answered = []
@@ -216,7 +216,7 @@ def test_from_an_empty_page_to_a_planned_song(user, server):
     expect(user.field("Lyrics")).to_have_value(re.compile("Hold the last ferry"))
     expect(user.button("Piano pop")).to_have_count(0)
     user.fill(Lyrics=(pasted := "Chorus:\nG      D\nHold the last ferry (x2)"))
-    expect(user.page.locator("#lyrics-notes")).to_contain_text("Line 2 of the lyrics")
+    expect(user.page.locator("#lyrics-notes").get_by_text("Line 2 of the lyrics")).to_be_visible()
     user.press("Tidy the lyrics", "tidied")
     expect(user.field("Lyrics")).to_have_value("[Chorus]\nHold the last ferry\nHold the last ferry\n")
     expect(user.button("Tidy the lyrics")).to_have_count(0)
@@ -341,8 +341,10 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     user.fill(Seed="100")
     user.page.get_by_label("3", exact=True).check()
     user.press("Render", "Saved take-001 (0:02), take-002 (0:02), take-003 (0:02)")
+    user.page.get_by_role("link", name="Listen").click()
+    expect(user.page.locator("#summary-A")).to_be_in_viewport()
     expect(user.takes).to_have_text([f"take-00{n + 1} · {STYLE} · 0:02 · seed 10{n}" for n in (2, 1, 0)])
-    expect(user.page.locator("#summary-B")).to_contain_text("take-002")
+    expect(user.page.get_by_text("B: take-002")).to_be_visible()
     for letter in "AB":
         expect(player := user.page.locator(f"#audio-{letter}")).to_contain_text("0:02")
         # Looped, so that only the other player can end it.
@@ -375,6 +377,8 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     user.tab("Retake")
     user.press("Retake", "Saved take-003")  # From and To are empty.
     expect(user.takes.first).to_contain_text("retake of take-002")
+    contrast, text = user.page.evaluate(LOWEST_CONTRAST)
+    assert contrast >= 4.5, text
 
 
 def test_the_words_and_chords_of_a_take_are_changed(user, server):
@@ -384,10 +388,6 @@ def test_the_words_and_chords_of_a_take_are_changed(user, server):
     user.tab("Change")
     user.press("Open in the editor", "with its seed")
     expect(user.button("Options")).to_contain_text("seed 41")
-    user.press("Undo", "Put back")
-    expect(user.field("Lyrics")).to_have_value("an idea")
-    user.press("Undo")
-    expect(user.field("Lyrics")).to_have_value(SHORT_LYRICS)
 
     user.fill(Lyrics=SHORT_LYRICS.replace("boat", "train"))
     user.tab("Chords")
@@ -398,7 +398,14 @@ def test_the_words_and_chords_of_a_take_are_changed(user, server):
     new = user.library.open("take-001")
     assert new.request.lyrics.endswith("train") and '"Am"' in new.abc and '"G"' in new.abc
     assert new.codes[:50].tolist() == old.codes[:50].tolist() and new.codes.tolist() != old.codes.tolist()
-    expect(user.page.locator("#summary-B")).to_contain_text("kettle")
+    expect(user.page.get_by_text("B: kettle")).to_be_visible()
+
+    user.press("Undo", "Put back: score")
+    user.press("Undo", "Put back: style, lyrics")
+    expect(user.field("Lyrics")).to_have_value("an idea")
+    user.press("Undo", "Put back: score")
+    user.press("Undo")
+    expect(user.field("Lyrics")).to_have_value(new.request.lyrics)
 
 
 def test_a_take_with_silence_after_its_music_is_edited_by_its_audio(user, server):

@@ -17,6 +17,7 @@ from .events import Updates, Values, follow, small_button
 from .status_bar import Answer, StatusBar
 
 SYNTHETIC_LENGTH = "0:15"
+UNDO_STEPS = 20
 KEYS = [
     ("Any", ""),
     *((f"{key} major", key) for key in MAJOR_KEYS),
@@ -61,18 +62,17 @@ class Editor:
         self.score = gr.Textbox(
             label="Score in ABC", info=SCORE_HINT, lines=15, max_lines=15, elem_id="score", render=False
         )
-        # As JSON, the values that a button replaced last. It is a field so that it is kept with the draft.
-        self.replaced = gr.Textbox(visible="hidden")
+        # A JSON list of the values that buttons have replaced. It is a field so that it is kept with the draft.
+        self.history = gr.Textbox("[]", visible="hidden")
         self.fields: dict[str, Component] = {name: getattr(self, name) for name in Form._fields}
-        self.inputs = list(self.fields.values())
-        self.outputs = [*self.inputs, self.replaced]
-        self.draft = self.fields | {"takes": self.takes, "replaced": self.replaced}
+        self.inputs = self.outputs = [*self.fields.values(), self.history]
+        self.draft = self.fields | {"takes": self.takes, "history": self.history}
 
     def connect(self, bar: StatusBar) -> None:
         for button, example in self.examples.items():
             bar.answer(button.click, partial(self.on_example, example), self.inputs, self.outputs)
         bar.answer(self.tidy.click, self.on_tidy, self.inputs, self.outputs)
-        bar.answer(self.undo.click, self.on_undo, self.outputs, self.outputs)
+        bar.answer(self.undo.click, self.on_undo, self.inputs, self.outputs)
         hints = [self.example_row, self.tidy, self.undo, self.lyrics_notes, self.options]
         follow(list(self.draft.values()), self.on_typing, hints)
 
@@ -80,14 +80,17 @@ class Editor:
         """The fields that are not among the handler's inputs are empty."""
         return Form(**{name: values.get(field) or "" for name, field in self.fields.items()})
 
-    def replace(self, values: Values, new: Form) -> Updates:
-        """Updates that put `new` into the fields, and keep for Undo what they held."""
+    def _swap(self, values: Values, new: dict[str, str]) -> tuple[Updates, list[dict[str, str]]]:
+        """Updates that put `new` into the fields; and a step for Undo with what they held, unless they were empty."""
         old = self.form(values)._asdict()
-        changed = {name: value for name, value in new._asdict().items() if value != old[name]}
-        updates: Updates = {self.fields[name]: value for name, value in changed.items()}
-        if any(old[name].strip() for name in changed):
-            updates[self.replaced] = json.dumps({name: old[name] for name in changed})
-        return updates
+        displaced = {name: old[name] for name, value in new.items() if value != old[name]}
+        updates: Updates = {self.fields[name]: new[name] for name in displaced}
+        return updates, [displaced] if any(map(str.strip, displaced.values())) else []
+
+    def replace(self, values: Values, new: Form) -> Updates:
+        """Updates that put `new` into the fields, in a way that can be undone."""
+        updates, step = self._swap(values, new._asdict())
+        return updates | {self.history: json.dumps([*json.loads(values[self.history]), *step][-UNDO_STEPS:])}
 
     def on_typing(self, values: Values) -> Updates:
         form = self.form(values)
@@ -98,7 +101,7 @@ class Editor:
         return {
             self.example_row: gr.update(visible=not (form.style or form.lyrics)),
             self.tidy: gr.update(visible=bool(faults)),
-            self.undo: gr.update(visible=bool(values[self.replaced])),
+            self.undo: gr.update(visible=values[self.history] != "[]"),
             self.lyrics_notes: markup.notes(faults),
             self.options: gr.update(label=options_label(form, values[self.takes])),
         }
@@ -113,6 +116,7 @@ class Editor:
         return "The lyrics are tidied. Undo brings yours back.", self.replace(values, form._replace(lyrics=tidy))
 
     def on_undo(self, values: Values) -> Answer:
-        earlier = json.loads(values[self.replaced] or "{}")
-        updates = {self.replaced: ""} | self.replace(values, self.form(values)._replace(**earlier))
-        return f"Put back: {', '.join(earlier)}.", updates
+        """What Undo displaces becomes the oldest step, so that pressing on brings it round again."""
+        *older, last = json.loads(values[self.history])
+        updates, step = self._swap(values, last)
+        return f"Put back: {', '.join(last)}.", updates | {self.history: json.dumps([*step, *older])}

@@ -99,15 +99,20 @@ class Page:
         updates: Updates = {button: gr.update(interactive=not busy) for button in self.actions}
         return updates | {self.bar.stop: gr.update(visible=busy)}
 
-    def _progress(self, operation: Operation | None) -> Iterator[Updates]:
-        yield self._buttons(busy=operation is not None) | {self.followed: operation}
-        while operation is not None and not operation.finished.is_set():
+    def _unchanged(self) -> Updates:
+        """Gradio does not take an empty dict for this."""
+        return {self.followed: gr.skip()}
+
+    def _progress(self, operation: Operation) -> Iterator[Updates]:
+        yield self._buttons(busy=True) | {self.followed: operation}
+        while not operation.finished.is_set():
             yield {self.bar.activity: markup.progress(*operation.progress())}
             operation.finished.wait(POLL_SECONDS)
 
     def on_load(self, values: Values) -> Iterator[Updates]:
         """Follows work that was started before the page was opened."""
-        yield from self._progress(self.studio.running())
+        running = self.studio.running()
+        yield from self._progress(running) if running else [self._unchanged()]
 
     def on_start(self, action: Callable[[Values], Action], values: Values) -> Iterator[Updates]:
         operation: Operation | None
@@ -116,13 +121,14 @@ class Page:
         except ValueError as error:  # Another page is at work, and this one follows it.
             operation, message = self.studio.running(), markup.status(explain(error), failed=True)
         yield {self.bar.message: message, self.bar.activity: markup.progress("Starting", None) if operation else ""}
-        yield from self._progress(operation)
+        if operation is not None:
+            yield from self._progress(operation)
 
     def on_end(self, values: Values) -> Updates:
         operation: Operation | None = values[self.followed]
+        if operation is None or not operation.finished.is_set():
+            return self._unchanged()
         updates, form = self._buttons(busy=False) | {self.followed: None}, self.editor.form(values)
-        if operation is None:
-            return updates
         notes = list(operation.notes)
         if operation.score is not None and form.score == operation.replaced_score:
             updates |= self.editor.replace(values, form._replace(score=operation.score)) | self.score.show_sheet()

@@ -20,4 +20,5 @@ THEME = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monos
     button_primary_background_fill_hover_dark="*primary_800",
     button_cancel_background_fill="#b91c1c",
     link_text_color="*secondary_700",
+    link_text_color_dark="*secondary_400",
 )
