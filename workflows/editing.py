@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers import DynamicCache
 
 from ..common.audio import SAMPLING_RATE, Floats
+from ..common.backends import EAGER
 from ..common.errors import warn
 from ..engine import offload
 from ..engine.cpu.matmul import tuned_products
@@ -224,7 +225,8 @@ class Retaking(Edit):
         if self.following:
             ends = range(max(self.start + 1, self.end - LEEWAY), len(drawn.tokens) + 1)
             tokens, following = ([CODEC_OFFSET + code for code in codes] for codes in (drawn.tokens, self.following))
-            fits = continuation_fits(self.pipe.model, song.prompt_ids or [], tokens, ends, following[:FOLLOWING])
+            prompt = song.prompt_ids or []
+            fits = continuation_fits(self.pipe.model, prompt, tokens, ends, following[:FOLLOWING], drawn.path)
             drawn = drawn._replace(tokens=drawn.tokens[: max(ends, key=fits.__getitem__)] + self.following)
         song = super().take_codes(song, drawn)
         return replace(song, truncated=(*song.truncated, MUSIC.name)) if MUSIC.name in self.old.truncated else song
@@ -241,7 +243,7 @@ class Retaking(Edit):
 
 @torch.no_grad()
 def continuation_fits(
-    model: "Yue2ForCausalLM", prompt: list[int], tokens: list[int], ends: range, following: list[int]
+    model: "Yue2ForCausalLM", prompt: list[int], tokens: list[int], ends: range, following: list[int], path: str = EAGER
 ) -> dict[int, float]:
     """For each end, the log-probability that `following` comes after `tokens[:end]`.
 
@@ -255,7 +257,7 @@ def continuation_fits(
 
     offload.activate(model, "tokens")
     rows = model.lm_head.weight[MUSIC.columns.start : MUSIC.columns.stop].to(device) if offload_of(model) else None
-    with tuned_products(device, model.dtype):
+    with tuned_products(device, model.dtype, path):
         run(prompt + tokens[: ends[-1] - 1])
         for end in reversed(ends):
             hidden = run([tokens[end - 1], *following[:-1]])

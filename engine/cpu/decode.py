@@ -44,8 +44,8 @@ class LayerWeights(NamedTuple):
     def of(cls, layer: Yue2DecoderLayer) -> LayerWeights:
         attention, mlp = layer.self_attn, layer.mlp
         norms = (layer.input_layernorm, attention.q_norm, attention.k_norm, layer.post_attention_layernorm)
-        linears = (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj)
-        linears += (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+        linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
         return cls._make([*(as_array(norm.weight) for norm in norms), *map(projection, linears)])
 
 

@@ -18,6 +18,7 @@ from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.token_check import check_batch, sample_job
 from yue2_hf.loaders.synthetic import synthetic_model, synthetic_vae
 from yue2_hf.protocol_yue2 import MUSIC
+from yue2_hf.workflows.editing import continuation_fits
 
 NUMBA = "tuned-numba"
 
@@ -129,6 +130,14 @@ def test_a_song_runs_on_the_kernels_without_a_copy_of_the_weights(pipe, two_thre
     again = pipe.synthesize(song)
     assert again.execution["acoustic"] == "tuned"
     assert 0 < abs(again.latents - song.latents).mean() < 0.02 * abs(song.latents).mean()
+
+
+def test_a_retake_scores_its_ends_on_the_kernels(pipe):
+    ids = [MUSIC.tokens.start + code for code in range(12)]
+    found, expected = (
+        continuation_fits(pipe.model, [1], ids, range(9, 12), ids[:4], path) for path in (NUMBA, "plain")
+    )
+    assert found == pytest.approx(expected, rel=0.01)
 
 
 def test_drafting_takes_fewer_passes_to_the_same_score(pipe, monkeypatch):
