@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+from accelerate.utils import align_module_device
 from transformers import PreTrainedConfig
 
 from ..configuration_yue2 import Yue2Config
@@ -87,5 +88,6 @@ def is_synthetic(part: Yue2ForCausalLM | Yue2Vae) -> bool:
     else:
         name, recipes = "model.norm.weight", model_tensors(part.config.to_dict())
     made_up = torch.from_numpy(next(blocks(name, recipes[name], seed=0)))
-    found = part.get_parameter(name).detach()[: len(made_up)].to("cpu", torch.float32)
+    with align_module_device(part.get_submodule(name.rpartition(".")[0])):  # Offload may have taken it away.
+        found = part.get_parameter(name).detach()[: len(made_up)].to("cpu", torch.float32)
     return torch.allclose(found, made_up, rtol=2**-7, atol=1e-6)  # Within bfloat16's rounding.

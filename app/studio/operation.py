@@ -31,7 +31,7 @@ def as_sentence(text: str) -> str:
 def explain(error: Exception) -> str:
     """What the page shows for an error."""
     if is_out_of_memory(error):
-        return "There is not enough memory. Try fewer takes or a shorter song, or start the studio with --offload."
+        return "There is not enough memory. Try fewer takes or a shorter song, or restart with --offload sequential."
     if is_user_error(error):
         return as_sentence(one_line(error))
     logger.error("The studio met an unexpected error.", exc_info=error)

@@ -203,6 +203,12 @@ def test_synthetic_weights_are_known_by_their_values(pipe):
     assert not is_synthetic(pipe.model) and not is_synthetic(pipe.vae)
 
 
+@pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+def test_offloaded_synthetic_weights_are_known_too(pipe, offload):
+    getattr(pipe, offload)(device="cpu")
+    assert is_synthetic(pipe.model) and is_synthetic(pipe.vae)
+
+
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
 def test_stop_ends_the_timing_of_lyrics(studio):
     line, studio.recognizer = "The morning light is on the water", "openai/whisper-tiny"
