@@ -40,9 +40,10 @@ def test_a_song_folder_of_version_1():
     assert (song.truncated, song.ranking["place"], song.execution["vae"]) == (("semantic",), 1, "tuned")
 
 
-def test_a_saved_pipeline_of_version_1(checkpoint, tokenizer, load, tmp_path):
-    """The sample leaves out the weights and the vocabulary, whose formats are not ours."""
-    folder = shutil.copytree(RELEASED / "pipeline-v1", tmp_path / "saved")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_pipeline(checkpoint, tokenizer, load, tmp_path, version):
+    """The samples leave out the weights and the vocabulary, whose formats are not ours, and the copies of the code."""
+    folder = shutil.copytree(RELEASED / f"pipeline-v{version}", tmp_path / "saved")
     for part, name in (("model", "YuE2-3B"), ("vae", "YuE2-Vae")):
         shutil.copy(checkpoint() / name / "model.safetensors", folder / part)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer/tokenizer.json"))

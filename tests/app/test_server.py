@@ -42,7 +42,7 @@ def client(pipe, tmp_path_factory):
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    for name, frames in {"FIRST_WINDOW": 20, "WINDOW": 20, "HELD": 2, "AHEAD": 2}.items():
+    for name, frames in {"FIRST_WINDOW": 20, "WINDOW": 20, "HELD_FRAMES": 2, "FRAMES_AHEAD": 2}.items():
         monkeypatch.setattr(streaming, name, frames)
 
 

@@ -210,7 +210,7 @@ def test_a_run_that_ran_out_of_memory_resumes_with_offload(cli, tmp_path, monkey
 
     flags = ["generate", "--model", "TINY", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS, "-o", tmp_path / "a"]
     with monkeypatch.context() as patch:
-        patch.setattr(Yue2Pipeline, "synthesize", fail)
+        patch.setattr("yue2_hf.Yue2ForCausalLM.velocity", fail)
         assert_refused(cli(*flags, "--int8", "both", "--offload", "model"), "--offload sequential", "--resume")
     assert cli(*flags, "--resume", "--offload", "sequential", "--tile-frames", "4")[0] == 0
     assert Song.load(tmp_path / "a").weights["model"]["int8"] == ["token", "acoustic"]

@@ -142,7 +142,7 @@ def test_hub_ids_give_the_packages_audio(release, checkpoint, load, tmp_path):
 
 
 def test_all_code_but_the_applications_travels(tmp_path):
-    stays = {"app", "build", "examples", "tests", "__main__.py", "extras.py"}
+    stays = {"app", "benchmarks", "build", "examples", "tests", "__main__.py", "extras.py"}
     sources = (path for top in ROOT.glob("[!.]*") if top.name not in stays for path in (top, *top.rglob("*")))
     assert set(code_files(ROOT).values()) == {path for path in sources if path.suffix == ".py"}
     (tmp_path / "remote").mkdir()

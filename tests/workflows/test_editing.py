@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from score_support import EXAMPLE
 from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_same_song
@@ -240,7 +241,7 @@ def test_best_of_on_the_command_line(cli, tmp_path):
     assert cli(*flags)[0] == 0
     takes = {folder.name: Song.load(folder) for folder in (tmp_path / "a.flac.takes").iterdir()}
     assert sorted(take.ranking["place"] for take in takes.values()) == [1, 2]
-    winner = (tmp_path / "a.flac").read_bytes()
-    assert winner in [(tmp_path / "a.flac.takes" / name / "audio.flac").read_bytes() for name in takes]
+    (winner,) = (take for take in takes.values() if take.ranking["place"] == 1)
+    assert (soundfile.read(tmp_path / "a.flac", dtype="float32")[0].T == winner.audio).all()
     (tmp_path / "a.flac").unlink()
     assert cli(*flags, "--resume")[0] == 0 and {one.name for one in (tmp_path / "a.flac.takes").iterdir()} == set(takes)
