@@ -24,9 +24,7 @@ OPTIONS = {
     "title": FieldSpec(str, "the song's name in the tags", normalize=check_title),
     "artist": FieldSpec(str, "the artist in the tags", normalize=lambda text: check_title(text, "artist")),
     "album": FieldSpec(str, "the album in the tags", normalize=lambda text: check_title(text, "album")),
-    "loudness": FieldSpec(
-        float, "the loudness in LUFS (-14 suits streaming)", LOUDNESS, parse=parse_loudness
-    ),
+    "loudness": FieldSpec(float, "the loudness in LUFS (-14 suits streaming)", LOUDNESS, parse=parse_loudness),
     "fade_out": FieldSpec(float, "the seconds over which the end fades out", FADE_SECONDS, parse=parse_seconds),
     "bitrate": FieldSpec(int, "kbit/s of an MP3, M4A or Ogg file", (32, 320), parse=parse_bitrate),
 }

@@ -92,11 +92,17 @@ def time_song(pipe: Yue2Pipeline, song: Song) -> dict[str, Any]:
     return {f"{stage}_s": seconds for stage, seconds in made.timings.items()} | result | {"execution": made.execution}
 
 
+def planned(pipe: Yue2Pipeline, song: Song) -> Song:
+    plan = pipe.plan(song)
+    assert isinstance(plan, Song)
+    return plan
+
+
 def time_to_first_audio(pipe: Yue2Pipeline, song: Song) -> float:
     """From the finished plan to the first chunk of a stream."""
     with (
         collect_warnings(),
-        closing(pipe.stream(pipe.plan(song))) as stream,
+        closing(pipe.stream(planned(pipe, song))) as stream,
         measured(pipe.device) as result,
     ):
         next(stream)
@@ -146,7 +152,7 @@ def time_drafting(pipe: Yue2Pipeline, work: Workload, score: list[int]) -> dict[
 
     for name, pipe.draft in (("drafted_s", Forced), ("undrafted_s", False)):
         with collect_warnings():
-            _, warm = (pipe.plan(workload_song(work._replace(score=len(score)))) for _ in range(2))
+            _, warm = (planned(pipe, workload_song(work._replace(score=len(score)))) for _ in range(2))
         report[name] = warm.timings["abc"]
     return report
 

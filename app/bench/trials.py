@@ -6,7 +6,8 @@
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from logging.handlers import BufferingHandler
 
 import numpy as np
@@ -23,7 +24,7 @@ from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import MUSIC
 from ...song.song import STAGES, Song
 from .report import FAST, Trial
-from .timing import measured, synthetic_pipeline, workload_song
+from .timing import measured, planned, synthetic_pipeline, workload_song
 from .workloads import Workload
 
 # On a GPU the positions pass 1,024 and the flow has a few hundred rows, so that the kernels of a real song run.
@@ -45,7 +46,8 @@ def set_backend(pipe: Yue2Pipeline, backend: str) -> None:
 def timed_song(pipe: Yue2Pipeline, work: Workload) -> tuple[Song, dict[str, dict[str, float]]]:
     """A song, and the seconds and the peak memory of each of its stages."""
     song, figures = workload_song(work), {}
-    for stage, run in zip(STAGES, (pipe.plan, pipe.generate_codes, pipe.synthesize, pipe.decode), strict=True):
+    runs: list[Callable[[Song], Song]] = [partial(planned, pipe), pipe.generate_codes, pipe.synthesize, pipe.decode]
+    for stage, run in zip(STAGES, runs, strict=True):
         with measured(offload.execution_device(pipe.model)) as figures[stage]:
             song = run(song)
     return song, figures

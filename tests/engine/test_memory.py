@@ -8,7 +8,7 @@ from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_sa
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from yue2_hf import Song, Yue2Pipeline
+from yue2_hf import Song
 from yue2_hf.app import options
 from yue2_hf.app.memory import GIB, SongSize, plan_memory
 from yue2_hf.engine import attention as attention_yue2

@@ -242,6 +242,6 @@ def test_best_of_on_the_command_line(cli, tmp_path):
     takes = {folder.name: Song.load(folder) for folder in (tmp_path / "a.flac.takes").iterdir()}
     assert sorted(take.ranking["place"] for take in takes.values()) == [1, 2]
     (winner,) = (take for take in takes.values() if take.ranking["place"] == 1)
-    assert (soundfile.read(tmp_path / "a.flac", dtype="float32")[0].T == winner.audio).all()
+    assert (winner.audio == soundfile.read(tmp_path / "a.flac", dtype="float32")[0].T).all()
     (tmp_path / "a.flac").unlink()
     assert cli(*flags, "--resume")[0] == 0 and {one.name for one in (tmp_path / "a.flac.takes").iterdir()} == set(takes)
