@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 import shutil
 import tempfile
 from importlib import metadata
@@ -21,6 +23,14 @@ from yue2_hf.loaders.synthetic_files import make_checkpoint
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+# transformers compiles a pattern for each tensor that it loads, and the two models have more than re remembers.
+re._MAXCACHE = 4096
+
+
+def pytest_collection_finish():
+    """Spares each garbage collection a walk through all of the imported libraries."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

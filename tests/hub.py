@@ -25,7 +25,9 @@ def commit_of(repo, revision):
 
 def listing(folder):
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return [path.as_posix() for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts)]
+    # What git ignores is not on the Hub. `pip install .` leaves a build folder in a clone.
+    ignored = (".", "__pycache__", "build")
+    return [path.as_posix() for path in paths if not any(part.startswith(ignored) for part in path.parts)]
 
 
 @contextmanager

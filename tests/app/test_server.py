@@ -301,6 +301,7 @@ def crowd(client, expected):
     until(lambda: client.songs() == (0, 0))
 
 
+@pytest.mark.slow
 def test_fifty_clients_get_their_own_songs_and_leave_nothing(pipe, tmp_path):
     def alive():
         gc.collect()

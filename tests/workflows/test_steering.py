@@ -96,6 +96,7 @@ def test_a_free_tempo_is_adjusted_and_the_cap_is_raised(pipe):
         assert pipe.tokenizer.decode(song.abc_ids) == song.abc and not Score.from_abc(song.abc).has_chords
 
 
+@pytest.mark.slow
 def test_every_loop_steers_alike_beside_an_unsteered_song(pipe):
     def plans():
         return pipe.plan([STYLE, STYLE], LYRICS, seed=1, bpm=[90, None], **QUICK)
