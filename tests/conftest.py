@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def vocabulary():
     return Path(metadata.distribution("dashscope").locate_file("dashscope/resources/qwen.tiktoken"))
