@@ -59,6 +59,16 @@ def checkpoint(tmp_path_factory, vocabulary):
     return folder
 
 
+@pytest.fixture
+def release(checkpoint, tmp_path):
+    """A copy of the tiny release to damage, with the code files that must never run."""
+    folder = shutil.copytree(checkpoint(), tmp_path / "release")
+    (folder / "YuE2-3B/custom_generate").mkdir()
+    for name in ("YuE2-3B/modeling_yue2.py", "YuE2-3B/custom_generate/generate.py", "YuE2-Vae/modeling_vae.py"):
+        (folder / name).write_text("raise SystemExit('the checkpoint ran its own code')")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def tokenizer(checkpoint):
     return Yue2Tokenizer.from_pretrained(checkpoint() / "YuE2-3B")

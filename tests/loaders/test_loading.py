@@ -1,5 +1,4 @@
 import json
-import shutil
 import time
 from pathlib import Path
 
@@ -28,16 +27,6 @@ from yue2_hf.common.hub import PINNED_REVISIONS, HubError
 from yue2_hf.engine import loading
 from yue2_hf.loaders.export import export
 from yue2_hf.loaders.text_to_audio import Yue2TextToAudioPipeline
-
-
-@pytest.fixture
-def release(checkpoint, tmp_path):
-    """A copy of the tiny release to damage, with the code files that must never run."""
-    folder = shutil.copytree(checkpoint(), tmp_path / "release")
-    (folder / "YuE2-3B/custom_generate").mkdir()
-    for name in ("YuE2-3B/modeling_yue2.py", "YuE2-3B/custom_generate/generate.py", "YuE2-Vae/modeling_vae.py"):
-        (folder / name).write_text("raise SystemExit('the checkpoint ran its own code')")
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import textwrap
 from importlib import metadata
 
@@ -68,16 +67,6 @@ def assert_audio(folder, names, pipe):
     expected = pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0].audio
     for name in names:
         assert np.load(folder / f"{name}.npy").tobytes() == expected.tobytes(), name
-
-
-@pytest.fixture
-def release(checkpoint, tmp_path):
-    """A copy of the tiny release, with code files that must never run."""
-    folder = shutil.copytree(checkpoint(), tmp_path / "release")
-    (folder / "YuE2-3B/custom_generate").mkdir()
-    for name in ("YuE2-3B/modeling_yue2.py", "YuE2-3B/custom_generate/generate.py", "YuE2-Vae/modeling_vae.py"):
-        (folder / name).write_text("raise SystemExit('the checkpoint ran its own code')")
-    return folder
 
 
 def test_folders_give_the_packages_audio(release, pipe, tmp_path):
