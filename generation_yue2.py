@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput
 
 from .engine.batch_state import SamplingBatch
 from .engine.callbacks import BatchCallbacks, TokenCallback
-from .engine.generate_options import GenerateOptions, is_per_prompt, unpadded
+from .engine.generate_options import GenerateOptions, is_per_prompt, model_options, unpadded
 from .engine.offload import execution_device
 from .engine.phases import PhaseRunner
 from .protocol_yue2 import CODEC_OFFSET, EOD, MAX_PENALTY_WINDOW, MUSIC, SCORE, Processor, Sampling
@@ -242,7 +242,7 @@ class Yue2GenerationMixin(GenerationMixin):
         input_ids, vocab_size = kwargs.pop("inputs", input_ids), self.config.vocab_size
         kwargs |= {"seed": seed, "abc_sampling": abc_sampling, "semantic_sampling": semantic_sampling}
         kwargs |= {"guidance_scale": guidance_scale, "stop_after": stop_after, "tuned": tuned, "draft": draft}
-        options = GenerateOptions(self, generation_config, kwargs)
+        options = GenerateOptions(model_options(self), generation_config, kwargs)
         if return_errors and not options.get("return_dict_in_generate"):
             raise ValueError("return_errors=True needs return_dict_in_generate=True")
 

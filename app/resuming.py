@@ -2,11 +2,11 @@
 
 import logging
 from argparse import Namespace
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..song.arguments import make_request
+from ..song.arguments import SAMPLING_FIELDS, make_request
 from ..song.song import Song
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> Song:
     """The saved song. Whatever the command states must agree with it, and the rest is taken from it."""
     song = Song.load(folder)
     saved = vars(song.request) | ({"instrumental": None} if song.request.cot == "off" else {})
-    asked = make_request(saved | fields) if fields else song.request
+    # As defaults, the saved sampling settings fill in for each single one that the command leaves out.
+    sampling = {name: asdict(saved.pop(name)) for name in SAMPLING_FIELDS}
+    asked = make_request(saved | fields, defaults=sampling) if fields else song.request
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise ValueError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
     for flag, value in recorded_flags(song).items():

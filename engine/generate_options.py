@@ -32,6 +32,8 @@ MUSIC_OPTIONS = {
 PLAIN_OPTIONS = ("cache_implementation", "prefill_chunk_size", "use_cache")
 SONG_OPTIONS = ("abc_sampling", "semantic_sampling", "guidance_scale", "seed")
 OTHER_OPTIONS = ("do_sample", "max_time", "num_return_sequences", "output_scores", "return_dict_in_generate")
+# A song's request has a place for these.
+REQUEST_OPTIONS = (*MUSIC_OPTIONS, *SONG_OPTIONS, "do_sample")
 CALL_OPTIONS = ("stop_after", "tuned", "draft")
 KNOWN_OPTIONS = (*MUSIC_OPTIONS, *PLAIN_OPTIONS, *SONG_OPTIONS, *OTHER_OPTIONS, *CALL_OPTIONS)
 # Stock callers pass these out of habit. The model's own markers begin, end and pad a song.
@@ -51,8 +53,8 @@ def draw_seed() -> int:
     return int(torch.randint(2**32, (), device="cpu"))
 
 
-def _checked(where: str, options: Options) -> Options:
-    kept = {
+def _in_effect(options: Options) -> Options:
+    return {
         name: value
         for name, value in options.items()
         if value is not None
@@ -60,16 +62,26 @@ def _checked(where: str, options: Options) -> Options:
         and name not in IGNORED_OPTIONS
         and not (name in TURNED_OFF and value == TURNED_OFF[name])
     }
-    check_keys(where, kept, KNOWN_OPTIONS)
+
+
+def _checked(where: str, options: Options) -> Options:
+    check_keys(where, kept := _in_effect(options), KNOWN_OPTIONS)
     return kept
 
 
-def _model_options(model: Yue2ForCausalLM) -> Options:
-    """What `model.generation_config` changes. The released checkpoint's file only repeats the defaults."""
+def changed_options(config: GenerationConfig) -> Options:
+    """What a model's generation config changes. The released checkpoint's file only repeats the defaults."""
+    usual = default_generation_config().to_diff_dict()
+    return _in_effect({name: value for name, value in config.to_diff_dict().items() if value != usual.get(name)})
+
+
+def model_options(model: Yue2ForCausalLM) -> Options:
+    """The changes in `model.generation_config`. One that `generate()` cannot honour is refused."""
+    options = changed_options(model.generation_config)
     # transformers copies `use_cache` from the model's config, where training often leaves it off.
-    unchanged = default_generation_config().to_diff_dict() | {"use_cache": model.config.use_cache}
-    options = model.generation_config.to_diff_dict()
-    return _checked("model.generation_config", {k: v for k, v in options.items() if v != unchanged.get(k)})
+    if options.get("use_cache") == model.config.use_cache:
+        del options["use_cache"]
+    return _checked("model.generation_config", options)
 
 
 def per_prompt(name: str, value: Any, count: int) -> list[Any]:
@@ -107,9 +119,9 @@ def is_per_prompt(processors: Sequence[object]) -> bool:
 class GenerateOptions:
     """The settings of one call. Its arguments override its `generation_config`, and that overrides the model's."""
 
-    def __init__(self, model: Yue2ForCausalLM, config: GenerationConfig | None, arguments: Options) -> None:
+    def __init__(self, of_model: Options, config: GenerationConfig | None, arguments: Options) -> None:
         passed = _checked("generation_config", config.to_diff_dict() if config is not None else {})
-        self.sources = [_model_options(model), passed, _checked("generate()", arguments)]
+        self.sources = [of_model, passed, _checked("generate()", arguments)]
         self.merged = {name: value for source in self.sources for name, value in source.items()}
         if self.merged.get("use_cache"):
             del self.merged["use_cache"]
@@ -172,9 +184,9 @@ class GenerateOptions:
         ]
 
 
-def configured_request(model: Yue2ForCausalLM) -> Options:
-    """The request's fields that `model.generation_config` sets: `seed`, `guidance_scale` and the two sampling dicts."""
-    options = GenerateOptions(model, None, {})
+def configured_request(of_model: Options) -> Options:
+    """The request's fields that a model's options set: `seed`, `guidance_scale` and the two sampling dicts."""
+    options = GenerateOptions(of_model, None, {})
     fields = {name: options.sampling_overrides(name, 1)[0] or None for name in ("abc_sampling", "semantic_sampling")}
     fields |= {name: options.get(name) for name in ("guidance_scale", "seed")}
     return {name: value for name, value in fields.items() if value is not None}

@@ -56,6 +56,10 @@ def read_config(config_class: type[PreTrainedConfig], place: Place) -> PreTraine
     return config_class.from_dict(values)
 
 
+def read_generation_config(path: Path) -> GenerationConfig:
+    return GenerationConfig.from_dict(read_json(path))
+
+
 def weight_files(place: Place, variant: str | None = None) -> list[Path]:
     tag = f".{variant}" if variant else ""
     if single := place.find(f"model{tag}.safetensors"):
@@ -140,7 +144,7 @@ def locate_weights(
     settings.pop("_commit_hash", None)
     if repo == getattr(published, "weights_repo", None) and (path := place.find("generation_config.json")):
         # The pointer's repository has the say on how to sample, unless the caller asked for other weights.
-        options.setdefault("generation_config", GenerationConfig.from_dict(read_json(path)))
+        options.setdefault("generation_config", read_generation_config(path))
     place = place.weights(repo, revision)
     config = read_config(config_class, place)
     # Without the pointer, a saved fine-tune loads its own weights.

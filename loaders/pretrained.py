@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import diffusers
 import torch
 from diffusers import PipelineQuantizationConfig, SchedulerMixin
+from transformers import GenerationConfig
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import scheduling_yue2
@@ -18,6 +19,7 @@ from ..common.checks import check_keys
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
 from ..engine.backends import default_dtype
+from ..engine.loading import read_generation_config
 from ..engine.offload import execution_device
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
@@ -154,6 +156,14 @@ def load_tokenizer(source: Source | Place, revision: str | None = None, **access
         if place.source == SYNTHETIC:
             return synthetic_tokenizer()
         return Yue2Tokenizer.from_pretrained(place.source, **place.hub)
+
+
+def load_generation_config(source: Source, revision: str | None = None, **access: object) -> GenerationConfig:
+    """The `generation_config` that the model will have, without its weights."""
+    with explained(os.fspath(source), "--model"):
+        place, name = locate(source, revision, access)["model"], "generation_config.json"
+        path = place.source != SYNTHETIC and (place.find(name) or place.weights().find(name))
+    return read_generation_config(path) if path else GenerationConfig()
 
 
 def load_vae(source: Source | Place, revision: str | None = None, **access: object) -> Yue2Vae:

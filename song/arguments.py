@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
@@ -60,9 +61,14 @@ def random_seed() -> int:
     return secrets.randbits(32)
 
 
-def make_request(fields: dict[str, Any], draw_seed: Callable[[], int] = random_seed) -> Request:
-    """A request from `Request`'s fields as users give them: None means the default, and a score may be a path."""
-    given = with_scores_as_text({name: value for name, value in fields.items() if value is not None})
+def make_request(
+    fields: Mapping[str, Any], draw_seed: Callable[[], int] = random_seed, defaults: Mapping[str, Any] | None = None
+) -> Request:
+    """A request from `Request`'s fields as users give them: None means the default, and a score may be a path.
+
+    `defaults` are the settings of the model's generation config.
+    """
+    given = with_scores_as_text(_merged(fields, defaults or {}))
     if "seed" not in given:
         given["seed"] = draw_seed()
     implied = "instrumental" not in given
@@ -101,8 +107,9 @@ def _with_files(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {name: read(fields[name]) for name, read in readers.items() if name in fields}
 
 
-def _with_defaults(fields: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The two dicts of sampling settings are merged key by key."""
+def _merged(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields` over `defaults`. The two dicts of sampling settings are merged key by key."""
+    fields = {name: value for name, value in fields.items() if value is not None}
     merged = {RENAMED.get(name, name): value for name, value in defaults.items()} | fields
     for name in SAMPLING_FIELDS:
         given, usual = fields.get(name, {}), dict(defaults.get(name) or {})
@@ -113,6 +120,12 @@ def _with_defaults(fields: dict[str, Any], defaults: Mapping[str, Any]) -> dict[
                 usual["min_tokens"] = most
             merged[name] = usual | dict(given)
     return merged
+
+
+def with_defaults(request: Request, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
+    """For a request that was made from `fields` before the model was known: what it would be with `defaults`."""
+    merged = _merged(fields, defaults)
+    return replace(request, **{field: merged[field] for field in (RENAMED.get(name, name) for name in defaults)})
 
 
 def requests_from(
@@ -131,5 +144,5 @@ def requests_from(
     for row in range(rows):
         given = {**arguments, **{name: values[row] for name, values in lists.items()}}
         fields = {RENAMED.get(name, name): value for name, value in given.items() if value is not None}
-        requests += make_request(_with_defaults(_with_files(fields), defaults), draw_seed).takes(takes)
+        requests += make_request(_with_files(fields), draw_seed, defaults).takes(takes)
     return requests

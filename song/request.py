@@ -171,6 +171,11 @@ def request_fields(values: object, where: str, folder: Path | None) -> dict[str,
     return {name: value for name, value in fields.items() if name not in IGNORED_KEYS}
 
 
+def with_official_seed(fields: dict[str, Any]) -> dict[str, Any]:
+    """In a request file or a batch's row, no seed means the official one."""
+    return fields | {"seed": OFFICIAL_SEED} if fields.get("seed") is None else fields
+
+
 def require_texts(fields: Mapping[str, Any], where: str) -> None:
     for name in ("style",) if fields.get("instrumental") else ("style", "lyrics"):
         if name not in fields:

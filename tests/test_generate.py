@@ -4,7 +4,7 @@ from support import LYRICS, ROOT, SHORT, STYLE
 from transformers import GenerationConfig, SuppressTokensLogitsProcessor, set_seed
 
 from yue2_hf import protocol_yue2
-from yue2_hf.engine.generate_options import configured_request, default_generation_config
+from yue2_hf.engine.generate_options import default_generation_config, model_options
 from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, EOD, MUSIC_END, MUSIC_START
 from yue2_hf.tokenizer import tokenization_yue2
 
@@ -233,7 +233,7 @@ def test_a_generation_config_holds_our_settings_and_arguments_override_it(model,
 def test_the_repositorys_generation_config_is_the_defaults(model, generate):
     published = GenerationConfig.from_pretrained(ROOT)
     assert published.to_diff_dict() == default_generation_config().to_diff_dict()
-    assert generate(generation_config=published).codes == generate().codes and configured_request(model) == {}
+    assert generate(generation_config=published).codes == generate().codes and model_options(model) == {}
 
 
 def test_set_seed_repeats_a_song(generate):

@@ -166,7 +166,6 @@ class Call:
             for name in ("seed", "abc_sampling", "semantic_sampling")
         }
         inputs["input_ids"], inputs["attention_mask"] = left_padded([prompt.ids for prompt in prompts], device)
-        inputs["num_return_sequences"] = 1  # Each take is a prompt of its own here.
         inputs |= {"num_return_sequences": 1, "output_scores": False}  # Each take is a prompt of its own here.
         # A score is never guided, whatever the model's generation_config says.
         inputs["guidance_scale"] = 1.0 if stage == SCORE.name else [prompt.guidance for prompt in prompts]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from ..engine.generate_options import configured_request, draw_seed
+from ..engine.generate_options import configured_request, draw_seed, model_options
 from ..scheduling_yue2 import check_scheduler
 from ..song.arguments import LyricsSource, PerSong, requests_from
 from ..song.song import STAGES, Song
@@ -53,7 +53,7 @@ def songs_for(
         if num_waveforms_per_prompt != 1 or any(one is not None for one in (lyrics, generator, *request.values())):
             raise ValueError("a Song carries its own request, so no other part of one can go with it")
         return songs
-    defaults = configured_request(pipe.model)
+    defaults = configured_request(model_options(pipe.model))
     if generator is not None:
         if request.get("seed") is not None:
             raise ValueError("pass seed or generator, not both")

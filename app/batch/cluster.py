@@ -87,6 +87,7 @@ class RayPool:
         self.retries: deque[SongRow] = deque()
         self.deaths: Counter[int] = Counter()
         self.weights = ""
+        self.defaults: dict[str, Any] = {}
         self.connected = not self.ray.is_initialized()
         try:
             self._start(total)
@@ -154,7 +155,7 @@ class RayPool:
         if isinstance(answer, Ready):
             if self.weights not in ("", answer.weights):
                 raise ValueError("the workers have different weights or precision; check --model, and give --dtype")
-            self.weights, actor.capacity = answer
+            self.weights, actor.capacity, self.defaults = answer
             return []
         return [(actor.held.pop(outcome.number), outcome) for outcome in answer]
 

@@ -4,13 +4,15 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from tqdm import tqdm
 
 from ...common.errors import collect_warnings
-from ...song.arguments import make_request
-from ...song.request import OFFICIAL_SEED, Request, check_id, request_fields, require_texts
+from ...song.arguments import make_request, with_defaults
+from ...song.request import check_id, request_fields, require_texts, with_official_seed
 from ..errors import describe
 from .cluster import RayPool
 from .output import Output
@@ -19,6 +21,8 @@ from .sheets import json_value, with_json_types
 from .worker import LocalPool, SongRow
 
 logger = logging.getLogger("yue2_hf")
+
+Fields = dict[str, Any]  # A row's own values, as arguments for `Request`.
 
 
 def _id_of(values: object) -> str | None:
@@ -48,15 +52,14 @@ class BatchRun:
             self.bar.set_postfix(failed=self.output.counts["failed"], refresh=False)
         self.bar.update()
 
-    def _request(self, values: object) -> Request:
+    def _fields(self, values: object) -> Fields:
         fields = request_fields(values, "the row", self.args.requests.parent)
         require_texts(fields, "the row")
         if fields.get("id") is None:
             raise ValueError("the row has no id, which names its folder")
-        steps = {"num_inference_steps": self.args.steps}
-        return make_request(fields | steps, lambda: OFFICIAL_SEED)
+        return with_official_seed(fields) | {"num_inference_steps": self.args.steps}
 
-    def _song_rows(self, rows: Iterator[Row]) -> Iterator[SongRow]:
+    def _song_rows(self, rows: Iterator[Row]) -> Iterator[tuple[SongRow, Fields]]:
         for number, row in enumerate(rows):
             name = None
             try:
@@ -64,22 +67,26 @@ class BatchRun:
                 if name := _id_of(values):
                     self.output.claim(name, row.line)
                 with collect_warnings() as warnings:
-                    request = self._request(with_json_types(values))
+                    request = make_request(fields := self._fields(with_json_types(values)))
             except Exception as error:
                 self._record(number, row.line, name, "failed", describe(error, self.args))
             else:
                 self._log(logging.WARNING, row.line, name, warnings)
-                yield SongRow(number, row.line, request)
+                yield SongRow(number, row.line, request), fields
 
-    def _is_to_do(self, row: SongRow, weights: str) -> bool:
-        try:
-            if not self.output.has(row.request, weights):
-                return True
-        except OSError as error:
-            self._record(row.number, row.line, row.request.id, "failed", describe(error, self.args))
-        else:
-            self._record(row.number, row.line, row.request.id, "kept")
-        return False
+    def _to_do(self, rows: Iterable[tuple[SongRow, Fields]], pool: LocalPool | RayPool) -> Iterator[SongRow]:
+        """The rows, with the model's defaults, whose songs the output does not have yet."""
+        for row, fields in rows:
+            try:
+                request = with_defaults(row.request, fields, pool.defaults)
+                is_done = self.output.has(request, pool.weights)
+            except (OSError, ValueError) as error:
+                self._record(row.number, row.line, row.request.id, "failed", describe(error, self.args))
+                continue
+            if is_done:
+                self._record(row.number, row.line, request.id, "kept")
+            else:
+                yield replace(row, request=request)
 
     def finish(self, rows: Iterator[Row], total: int | None) -> None:
         song_rows = self._song_rows(rows)
@@ -87,8 +94,7 @@ class BatchRun:
             return  # No row is worth loading the weights for.
         pool = LocalPool(self.args) if self.args.ray is None else RayPool(self.args, total)
         with closing(pool):
-            to_do = (row for row in chain([first], song_rows) if self._is_to_do(row, pool.weights))
-            for row, (_, song, error, warnings) in pool.make(to_do):
+            for row, (_, song, error, warnings) in pool.make(self._to_do(chain([first], song_rows), pool)):
                 self._log(logging.WARNING, row.line, row.request.id, warnings)
                 try:
                     if song is not None:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...song.request import Request
 from ...song.song import Song
@@ -13,6 +13,7 @@ from ...workflows.events import Done, Failed, Warned
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
 from ..errors import describe
+from ..model_defaults import request_defaults
 from ..options import load_pipeline
 from ..resuming import with_weights
 from ..weights import weights_digest
@@ -39,6 +40,7 @@ class Outcome(NamedTuple):
 class Ready(NamedTuple):
     weights: str
     capacity: int  # How many songs to hold, so that one is waiting whenever a slot comes free.
+    defaults: dict[str, Any]  # From the model's generation config, which only the worker may be able to read.
 
 
 class Worker:
@@ -51,7 +53,7 @@ class Worker:
         pipe = load_pipeline(self.args)
         self.engine = SongEngine(pipe, self.args.slots and max(2, self.args.slots))  # A guided song takes two rows.
         self.weights = with_weights(Song(Request("", "")), pipe, self.args, self.args.output).weights
-        return Ready(weights_digest(pipe), self.engine.wanted)
+        return Ready(weights_digest(pipe), self.engine.wanted, request_defaults(pipe.model.generation_config))
 
     def step(self, rows: list[SongRow]) -> list[Outcome]:
         """Take on `rows`, and work until a song ends or `STEP_SECONDS` have passed."""
@@ -83,7 +85,7 @@ class LocalPool:
 
     def __init__(self, args: Namespace) -> None:
         self.worker = Worker(args)
-        self.weights, self.capacity = self.worker.load()
+        self.weights, self.capacity, self.defaults = self.worker.load()
 
     def make(self, rows: Iterator[SongRow]) -> Iterator[tuple[SongRow, Outcome]]:
         held: dict[int, SongRow] = {}

@@ -12,6 +12,7 @@ from ...song.folder import check_folder_target, is_song_folder
 from ...song.request import Request
 from ...song.song import Song
 from ..errors import describe
+from ..model_defaults import with_model_defaults
 from ..options import load_pipeline
 from ..resuming import resumed, with_weights
 from .output import check_output, hint_to_resume, save_output
@@ -38,6 +39,7 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
     if args.stop_after:
         raise ValueError("--best-of ranks finished takes, so it cannot go with --stop-after")
     check_output(output, args.overwrite)
+    request = with_model_defaults(request, fields, args)
     first = saved_seed(takes, count) if args.resume and "seed" not in fields else None
     requests = (request if first is None else replace(request, seed=first)).takes(count)
     folders, songs = {take.seed: takes / f"seed-{take.seed}" for take in requests}, []

@@ -43,7 +43,9 @@ def run(args: Namespace) -> None:
 
     from ...loaders.pretrained import load_tokenizer
     from ...workflows.prompts import length_warnings, token_budget
+    from ..model_defaults import with_model_defaults
 
+    request = with_model_defaults(request, fields, args)
     budget = token_budget(load_tokenizer(args.model, args.revision, local_files_only=args.offline), request, CONTEXT)
     for message in length_warnings(request, request.abc, budget.prompt, CONTEXT):
         warn(message)

@@ -148,10 +148,11 @@ def work_folder(output: Path) -> Path:
 def make_one(request: "Request | None", fields: dict[str, Any], output: Path, args: Namespace) -> None:
     from ...song.folder import check_folder_target, is_song_folder, remove_folder
     from ...song.song import Song
+    from ..model_defaults import with_model_defaults
     from ..resuming import resumed
 
     folder, to_file = work_folder(output), is_file_output(output)
-    if args.resume and is_song_folder(folder):
+    if goes_on := args.resume and is_song_folder(folder):
         song = resumed(folder, fields, args)
     elif request is None:
         reason = f"there is nothing to resume in {folder}, and " if args.resume else ""
@@ -166,6 +167,8 @@ def make_one(request: "Request | None", fields: dict[str, Any], output: Path, ar
         check_output(output, args.overwrite, score=True)
         song = replace(song, audio=None)  # A folder's audio has only 24 bits.
     check_folder_target(folder, overwrite=True)
+    if not goes_on:
+        song = Song(with_model_defaults(song.request, fields, args))
 
     has_work = not song.has(args.stop_after or "vae")
     if has_work:

@@ -8,7 +8,7 @@ from typing import Any
 from ...common.files import parse_json, read_text
 from ...score.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
-from ...song.request import FIELDS, OFFICIAL_SEED, Request, read_request_file, require_texts
+from ...song.request import FIELDS, OFFICIAL_SEED, Request, read_request_file, require_texts, with_official_seed
 
 # A field's flag is its name with hyphens, except for these.
 FLAG_NAMES = {
@@ -74,9 +74,7 @@ def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted 
 
 def asked_fields(args: Namespace) -> dict[str, Any]:
     """The fields of a request that the command line states."""
-    fields = read_request_file(args.request) if args.request else {}
-    if args.request and fields.get("seed") is None:
-        fields["seed"] = OFFICIAL_SEED
+    fields = with_official_seed(read_request_file(args.request)) if args.request else {}
     for name in FLAG_FIELDS:
         if (value := getattr(args, name)) is None:
             continue

@@ -1,6 +1,6 @@
 """The two request bodies. Their song fields are made from `Request`'s, and are checked by the same rules."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -100,8 +100,8 @@ class JobBody(SongFields):
         require_texts(fields, "the request")
         return fields
 
-    def request(self) -> Request:
-        return make_request(self.given())
+    def request(self, defaults: Mapping[str, Any]) -> Request:
+        return make_request(self.given(), defaults=defaults)
 
 
 class ExtraParams(Settings):
@@ -182,7 +182,7 @@ class SpeechBody(Body):
     def streams(self) -> bool:
         return self.stream or self.stream_format is not None
 
-    def request(self) -> Request:
+    def request(self, defaults: Mapping[str, Any]) -> Request:
         fields = {"cot": "off", **self.extra_params.given(), "style": self.instructions, "seed": self.seed}
         # OpenAI's clients always send an input, so an instrumental's is empty.
         if self.input.strip() or not fields.get("instrumental"):
@@ -192,4 +192,4 @@ class SpeechBody(Body):
             if "max_tokens" in sampling or "audio_duration" in fields:
                 raise ValueError("give only one of max_new_tokens, semantic_sampling.max_tokens and audio_duration")
             fields["semantic_sampling"] = sampling | {"max_tokens": self.max_new_tokens}
-        return make_request(fields)
+        return make_request(fields, defaults=defaults)

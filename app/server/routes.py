@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 
 from ... import __version__
 from ...workflows.song_engine import QueueFullError
+from ..model_defaults import request_defaults
 from .bodies import JobBody, SpeechBody
 from .errors import HEADERS, NO_RETRY, ApiError, disk_full, is_disk_full
 from .formats import MEDIA_TYPES, audio_headers, check_format, from_flac
@@ -68,6 +69,7 @@ async def error_reply(request: Request, error: Exception) -> Response:
 
 def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None:
     """Plain functions run in a thread pool, so that neither parsing nor the disk holds up other clients."""
+    defaults = request_defaults(worker.pipe.model.generation_config)
 
     @router.get("/models")
     def list_models() -> ModelList:
@@ -79,14 +81,14 @@ def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None
         """Make a song and send its audio. Closing the connection cancels it."""
         with bad_input_as_400():
             speech = SpeechBody.from_bytes(body)
-            worker.engine.check(request := speech.request())
+            worker.engine.check(request := speech.request(defaults))
         return SpeechResponse(worker, speech, request)
 
     @router.post("/jobs", status_code=202, response_model=JobReply, openapi_extra=documented(JobBody))
     def create_job(body: Body, idempotency_key: IdempotencyKey = None) -> dict[str, Any]:
         """Queue a song. Once accepted, it is finished even if the server restarts."""
         with bad_input_as_400():
-            worker.engine.check(request := JobBody.from_bytes(body).request())
+            worker.engine.check(request := JobBody.from_bytes(body).request(defaults))
         return jobs.submit(request, idempotency_key, body)
 
     @router.get("/jobs/{job_id}", response_model=JobReply)

@@ -18,6 +18,7 @@ from ...workflows.recognition import Recognizer
 from ...workflows.song_task import SongTask
 from ...workflows.timed_lyrics import align
 from ...workflows.words import lyric_lines
+from ..model_defaults import request_defaults
 from .downloads import Downloads
 from .edits import audio_seconds
 from .form import Form, clock
@@ -28,12 +29,13 @@ MOST_TAKES = 4
 
 
 class Studio:
-    """`defaults` are further fields of every request, such as `num_inference_steps`."""
+    """`defaults` are further fields of every request, such as `num_inference_steps`. They override the model's."""
 
     def __init__(
         self, pipe: Yue2Pipeline, songs: Path, recognizer: str | None = None, offline: bool = False, **defaults: object
     ) -> None:
-        self.pipe, self.library, self.downloads, self.defaults = pipe, Library(songs), Downloads(), defaults
+        self.defaults = request_defaults(pipe.model.generation_config) | defaults
+        self.pipe, self.library, self.downloads = pipe, Library(songs), Downloads()
         self.recognizer, self.offline = recognizer, offline
         self.is_synthetic = is_synthetic(pipe.model) or is_synthetic(pipe.vae)
         self._worker, self._lock = ThreadPoolExecutor(1), threading.Lock()

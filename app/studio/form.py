@@ -81,7 +81,7 @@ class Form(NamedTuple):
         return FIELDS["seed"].check("the seed", int(seed)) if seed else None
 
     def request(self, defaults: Mapping[str, object]) -> Request:
-        """`defaults` are further fields of the request."""
+        """`defaults` are for what the form leaves open, as in `make_request`."""
         score = read_score(self.score) if self.score.strip() else None
         fields = {
             "style": self.style,
@@ -94,7 +94,7 @@ class Form(NamedTuple):
             "abc": score,
         }
         with collect_warnings() as warnings:
-            request = make_request({**defaults, **fields})
+            request = make_request(fields, defaults=defaults)
         # The page shows the faults of the lyrics under their field, and has a button in place of the flag.
         shown = [fault.lower() for fault in (*check_lyrics(self.lyrics), "--tidy")]
         for warning in warnings:

@@ -83,7 +83,7 @@ def test_the_schema_has_every_field_of_a_request_with_its_bounds(client):
         assert (bpm["type"], bpm["minimum"], bpm["maximum"]) == ("integer", 20, 400)
     for path, schema in (("/v1/jobs", jobs), (SPEECH, spoken)):
         body = bodies.SpeechBody if path == SPEECH else bodies.JobBody
-        assert body.model_validate(schema["example"]).request().style == "slow folk, low voice"
+        assert body.model_validate(schema["example"]).request({}).style == "slow folk, low voice"
 
 
 def test_every_format_is_readable(client):
@@ -198,7 +198,7 @@ def test_bad_speech_requests_are_named(client, change, word):
 
 def test_a_clients_text_is_never_taken_for_a_files_name(tmp_path):
     name = str(shutil.copy(ROOT / "examples/score.abc", tmp_path))
-    request = bodies.JobBody.model_validate(job(abc=name, lyrics=name)).request()
+    request = bodies.JobBody.model_validate(job(abc=name, lyrics=name)).request({})
     assert request.abc == request.lyrics == name
 
 
@@ -210,7 +210,7 @@ def test_odd_values_raise_only_what_becomes_a_400():
         top = {draw.choice(list(bodies.SpeechBody.model_fields)): draw.choice(values)}
         for kind, body in [(bodies.SpeechBody, speech() | top), (bodies.JobBody, job(**extra))]:
             try:
-                kind.from_bytes(json.dumps(body).encode()).request()
+                kind.from_bytes(json.dumps(body).encode()).request({})
             except (TypeError, ValueError) as error:
                 refused += 1
                 assert "\n" not in str(error)
