@@ -15,7 +15,7 @@ from .common.backends import PLAIN, TRITON
 from .common.checks import check_integer
 from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
-from .engine.backends import BackendMixin, layer_backends
+from .engine.backends import BackendMixin, vae_backends
 from .engine.cuda.vae import fused_decode
 from .engine.loading import CheckedPreTrainedModel
 from .engine.offload import execution_device
@@ -366,7 +366,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             # cuDNN chooses its kernels by the length, so the check follows the latents up to a whole tile.
             tile = min(self.config.decode_core_frames, TUNED_CORE_FRAMES) + 2 * self.config.decode_halo_frames
             size = min(tile, 1 << frames.bit_length())
-        paths = layer_backends(self, [self.decoder]) if tuned else []
+        paths = vae_backends(self) if tuned else []
         return first_working(self, "VAE", paths, lambda path: self._check_path(path, size), size)
 
     def _check_path(self, path: str, frames: int) -> None:

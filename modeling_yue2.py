@@ -21,7 +21,7 @@ from transformers.utils.output_capturing import capture_outputs
 from .configuration_yue2 import Yue2Config
 from .engine.acoustic_check import check_acoustic_backend
 from .engine.attention import AcousticPrefix, Attend, Attended, configured_attention
-from .engine.backends import BackendMixin, layer_backends
+from .engine.backends import BackendMixin, flow_backends
 from .engine.cpu.matmul import tuned_products
 from .engine.cuda.layers import fused_layer
 from .engine.generate_options import default_generation_config
@@ -359,7 +359,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             >>> prefix = model.acoustic_prefix([*prompt_ids, *codec_ids, MUSIC_END], len(codec_ids))
             >>> model.velocity(torch.randn(len(codec_ids), 64).to(model.device, model.dtype), 20.0, prefix)
         """
-        paths = layer_backends(self, self.model.layers) if tuned else []
+        paths = flow_backends(self) if tuned else []
         path = first_working(self, "acoustic path", paths, lambda path: check_acoustic_backend(self, path))
         prefix = AcousticPrefix(len(ids), frames, path)
         with tuned_products(execution_device(self), self.dtype, prefix.path):

@@ -174,16 +174,27 @@ def int8_is_faster(model: Yue2ForCausalLM, device: torch.device) -> bool:
     return any(name in (TRITON, NUMBA) for name in model.allowed_backends(usable))
 
 
-def layer_backends(model: Yue2ForCausalLM | Yue2Vae, blocks: Iterable[nn.Module]) -> list[str]:
-    """The tuned paths for a pass over many rows. Fused kernels stand in for the modules inside `blocks`."""
+def _can_replace_inside(blocks: Iterable[nn.Module]) -> bool:
+    """Whether fused kernels may stand in for the modules inside `blocks`."""
+    return all(can_capture(module) for block in blocks for module in block.modules() if module is not block)
+
+
+def flow_backends(model: Yue2ForCausalLM) -> list[str]:
+    """The tuned paths for the flow's passes over many rows."""
     device = DeviceFacts.of(execution_device(model))
-    if device.has_numba and model.config.model_type != "yue2_vae" and fits_kernels(model.config):
-        return model.allowed_backends([NUMBA, EAGER] if wants_layer_kernels(model.dtype) else [EAGER])
-    inner = (module for block in blocks for module in block.modules() if module is not block)
-    fusable = device.has_triton and device.is_ampere_or_later and all(map(can_capture, inner))
-    # The VAE's kernels are for float32 too, since no product is among them.
-    wanted = model.config.model_type == "yue2_vae" or device.runs_triton(model.dtype)
-    return model.allowed_backends([TRITON, EAGER] if fusable and wanted else [EAGER])
+    usable = {
+        TRITON: device.runs_triton(model.dtype) and _can_replace_inside(model.model.layers),
+        NUMBA: device.has_numba and fits_kernels(model.config) and wants_layer_kernels(model.dtype),
+        EAGER: True,
+    }
+    return model.allowed_backends([name for name, can_run in usable.items() if can_run])
+
+
+def vae_backends(vae: Yue2Vae) -> list[str]:
+    """The tuned paths for the decoder. Its kernels are for float32 too, since no product is among them."""
+    device = DeviceFacts.of(execution_device(vae))
+    fusable = device.has_triton and device.is_ampere_or_later and _can_replace_inside([vae.decoder])
+    return vae.allowed_backends([TRITON, EAGER] if fusable else [EAGER])
 
 
 class BackendMixin:

@@ -14,12 +14,12 @@ import torch
 from ..common.backends import TRITON
 from ..protocol_yue2 import MAX_PENALTY_WINDOW, SCORE, TokenJob
 from .batch_state import BatchState, Hooks, Kind
-from .cuda import sampler
+from .cuda import decode, sampler
 
 if TYPE_CHECKING:
     from .model_runner import ModelRunner
 
-DRAFT_TOKENS = 7
+DRAFT_TOKENS = decode.BLOCK_ROWS - 1  # With the token that it follows, a draft fills one block of the kernels' rows.
 LONGEST_MATCH = 12
 
 

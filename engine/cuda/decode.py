@@ -41,7 +41,7 @@ INT8_TILES = {
     "gate_up": Tile(16, 4, 128, 3),
     "down": Tile(16, 8, 64, 6),
 }
-BLOCK_ROWS = 8  # A drafted pass fits in one block.
+BLOCK_ROWS = 8
 SPLIT, KEY_BLOCK, ATTENTION_WARPS, ATTENTION_STAGES = 256, 64, 4, 3
 COMBINE_BLOCK, COMBINE_PART = 64, 32
 

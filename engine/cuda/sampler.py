@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ...protocol_yue2 import MAX_PENALTY_WINDOW, Phase
-from ..batch_state import ENDED, FAILED, RUNNING, TRUNCATED, BatchState, Hooks, Rows
+from ..batch_state import ENDED, FAILED, RUNNING, TRUNCATED, USUAL_TOP_K, BatchState, Hooks, Rows
 from .launch import blocks, launch, power_of_two
 
 # With a top_k above half of GROUPS there would be too many candidates, so the processors serve it.
-GROUPS, MOST_TOP_K = 256, 128
+GROUPS = 2 * power_of_two(USUAL_TOP_K)
 GROUP_BLOCK, CANDIDATE_BLOCK = 16, 128
 WINDOW = {"WINDOW": MAX_PENALTY_WINDOW, "WINDOW_BLOCK": power_of_two(MAX_PENALTY_WINDOW)}
 
@@ -16,7 +16,7 @@ WINDOW = {"WINDOW": MAX_PENALTY_WINDOW, "WINDOW_BLOCK": power_of_two(MAX_PENALTY
 def can_draw(state: BatchState, hooks: Hooks) -> bool:
     """The kernels run no Python code, and do not round as the music of `cot="off"` has to."""
     on_host = hooks.adjust or hooks.observe or any(job.processors for job in state.slots)
-    return not on_host and state.largest_top_k <= MOST_TOP_K and not any(kind.cot_off for kind in state.kinds)
+    return not on_host and state.largest_top_k <= GROUPS // 2 and not any(kind.cot_off for kind in state.kinds)
 
 
 def draw(logits: Tensor, state: Rows, phase: Phase, guided: bool, tokens: Tensor) -> None:

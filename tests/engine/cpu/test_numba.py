@@ -161,7 +161,7 @@ def test_without_numba_or_with_a_wrong_kernel_torch_runs(pipe, monkeypatch, capl
     assert caplog.text.count("failed its check") == 2
 
     monkeypatch.setattr(backends, "has_numba", lambda: False)
-    assert backends.token_backends(pipe.model) == backends.layer_backends(pipe.model, []) == ["tuned"]
+    assert backends.token_backends(pipe.model) == backends.flow_backends(pipe.model) == ["tuned"]
 
 
 def test_an_unfused_adapter_keeps_its_modules(pipe):
