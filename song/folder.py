@@ -165,6 +165,15 @@ def _files(song: "Song") -> dict[str, bytes]:
     return files | {"result.json": json_bytes(result)}
 
 
+def holds_another_song(folder: Path, song: "Song") -> bool:
+    """Whether `folder` is a finished song that has other latents than `song`."""
+    try:
+        saved = read_json(current(folder, "result.json"))["artifacts"]["latent.npy"]["sha256"]
+    except (KeyError, OSError, TypeError, ValueError):
+        return False
+    return song.latents is None or saved != sha256(_npy(song.latents, np.float32))
+
+
 def write_folder(song: "Song", folder: Path, overwrite: bool) -> None:
     """Files that are not the song's stay. After a kill the folder opens as the old song or the new one, whole."""
     check_folder_target(folder, overwrite)

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from ..common.audio import SAMPLING_RATE, Floats, audio_format
 from ..common.errors import warn
 from ..common.files import check_file_target, write_bytes
-from .folder import STAGE_FIELDS, write_folder
+from .folder import STAGE_FIELDS, holds_another_song, take_folder, write_folder
 from .folder_reader import read_folder
 from .player import player_html
 from .release import Release
@@ -117,6 +117,12 @@ class Song:
             'song.mp3'
         """
         path, release = Path(path).expanduser(), Release(title, artist, album, loudness, fade_out, bitrate)
+        self._write(path, release, overwrite)
+        if audio_format(path) is not None and holds_another_song(take := take_folder(path), self):
+            warn(f"{take} holds another song, which Song.load and the commands would open for {path.name}.")
+        return path
+
+    def _write(self, path: Path, release: Release, overwrite: bool) -> None:
         release.check(path)
         request = self.sung_request
         if self.request != request:
@@ -130,7 +136,6 @@ class Song:
         else:
             check_file_target(path, overwrite)
             write_bytes(path, release.encode(self.audio, request, name), overwrite)
-        return path
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Song":

@@ -7,7 +7,6 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,7 +55,7 @@ def save_output(song: "Song", output: Path, args: Namespace) -> None:
     if is_score_file(output):
         _save_score(song, output, args.overwrite)
     else:
-        song.save(output, args.overwrite, **asdict(release))
+        song._write(output, release, args.overwrite)  # `save` would warn of the take that is replaced below.
     if is_file_output(output):
         take = take_folder(output)
         if is_song_folder(take) and not args.overwrite:
