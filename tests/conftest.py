@@ -1,9 +1,12 @@
+import copy
+import functools
 import gc
 import os
 import re
 import shutil
 import tempfile
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 # Before transformers is imported: remote code is copied into this folder.
@@ -18,6 +21,7 @@ from support import CHECKPOINTS
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae
 from yue2_hf.engine.cuda import decode
+from yue2_hf.engine.loading import loaded_from, remember_place
 from yue2_hf.loaders.synthetic_files import make_checkpoint
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -26,6 +30,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # transformers compiles a pattern for each tensor that it loads, and the two models have more than re remembers.
 re._MAXCACHE = 4096
+# Building a vocabulary or a model makes many objects, and the collector would run after every 700.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_finish():
@@ -78,9 +84,20 @@ def tokenizer(checkpoint):
 def load(checkpoint, tokenizer):
     """A new pipeline each time, so that a test may change it."""
 
+    @functools.cache
+    def original(kind, folder, **options):
+        return kind.from_pretrained(folder, **options)
+
+    def copied(kind, folder, **options):
+        """A copy takes a sixth of the time of loading."""
+        part = copy.deepcopy(first := original(kind, folder, **options))
+        remember_place(part, loaded_from(first))
+        return part
+
     def pipeline(name="tiny", dtype="float32", **options):
-        model = Yue2ForCausalLM.from_pretrained(checkpoint(name) / "YuE2-3B", dtype=dtype, **options)
-        vae = Yue2Vae.from_pretrained(checkpoint(name) / "YuE2-Vae")
+        part = copied if name != "full" and not options else lambda kind, at, **more: kind.from_pretrained(at, **more)
+        model = part(Yue2ForCausalLM, checkpoint(name) / "YuE2-3B", dtype=dtype, **options)
+        vae = part(Yue2Vae, checkpoint(name) / "YuE2-Vae")
         pipe = Yue2Pipeline(model=model, tokenizer=tokenizer, scheduler=FlowMatchMidpointScheduler(), vae=vae)
         pipe.set_progress_bar_config(disable=True)
         return pipe
@@ -131,3 +148,18 @@ def large_blocks(monkeypatch):
     sizes |= {"sampler.GROUP_BLOCK": 256, "layers.PROGRAM_VALUES": 2**16, "vae.ROWS": 32, "vae.SAMPLES": 2048}
     for name, size in sizes.items():
         monkeypatch.setattr(f"yue2_hf.engine.cuda.{name}", size)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_overflow_checks():
+    """Triton's interpreter computes an overflow check for each integer sum, and outside its debug mode drops it."""
+    if find_spec("triton") is not None:
+        from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
+
+        interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
+
+
+@pytest.fixture
+def short_steered_scores(monkeypatch):
+    """Synthetic weights fill whatever cap they get, and steering raises a low one."""
+    monkeypatch.setattr("yue2_hf.workflows.steering.LEAST_TOKENS", 300)

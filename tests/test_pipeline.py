@@ -152,7 +152,7 @@ def test_both_token_stages_go_through_generate(pipe, song, monkeypatch):
     assert not pipe(Song(song.request), stop_after="abc").songs[0].has("semantic")
 
 
-def test_a_logits_processor_acts_in_every_call_and_beside_steering(pipe):
+def test_a_logits_processor_acts_in_every_call_and_beside_steering(pipe, short_steered_scores):
     def only_code_five(input_ids, scores):
         scores[:, CODEC_OFFSET + 5] += 1000
         return scores

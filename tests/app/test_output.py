@@ -17,7 +17,7 @@ from yue2_hf.app.commands.output import locked
 from yue2_hf.song.request import Request
 from yue2_hf.workflows.stages import Stages
 
-SONG = ["generate", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
+SONG = ["generate", "--model", "synthetic", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
 
 
 @pytest.fixture(scope="module")

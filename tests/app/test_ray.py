@@ -61,7 +61,6 @@ def working(head):
     return found
 
 
-@pytest.mark.slow
 def test_a_killed_workers_songs_are_made_again_and_equal_one_process(cluster, cli, checkpoint, tmp_path):
     address, head, environment = cluster
     started = [" ".join(process.cmdline()) for process in head.children(recursive=True)]

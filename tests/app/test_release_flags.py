@@ -10,7 +10,7 @@ from tinytag import TinyTag
 from yue2_hf import Song
 from yue2_hf.app.commands import edit, generate
 
-SONG = ["generate", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
+SONG = ["generate", "--model", "synthetic", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
 
 
 @pytest.fixture(autouse=True)

@@ -66,7 +66,7 @@ def test_the_openai_client_gets_songs_and_errors(pipe, tmp_path):
                 assert client.request(method, path).status_code == (200 if path == "/health" else 401)
 
 
-def test_speech_plans_and_takes_guidance_and_steering(pipe, client):
+def test_speech_plans_and_takes_guidance_and_steering(pipe, client, short_steered_scores):
     extra = {"cot": "full", "cfg_scale": 1.5, "bpm": 91, "abc_sampling": {"max_tokens": 90}}
     expected = alone(pipe, cot="full", guidance_scale=1.5, bpm=91, abc_sampling={"max_tokens": 90})
     assert_audio(client.post(SPEECH, json=speech(**extra)).content, expected.audio)
@@ -301,7 +301,6 @@ def crowd(client, expected):
     until(lambda: client.songs() == (0, 0))
 
 
-@pytest.mark.slow
 def test_fifty_clients_get_their_own_songs_and_leave_nothing(pipe, tmp_path):
     def alive():
         gc.collect()

@@ -102,7 +102,6 @@ def test_paging_out_keeps_a_mapped_weight(tmp_path):
     assert torch.equal(mapped, weight + 1)
 
 
-@pytest.mark.slow
 def test_bench_times_fast_mode_a_queue_and_a_draft(cli):
     flags = ["--size", "tiny", "--workload", "clip", "--fast", "--songs", "2", "--score", ROOT / "examples/score.abc"]
     report = json.loads(cli("bench", *flags, "--model", "TINY", "--json")[1])

@@ -218,7 +218,7 @@ def test_the_commands_name_the_lines_and_tidy_only_when_asked(pipe, cli, tmp_pat
     assert "Line 4 of the lyrics, 'G       D', has chords" in cli("check", *lyrics)[2]
     assert cli("check", *lyrics, "--tidy") == cli("check", "--style", STYLE, *lyrics, "--tidy") == (0, tidy, "")
     assert "--tidy needs lyrics" in cli("check", "--style", STYLE, "--tidy")[2]
-    command = ["generate", "--style", STYLE, *lyrics, *QUICK_FLAGS, "--stop-after", "abc"]
+    command = ["generate", "--model", "synthetic", "--style", STYLE, *lyrics, *QUICK_FLAGS, "--stop-after", "abc"]
     assert "Line 11 of the lyrics" in cli(*command, "-o", "pasted")[2]
     assert "of the lyrics" not in cli(*command, "-o", "tidy", "--tidy")[2]
     for folder, text in (("pasted", CHORD_SHEET), ("tidy", tidy)):

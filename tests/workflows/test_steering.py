@@ -96,8 +96,7 @@ def test_a_free_tempo_is_adjusted_and_the_cap_is_raised(pipe):
         assert pipe.tokenizer.decode(song.abc_ids) == song.abc and not Score.from_abc(song.abc).has_chords
 
 
-@pytest.mark.slow
-def test_every_loop_steers_alike_beside_an_unsteered_song(pipe):
+def test_every_loop_steers_alike_beside_an_unsteered_song(pipe, short_steered_scores):
     def plans():
         return pipe.plan([STYLE, STYLE], LYRICS, seed=1, bpm=[90, None], **QUICK)
 
@@ -110,7 +109,7 @@ def test_every_loop_steers_alike_beside_an_unsteered_song(pipe):
 
 
 @pytest.mark.parametrize("how", [{}, {"lyrics": LYRICS, "instrumental": True}, {"abc": EXAMPLE}], ids=str)
-def test_instrumentals(pipe, how):
+def test_instrumentals(pipe, how, short_steered_scores):
     song = pipe.plan(STYLE, seed=2, **how, **QUICK)
     score, prompt = Score.from_abc(song.abc), pipe.tokenizer.decode(song.prompt_ids)
     assert not score._music.vocal and "kettle" not in prompt and f"Instrumental, {STYLE}, no vocals" in prompt
