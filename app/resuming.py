@@ -21,9 +21,11 @@ SONG_FLAGS = ("dtype", "revision", "plain", "int8", "lora", "fast")
 def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> Song:
     """The saved song. Whatever the command states must agree with it, and the rest is taken from it."""
     song = Song.load(folder)
-    saved = vars(song.request) | ({"instrumental": None} if song.request.cot == "off" else {})
     # As defaults, the saved sampling settings fill in for each single one that the command leaves out.
-    sampling = {name: asdict(saved.pop(name)) for name in SAMPLING_FIELDS}
+    sampling = {name: asdict(getattr(song.request, name)) for name in SAMPLING_FIELDS}
+    saved = {name: value for name, value in vars(song.request).items() if name not in sampling}
+    if song.request.cot == "off":
+        del saved["instrumental"]
     asked = make_request(saved | fields, defaults=sampling) if fields else song.request
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise ValueError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")

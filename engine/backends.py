@@ -25,6 +25,7 @@ from ..common.backends import (
 from .cpu.support import can_run_step, fits_kernels, has_numba, wants_layer_kernels
 from .cuda.decode import can_fuse
 from .drafting import DRAFT_TOKENS
+from .int8 import is_plain_linear
 from .offload import execution_device, offload_of
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ class ModelFacts:
             on_one_device = all(weight.device == device for weight in model.parameters())
         else:
             # The runner copies rows out of the two tables, and never calls them.
-            on_one_device = (type(tables[0]), type(tables[1])) == (nn.Embedding, nn.Linear)
+            on_one_device = type(tables[0]) is nn.Embedding and is_plain_linear(tables[1])
             modules = [module for module in modules if module not in tables]
         capturable = model.config._attn_implementation != "eager" and all(map(can_capture, modules))
         return cls(model.dtype, on_one_device, capturable, can_fuse(model), can_run_step(model))

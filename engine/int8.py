@@ -7,7 +7,7 @@ import mmap
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +48,11 @@ class Yue2Int8Linear(nn.Module):
         return F.linear(inputs, self.levels.to(inputs.dtype)).mul_(self.scale)
 
 
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether its weight can be read as it is. PEFT and bitsandbytes replace the module, and torchao its weight."""
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter
+
+
 def projections(model: Yue2ForCausalLM, path: str) -> list[tuple[nn.Module, str]]:
     blocks = [block for layer in model.model.layers for block in layer.parts(PATHS[path])[1::2]]
     return [(block, name) for block in blocks for name, _ in block.named_children() if name.endswith("_proj")]
@@ -73,8 +78,10 @@ def quantize(model: Yue2ForCausalLM, paths: list[str]) -> None:
     """Replace the layers' projections on these paths. The original weights are gone afterwards."""
     places = [place for path in paths if path not in int8_paths(model) for place in projections(model, path)]
     for block, name in places:
-        if type(linear := getattr(block, name)) is not nn.Linear:
-            raise ValueError("8-bit weights cannot be made under an adapter: call fuse_lora() first")
+        if not is_plain_linear(linear := getattr(block, name)):
+            if hasattr(linear, "base_layer"):
+                raise ValueError("8-bit weights cannot be made under an adapter: call fuse_lora() first")
+            raise ValueError("another library has quantized this model; for 8-bit weights, load it unquantized")
         if linear.weight.is_meta:
             raise ValueError("8-bit weights have to be made before sequential offload or a device_map moves them")
     for block, name in places:

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .int8 import is_plain_linear
+
 if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2Attention, Yue2MLP
 
@@ -41,7 +43,7 @@ def joined_weight(layers: Sequence[nn.Module]) -> Tensor | None:
 
     The first call moves the weights side by side, so it must come before a CUDA graph records their addresses.
     """
-    weights = [layer.weight for layer in layers if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter]
+    weights = [layer.weight for layer in layers if is_plain_linear(layer)]
     if len(weights) < len(layers) or len({weight.dtype for weight in weights}) > 1:
         return None
     sizes = [len(weight) for weight in weights]

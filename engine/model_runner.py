@@ -20,6 +20,7 @@ from .cuda import sampler
 from .cuda.decode import run_head, run_layers
 from .drafting import Drafter, Guesser
 from .graphs import Graphs
+from .int8 import is_plain_linear
 from .joined_weights import attention_inputs, joined_weight, mlp_inputs
 from .library_step import LibraryStep
 from .offload import execution_device, offload_of
@@ -42,7 +43,7 @@ def round_up(value: int, step: int) -> int:
 def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
     """The logits of these ids alone, which for the codec tokens is a sixth of the work."""
     part = slice(columns.start, columns.stop)
-    if type(head) is not nn.Linear or not can_capture(head):
+    if not is_plain_linear(head) or not can_capture(head):
         return head(hidden)[:, part]
     return F.linear(hidden.to(head.weight.device), head.weight[part])
 

@@ -12,7 +12,7 @@ from ..int8 import int8_kernel
 from . import layer_kernels as kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
 from .layer_kernels import BLOCK_COLUMNS, BLOCK_STRIDE, COLUMNS, KEY_BLOCK, PANEL, QUERY_PANELS
-from .support import WIDTH_STEP
+from .support import WIDTH_STEP, is_plain_tensor
 
 # More rows at once would push their sums out of the second cache.
 MOST_ROWS = 512
@@ -46,9 +46,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def kernels_take(tensors: Sequence[Tensor]) -> bool:
-    """Subclasses, such as the weights of a quantization library, have products of their own."""
     return all(
-        type(one) in (Tensor, torch.nn.Parameter)
+        is_plain_tensor(one)
         and (one.is_cpu and one.dtype == torch.bfloat16 and one.numel() > 0 and one.shape[-1] % WIDTH_STEP == 0)
         for one in tensors
     )

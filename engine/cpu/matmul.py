@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...common.backends import EAGER, NUMBA, PLAIN
-from .support import has_bfloat16_units, is_x86, wants_layer_kernels
+from .support import has_bfloat16_units, is_plain_tensor, is_x86, wants_layer_kernels
 
 # Widened, a block of this many weights stays in the processor's cache while it is used.
 BLOCK_VALUES = 2**21
@@ -61,7 +61,7 @@ class CpuProducts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is F.linear and not kwargs and (len(args) == 2 or args[2] is None):
+        if func is F.linear and not kwargs and (len(args) == 2 or args[2] is None) and is_plain_tensor(args[1]):
             inputs, weight = args[:2]
             if weight.is_cpu and inputs.dtype == weight.dtype != torch.float32 and not torch.is_grad_enabled():
                 rows = inputs.reshape(-1, inputs.shape[-1])

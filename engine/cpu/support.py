@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..int8 import Yue2Int8Linear, projections
+from ..int8 import Yue2Int8Linear, is_plain_linear, projections
 
 if TYPE_CHECKING:
     from ...configuration_yue2 import Yue2Config
@@ -44,6 +44,11 @@ def wants_layer_kernels(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and is_x86() and not has_bfloat16_units()
 
 
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Subclasses, such as the weights of a quantization library, have products of their own."""
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
 def fits_kernels(config: Yue2Config) -> bool:
     """Besides the widths, the step's attention needs pairs of query heads that share their keys."""
     widths = (config.hidden_size, config.intermediate_size, config.head_dim)
@@ -54,7 +59,4 @@ def fits_kernels(config: Yue2Config) -> bool:
 def can_run_step(model: Yue2ForCausalLM) -> bool:
     """The step reads plain or 8-bit weights. An adapter that is not fused needs its own modules."""
     linears = [model.lm_head, *(getattr(block, name) for block, name in projections(model, "token"))]
-    return fits_kernels(model.config) and all(
-        type(linear) is Yue2Int8Linear or (type(linear) is nn.Linear and type(linear.weight) is nn.Parameter)
-        for linear in linears
-    )
+    return fits_kernels(model.config) and all(type(one) is Yue2Int8Linear or is_plain_linear(one) for one in linears)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..cache import SlotCache
+from ..int8 import is_plain_linear
 from .launch import blocks, launch, power_of_two
 
 if TYPE_CHECKING:
@@ -69,10 +70,10 @@ def projections(layer: Yue2DecoderLayer) -> list[nn.Module]:
 def can_fuse(model: Yue2ForCausalLM) -> bool:
     """The kernels read plain or 8-bit weights; an adapter that is not fused needs its own modules."""
     found = [one for layer in model.model.layers for one in projections(layer)]
-    plain = all(type(one) is nn.Linear and one.weight.is_contiguous() for one in found)
+    plain = all(is_plain_linear(one) and one.weight.is_contiguous() for one in found)
     return (
         (plain or all(hasattr(one, "levels") for one in found))
-        and type(model.lm_head) is nn.Linear
+        and is_plain_linear(model.lm_head)
         and model.config.head_dim in (16, 32, 64, 128)
     )
 
