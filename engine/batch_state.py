@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from ..protocol_yue2 import MAX_PENALTY_WINDOW, Phase, TokenJob
+from .cpu.noise import exponential_columns
 from .offload import execution_device
 
 if TYPE_CHECKING:
@@ -295,11 +296,13 @@ class BatchState:
                 continue
             noise = self.rows.noise[rows[0]]
             dtype = self.model_dtype if job.cot_off else torch.float32
-            if dtype == noise.dtype and generator.device.type == noise.device.type:
+            if generator.device.type == "cpu":
+                columns = job.phase.columns
+                noise[columns.start : columns.stop] = exponential_columns(generator, len(noise), columns).to(dtype)
+            elif dtype == noise.dtype:
                 noise.exponential_(generator=generator)
             else:
-                drawn = torch.empty_like(noise, dtype=dtype, device=generator.device)
-                noise.copy_(drawn.exponential_(generator=generator))
+                noise.copy_(torch.empty_like(noise, dtype=dtype).exponential_(generator=generator))
 
     def collect(self) -> None:
         """Wait for the device, bring the jobs up to date, and free the rows of those that have finished."""
