@@ -87,11 +87,15 @@ def no_gpu_warning(platform: str, torch_has_gpu_support: bool) -> str:
     return f"No GPU was found, so the CPU will be used, which is very slow (--device cpu hides this). {remedy}"
 
 
-def warn_without_gpu(args: Namespace, device: "torch.device") -> None:
+def chosen_device(args: Namespace) -> "torch.device":
+    """The device that the flags ask for. Call it before any download, since it warns if there is no GPU."""
     import torch
 
+    device = pick_device(args.device)
     if args.device == "auto" and device.type == "cpu" and args.model != SYNTHETIC:
         logger.warning(no_gpu_warning(sys.platform, torch.backends.cuda.is_built()))
+        args.device = "cpu"  # So that a second call does not warn again.
+    return device
 
 
 def safe_dtype(name: str | None, device: "torch.device") -> str:
@@ -136,8 +140,7 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
     """The pipeline that the flags ask for. `requests` that cannot fit are refused before the weights load."""
     if args.plain and args.backend not in (AUTO, PLAIN):
         raise ValueError(f"--plain cannot go with --backend {args.backend}")
-    device = pick_device(args.device)
-    warn_without_gpu(args, device)
+    device = chosen_device(args)
     dtype = safe_dtype(args.dtype, device)
     from ..loaders.pretrained import load_tokenizer, load_vae
     from ..loaders.single_file import single_file_tokenizer

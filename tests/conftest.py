@@ -8,6 +8,7 @@ import tempfile
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 # Before transformers is imported: remote code is copied into this folder.
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="yue2-modules-")
@@ -20,8 +21,10 @@ from filelock import FileLock
 from support import CHECKPOINTS
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae
+from yue2_hf.app.bench.workloads import WORKLOADS, Workload
 from yue2_hf.engine.cuda import decode
 from yue2_hf.engine.loading import loaded_from, remember_place
+from yue2_hf.loaders import pretrained
 from yue2_hf.loaders.synthetic_files import make_checkpoint
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -157,6 +160,18 @@ def no_overflow_checks():
         from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
 
         interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_synthetic_tokenizer():
+    """Building it takes longer than a tiny song."""
+    with mock.patch.object(pretrained, "synthetic_tokenizer", functools.cache(pretrained.synthetic_tokenizer)):
+        yield
+
+
+@pytest.fixture
+def short_clip(monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "clip", Workload(prompt=32, score=6, codes=10, steps=1))
 
 
 @pytest.fixture

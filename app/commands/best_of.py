@@ -13,7 +13,7 @@ from ...song.request import Request
 from ...song.song import Song
 from ..errors import describe
 from ..model_defaults import with_model_defaults
-from ..options import load_pipeline
+from ..options import chosen_device, load_pipeline
 from ..resuming import resumed, with_weights
 from .output import check_output, hint_to_resume, save_output
 
@@ -39,6 +39,7 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
     if args.stop_after:
         raise ValueError("--best-of ranks finished takes, so it cannot go with --stop-after")
     check_output(output, args.overwrite)
+    chosen_device(args)
     request = with_model_defaults(request, fields, args)
     first = saved_seed(takes, count) if args.resume and "seed" not in fields else None
     requests = (request if first is None else replace(request, seed=first)).takes(count)

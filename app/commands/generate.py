@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...common.errors import collect_warnings
 from ...common.files import LockedError
-from ..options import add_model_options, load_pipeline
+from ..options import add_model_options, chosen_device, load_pipeline
 from .output import (
     REPLACEMENT,
     check_output,
@@ -168,6 +168,7 @@ def make_one(request: "Request | None", fields: dict[str, Any], output: Path, ar
         song = replace(song, audio=None)  # A folder's audio has only 24 bits.
     check_folder_target(folder, overwrite=True)
     if not goes_on:
+        chosen_device(args)
         song = Song(with_model_defaults(song.request, fields, args))
 
     has_work = not song.has(args.stop_after or "vae")

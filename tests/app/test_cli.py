@@ -55,6 +55,7 @@ def test_synthetic_says_that_it_is_noise(cli):
 )
 def test_a_missing_gpu_is_warned_of_before_the_download(cli, monkeypatch):
     words = ["generate", "--style", STYLE, "--model", "./absent"]
+    assert cli(*SONG, "--stop-after", "abc")[2].count("No GPU was found") == 1
     assert "No GPU was found" in cli(*words)[2] and "No GPU" not in cli(*words, "--device", "cpu")[2]
     assert "pip uninstall torch" in options.no_gpu_warning("win32", torch_has_gpu_support=False)
     assert "driver" in options.no_gpu_warning("win32", torch_has_gpu_support=True)
@@ -226,7 +227,7 @@ def test_verify_passes_on_recorded_weights_and_notices_other_outputs(cli, checkp
     assert "differ from token 40" in cli("doctor", "--verify", "--model", "TINY")[1]
 
 
-def test_bench_reports_both_paths(cli):
+def test_bench_reports_both_paths(cli, short_clip):
     code, out, _ = cli("bench", "--workload", "clip", "--size", "tiny", "--json", "--device", "cpu")
     report = json.loads(out)
     for side in ("tuned", "plain"):
