@@ -1,5 +1,6 @@
 """The examples in the README and the docs run as written, with the tiny checkpoint under the release's names."""
 
+import json
 import re
 import shlex
 import shutil
@@ -9,7 +10,13 @@ import hub
 import pytest
 import soundfile
 from support import ROOT, run_python
+from transformers import GenerationConfig
 
+from yue2_hf.loaders import pretrained
+from yue2_hf.loaders.synthetic import synthetic_model
+
+# Synthetic weights go on for hundreds of tokens, so the model's generation config ends the songs early.
+EARLY_END = {"abc_sampling": {"max_tokens": 10}, "max_new_tokens": 30}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -25,9 +32,11 @@ def script_of(page):
     return "\n".join(lines)
 
 
-def test_the_readmes_examples_run(checkpoint, tmp_path):
+def test_the_readmes_examples_run(release, tmp_path):
     clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "tests", "runs", "*.flac*"))
-    repos = {f"m-a-p/{name}": {"main": checkpoint() / name} for name in ("YuE2-3B", "YuE2-Vae")}
+    for config in (clone / "generation_config.json", release / "YuE2-3B/generation_config.json"):
+        config.write_text(json.dumps(json.loads(config.read_text()) | EARLY_END))
+    repos = {f"m-a-p/{name}": {"main": release / name} for name in ("YuE2-3B", "YuE2-Vae")}
     with hub.serve(repos) as (url, _):
         run_python(f"from yue2_hf.app.cli import main\n{script_of(PAGES[0])}", cwd=clone, HF_ENDPOINT=url)
     assert {path.name for path in clone.glob("*.flac")} == {"song.flac", "noise.flac", "ferry.flac", "kettle.flac"}
@@ -36,9 +45,16 @@ def test_the_readmes_examples_run(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if script_of(page)], ids=lambda page: page.stem)
-def test_the_docs_examples_run(page, tmp_path, monkeypatch):
+def test_the_docs_examples_run(page, tmp_path, monkeypatch, short_steered_scores):
     from yue2_hf.app.cli import main
 
+    def ending_early(**options):
+        model = synthetic_model(**options)
+        model.generation_config.update(**EARLY_END, allow_custom_entries=True)
+        return model
+
+    monkeypatch.setattr(pretrained, "synthetic_model", ending_early)
+    monkeypatch.setattr(pretrained, "load_generation_config", lambda *_, **__: GenerationConfig(**EARLY_END))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     names = {"main": main}

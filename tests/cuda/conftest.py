@@ -15,6 +15,12 @@ def card(request):
         yield card
 
 
+@pytest.fixture
+def short_check(monkeypatch):
+    """For tests that plant no fault: the first-use check's long prompt takes longer than their songs."""
+    monkeypatch.setattr("yue2_hf.engine.token_check.LONG_PROMPT", 8)
+
+
 @pytest.fixture(scope="session")
 def shallow(tokenizer):
     """Makes a new pipeline of one layer on the CPU. Every operation costs Python time on the simulated card."""

@@ -26,6 +26,7 @@ MIXED = {
     "semantic_sampling": [{"max_tokens": n, "min_tokens": 3, "top_k": n * 8} for n in (4, 20, 5, 9)],
     "num_inference_steps": 1,
 }
+pytestmark = pytest.mark.usefixtures("short_check")
 both_paths = pytest.mark.parametrize("path", [FLASH, MASKED])
 
 

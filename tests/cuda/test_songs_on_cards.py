@@ -82,7 +82,7 @@ def short_windows(monkeypatch):
 
 
 @pytest.mark.parametrize("work", [batch, stream, edits, lora])
-def test_in_float32_the_card_makes_the_cpus_songs(shallow, short_windows, tmp_path, work):
+def test_in_float32_the_card_makes_the_cpus_songs(shallow, short_check, short_windows, tmp_path, work):
     expected = work(shallow(), tmp_path)
     with simulate(RTX_4090_WINDOWS):
         songs = work(shallow().to("cuda"), tmp_path)
@@ -91,7 +91,7 @@ def test_in_float32_the_card_makes_the_cpus_songs(shallow, short_windows, tmp_pa
         assert_same_song(song, on_cpu)
 
 
-def test_offload_makes_the_same_songs_and_leaves_the_card_empty(shallow, short_windows, tmp_path):
+def test_offload_makes_the_same_songs_and_leaves_the_card_empty(shallow, short_check, short_windows, tmp_path):
     def work(pipe):
         return [*batch(pipe, tmp_path), *stream(pipe, tmp_path), *edits(pipe, tmp_path)]
 
@@ -106,7 +106,7 @@ def test_offload_makes_the_same_songs_and_leaves_the_card_empty(shallow, short_w
         assert not hasattr(pipe.to("cpu").model, "stage_offload")
 
 
-def test_a_steered_score_beside_an_unsteered_one(shallow):
+def test_a_steered_score_beside_an_unsteered_one(shallow, short_check):
     opening = Score.load(ROOT / "examples/score.abc").arrange(["verse"]).without_chords()
     steering = {"abc_prefix": [opening, None], "audio_duration": [opening.seconds + 3, None], "cot": "melody"}
 

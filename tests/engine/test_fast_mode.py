@@ -102,7 +102,7 @@ def test_paging_out_keeps_a_mapped_weight(tmp_path):
     assert torch.equal(mapped, weight + 1)
 
 
-def test_bench_times_fast_mode_a_queue_and_a_draft(cli):
+def test_bench_times_fast_mode_a_queue_and_a_draft(cli, short_clip):
     flags = ["--size", "tiny", "--workload", "clip", "--fast", "--songs", "2", "--score", ROOT / "examples/score.abc"]
     report = json.loads(cli("bench", *flags, "--model", "TINY", "--json")[1])
     assert min(report[side]["songs_per_hour"] for side in ("tuned", "fast")) > 0

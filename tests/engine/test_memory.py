@@ -14,6 +14,7 @@ from yue2_hf.app.memory import GIB, SongSize, plan_memory
 from yue2_hf.engine import attention as attention_yue2
 from yue2_hf.engine.backends import can_capture
 from yue2_hf.engine.int8 import Yue2Int8Linear
+from yue2_hf.engine.token_check import first_layers
 
 
 class Allocations(TorchDispatchMode):
@@ -133,6 +134,7 @@ def test_int8(pipe, load, tmp_path):
 def test_no_stage_grows_with_the_square_of_the_song(load, tuned, attention, monkeypatch):
     """At ten times a clip, and at twice that: a score matrix would make the second step cost four times the first."""
     pipe = load(attn_implementation="eager" if attention == "eager" else "sdpa")
+    pipe.model = first_layers(pipe.model, 1)
     monkeypatch.setattr(attention_yue2, "BLOCKWISE_DEVICES", ("cpu",) * (attention == "no fused kernel"))
     pipe.tuned, pipe.vae.config.decode_core_frames = tuned, 64
     clip = pipe(STYLE, LYRICS, seed=1, **QUICK | {"num_inference_steps": 1}).songs[0]
