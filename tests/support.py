@@ -14,9 +14,9 @@ ROOT = Path(__file__).parent.parent
 GOLDEN = Path(__file__).parent / "golden"
 CHECKPOINTS = json.loads((GOLDEN / "checkpoints.json").read_bytes())
 STYLE, LYRICS = "slow folk, low voice", "[Verse]\nThe kettle hums at half past five"
-SHORT = {"abc_sampling": {"max_tokens": 10}, "semantic_sampling": {"max_tokens": 12}}
+SHORT = {"abc_sampling": {"max_tokens": 5}, "semantic_sampling": {"max_tokens": 12}}
 QUICK = SHORT | {"num_inference_steps": 2}
-QUICK_FLAGS = ["--abc-sampling", '{"max_tokens": 10}', "--semantic-sampling", '{"max_tokens": 12}', "--steps", "2"]
+QUICK_FLAGS = ["--abc-sampling", '{"max_tokens": 5}', "--semantic-sampling", '{"max_tokens": 12}', "--steps", "2"]
 
 
 def cases(kind):

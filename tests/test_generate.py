@@ -102,7 +102,7 @@ def test_a_cap_that_does_not_fit_is_lowered(model, tokenizer, generate, caplog):
 
 def test_a_cut_off_score_is_flagged(generate, caplog):
     assert generate(stop_after="abc").truncated == [("abc",)]
-    assert "The score was truncated at 10 tokens" in caplog.text
+    assert "The score was truncated at 5 tokens" in caplog.text
 
 
 @pytest.mark.parametrize("cap", [10, 4096])
@@ -256,8 +256,8 @@ def test_top_k_0_keeps_every_token(generate):
 def test_transition_scores_line_up_with_the_sequences(model, generate):
     out = generate([STYLE, "jazz"], cot=["full", "off"], output_scores=True)
     scores = model.compute_transition_scores(out.sequences, out.scores, normalize_logits=True)
-    assert scores.shape == (2, 10 + 2 + 12) and scores.isfinite().all()
-    assert scores[0, 10:12].tolist() == [0, 0] and not scores[1, 12:].any()
+    assert scores.shape == (2, 5 + 2 + 12) and scores.isfinite().all()
+    assert scores[0, 5:7].tolist() == [0, 0] and not scores[1, 12:].any()
     alone = generate("jazz", cot="off", output_scores=True)
     expected = [
         step[0].log_softmax(-1)[CODEC_OFFSET + code] for step, code in zip(alone.scores, alone.codes[0], strict=True)

@@ -99,7 +99,7 @@ def test_extend_from_an_earlier_point_and_without_a_valid_score(pipe, song, capl
     )
     scribbled = pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0]
     longer = pipe.extend(scribbled, 1, seed=1)
-    assert longer.abc_ids[:10] == scribbled.abc_ids != longer.abc_ids and "without steering" in caplog.text
+    assert longer.abc_ids[:5] == scribbled.abc_ids != longer.abc_ids and "without steering" in caplog.text
 
 
 @pytest.mark.parametrize(("start", "stop"), [(40, 60), (0, 10), (100, 112), (95, 105)])
