@@ -57,7 +57,11 @@ def read_config(config_class: type[PreTrainedConfig], place: Place) -> PreTraine
 
 
 def read_generation_config(path: Path) -> GenerationConfig:
-    return GenerationConfig.from_dict(read_json(path))
+    values = read_json(path)
+    try:
+        return GenerationConfig.from_dict(values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a wrong setting: {error}") from error
 
 
 def weight_files(place: Place, variant: str | None = None) -> list[Path]:
@@ -178,6 +182,10 @@ class CheckedPreTrainedModel(PreTrainedModel):
         for name in [name for name in options if name not in ("dtype", "quantization_config")]:
             if name in config.to_dict():
                 setattr(config, name, options.pop(name))
+        # transformers silently goes without a file that it cannot parse, such as one with a byte-order mark.
+        wants_config = cls.can_generate() and options.get("generation_config") is None
+        if wants_config and (path := place.find("generation_config.json")):
+            options["generation_config"] = read_generation_config(path)
 
         files = weight_files(place, options.get("variant"))
         stored = {name: shape for path in files for name, shape in stored_shapes(path).items()}

@@ -160,6 +160,18 @@ def test_the_generation_config_beside_the_pointer_counts_unless_other_weights_ar
     assert other.generation_config.top_k == 100
 
 
+def test_a_generation_config_from_notepad_is_read_and_a_broken_one_is_refused(release):
+    path = release / "YuE2-3B/generation_config.json"
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text('{"do_sample": true, "top_k": 7, "seed": 3}', encoding)
+        config = Yue2ForCausalLM.from_pretrained(path.parent).generation_config
+        assert (config.top_k, config.seed) == (7, 3)
+    for text, words in {'{"top_k": 7,}': "is not valid JSON", '{"max_new_tokens": "many"}': "has a wrong"}.items():
+        path.write_text(text)
+        with pytest.raises(ValueError, match=f"generation_config.json {words}"):
+            Yue2ForCausalLM.from_pretrained(path.parent)
+
+
 @pytest.fixture
 def rounding_config(monkeypatch):
     """A quantization method that needs no library: it rounds the head to eighths."""
