@@ -1,7 +1,9 @@
 import copy
+import ctypes
 import functools
 import gc
 import os
+import platform
 import re
 import shutil
 import tempfile
@@ -46,6 +48,14 @@ def pytest_unconfigure():
     gc.unfreeze()
 
 
+def pytest_runtest_setup(item):
+    """A full-size model does not fit beside the last test's, whose freed memory glibc would keep."""
+    if item.get_closest_marker("full"):
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 @pytest.fixture(scope="session")
 def vocabulary():
     return Path(metadata.distribution("dashscope").locate_file("dashscope/resources/qwen.tiktoken"))
@@ -87,9 +97,10 @@ def tokenizer(checkpoint):
 def load(checkpoint, tokenizer):
     """A new pipeline each time, so that a test may change it."""
 
-    @functools.cache
-    def original(kind, folder, **options):
+    def loaded(kind, folder, **options):
         return kind.from_pretrained(folder, **options)
+
+    original = functools.cache(loaded)
 
     def copied(kind, folder, **options):
         """A copy takes a sixth of the time of loading."""
@@ -98,7 +109,7 @@ def load(checkpoint, tokenizer):
         return part
 
     def pipeline(name="tiny", dtype="float32", **options):
-        part = copied if name != "full" and not options else lambda kind, at, **more: kind.from_pretrained(at, **more)
+        part = loaded if name == "full" or options else copied
         model = part(Yue2ForCausalLM, checkpoint(name) / "YuE2-3B", dtype=dtype, **options)
         vae = part(Yue2Vae, checkpoint(name) / "YuE2-Vae")
         pipe = Yue2Pipeline(model=model, tokenizer=tokenizer, scheduler=FlowMatchMidpointScheduler(), vae=vae)
