@@ -1,4 +1,4 @@
-"""The sampler's noise from a CPU generator, in a third of the time that `Tensor.exponential_` takes."""
+"""The sampler's noise from a CPU generator, with the bits of `Tensor.exponential_` and in less time."""
 
 import torch
 from torch import Tensor
