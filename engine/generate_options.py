@@ -80,7 +80,7 @@ def model_options(model: Yue2ForCausalLM) -> Options:
     options = changed_options(model.generation_config)
     # transformers copies `use_cache` from the model's config, where training often leaves it off.
     if options.get("use_cache") == model.config.use_cache:
-        del options["use_cache"]
+        options.pop("use_cache", None)
     return _checked("model.generation_config", options)
 
 

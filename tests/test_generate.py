@@ -236,6 +236,12 @@ def test_the_repositorys_generation_config_is_the_defaults(model, generate):
     assert generate(generation_config=published).codes == generate().codes and model_options(model) == {}
 
 
+@pytest.mark.parametrize("use_cache", [True, False, None])
+def test_use_cache_from_the_models_config_is_not_a_setting(model, use_cache):
+    model.config.use_cache = model.generation_config.use_cache = use_cache
+    assert model_options(model) == {}
+
+
 def test_set_seed_repeats_a_song(generate):
     with torch.random.fork_rng():
         songs = [(set_seed(seed), generate(seed=None, stop_after="abc"))[1] for seed in (1, 1, 2)]
