@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import nn
@@ -130,6 +130,11 @@ def can_capture(module: nn.Module) -> bool:
     ours = type(module).__name__.startswith("Yue2") or type(module).__module__.endswith(".modeling_vae")
     known = ours or type(module).__module__.startswith(CAPTURABLE_MODULES)
     return not hooked and known and not (module.training and isinstance(module, nn.Dropout))
+
+
+def can_slice(head: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether a product with some rows of the head's weight gives what calling it would give for those ids."""
+    return is_plain_linear(head) and can_capture(head)
 
 
 def choose_token_backends(device: DeviceFacts, model: ModelFacts) -> list[str]:

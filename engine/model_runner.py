@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..common.backends import GRAPH_FLASH, GRAPH_MASKED, NUMBA, TRITON
 from ..protocol_yue2 import MUSIC_START, SCORE, Phase, TokenJob
-from .backends import TOKEN_BACKENDS, can_capture
+from .backends import TOKEN_BACKENDS, can_slice
 from .batch_state import RUNNING, BatchState, Hooks
 from .cache import SlotCache
 from .cpu.matmul import tuned_products
@@ -20,7 +20,6 @@ from .cuda import sampler
 from .cuda.decode import run_head, run_layers
 from .drafting import Drafter, Guesser
 from .graphs import Graphs
-from .int8 import is_plain_linear
 from .joined_weights import attention_inputs, joined_weight, mlp_inputs
 from .library_step import LibraryStep
 from .offload import execution_device, offload_of
@@ -43,7 +42,7 @@ def round_up(value: int, step: int) -> int:
 def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
     """The logits of these ids alone, which for the codec tokens is a sixth of the work."""
     part = slice(columns.start, columns.stop)
-    if not is_plain_linear(head) or not can_capture(head):
+    if not can_slice(head):
         return head(hidden)[:, part]
     return F.linear(hidden.to(head.weight.device), head.weight[part])
 

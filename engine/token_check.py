@@ -15,10 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..protocol_yue2 import EOD, MUSIC, SCORE, Phase, TokenJob
-from .backends import can_capture
+from .backends import can_slice
 from .batch_state import BatchState, Hooks
 from .drafting import DRAFT_TOKENS, Guesser
-from .int8 import is_plain_linear
 from .model_runner import ModelRunner
 from .offload import execution_device
 from .selfcheck import Float32Products, require_close
@@ -126,7 +125,7 @@ def check_logits(model: Yue2ForCausalLM, logits: Tensor, prompts: list[list[int]
     def plain(dtype: torch.dtype) -> Tensor:
         hidden = body.embed_tokens(torch.tensor(prompts, device=logits.device)).to(dtype)
         hidden = body(hidden, None, None, None).last_hidden_state[:, -logits.shape[1] :]
-        if not is_plain_linear(head) or not can_capture(head):
+        if not can_slice(head):
             return head(hidden)[..., columns].to(logits.device)
         # A block at a time, since the whole head in float32 would take more memory than a small card has.
         return torch.cat([F.linear(hidden, block.to(hidden)) for block in head.weight[columns].split(HEAD_BLOCK)], -1)
