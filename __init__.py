@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .configuration_yue2 import Yue2Config
+    from .lyrics.tidying import check_lyrics, tidy_lyrics
     from .modeling_vae import Yue2Vae, Yue2VaeConfig
     from .modeling_yue2 import Yue2ForCausalLM
     from .pipeline_yue2 import Yue2Pipeline
     from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
     from .score.score import Score
-    from .score.tidying import check_lyrics, tidy_lyrics
     from .song.listing import list_songs
     from .song.song import Song
     from .tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -40,8 +40,8 @@ _MODULES = {
     "FlowMatchMidpointScheduler": "scheduling_yue2",
     "Score": "score.score",
     "Song": "song.song",
-    "check_lyrics": "score.tidying",
-    "tidy_lyrics": "score.tidying",
+    "check_lyrics": "lyrics.tidying",
+    "tidy_lyrics": "lyrics.tidying",
     "list_songs": "song.listing",
     "Yue2Config": "configuration_yue2",
     "Yue2ForCausalLM": "modeling_yue2",

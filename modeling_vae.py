@@ -17,9 +17,9 @@ from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
 from .engine.backends import BackendMixin, vae_backends
 from .engine.cuda.vae import fused_decode
-from .engine.loading import CheckedPreTrainedModel
 from .engine.offload import execution_device
 from .engine.selfcheck import Float32Products, first_working, require_close
+from .modeling.checkpoint import CheckedPreTrainedModel
 
 DILATIONS = (1, 3, 9)
 TUNED_CORE_FRAMES = 512

@@ -25,11 +25,11 @@ from .engine.backends import BackendMixin, flow_backends
 from .engine.cpu.matmul import tuned_products
 from .engine.cuda.layers import fused_layer
 from .engine.generate_options import default_generation_config
-from .engine.loading import CheckedPreTrainedModel
 from .engine.offload import execution_device
 from .engine.selfcheck import first_working
-from .engine.training import Yue2TrainingOutput, training_losses
 from .generation_yue2 import Yue2GenerationMixin
+from .modeling.checkpoint import CheckedPreTrainedModel
+from .modeling.flow_loss import Yue2TrainingOutput, training_losses
 
 # transformers renamed this argument and output between 5.17 and 5.27.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"

@@ -23,7 +23,7 @@ from .engine import offload
 from .engine.drafting import Guesser
 from .engine.generate_options import draw_seed
 from .generation_yue2 import Yue2GenerateOutput
-from .loaders.lora import LoraMixin, check_saveable
+from .loaders.lora.mixin import LoraMixin, check_saveable
 from .loaders.placement import PlacementMixin
 from .loaders.pretrained import check_parts, load_components
 from .loaders.saving import save_components

@@ -24,7 +24,7 @@ def add_lora_flag(parser: _ActionsContainer) -> None:
 
 
 def parse_lora(value: str) -> tuple[str, dict[str, float]]:
-    from ..loaders.lora import strengths_of
+    from ..loaders.lora.mixin import strengths_of
 
     source, _, ending = value.rpartition(":")
     drive = len(source) == 1 and source.isalpha() and not Path(source).exists()
@@ -45,7 +45,7 @@ def parse_lora(value: str) -> tuple[str, dict[str, float]]:
 def check_loras(values: Sequence[str] | None) -> None:
     """Fail on a bad file before the weights load. Only its shapes wait for the model."""
     for value in values or ():
-        from ..loaders.lora_layouts import read_adapter
+        from ..loaders.lora.layouts import read_adapter
 
         require("peft", "lora")
         read_adapter(parse_lora(value)[0])

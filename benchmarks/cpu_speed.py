@@ -68,7 +68,7 @@ def keys_file(args: argparse.Namespace, flash: bool) -> Path:
 
 
 def prepare_peer(args: argparse.Namespace) -> None:
-    from yue2_hf.loaders.synthetic import synthetic_model
+    from yue2_hf.loaders.synthetic.models import synthetic_model
     from yue2_hf.protocol_yue2 import MUSIC
 
     args.work.mkdir(parents=True, exist_ok=True)

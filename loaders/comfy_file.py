@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..common.hub import Place
 from ..configuration_yue2 import Yue2Config
-from ..engine.loading import Shapes, check_not_zeroed, check_tensors, remember_place, stored_shapes, tensor_shapes
+from ..modeling.checkpoint import Shapes, check_not_zeroed, check_tensors, remember_place, stored_shapes, tensor_shapes
 from ..modeling_vae import Yue2Vae, Yue2VaeConfig
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer

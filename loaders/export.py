@@ -11,13 +11,13 @@ import torch
 from .. import __version__
 from ..common.files import check_writable, json_bytes, occupied, staged_folder
 from ..common.hub import Place
-from ..engine.loading import loaded_from, release_files
+from ..modeling.checkpoint import loaded_from, release_files
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .pretrained import DIFFUSERS_INDEX, INDEX
-from .recipes import blocks, model_tensors, vae_tensors
 from .sources import DEFAULT_MODEL, SYNTHETIC
+from .synthetic.recipes import blocks, model_tensors, vae_tensors
 
 logger = logging.getLogger("yue2_hf")
 

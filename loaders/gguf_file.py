@@ -9,9 +9,9 @@ from torch import Tensor
 from ..common.extras import require
 from ..common.files import parse_json
 from ..configuration_yue2 import Yue2Config
-from ..engine.loading import check_not_zeroed, check_tensors, tensor_shapes
+from ..modeling.checkpoint import check_not_zeroed, check_tensors, tensor_shapes
 from ..modeling_yue2 import Yue2ForCausalLM
-from .recipes import sinusoid
+from .synthetic.recipes import sinusoid
 
 CONFIG_KEY, POSITIONS = "yue2.config_json", "latent_pos_embed.pe"
 BLOCK_ROWS = 4096  # Dequantized at a time, since the whole embedding would take 1.5 GB in float32.

@@ -19,13 +19,13 @@ from ..common.checks import check_keys
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
 from ..engine.backends import default_dtype
-from ..engine.loading import read_generation_config
 from ..engine.offload import execution_device
+from ..modeling.checkpoint import read_generation_config
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
-from .synthetic import synthetic_model, synthetic_tokenizer, synthetic_vae
+from .synthetic.models import synthetic_model, synthetic_tokenizer, synthetic_vae
 
 logger = logging.getLogger("yue2_hf")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..common.checks import check_keys
 from ..common.files import check_writable, json_bytes, occupied, staged_folder
 from ..engine.int8 import int8_paths
-from ..engine.loading import release_files
+from ..modeling.checkpoint import release_files
 from ..remote.entry import save_code
 from .pretrained import DIFFUSERS_INDEX, FORMAT_VERSION, INDEX, PARTS, Components, warn_unused
 

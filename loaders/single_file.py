@@ -8,7 +8,7 @@ import torch
 from ..common.backends import AUTO, check_backend
 from ..common.checks import check_keys
 from ..common.hub import ACCESS_OPTIONS, Place
-from ..engine.loading import remember_place
+from ..modeling.checkpoint import remember_place
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer

@@ -8,8 +8,8 @@ from typing import Any
 from diffusers import DiffusionPipeline, SchedulerMixin
 from transformers import Pipeline
 
-from ..engine.loading import loaded_from
 from ..engine.offload import execution_device
+from ..modeling.checkpoint import loaded_from
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer

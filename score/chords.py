@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 
-from .music import LABELS
+from ..lyrics.labels import LABEL_WORDS
 from .theory import CHORD, fifths_of, key_with
 
 NO_CHORD = "N.C."
@@ -20,12 +20,6 @@ SUFFIX = re.compile(
     r"(?P<triad>minor|min|mi|m(?!a(?!d))|-|dim|°|o(?!m)|ø|aug|\+)?(?P<major>major|maj|Maj|MAJ|ma|M|Δ|\^)?"
     r"(?P<degree>6/?9|13|11|[245679])?(?P<more>(?:(?:add|omit|no)?[#b+-]?(?:13|11|[2-79])|sus|alt|aug|dim|[+,])*)"
 )
-LABEL_WORDS = {
-    **{label.replace("-", "").replace(" ", ""): label for label in LABELS},
-    **{"introduction": "intro", "refrain": "chorus", "hook": "chorus", "middle": "bridge", "middleeight": "bridge"},
-    **{"coda": "outro", "ending": "outro", "break": "interlude", "strophe": "verse", "couplet": "verse"},
-    **{"主歌": "verse", "副歌": "chorus", "前奏": "intro", "间奏": "interlude", "尾奏": "outro", "桥段": "bridge"},
-}
 
 
 def key_of_mode(tonic: str, mode: str) -> str:

@@ -14,11 +14,6 @@ MAX_BPM = 999
 # A long song has about 200 bars.
 MAX_BARS = 20_000
 MAX_NOTES = 200_000
-LABELS = (
-    *("intro", "verse", "pre-chorus", "chorus", "bridge", "interlude", "outro", "instrumental"),
-    *("silence", "post-chorus", "pre-outro", "fade-out", "solo", "rap", "loop", "theme", "variation"),
-    *("development", "preshot", "irregular", "intro and verse", "verse and pre-chorus", "pre-chorus and chorus"),
-)
 
 
 class ScoreError(ValueError):

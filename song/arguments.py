@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 from ..common.checks import check_integer, check_keys
 from ..common.errors import warn
 from ..common.files import read_text
+from ..lyrics.tidying import MAX_CHARACTERS, check_lyrics
 from ..protocol_yue2 import MUSIC, Sampling
 from ..score.formats.reading import READABLE
 from ..score.score import Score
-from ..score.tidying import MAX_CHARACTERS, check_lyrics
 from .request import NO_LYRICS, Request
 from .steering import SCORE_FIELDS, request_warnings, steered, with_scores_as_text
 

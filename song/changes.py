@@ -6,9 +6,9 @@ from difflib import SequenceMatcher
 from itertools import groupby
 from typing import NamedTuple
 
+from ..lyrics.headings import tag_heading
+from ..lyrics.stanzas import Stanza, stanzas
 from ..score import edits
-from ..score.headings import tag_heading
-from ..score.lyrics import Stanza, stanzas
 from ..score.music import QUARTER, Music
 from ..score.score import Score
 

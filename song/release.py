@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..common.audio_tags import Tags
 from ..common.checks import check_integer
 from ..common.extras import require
-from ..score.lyrics import stanzas
+from ..lyrics.stanzas import stanzas
 from .fields import FieldSpec, parse_bitrate, parse_loudness, parse_seconds
 from .request import Request, check_title
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from ..common.checks import check_number
 from ..common.errors import warn
+from ..lyrics.stanzas import TAG
+from ..lyrics.syllables import count_syllables
 from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC
-from ..score.lyrics import TAG, count_syllables
 from ..score.music import ScoreError
 from ..score.score import Score
 from ..tokenizer.prompts_yue2 import check_text

@@ -9,7 +9,7 @@ from typing import Any
 from ..common.errors import collect_warnings, warn
 from ..score.fitting import is_on_time, resized, retimed
 from ..score.formats.reading import AUDIO_SUFFIXES
-from ..score.lyrics import fit_warnings, pace_warnings
+from ..score.lyrics_fit import fit_warnings, pace_warnings
 from ..score.music import ScoreError
 from ..score.reader import spelling_warnings, with_plain_line_ends
 from ..score.score import Score

@@ -25,9 +25,9 @@ from support import CHECKPOINTS
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae
 from yue2_hf.app.bench.workloads import WORKLOADS, Workload
 from yue2_hf.engine.cuda import decode
-from yue2_hf.engine.loading import loaded_from, remember_place
 from yue2_hf.loaders import pretrained
-from yue2_hf.loaders.synthetic_files import make_checkpoint
+from yue2_hf.loaders.synthetic.files import make_checkpoint
+from yue2_hf.modeling.checkpoint import loaded_from, remember_place
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

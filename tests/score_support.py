@@ -2,7 +2,8 @@ import os
 from itertools import pairwise
 from pathlib import Path
 
-from yue2_hf.score.music import LABELS, WHOLE, Bar, Meter, Music, Note
+from yue2_hf.lyrics.labels import LABELS
+from yue2_hf.score.music import WHOLE, Bar, Meter, Music, Note
 from yue2_hf.score.theory import MAJOR_KEYS, MINOR_KEYS, QUALITIES, SIGNATURES, Spelling
 
 METERS = [Meter(4, 4), Meter(3, 4), Meter(2, 4), Meter(6, 8), Meter(9, 8), Meter(1, 8)]

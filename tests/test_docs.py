@@ -13,7 +13,7 @@ from support import ROOT, run_python
 from transformers import GenerationConfig
 
 from yue2_hf.loaders import pretrained
-from yue2_hf.loaders.synthetic import synthetic_model
+from yue2_hf.loaders.synthetic.models import synthetic_model
 
 # Synthetic weights go on for hundreds of tokens, so the model's generation config ends the songs early.
 EARLY_END = {"abc_sampling": {"max_tokens": 10}, "max_new_tokens": 30}

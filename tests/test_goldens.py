@@ -9,7 +9,7 @@ from support import CHECKPOINTS, ROOT, assert_golden, cases
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Vae
 from yue2_hf.engine.batch_state import BatchState, Hooks, Kind
-from yue2_hf.loaders.synthetic_files import model_config, vae_config
+from yue2_hf.loaders.synthetic.files import model_config, vae_config
 from yue2_hf.modeling_yue2 import rotary_tables, rotate
 from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, MUSIC, SCORE, TokenJob, acoustic_prefix, chunk_ranges, raw_time
 from yue2_hf.song.request import Request

@@ -17,7 +17,7 @@ from yue2_hf.engine.backends import token_backends
 from yue2_hf.engine.batch_state import Hooks
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.token_check import check_token_backend
-from yue2_hf.loaders.synthetic import synthetic_model
+from yue2_hf.loaders.synthetic.models import synthetic_model
 from yue2_hf.protocol_yue2 import MUSIC, TokenJob
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

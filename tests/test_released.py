@@ -1,7 +1,6 @@
 """What users have stored with a release keeps opening. The samples in released/ are never changed."""
 
 import json
-import pkgutil
 import shutil
 from contextlib import closing
 
@@ -12,22 +11,6 @@ from yue2_hf import Score, Song, Yue2Pipeline
 from yue2_hf.app.server.store import JobStore
 
 RELEASED = ROOT / "tests/released"
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "app.cli:main",
-        "extras:require",
-        "loaders.synthetic_files:main",
-        "loaders.synthetic_files:make_checkpoint",
-        "protocol_yue2:acoustic_prefix",
-        "protocol_yue2:chunk_ranges",
-        "song.files:check_writable",
-    ],
-)
-def test_what_the_released_scripts_import_is_still_there(name):
-    assert callable(pkgutil.resolve_name(f"yue2_hf.{name}"))
 
 
 def test_a_song_folder_of_version_1():

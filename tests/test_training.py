@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from support import LYRICS, QUICK, ROOT, STYLE
 
 from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline
-from yue2_hf.loaders.synthetic import TINY
+from yue2_hf.loaders.synthetic.models import TINY
 from yue2_hf.protocol_yue2 import MUSIC, acoustic_prefix, raw_time
 
 # Its new name is not in transformers 5.17.

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoProcessor, WhisperForConditionalGenerat
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ..common.audio import Floats
-from .words import UNSPACED, languages_by_script
+from ..lyrics.words import UNSPACED, languages_by_script
 
 if TYPE_CHECKING:
     from transformers import BatchFeature, Pipeline, WhisperFeatureExtractor, WhisperTokenizer

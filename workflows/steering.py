@@ -14,11 +14,12 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from ..common.audio import SAMPLING_RATE, Floats
+from ..lyrics.labels import LABELS
 from ..protocol_yue2 import ABC_END, EOD, FRAMES_PER_SECOND, Sampling
 from ..score.fitting import retimed
 from ..score.grammar import EARLIEST_END, NAMES, Cursor, Goal, Grammar
-from ..score.lyrics import instrumental_lyrics
-from ..score.music import LABELS, Meter, ScoreError
+from ..score.lyrics_fit import instrumental_lyrics
+from ..score.music import Meter, ScoreError
 from ..score.theory import QUALITIES
 from ..score.writer import VOICE_LINES
 from ..song.request import Request

@@ -10,10 +10,10 @@ import torch
 
 from ..common.audio_input import read_audio
 from ..common.checks import check_integer
+from ..lyrics.words import UNSPACED, lyric_lines, units
 from ..protocol_yue2 import MAX_TAKES
 from ..song.song import Song
 from .recognition import RATE, Recognizer, RecognizerSource, is_silent
-from .words import UNSPACED, lyric_lines, units
 
 if TYPE_CHECKING:
     from ..pipeline_yue2 import Yue2Pipeline

@@ -9,10 +9,10 @@ import torch
 
 from ..common.audio_input import AudioSource, read_audio
 from ..common.files import check_file_target, read_text, write_bytes
+from ..lyrics.words import lyric_lines, units
 from ..song.song import Song
 from .line_matching import match_lines
 from .recognition import RATE, Recognizer, RecognizerSource, Word
-from .words import lyric_lines, units
 
 MAX_CHARACTERS = 50_000
 # An .lrc line stays up until the next one, so a longer pause gets an empty line.

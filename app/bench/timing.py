@@ -17,7 +17,7 @@ from ...common.errors import collect_warnings
 from ...engine.cpu.matmul import widens
 from ...engine.drafting import Guesser
 from ...engine.token_engine import TokenEngine
-from ...loaders.synthetic import byte_vocabulary, synthetic_model, synthetic_vae
+from ...loaders.synthetic.models import byte_vocabulary, synthetic_model, synthetic_vae
 from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import ABC_START, EOD, MUSIC, SCORE, close_score
 from ...scheduling_yue2 import FlowMatchMidpointScheduler

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from ...common.errors import warn
 from ...loaders.sources import DEFAULT_MODEL
+from ...lyrics.tidying import check_lyrics
 from ...protocol_yue2 import CONTEXT, FRAMES_PER_SECOND
-from ...score.tidying import check_lyrics
 from .request_flags import add_request_flags, asked_fields
 
 

@@ -53,7 +53,7 @@ def working_paths(device: "torch.device", dtype: "torch.dtype", backend: str) ->
     from ...engine.cpu.matmul import widens
     from ...engine.cpu.support import WIDTH_STEP
     from ...engine.token_engine import TokenEngine
-    from ...loaders.synthetic import synthetic_model, synthetic_vae
+    from ...loaders.synthetic.models import synthetic_model, synthetic_vae
     from ...protocol_yue2 import EOD
 
     # The CPU's kernels do not take the usual small model's widths.

@@ -22,9 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ...configuration_yue2 import Yue2Config
-    from ...loaders.lora_files import CONFIG, WEIGHTS
-    from ...loaders.lora_layouts import announce, fitted, parameter_shapes, read_adapter
-    from ...loaders.lora_peft import save_as_peft
+    from ...loaders.lora.files import CONFIG, WEIGHTS
+    from ...loaders.lora.layouts import announce, fitted, parameter_shapes, read_adapter
+    from ...loaders.lora.peft_layers import save_as_peft
     from ...loaders.pretrained import explained, load_model, locate
     from ...loaders.single_file import open_single_file, single_file_model
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.files import parse_json, read_text
-from ...score.tidying import tidy_lyrics
+from ...lyrics.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
 from ...song.request import FIELDS, OFFICIAL_SEED, Request, read_request_file, require_texts, with_official_seed
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ...common.checks import check_integer
 from ...common.errors import warn
-from ...loaders.synthetic import is_synthetic
+from ...loaders.synthetic.models import is_synthetic
+from ...lyrics.words import lyric_lines
 from ...pipeline_yue2 import Yue2Pipeline
 from ...song.request import Request
 from ...song.song import Song
@@ -17,7 +18,6 @@ from ...workflows.editing import Extending, Retaking
 from ...workflows.recognition import Recognizer
 from ...workflows.song_task import SongTask
 from ...workflows.timed_lyrics import align
-from ...workflows.words import lyric_lines
 from ..model_defaults import request_defaults
 from .downloads import Downloads
 from .edits import audio_seconds

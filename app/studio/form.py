@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import collect_warnings, warn
+from ...lyrics.tidying import check_lyrics
 from ...score.formats.reading import read_any_abc
 from ...score.music import ScoreError
 from ...score.score import Score
-from ...score.tidying import check_lyrics
 from ...song.arguments import make_request
 from ...song.request import FIELDS, NO_LYRICS, Request
 from ...song.song import Song

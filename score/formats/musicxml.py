@@ -8,7 +8,8 @@ from fractions import Fraction
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from ..music import LABELS, MAX_BARS, MAX_NOTES, WHOLE, ScoreError
+from ...lyrics.labels import LABELS
+from ..music import MAX_BARS, MAX_NOTES, WHOLE, ScoreError
 from ..theory import NATURALS, Spelling, fifths_of, key_with
 from .musicxml_file import open_musicxml
 from .musicxml_repeats import playing_order, signs_of

@@ -15,7 +15,7 @@ from simulated_cuda import RTX_4090, simulate
 from yue2_hf.app.bench import trials
 from yue2_hf.engine import token_check
 from yue2_hf.engine.cache import SlotCache
-from yue2_hf.loaders import synthetic
+from yue2_hf.loaders.synthetic import models as synthetic
 synthetic.TINY["num_hidden_layers"], token_check.LONG_PROMPT = 1, 8
 with simulate(dataclasses.replace(RTX_4090, triton=False)) as card:
     SlotCache.flash = lambda *_: card.fault()

@@ -26,8 +26,8 @@ from yue2_hf.app.studio.operation import Operation, StoppedError
 from yue2_hf.app.studio.page import markup
 from yue2_hf.app.studio.serving import serving
 from yue2_hf.common.errors import collect_warnings
-from yue2_hf.loaders.synthetic import is_synthetic, synthetic_model, synthetic_vae
-from yue2_hf.score.tidying import check_lyrics
+from yue2_hf.loaders.synthetic.models import is_synthetic, synthetic_model, synthetic_vae
+from yue2_hf.lyrics.tidying import check_lyrics
 from yue2_hf.song.request import Request
 
 FORM = Form(STYLE, LYRICS, seed="7", score=SCORE)

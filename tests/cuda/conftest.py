@@ -5,7 +5,7 @@ import torch
 from simulated_cuda import H100, simulate
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2Pipeline
-from yue2_hf.loaders.synthetic import synthetic_model, synthetic_vae
+from yue2_hf.loaders.synthetic.models import synthetic_model, synthetic_vae
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from yue2_hf.common.backends import GRAPH_FLASH, GRAPH_MASKED, TRITON
 from yue2_hf.common.errors import collect_warnings
 from yue2_hf.engine.batch_state import BatchState, Hooks
 from yue2_hf.engine.model_runner import ModelRunner
-from yue2_hf.loaders.synthetic import byte_vocabulary
+from yue2_hf.loaders.synthetic.models import byte_vocabulary
 from yue2_hf.protocol_yue2 import EOD, MUSIC, TokenJob
 from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
 

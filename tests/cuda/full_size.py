@@ -3,7 +3,7 @@
 import torch
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2Config, Yue2ForCausalLM, Yue2Pipeline, Yue2Vae
-from yue2_hf.loaders.synthetic import SIZES
+from yue2_hf.loaders.synthetic.models import SIZES
 from yue2_hf.modeling_vae import Yue2VaeConfig
 
 

@@ -10,7 +10,7 @@ from yue2_hf import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
 from yue2_hf.engine import backends
 from yue2_hf.engine.int8 import int8_paths, page_out
 from yue2_hf.loaders import placement
-from yue2_hf.loaders.synthetic import synthetic_model, synthetic_vae
+from yue2_hf.loaders.synthetic.models import synthetic_model, synthetic_vae
 
 
 @pytest.mark.parametrize(

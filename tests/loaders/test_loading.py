@@ -24,9 +24,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import yue2_hf
 from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae, Yue2VaeConfig
 from yue2_hf.common.hub import PINNED_REVISIONS, HubError
-from yue2_hf.engine import loading
 from yue2_hf.loaders.export import export
 from yue2_hf.loaders.text_to_audio import Yue2TextToAudioPipeline
+from yue2_hf.modeling import checkpoint as loading
 
 
 @pytest.mark.parametrize(

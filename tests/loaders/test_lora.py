@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_same_song
 
 from yue2_hf.app.lora_flag import apply_loras, check_loras, parse_lora
-from yue2_hf.loaders import lora
-from yue2_hf.loaders.lora_layouts import read_adapter
+from yue2_hf.loaders.lora import mixin as lora
+from yue2_hf.loaders.lora.layouts import read_adapter
 
 GGUF = {f"self_attn.{name[0]}_proj": f"attn_{name}" for name in ("q", "k", "v", "output")}
 GGUF |= {f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")}

@@ -5,7 +5,8 @@ from score_support import EXAMPLE, MODEL_SCORES, random_music
 from support import run_python
 
 from yue2_hf import Score
-from yue2_hf.score.lyrics import count_syllables, fit_warnings
+from yue2_hf.lyrics.syllables import count_syllables
+from yue2_hf.score.lyrics_fit import fit_warnings
 from yue2_hf.score.music import ScoreError
 from yue2_hf.score.theory import parse_key
 from yue2_hf.score.writer import write_abc

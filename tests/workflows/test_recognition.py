@@ -16,12 +16,12 @@ from support import QUICK_FLAGS, assert_refused
 from transformers import pipeline
 
 from yue2_hf import Song, Yue2Pipeline
+from yue2_hf.lyrics.words import languages_by_script
 from yue2_hf.song.request import Request
 from yue2_hf.workflows import recognition
 from yue2_hf.workflows.recognition import Recognizer, Word, language_code
 from yue2_hf.workflows.takes import Judge, lyric_error
 from yue2_hf.workflows.timed_lyrics import Line, TimedLyrics, align, timed
-from yue2_hf.workflows.words import languages_by_script
 
 TINY = "openai/whisper-tiny"
 VERSE = ["The morning light is on the water", "I walk along the empty street"]

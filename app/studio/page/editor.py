@@ -6,8 +6,8 @@ from functools import partial
 import gradio as gr
 from gradio.components import Component
 
+from ....lyrics.tidying import check_lyrics, tidy_lyrics
 from ....score.theory import MAJOR_KEYS, MINOR_KEYS
-from ....score.tidying import check_lyrics, tidy_lyrics
 from ..actions import MOST_TAKES
 from ..examples import EXAMPLES, Example
 from ..form import Form

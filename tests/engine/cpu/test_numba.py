@@ -16,7 +16,7 @@ from yue2_hf.engine.drafting import Guesser
 from yue2_hf.engine.int8 import Yue2Int8Linear
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.token_check import check_batch, sample_job
-from yue2_hf.loaders.synthetic import synthetic_model, synthetic_vae
+from yue2_hf.loaders.synthetic.models import synthetic_model, synthetic_vae
 from yue2_hf.protocol_yue2 import MUSIC
 from yue2_hf.workflows.editing import continuation_fits
 

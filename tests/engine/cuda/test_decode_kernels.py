@@ -12,7 +12,7 @@ from yue2_hf.engine.graphs import Graphs
 from yue2_hf.engine.int8 import quantize
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.token_engine import TokenEngine
-from yue2_hf.loaders.synthetic import synthetic_model
+from yue2_hf.loaders.synthetic.models import synthetic_model
 from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE, TokenJob
 
 pytest.importorskip("triton")

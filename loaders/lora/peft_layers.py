@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..common.extras import require
-from ..common.files import atomic_file, json_bytes
-from ..engine.loading import Shapes
-from .lora_files import CONFIG, WEIGHTS
-from .lora_layouts import Adapter, Change, changed
+from ...common.extras import require
+from ...common.files import atomic_file, json_bytes
+from ...modeling.checkpoint import Shapes
+from .files import CONFIG, WEIGHTS
+from .layouts import Adapter, Change, changed
 
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer

@@ -12,12 +12,12 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from ..common.checks import check_keys
-from ..common.extras import require
-from ..modeling_yue2 import Yue2ForCausalLM
-from .lora_layouts import Adapter, Change, announce, changed, fitted, parameter_shapes, read_adapter
-from .lora_names import ACOUSTIC, TOKEN
-from .lora_peft import is_wrapper, unwrap, wrap, wrappers
+from ...common.checks import check_keys
+from ...common.extras import require
+from ...modeling_yue2 import Yue2ForCausalLM
+from .layouts import Adapter, Change, announce, changed, fitted, parameter_shapes, read_adapter
+from .names import ACOUSTIC, TOKEN
+from .peft_layers import is_wrapper, unwrap, wrap, wrappers
 
 logger = logging.getLogger("yue2_hf")
 

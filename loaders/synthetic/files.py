@@ -1,4 +1,4 @@
-"""Writes a synthetic checkpoint in the release's layout: `python -m yue2_hf.loaders.synthetic_files OUT`."""
+"""Writes a synthetic checkpoint in the release's layout: `python -m yue2_hf.loaders.synthetic.files OUT`."""
 
 import argparse
 import base64
@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from ..common.files import json_bytes
-from ..protocol_yue2 import CONTEXT, EOD, MUSIC, MUSIC_END, SCORE
+from ...common.files import json_bytes
+from ...protocol_yue2 import CONTEXT, EOD, MUSIC, MUSIC_END, SCORE
+from .models import SIZES, byte_vocabulary
 from .recipes import Config, Recipe, blocks, model_tensors, vae_tensors
-from .synthetic import SIZES, byte_vocabulary
 
 GENERATION_CONFIG = {
     "bos_token_id": EOD,

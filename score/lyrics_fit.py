@@ -1,53 +1,17 @@
 """Checks how well lyrics fit a score, by their sections and syllables."""
 
-import re
-import unicodedata
 from collections import Counter
-from typing import NamedTuple
 
-from .headings import tag_heading
+from ..lyrics.headings import tag_heading
+from ..lyrics.stanzas import stanzas
+from ..lyrics.syllables import count_syllables
 from .score import Score
 
-TAG = re.compile(r"^[ \t]*\[([^\[\]\n]{1,60})\]", re.MULTILINE)
-# Chinese characters, kana and Hangul. Small kana are left out, since they only modify the syllable before.
-ONE_SYLLABLE = re.compile(
-    r"(?![ぁぃぅぇぉゃゅょァィゥェォャュョ])[\u3041-\u3096\u30a1-\u30fa\u3400-\u9fff\uac00-\ud7a3]"
-)
-VOWELS = re.compile("[aeiouyæøœ]+|[аеиоуыэюяіє]|[αεηιουω]+")
 # The range of sung notes per syllable. A syllable often has several notes, but one without a note is not sung.
 NOTES_PER_SYLLABLE = (0.7, 2.2)
 # Syllables are only estimated, so fewer than this give no warning.
 ENOUGH_SYLLABLES = 8
 FASTEST_SYLLABLES_PER_SECOND = 6
-
-
-class Stanza(NamedTuple):
-    label: str  # As a score would name it: "[Verse 2]" is "verse". Empty before the first tag.
-    words: str
-    repeats: int = 1  # 2 for "[Chorus x2]".
-
-
-def stanzas(lyrics: str) -> list[Stanza]:
-    before, *parts = TAG.split(lyrics)
-    found = [Stanza("", before)]
-    for tag, words in zip(parts[::2], parts[1::2], strict=True):
-        heading = tag_heading(tag)
-        found.append(Stanza(heading.label, words, heading.repeats))
-    return [stanza for stanza in found if stanza.words.strip()]
-
-
-def count_syllables(text: str) -> int:
-    """Estimate the number of syllables.
-
-    Each run of vowels counts, except for a silent e as in English. In a script whose vowels are not listed, two letters
-    count as one syllable.
-    """
-    rest, count = ONE_SYLLABLE.subn(" ", unicodedata.normalize("NFKC", text))
-    bare = "".join(one for one in unicodedata.normalize("NFD", rest.lower()) if not unicodedata.combining(one))
-    for word in re.findall(r"[^\W\d_]+", re.sub("['’]", "", bare)):
-        vowels = len(VOWELS.findall(word)) - bool(re.search("[aeiouy][^aeiouy]e$", word))
-        count += vowels or (1 if word.isascii() else len(word) // 2)
-    return count
 
 
 def instrumental_lyrics(score: Score) -> str:

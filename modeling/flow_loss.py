@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from ..engine.attention import Attend, Attended, tuned_attention
 from ..protocol_yue2 import raw_time
-from .attention import Attend, Attended, tuned_attention
 
 if TYPE_CHECKING:
     from ..modeling_yue2 import Yue2Attention, Yue2ForCausalLM

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from .chords import LABEL_WORDS
+from .labels import LABEL_WORDS
 
 WORDS = {
     **LABEL_WORDS,

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import TYPE_CHECKING
 
-from ..score.tidying import sung_lines
+from .tidying import sung_lines
 
 if TYPE_CHECKING:
     from opencc import OpenCC

@@ -8,10 +8,11 @@ from support import QUICK_FLAGS, ROOT, STYLE
 
 from yue2_hf import Score, Song, check_lyrics, tidy_lyrics
 from yue2_hf.app.commands import generate
-from yue2_hf.score import tidying
-from yue2_hf.score.lyrics import fit_warnings, stanzas
+from yue2_hf.lyrics import tidying
+from yue2_hf.lyrics.stanzas import stanzas
+from yue2_hf.lyrics.words import lyric_lines
+from yue2_hf.score.lyrics_fit import fit_warnings
 from yue2_hf.song.request import read_request_file
-from yue2_hf.workflows.words import lyric_lines
 
 KETTLE, FERRY = "The kettle hums", "Hold the last ferry"
 VERSE, CHORUS = f"[Verse]\n{KETTLE}\n", f"[Chorus]\n{FERRY}\n"

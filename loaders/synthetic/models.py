@@ -8,13 +8,13 @@ import torch
 from accelerate.utils import align_module_device
 from transformers import PreTrainedConfig
 
-from ..configuration_yue2 import Yue2Config
-from ..modeling_vae import Yue2Vae, Yue2VaeConfig
-from ..modeling_yue2 import Yue2ForCausalLM
-from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
-from ..tokenizer.vocabulary_yue2 import ORDINARY_TOKENS, OTHER_BYTES, PRINTING_BYTES, build_backend
+from ...configuration_yue2 import Yue2Config
+from ...modeling_vae import Yue2Vae, Yue2VaeConfig
+from ...modeling_yue2 import Yue2ForCausalLM
+from ...tokenizer.tokenization_yue2 import Yue2Tokenizer
+from ...tokenizer.vocabulary_yue2 import ORDINARY_TOKENS, OTHER_BYTES, PRINTING_BYTES, build_backend
+from ..sources import SYNTHETIC
 from .recipes import Recipe, blocks, model_tensors, vae_tensors
-from .sources import SYNTHETIC
 
 Device = torch.device | str
 Model = TypeVar("Model", Yue2ForCausalLM, Yue2Vae)

@@ -13,14 +13,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..common.checks import check_keys
-from ..common.files import parse_json
-from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS
-from ..configuration_yue2 import Yue2Config
-from ..engine.loading import Shapes, tensor_shapes
-from ..modeling_yue2 import Yue2ForCausalLM
-from .lora_files import LISTED_LAYERS, AdapterFile, read_adapter_file
-from .lora_names import (
+from ...common.checks import check_keys
+from ...common.files import parse_json
+from ...common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS
+from ...configuration_yue2 import Yue2Config
+from ...modeling.checkpoint import Shapes, tensor_shapes
+from ...modeling_yue2 import Yue2ForCausalLM
+from ..sources import SYNTHETIC
+from .files import LISTED_LAYERS, AdapterFile, read_adapter_file
+from .names import (
     ACOUSTIC,
     ACOUSTIC_ENDS,
     FUSED,
@@ -32,7 +33,6 @@ from .lora_names import (
     rename_split_keys,
     variant_of,
 )
-from .sources import SYNTHETIC
 
 logger = logging.getLogger("yue2_hf")
 

@@ -11,8 +11,8 @@ from huggingface_hub import list_repo_files
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..common.files import read_json
-from ..common.hub import HubOptions, Place, hub_refusals
+from ...common.files import read_json
+from ...common.hub import HubOptions, Place, hub_refusals
 
 logger = logging.getLogger("yue2_hf")
 

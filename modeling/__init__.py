@@ -1,0 +1,1 @@
+"""What the models share beside their layers: loading a checkpoint, and the loss for training."""
