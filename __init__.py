@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .common.errors import RequestError
     from .configuration_yue2 import Yue2Config
     from .lyrics.tidying import check_lyrics, tidy_lyrics
     from .modeling_vae import Yue2Vae, Yue2VaeConfig
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FlowMatchAdamsBashforthScheduler",
     "FlowMatchMidpointScheduler",
+    "RequestError",
     "Score",
     "Song",
     "Yue2Config",
@@ -38,6 +40,7 @@ _MODULES = {
     "FlowMatchAdamsBashforthScheduler": "scheduling_yue2",
     "align": "workflows.timed_lyrics",
     "FlowMatchMidpointScheduler": "scheduling_yue2",
+    "RequestError": "common.errors",
     "Score": "score.score",
     "Song": "song.song",
     "check_lyrics": "lyrics.tidying",

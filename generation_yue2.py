@@ -8,19 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, MaxTimeCriteria
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList
 from transformers.utils import ModelOutput
 
+from .common.errors import RequestError
 from .engine.batch_state import SamplingBatch
 from .engine.callbacks import BatchCallbacks, TokenCallback
 from .engine.generate_options import GenerateOptions, is_per_prompt, model_options, unpadded
 from .engine.offload import execution_device
 from .engine.phases import PhaseRunner
-from .protocol_yue2 import CODEC_OFFSET, EOD, MAX_PENALTY_WINDOW, MUSIC, SCORE, Processor, Sampling
+from .engine.sequence import Processor, TokenSequence, left_padded, tokens_of
+from .protocol_yue2 import CODEC_OFFSET, EOD, MAX_PENALTY_WINDOW, MUSIC, SCORE, Sampling
 
 if TYPE_CHECKING:
     from transformers import StoppingCriteria
@@ -150,6 +152,13 @@ class TopKTopP(SongProcessor):
         return torch.float64 if scores.dtype == torch.float32 and not scores.is_mps else torch.float32
 
 
+class MinP(SongProcessor):
+    """Remove the tokens whose probability is less than `min_p` times the best one's."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        return scores.masked_fill(scores < scores.amax(-1, keepdim=True) + self.rows.min_p.log(), -torch.inf)
+
+
 class SeededDraw(SongProcessor):
     """Give scores whose argmax is the token that `torch.multinomial` would draw from the song's own generator."""
 
@@ -172,7 +181,7 @@ class Yue2GenerateOutput(ModelOutput):
     truncated: list[tuple[str, ...]] | None = None  # The phases that reached `max_tokens`.
     seeds: list[int] | None = None
     scores: tuple[Tensor, ...] | None = None  # [batch, vocabulary] for each new column of `sequences`.
-    execution: dict[str, str] | None = None  # For each phase that ran, the path that ran it.
+    execution: dict[str, str] | None = None  # For each phase that ran, the backend that ran it.
     timings: list[dict[str, float]] | None = None  # Seconds for each phase that ran.
     stopped: list[bool] | None = None  # True if `cancelled` or a stopping criterion ended the sequence.
     errors: list[Exception | None] | None = None
@@ -181,18 +190,19 @@ class Yue2GenerateOutput(ModelOutput):
 class Yue2GenerationMixin(GenerationMixin):
     @staticmethod
     def _song_processors(batch: SamplingBatch) -> LogitsProcessorList:
-        """The sampling rules, in their order. Every path draws the argmax of what they return."""
+        """The sampling rules, in their order. Every backend draws the argmax of what they return."""
         processors = LogitsProcessorList([Guidance(batch)] if batch.guided else [])
         processors += [Precision(batch), PhaseMask(batch), MinimumLength(batch), WindowedPenalty(batch)]
         if batch.custom:
             processors += [*batch.custom, PhaseMask(batch)]
-        processors += [Temperature(batch), TopKTopP(batch), *batch.observers, SeededDraw(batch)]
+        processors += [Temperature(batch), TopKTopP(batch), *([MinP(batch)] if batch.uses_min_p else [])]
+        processors += [*batch.observers, SeededDraw(batch)]
         return processors
 
     @torch.no_grad()
     def generate(
         self,
-        input_ids: Tensor | None = None,
+        input_ids: Tensor | list[TokenSequence] | None = None,
         attention_mask: Tensor | None = None,
         *,
         negative_prompt_ids: Tensor | None = None,
@@ -219,6 +229,7 @@ class Yue2GenerationMixin(GenerationMixin):
 
         Args:
             input_ids, attention_mask, negative_prompt_ids, negative_prompt_attention_mask: From `encode_song()`.
+                The pipeline passes a list of `TokenSequence`, which have their own settings, as `input_ids`.
             seed: The song's seed. Without one, it is drawn from torch's generator and reported in `seeds`.
             abc_sampling, semantic_sampling: Settings of the score phase and of the music phase, as a dict.
             guidance_scale: From 0 to 20. This and the three before it take one value, or a list with one per prompt.
@@ -231,8 +242,8 @@ class Yue2GenerationMixin(GenerationMixin):
             cancelled: Asked every few steps. Once it returns True, the call returns what it has.
             return_errors: Put a sequence's error in `errors` instead of raising it, and log no truncation.
             generation_config: Overrides `model.generation_config`, and is overridden by the other arguments.
-            kwargs: transformers' options. `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p` and
-                `repetition_penalty` set the music phase, and `do_sample=False` makes both phases greedy.
+            kwargs: transformers' options. `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p`,
+                `min_p` and `repetition_penalty` set the music phase, and `do_sample=False` makes both phases greedy.
 
         Example:
             >>> inputs = tokenizer.encode_song("slow folk", "[Verse]\\nla la la")
@@ -244,50 +255,53 @@ class Yue2GenerationMixin(GenerationMixin):
         kwargs |= {"guidance_scale": guidance_scale, "stop_after": stop_after, "tuned": tuned, "draft": draft}
         options = GenerateOptions(model_options(self), generation_config, kwargs)
         if return_errors and not options.get("return_dict_in_generate"):
-            raise ValueError("return_errors=True needs return_dict_in_generate=True")
+            raise RequestError("return_errors=True needs return_dict_in_generate=True")
 
-        prompts, negatives = unpadded("input_ids", input_ids, attention_mask, vocab_size), None
-        if negative_prompt_ids is not None:
-            negatives = unpadded("negative_prompt_ids", negative_prompt_ids, negative_prompt_attention_mask, vocab_size)
         processors: list[Any] = list(logits_processor or [])
         shared, own = ([], processors) if is_per_prompt(processors) else (processors, None)
-        songs = options.sequences(prompts, negatives, own)
-        assert input_ids is not None
-        input_ids = input_ids.repeat_interleave(options.takes, dim=0)
+        if isinstance(input_ids, list) and input_ids and all(isinstance(one, TokenSequence) for one in input_ids):
+            first = options.given_sequences(input_ids, own)
+            prompt_ids = left_padded([sequence.ids for sequence in first], "cpu")[0]
+        else:
+            prompts, negatives = unpadded("input_ids", input_ids, attention_mask, vocab_size), None
+            if negative_prompt_ids is not None:
+                mask = negative_prompt_attention_mask
+                negatives = unpadded("negative_prompt_ids", negative_prompt_ids, mask, vocab_size)
+            first = options.sequences(prompts, negatives, own)
+            prompt_ids = cast(Tensor, input_ids).repeat_interleave(options.takes, dim=0)
 
-        criteria = list(stopping_criteria or [])
-        if options.get("max_time") is not None:
-            criteria.append(MaxTimeCriteria(options.get("max_time")))
-        device, output_scores = execution_device(self), options.get("output_scores", False)
-        batch = BatchCallbacks(len(songs), vocab_size, device, shared, criteria, streamer, output_scores)
-        runner = PhaseRunner(self, options, batch, callback_on_tokens, cancelled, return_errors)
+        criteria, output_scores = stopping_criteria or [], options.get("output_scores", False)
+        device, given = execution_device(self), [len(sequence.ids) for sequence in first]
+        batch = BatchCallbacks(len(first), vocab_size, device, shared, criteria, streamer, output_scores)
+        runner, last = PhaseRunner(self, options, batch, callback_on_tokens, cancelled, return_errors), first
         try:
             if streamer is not None:
-                streamer.put(input_ids.cpu())
+                streamer.put(prompt_ids.cpu())
             for phase in options.phases:
-                runner.run(phase, songs)
+                last = [sequence.advance() for sequence in last]
+                runner.run(phase, last)
         finally:
             if streamer is not None:
                 streamer.end()
 
-        added = [song.ids[song.given :] for song in songs]
-        length = max(map(len, added))
-        sequences = torch.cat(
-            [input_ids, input_ids.new_tensor([ids + [EOD] * (length - len(ids)) for ids in added])], 1
-        )
+        added = [sequence.ids[length:] for sequence, length in zip(last, given, strict=True)]
+        width = max(map(len, added))
+        padded = prompt_ids.new_tensor([ids + [EOD] * (width - len(ids)) for ids in added])
+        sequences = torch.cat([prompt_ids, padded], dim=1)
         if not options.get("return_dict_in_generate"):
             return sequences
+        phases = [{one.phase.name: one for one in pair} for pair in zip(first, last, strict=True)]
         return Yue2GenerateOutput(
             sequences=sequences,
-            abc_ids=[song.tokens_of(SCORE) for song in songs],
-            codes=[[token - CODEC_OFFSET for token in song.tokens_of(MUSIC)] for song in songs],
-            truncated=[tuple(song.truncated) for song in songs],
-            seeds=[song.seed for song in songs],
-            scores=batch.scores(length),
+            abc_ids=[tokens_of(sequence.ids, SCORE) for sequence in last],
+            codes=[[token - CODEC_OFFSET for token in tokens_of(sequence.ids, MUSIC)] for sequence in last],
+            truncated=[tuple(name for name, one in song.items() if one.outcome == "truncated") for song in phases],
+            seeds=[sequence.seed for sequence in last],
+            scores=batch.scores(width),
             execution=runner.execution,
-            timings=[song.timings for song in songs],
-            stopped=[song.stopped for song in songs],
-            errors=[song.error for song in songs],
+            timings=[{name: one.seconds for name, one in song.items() if one.started is not None} for song in phases],
+            stopped=[sequence.outcome == "stopped" for sequence in last],
+            errors=[sequence.error for sequence in last],
         )
 
     def compute_transition_scores(

@@ -13,6 +13,7 @@ from transformers import initialization
 
 from .common.backends import PLAIN, TRITON
 from .common.checks import check_integer
+from .common.errors import RequestError
 from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
 from .engine.backends import BackendMixin, vae_backends
@@ -47,7 +48,7 @@ class Yue2VaeConfig(RemoteCodeConfig):
         for stack in (self.encoder_config, self.decoder_config):
             for name, value in REQUIRED.items():
                 if stack.get(name, value) != value:
-                    raise ValueError(f"a VAE with {name}={stack[name]!r} is not supported")
+                    raise RequestError(f"a VAE with {name}={stack[name]!r} is not supported")
         super().__post_init__(**kwargs)
 
 
@@ -292,13 +293,13 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
 
         Args:
             latents: [batch, 64, frames].
-            tuned: False runs the plain path.
+            tuned: False runs the plain backend.
 
         Example:
             >>> audio = vae.decode(torch.zeros(1, 64, 25))
         """
-        path = self.decode_path(tuned, latents.shape[-1])
-        return self(latents, path != PLAIN, fused=path == TRITON and not torch.is_grad_enabled())
+        backend = self.decode_backend(tuned, latents.shape[-1])
+        return self(latents, backend != PLAIN, fused=backend == TRITON and not torch.is_grad_enabled())
 
     def forward(self, latents: Tensor, channels_last: bool = False, *, fused: bool = False) -> Tensor:
         self._check_shape("latents", latents, self.config.latent_dim, 1)
@@ -327,7 +328,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             latents: [batch, 64, frames].
             core_frames: How many frames a tile decodes. Memory grows with it.
             halo_frames: How many more it reads on each side. At least 12.
-            tuned: False runs the plain path.
+            tuned: False runs the plain backend.
             on_tile: Called after each tile with the number of frames that it finished.
 
         Example:
@@ -359,17 +360,17 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             tile = self.decode(latents[:, :, start - lead : start + core + halo], tuned)
             yield tile[:, :, lead * hop : (lead + core) * hop]
 
-    def decode_path(self, tuned: bool = True, frames: int = 1) -> str:
-        """The name of the path that `decode` runs on, for latents of this length."""
+    def decode_backend(self, tuned: bool = True, frames: int = 1) -> str:
+        """The name of the backend that `decode` runs on, for latents of this length."""
         size = 2
         if execution_device(self).type == "cuda":
             # cuDNN chooses its kernels by the length, so the check follows the latents up to a whole tile.
             tile = min(self.config.decode_core_frames, TUNED_CORE_FRAMES) + 2 * self.config.decode_halo_frames
             size = min(tile, 1 << frames.bit_length())
-        paths = vae_backends(self) if tuned else []
-        return first_working(self, "VAE", paths, lambda path: self._check_path(path, size), size)
+        backends = vae_backends(self) if tuned else []
+        return first_working(self, "VAE", backends, lambda backend: self._check_backend(backend, size), size)
 
-    def _check_path(self, path: str, frames: int) -> None:
+    def _check_backend(self, backend: str, frames: int) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
         latents = torch.randn(1, self.config.latent_dim, frames, generator=generator, device="cpu")
         latents = latents.to(execution_device(self), self.dtype)
@@ -382,10 +383,10 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             with exact_convolutions(latents.device), Float32Products():
                 return by_frame(self.decoder(latents.float()))
 
-        tuned = by_frame(self(latents, channels_last=True, fused=path == TRITON))
+        tuned = by_frame(self(latents, channels_last=True, fused=backend == TRITON))
         require_close(tuned, by_frame(self(latents)), self.dtype, exact)
 
     @staticmethod
     def _check_shape(name: str, tensor: Tensor, channels: int, least: int) -> None:
         if tensor.ndim != 3 or tensor.shape[1] != channels or tensor.shape[2] < least:
-            raise ValueError(f"{name} must be [batch, {channels}, at least {least}], not {list(tensor.shape)}")
+            raise RequestError(f"{name} must be [batch, {channels}, at least {least}], not {list(tensor.shape)}")

@@ -18,14 +18,16 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 from transformers.utils.output_capturing import capture_outputs
 
+from .common.errors import RequestError
 from .configuration_yue2 import Yue2Config
 from .engine.acoustic_check import check_acoustic_backend
-from .engine.attention import AcousticPrefix, Attend, Attended, configured_attention
+from .engine.attention import AcousticPrefix, configured_attention
 from .engine.backends import BackendMixin, flow_backends
 from .engine.cpu.matmul import tuned_products
 from .engine.cuda.layers import fused_layer
 from .engine.generate_options import default_generation_config
 from .engine.offload import execution_device
+from .engine.protocols import Attend, Attended, Attention, Rotary
 from .engine.selfcheck import first_working
 from .generation_yue2 import Yue2GenerationMixin
 from .modeling.checkpoint import CheckedPreTrainedModel
@@ -34,8 +36,6 @@ from .modeling.flow_loss import Yue2TrainingOutput, training_losses
 # transformers renamed this argument and output between 5.17 and 5.27.
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 TIME_FEATURES = 256
-
-Rotary = tuple[Tensor, Tensor]
 
 
 @functools.cache
@@ -229,15 +229,29 @@ class Yue2Model(Yue2PreTrainedModel):
             fused=fused,
         )
 
+    def embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise RequestError("pass either input_ids or inputs_embeds")
+        return self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+
     @capture_outputs
     def forward(
         self,
-        hidden: Tensor,
-        attention_mask: Tensor | None,
-        position_ids: Tensor | None,
-        cache: Cache | None,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        cache: Cache | None = None,
         **kwargs: object,
     ) -> BaseModelOutputWithPast:
+        """The token path without its head, as in any base model of transformers."""
+        hidden, cache = self.embed(input_ids, inputs_embeds), past_key_values if cache is None else cache
+        use_cache = self.config.use_cache and not self.training if use_cache is None else use_cache
+        # A checkpointed layer runs twice, and would append to a cache twice.
+        if cache is None and use_cache and not (self.training and self.gradient_checkpointing):
+            cache = DynamicCache(config=self.config)
         if position_ids is None:
             seen = 0 if cache is None else cache.get_seq_length()
             position_ids = torch.arange(hidden.shape[1], device=hidden.device)[None] + seen
@@ -252,12 +266,12 @@ class Yue2Model(Yue2PreTrainedModel):
         if not in_blocks:
             mask = create_causal_mask(self.config, hidden, attention_mask, position_ids=position_ids, **{CACHE: cache})
 
-        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             if cache is not None:
                 key, value = cache.update(key, value, module.layer_idx)
             return configured_attention(module, query, key, value, mask, causal=True, position_ids=position_ids)
 
-        return BaseModelOutputWithPast(last_hidden_state=self.run(hidden, position_ids, attend))
+        return BaseModelOutputWithPast(last_hidden_state=self.run(hidden, position_ids, attend), **{CACHE: cache})
 
 
 class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2GenerationMixin, BackendMixin):
@@ -316,21 +330,15 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         Example:
             >>> model(input_ids, labels=input_ids, latents=latents).loss.backward()
         """
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("pass either input_ids or inputs_embeds")
         cache = past_key_values if cache is None else cache
-        hidden = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        hidden = self.model.embed(input_ids, inputs_embeds)
         if latents is not None:
             if cache is not None or position_ids is not None:
-                raise ValueError("latents go with a song's whole ids, so not with a cache or position_ids")
+                raise RequestError("latents go with a song's whole ids, so not with a cache or position_ids")
             return training_losses(self, hidden, attention_mask, labels, latents, latents_mask, noise, time, **kwargs)
         if any(part is not None for part in (latents_mask, noise, time)):
-            raise ValueError("latents_mask, noise and time go with latents")
-        use_cache = self.config.use_cache and not self.training if use_cache is None else use_cache
-        # A checkpointed layer runs twice, and would append to a cache twice.
-        if cache is None and use_cache and not (self.training and self.is_gradient_checkpointing):
-            cache = DynamicCache(config=self.config)
-        body = self.model(hidden, attention_mask, position_ids, cache, **kwargs)
+            raise RequestError("latents_mask, noise and time go with latents")
+        body = self.model(None, attention_mask, position_ids, cache, hidden, use_cache, **kwargs)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits = self.lm_head(body.last_hidden_state[:, kept])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
@@ -339,7 +347,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             logits=logits,
             hidden_states=body.hidden_states,
             attentions=body.attentions,
-            **{CACHE: cache},
+            **{CACHE: body.get(CACHE)},
         )
 
     def shifted_time(self, raw_time: Tensor) -> Tensor:
@@ -353,16 +361,16 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         Args:
             ids: The music prompt, the chunk's codec ids and MUSIC_END.
             frames: How many codec ids these are.
-            tuned: False keeps the chunk on the plain path.
+            tuned: False keeps the chunk on the plain backend.
 
         Example:
             >>> prefix = model.acoustic_prefix([*prompt_ids, *codec_ids, MUSIC_END], len(codec_ids))
             >>> model.velocity(torch.randn(len(codec_ids), 64).to(model.device, model.dtype), 20.0, prefix)
         """
-        paths = flow_backends(self) if tuned else []
-        path = first_working(self, "acoustic path", paths, lambda path: check_acoustic_backend(self, path))
-        prefix = AcousticPrefix(len(ids), frames, path)
-        with tuned_products(execution_device(self), self.dtype, prefix.path):
+        usable = flow_backends(self) if tuned else []
+        backend = first_working(self, "acoustic path", usable, lambda name: check_acoustic_backend(self, name))
+        prefix = AcousticPrefix(len(ids), frames, backend)
+        with tuned_products(execution_device(self), self.dtype, prefix.backend):
             self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record, prefix.fused)
         return prefix
 
@@ -375,7 +383,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             prefix: What `acoustic_prefix` returned for this chunk.
         """
         positions = torch.arange(len(state) + 2, device=state.device)[None] + prefix.length
-        with tuned_products(execution_device(self), self.dtype, prefix.path):
+        with tuned_products(execution_device(self), self.dtype, prefix.backend):
             # Passed without a name, so that its memory is free after the first layer.
             hidden = self.model.run(
                 self._latent_rows(state, raw_time)[None], positions, prefix.attend, True, prefix.fused

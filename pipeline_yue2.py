@@ -1,7 +1,6 @@
 """The diffusers pipeline: from a style and lyrics to a score, codec tokens, latents and audio."""
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
@@ -18,11 +17,12 @@ from transformers import LogitsProcessor
 
 from .common.audio import Floats
 from .common.audio_input import AudioSource, read_audio
+from .common.backends import AUTO, PLAIN, chosen_backend
 from .common.checks import check_keys
+from .common.errors import RequestError, warn
 from .engine import offload
 from .engine.drafting import Guesser
 from .engine.generate_options import draw_seed
-from .generation_yue2 import Yue2GenerateOutput
 from .loaders.lora.mixin import LoraMixin, check_saveable
 from .loaders.placement import PlacementMixin
 from .loaders.pretrained import check_parts, load_components
@@ -37,25 +37,28 @@ from .song import spans
 from .song.arguments import LyricsSource, PerSong, RequestArguments, SamplingSettings, ScoreSource
 from .song.song import STAGES, Song
 from .tokenizer.tokenization_yue2 import Yue2Tokenizer
-from .workflows.call import Call, StepCallback, TokenCallback, calls_in_reach, current_call
-from .workflows.call_arguments import Prompt, checked_processors, last_stage, songs_for, tasks_for
-from .workflows.editing import Edit, Extending, Retaking
-from .workflows.events import Chunk
-from .workflows.flow import Flow, Steps, run_steps
+from .workflows.call import Call, Callbacks, active_calls, current_call
+from .workflows.call_arguments import Prompt, check_processors, last_stage, make_songs, make_tasks
+from .workflows.editing import EditTask, ExtendTask, RetakeTask
+from .workflows.events import Event
+from .workflows.flow import Flow, Steps
 from .workflows.prompts import token_budget
 from .workflows.recognition import RecognizerSource
+from .workflows.records import without_results
 from .workflows.song_task import TOKEN_STAGES, SongTask
-from .workflows.stages import decode_song, without_results
-from .workflows.streaming import Streaming
-from .workflows.takes import judge_for
+from .workflows.streaming import StreamTask
+from .workflows.takes import make_judge
 
 Songs = TypeVar("Songs", Song, list[Song])
+StepCallback = Callable[["Yue2Pipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
+TokenCallback = Callable[["Yue2Pipeline", int, str, list[int]], object]
+EventCallback = Callable[["Yue2Pipeline", int, Event], object]
 STAGE_METHODS = dict(zip(STAGES, ("plan", "generate_codes", "synthesize", "decode"), strict=True))
 
 
 @dataclass
 class Yue2PipelineOutput(BaseOutput):
-    """An entry per song. A song that was interrupted, or failed in a batch, has audio of length 0."""
+    """An entry per song. A song that was interrupted, or failed in a batch, has audio of length 0 and an error."""
 
     audios: list[Floats] | list[Tensor]
     songs: list[Song]
@@ -68,7 +71,6 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     """Makes songs with YuE2: the model writes a score and codec tokens, a flow makes latents, and a VAE decodes them.
 
     Attributes:
-        tuned: Set it to False to run every stage on its plain path.
         draft: Set it to False to turn off the drafting of the score, which changes only the time it takes.
     """
 
@@ -80,7 +82,6 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         super().__init__()
         check_parts(model, vae)
         self.register_modules(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
-        self.tuned = True
         self.draft: bool | type[Guesser] = True
         self._interrupt = False
         self._local_files_only = False  # As the pipeline was loaded, so `best_of` loads its recognizer.
@@ -139,6 +140,25 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         check_saveable(self.model)
         save_components(self.components, Path(save_directory), overwrite, options)
 
+    def set_backend(self, backend: str) -> None:
+        """Use no backend that is faster than `backend`, in the model or in the VAE.
+
+        Example:
+            >>> pipe.set_backend("tuned-graph")
+        """
+        for part in (self.model, self.vae):
+            part.set_backend(backend)
+
+    @property
+    def tuned(self) -> bool:
+        """Whether the backend is another than "plain". Setting it chooses "plain", or goes back to "auto"."""
+        return chosen_backend(self.model.backend) != PLAIN
+
+    @tuned.setter
+    def tuned(self, value: bool) -> None:
+        if not value or self.model.backend == PLAIN:
+            self.set_backend(AUTO if value else PLAIN)
+
     @property
     def interrupt(self) -> bool:
         """Set it to make a call return what it has finished.
@@ -152,7 +172,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     def interrupt(self, value: bool) -> None:
         self._interrupt = value
         if value:
-            for call in calls_in_reach(self):
+            for call in active_calls(self):
                 call.interrupt()
 
     def __call__(
@@ -189,6 +209,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         callback_on_step_end: StepCallback | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         callback_on_tokens: TokenCallback | None = None,
+        callback_on_event: EventCallback | None = None,
         **unknown: object,  # Refused, with the nearest known name.
     ) -> Yue2PipelineOutput | tuple[list[Floats] | list[Tensor]]:
         """Make songs, or finish `Song`s that lack stages.
@@ -221,6 +242,8 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             return_dict: False returns `(audios,)`.
             callback_on_step_end: As in diffusers, after each step of the flow.
             callback_on_tokens: Called with the pipeline, the song's index, the phase and its new tokens.
+            callback_on_event: For a front end. It gets the pipeline, the song's index and each of `workflows.events`,
+                among them the warnings, which are then not logged.
 
         Example:
             >>> out = pipe("slow folk, low voice", "[Verse]\\nThe kettle hums", audio_duration=60, seed=7)
@@ -229,8 +252,9 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         # 1. Check the arguments, and make a task for each song.
         check_keys("callback_on_step_end_tensor_inputs", callback_on_step_end_tensor_inputs, ["latents"])
         last = last_stage(stop_after, output_type)
-        judge = judge_for(self, best_of, recognizer, language, rank, last, num_waveforms_per_prompt)
-        songs = songs_for(
+        device, offline = self._recognizer_device, self._local_files_only
+        judge = make_judge(best_of, recognizer, language, rank, last, num_waveforms_per_prompt, device, offline)
+        songs = make_songs(
             self,
             prompt,
             lyrics,
@@ -253,45 +277,41 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             seamless=seamless,
             **unknown,
         )
-        tasks = tasks_for(self, songs, last, latents, logits_processor)
+        tasks = make_tasks(self, songs, last, latents, logits_processor)
 
-        with Call(self, tasks, callback_on_tokens, callback_on_step_end) as call:
-            # 2. Write the scores, then draw the codec tokens. Between the two, a steered score gets its last edits.
-            for stage in TOKEN_STAGES:
-                if inputs := call.generate_inputs(stage):
-                    output = self.model.generate(
-                        **inputs,
-                        stop_after=stage,
-                        tuned=self.tuned,
-                        draft=self.draft,
-                        callback_on_tokens=call.on_tokens,
-                        cancelled=lambda: call.interrupted,
-                        return_errors=True,
-                        return_dict_in_generate=True,
-                    )
-                    call.take_tokens(stage, cast(Yue2GenerateOutput, output))
+        # 2. Write the scores, draw the codec tokens, solve the flows and decode the latents.
+        self._run(tasks, Callbacks(callback_on_tokens, callback_on_step_end, callback_on_event))
 
-            # 3. Solve each song's flow from noise to latents.
-            for task, stages in call.due("acoustic"):
-                with call.working_on(task):
-                    flow = stages.flow(task.song)
-                    run_steps(self._denoise(flow), functools.partial(call.after_step, task))
-                    call.finish_stage(task, stages.take_latents(task.song, flow.latents, flow.path, flow.seconds))
-
-            # 4. Decode the latents, a tile at a time.
-            for task, _ in call.due("vae"):
-                with call.working_on(task):
-                    tiles = decode_song(self.vae, task.song, self.tuned)
-                    call.finish_stage(task, run_steps(tiles, functools.partial(call.after_step, task)))
-
-        # 5. Choose among the takes of each prompt.
+        # 3. Choose among the takes of each prompt.
         groups = [tasks[at : at + (best_of or 1)] for at in range(0, len(tasks), best_of or 1)]
         takes = [[task.song for task in group] for group in groups]
         takes = [judge.ranked(group) for group in takes] if judge else takes
         songs = [group[0] for group in takes]
-        errors = [group[0].error if all(task.error for task in group) else None for group in groups]
+        errors = [group[0].why_unfinished if all(task.why_unfinished for task in group) else None for group in groups]
         audios = self._arrays(songs, output_type)
         return Yue2PipelineOutput(audios, songs, Song.sampling_rate, errors, takes) if return_dict else (audios,)
+
+    def _run(self, tasks: Sequence[SongTask], callbacks: Callbacks["Yue2Pipeline"]) -> None:
+        """Take the tasks through their stages. A retake goes round once for each of its spans."""
+        call, self._interrupt = Call(self, tasks, callbacks), False
+        with call.running():
+            while call.busy:
+                for stage in TOKEN_STAGES:
+                    if sequences := call.start_tokens(stage):
+                        self.model.generate(
+                            input_ids=sequences,
+                            stop_after=stage,
+                            draft=self.draft,
+                            callback_on_tokens=call.follow_tokens,
+                            cancelled=lambda: call.interrupted,
+                            output_scores=False,
+                            return_errors=True,
+                            return_dict_in_generate=True,
+                        )
+                        call.finish_tokens()
+                for task in tasks:
+                    while task.can_step:
+                        call.step(task)  # A step of `_denoise`, and after the last of those a tile of the VAE.
 
     @torch.no_grad()
     def _denoise(self, flow: Flow) -> Steps[None]:
@@ -301,7 +321,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         options = step_options(scheduler, flow.seed)
         for chunk in flow.chunks(offload.execution_device(model)):
             offload.activate(model, "layers")
-            prefix = model.acoustic_prefix(chunk.ids, len(chunk.noise), self.tuned)
+            prefix = model.acoustic_prefix(chunk.ids, len(chunk.noise))
             latents = chunk.noise.to(model.dtype)
             for timestep, sigma, is_last in evaluations(scheduler, flow.steps):
                 offload.activate(model, "acoustic")
@@ -312,7 +332,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
                     step = flow.count_step(timestep, latents)
                     yield step
                     latents = step.latents
-            flow.keep(chunk, latents, prefix.path)
+            flow.keep(chunk, latents, prefix.backend)
             del prefix  # Or it would still exist while the next one is made.
 
     def plan(
@@ -329,7 +349,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         Example:
             >>> print(pipe.plan("slow folk", "[Verse]\\nThe kettle hums", bpm=80, seed=7).abc)
         """
-        songs = songs_for(self, prompt, lyrics, **request)
+        songs = make_songs(self, prompt, lyrics, **request)
         plans = self._run_stage("abc", songs, logits_processor=logits_processor, callback_on_tokens=callback_on_tokens)
         return plans[0] if len(songs) == 1 and not isinstance(prompt, list | tuple) else plans
 
@@ -370,7 +390,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             >>> again = pipe.decode(pipe.synthesize(song, seed=2))
         """
         if seed is not None and latents is not None:
-            raise ValueError("seed and latents both say which noise to start from: pass one of them")
+            raise RequestError("seed and latents both say which noise to start from: pass one of them")
         origin = {} if seed is None else {"noise_seed": check_seed(seed)}
         settings: dict[str, Any] = {"num_inference_steps": num_inference_steps, "seamless": seamless}
         settings = {name: value for name, value in settings.items() if value is not None}
@@ -397,6 +417,10 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         keep: float | None = None,
         seed: int | None = None,
         num_inference_steps: int | None = None,
+        logits_processor: Sequence[LogitsProcessor] | None = None,
+        callback_on_tokens: TokenCallback | None = None,
+        callback_on_step_end: StepCallback | None = None,
+        callback_on_event: EventCallback | None = None,
     ) -> Song:
         """Make a song longer, and keep what it has.
 
@@ -406,12 +430,14 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             lyrics: The words of the new part.
             keep: Go on from this time, in seconds, instead of from the end.
             seed, num_inference_steps: For the new part. By default the seed is drawn, and the steps are the song's.
+            logits_processor, callback_on_tokens, callback_on_step_end, callback_on_event: As in `__call__`.
 
         Example:
             >>> longer = pipe.extend(song, 30, "[Outro]\\nGoodnight")
         """
         asked = spans.extension(song, seconds, lyrics, keep, draw_seed() if seed is None else seed, num_inference_steps)
-        return self._edit(Extending(self, song, asked))
+        task = ExtendTask(self, song, asked, check_processors(logits_processor))
+        return self._edit(task, Callbacks(callback_on_tokens, callback_on_step_end, callback_on_event))
 
     def retake(
         self,
@@ -424,6 +450,10 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         abc: ScoreSource | None = None,
         seed: int | None = None,
         num_inference_steps: int | None = None,
+        logits_processor: Sequence[LogitsProcessor] | None = None,
+        callback_on_tokens: TokenCallback | None = None,
+        callback_on_step_end: StepCallback | None = None,
+        callback_on_event: EventCallback | None = None,
     ) -> Song:
         """Sing part of a song again, with new words, notes or chords if you give them, and keep the rest.
 
@@ -435,13 +465,15 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             lyrics: The song's whole new lyrics. With `section`, they may be that section's words alone.
             abc: The song's whole new score.
             seed, num_inference_steps: For the new part. By default the seed is drawn, and the steps are the song's.
+            logits_processor, callback_on_tokens, callback_on_step_end, callback_on_event: As in `__call__`.
 
         Example:
             >>> fixed = pipe.retake(song, lyrics=song.request.lyrics.replace("kettle", "teapot"))
         """
         seed = draw_seed() if seed is None else seed
         asked = spans.retake(song, start, end, section, seed, num_inference_steps, lyrics, abc)
-        return self._edit(Retaking(self, song, asked))
+        task = RetakeTask(self, song, asked, check_processors(logits_processor))
+        return self._edit(task, Callbacks(callback_on_tokens, callback_on_step_end, callback_on_event))
 
     def stream(
         self,
@@ -458,15 +490,15 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         Example:
             >>> *chunks, song = pipe.stream("slow folk", "[Verse]\\nThe kettle hums")
         """
-        songs = songs_for(self, prompt, lyrics, **request)
+        songs = make_songs(self, prompt, lyrics, **request)
         if len(songs) > 1:
-            raise ValueError("stream() makes one song at a time")
-        task = SongTask(without_results(songs[0], "acoustic"), Streaming(self, checked_processors(logits_processor)))
-        call = Call(self, [task])
+            raise RequestError("stream() makes one song at a time")
+        task = StreamTask(self, songs[0], check_processors(logits_processor))
+        call, self._interrupt = Call(self, [task]), False
 
         def chunks() -> Generator[Floats | Song, None, None]:
-            with closing(call.engine_events()) as events:
-                yield from (event.audio for event in events if isinstance(event, Chunk))
+            with closing(call.stream()) as stream:
+                yield from (chunk.audio for chunk in stream)
             yield task.song
 
         return chunks()
@@ -496,25 +528,28 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         songs = list(given) if isinstance(given, list | tuple) else [given]
         for song in songs:
             if not isinstance(song, Song):
-                raise TypeError(f"{STAGE_METHODS[stage]}() takes a Song or a list of them, not {type(song).__name__}")
+                raise RequestError(
+                    f"{STAGE_METHODS[stage]}() takes a Song or a list of them, not {type(song).__name__}"
+                )
             if stage != STAGES[0] and not song.has(before := STAGES[STAGES.index(stage) - 1]):
                 method, earlier = STAGE_METHODS[stage], STAGE_METHODS[before]
-                raise ValueError(f"this song is not ready for {method}(): run {earlier}() first")
+                raise RequestError(f"this song is not ready for {method}(): run {earlier}() first")
             if stage in TOKEN_STAGES:
                 token_budget(self.tokenizer, song.request, self.model.config.max_position_embeddings)
         if not songs:
             return given
         output = self([without_results(prepare(song), stage) for song in songs], stop_after=stage, **options)
         assert isinstance(output, Yue2PipelineOutput)
-        if error := next((error for error in output.errors if error is not None), None):
+        if error := next((error for error in output.errors if error and not isinstance(error, InterruptedError)), None):
             raise error
         # A song that was interrupted goes back as it came.
         results = [new if new.has(stage) else old for old, new in zip(songs, output.songs, strict=True)]
         return cast(Songs, results[0] if isinstance(given, Song) else results)
 
-    def _edit(self, edit: Edit) -> Song:
-        task = edit.task()
-        for _ in Call(self, [task]).engine_events():
-            pass
-        # Between two spans of a retake the song looks finished, but has not sung all of its request.
-        return without_results(task.song, "semantic") if task.remaining and task.song.has("vae") else task.song
+    def _edit(self, task: EditTask, callbacks: Callbacks["Yue2Pipeline"]) -> Song:
+        """An edit cannot go on from its middle, so a song that was interrupted goes back as it came."""
+        song = task.old
+        self._run([task], callbacks)
+        if task.remaining:
+            warn("The edit was interrupted, so the song is returned as it was.")
+        return song if task.remaining else task.song

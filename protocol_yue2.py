@@ -1,19 +1,11 @@
 """The model's token ids, sampling settings and length rules. No torch, so requests are checked at once."""
 
 import math
-import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 
 from .common.checks import check_integer, check_keys, check_number
-from .common.errors import is_out_of_memory, warn
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-# A logits processor, as in transformers: (input_ids, scores) -> scores.
-Processor = Callable[["Tensor", "Tensor"], "Tensor"]
+from .common.errors import RequestError
 
 EOD = 151643
 ABC_START, ABC_END = 151847, 151848
@@ -61,6 +53,11 @@ class Sampling:
     penalty_window: int
     min_tokens: int
     max_tokens: int
+    min_p: float = 0.0  # transformers' setting, which the official code lacks.
+
+    def as_dict(self) -> dict[str, float]:
+        """As it is stored. Without a `min_p`, these are the settings that the official code reads."""
+        return {name: value for name, value in asdict(self).items() if value or name != "min_p"}
 
     def updated(self, name: str, overrides: object) -> "Sampling":
         """These settings with some replaced. `name` is what errors call the overrides."""
@@ -68,7 +65,7 @@ class Sampling:
             return self
         overrides = asdict(overrides) if isinstance(overrides, Sampling) else overrides
         if not isinstance(overrides, Mapping):
-            raise TypeError(f"{name} must be a dict of settings, not {overrides!r:.60}")
+            raise RequestError(f"{name} must be a dict of settings, not {overrides!r:.60}")
         check_keys(name, overrides, asdict(self))
         new = {**asdict(self), **overrides}
         most = check_integer(f"{name}.max_tokens", new["max_tokens"], 1, 2**31 - 1)
@@ -81,6 +78,7 @@ class Sampling:
             check_integer(f"{name}.penalty_window", new["penalty_window"], 1, MAX_PENALTY_WINDOW),
             check_integer(f"{name}.min_tokens", least, 0, most),
             most,
+            check_number(f"{name}.min_p", new["min_p"], 0, 1),
         )
 
 
@@ -111,73 +109,6 @@ MUSIC = Phase(
 )
 
 
-@dataclass(eq=False)
-class TokenJob:
-    """One phase of one song. The token engine appends to `tokens` and sets `outcome`.
-
-    Tokens given at the start follow both prompts, and count in the penalty window and the bounds.
-    """
-
-    phase: Phase
-    prompt: list[int]
-    sampling: Sampling
-    seed: int
-    negative_prompt: list[int] | None = None
-    guidance: float = 1.0
-    cot_off: bool = False  # The music phase of cot="off": it samples in the model's dtype.
-    tokens: list[int] = field(default_factory=list)
-    processors: Sequence[Processor] = ()  # Logits processors for this job alone.
-    outcome: Literal["ended", "truncated", "failed", "stopped"] | None = None
-    error: Exception | None = None
-    started: float | None = None  # time.perf_counter() when the engine started it.
-    seconds: float = 0.0  # How long it ran.
-    path: str | None = None  # The path that ran it.
-
-    @property
-    def prompts(self) -> list[list[int]]:
-        """A prompt for each row of the batch that this job takes."""
-        if self.guidance == 1:
-            return [self.prompt]
-        if self.negative_prompt is None:
-            raise ValueError("guidance needs negative_prompt_ids: pass all that encode_song() returns")
-        return [self.prompt, self.negative_prompt]
-
-    @property
-    def positions(self) -> int:
-        return max(map(len, self.prompts)) + self.sampling.max_tokens
-
-    @property
-    def recent_tokens(self) -> list[int]:
-        """The tokens that the repetition penalty can see, padded on the left with -1."""
-        return ([-1] * MAX_PENALTY_WINDOW + self.tokens[-MAX_PENALTY_WINDOW:])[-MAX_PENALTY_WINDOW:]
-
-    def stop(self) -> None:
-        """Cancel the job, unless it has finished."""
-        self.outcome = self.outcome or "stopped"
-
-    def fail(self, error: Exception | None = None) -> None:
-        """End the job with `error`. Without one, the reason is that its scores left no token to draw."""
-        if error is None:
-            error = FloatingPointError(
-                f"no token can be drawn in the {self.phase.name} phase: the scores are not finite, or a "
-                "logits processor removed them all. Check the weights, and use bfloat16 or float32"
-            )
-        # A traceback holds the tensors of its frames, and the other songs need that memory.
-        traceback.clear_frames(error.__traceback__)
-        self.outcome, self.error = "failed", error.with_traceback(None) if is_out_of_memory(error) else error
-
-    def report(self) -> None:
-        """Raise if the job failed, and warn if it was cut off."""
-        if self.error is not None:
-            raise self.error
-        if self.outcome == "truncated":
-            what = "score" if self.phase == SCORE else "music"
-            warn(
-                f"The {what} was truncated at {len(self.tokens)} tokens, before the model ended it "
-                f"({self.phase.name}_sampling max_tokens)."
-            )
-
-
 def room_for(phase: Phase, prompt_length: int, score: Sampling, music: Sampling, context: int) -> int:
     """How many tokens `phase` can draw after its prompt. Refuses a song that cannot fit at all."""
     least_music = max(music.min_tokens, SHORTEST_MUSIC)
@@ -185,28 +116,11 @@ def room_for(phase: Phase, prompt_length: int, score: Sampling, music: Sampling,
     later, least = (2 + least_music, max(score.min_tokens, 1)) if phase == SCORE else (0, least_music)
     room = context - prompt_length - later
     if room < least:
-        raise ValueError(
+        raise RequestError(
             f"the song cannot fit: its prompt takes {prompt_length} of the model's {context} positions and "
             f"at least {least + later} more are needed; shorten the lyrics, the style or the score"
         )
     return room
-
-
-def fit(job: TokenJob, music: Sampling, context: int) -> TokenJob:
-    """`job` with its cap lowered to what the context holds."""
-    room = room_for(job.phase, max(map(len, job.prompts)), job.sampling, music, context)
-    if room < job.sampling.max_tokens:
-        warn(
-            f"{job.phase.name}_sampling max_tokens is lowered from {job.sampling.max_tokens} to {room}, "
-            "which is what fits after the prompt."
-        )
-        job = replace(job, sampling=replace(job.sampling, max_tokens=room))
-    if len(job.tokens) >= job.sampling.max_tokens:
-        raise ValueError(
-            f"the {job.phase.name} phase already has {len(job.tokens)} tokens, "
-            f"so max_tokens={job.sampling.max_tokens} leaves none to draw"
-        )
-    return job
 
 
 def close_score(score_prompt: Sequence[int], abc_ids: Sequence[int]) -> list[int]:
@@ -222,9 +136,9 @@ def chunk_ranges(frames: int, prompt_length: int, context: int = CONTEXT) -> lis
     """The runs of frames that the acoustic stage solves, each alone."""
     size = (context - prompt_length - 3) // 2
     if frames < 1:
-        raise ValueError("the song has no codec tokens; set semantic_sampling min_tokens to 1 or more")
+        raise RequestError("the song has no codec tokens; set semantic_sampling min_tokens to 1 or more")
     if size < 1:
-        raise ValueError(f"a prompt of {prompt_length} tokens leaves no room for audio in {context} positions")
+        raise RequestError(f"a prompt of {prompt_length} tokens leaves no room for audio in {context} positions")
     return [range(start, min(start + size, frames)) for start in range(0, frames, size)]
 
 

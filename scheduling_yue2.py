@@ -9,6 +9,7 @@ from diffusers.configuration_utils import ConfigMixin, register_to_config
 from diffusers.schedulers.scheduling_utils import SchedulerMixin, SchedulerOutput
 from torch import Tensor
 
+from .common.errors import RequestError
 from .protocol_yue2 import check_steps
 
 
@@ -109,6 +110,6 @@ def check_scheduler(scheduler: SchedulerMixin) -> None:
         for timestep, sigma, _ in schedule:
             sample = trial.step((sample - end) / sigma, timestep, sample, **options).prev_sample
     except Exception as error:
-        raise ValueError(f"{problem} ({error})") from error
+        raise RequestError(f"{problem} ({error})") from error
     if not (0.99 <= schedule[0].sigma <= 1 and (sample - end).abs().max() < 0.05):
-        raise ValueError(problem)
+        raise RequestError(problem)

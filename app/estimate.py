@@ -12,10 +12,11 @@ import torch
 
 from ..common.backends import NUMBA
 from ..engine.cpu.support import has_numba
+from ..engine.sequence import TokenSequence
 from ..engine.token_check import first_layers
 from ..engine.token_engine import TokenEngine
 from ..pipeline_yue2 import Yue2Pipeline
-from ..protocol_yue2 import EOD, FRAMES_PER_SECOND, MUSIC, TokenJob
+from ..protocol_yue2 import EOD, FRAMES_PER_SECOND, MUSIC
 from ..scheduling_yue2 import evaluations
 from ..score.music import ScoreError
 from ..song.song import Song
@@ -46,10 +47,10 @@ def expected_work(pipe: Yue2Pipeline, song: Song) -> Workload:
     return Workload(budget.prompt, score, frames, request.num_inference_steps)
 
 
-def task_like_edit(song: Song, edit: Extension | Retake) -> SongTask:
+def task_like_edit(pipe: Yue2Pipeline, song: Song, edit: Extension | Retake) -> SongTask:
     """An edit's time goes into solving the flow of the whole song, once for each span."""
     codes = np.zeros(edit.frames, np.int32) if isinstance(edit, Extension) else song.codes
-    task = SongTask(replace(song, request=edit.request, codes=codes, latents=None, audio=None))
+    task = SongTask(pipe, replace(song, request=edit.request, codes=codes, latents=None, audio=None))
     if isinstance(edit, Retake):
         task.remaining *= len(edit.spans)
     return task
@@ -66,10 +67,10 @@ def warm_seconds(run: Callable[[], object]) -> float:
 def token_slowdown(pipe: Yue2Pipeline) -> float:
     """How many times its floor a token step takes here."""
     sampling = replace(MUSIC.defaults, min_tokens=TIMED_TOKENS, max_tokens=TIMED_TOKENS)
-    with TokenEngine(pipe.model, 1, tuned=pipe.tuned) as engine:
+    with TokenEngine(pipe.model, 1) as engine:
 
         def draw() -> None:
-            engine.add(TokenJob(MUSIC, [EOD], sampling, seed=0))
+            engine.add(TokenSequence(MUSIC, [EOD], sampling, seed=0))
             while engine.busy:
                 engine.step()
 
@@ -80,7 +81,7 @@ def token_slowdown(pipe: Yue2Pipeline) -> float:
 def flow_slowdown(pipe: Yue2Pipeline) -> float:
     """The same for a flow evaluation, from one layer of it."""
     model = first_layers(pipe.model, 1)
-    prefix = model.acoustic_prefix([EOD], TIMED_FRAMES, pipe.tuned)
+    prefix = model.acoustic_prefix([EOD], TIMED_FRAMES)
     state = torch.zeros(TIMED_FRAMES, model.config.latent_dim, dtype=model.dtype)
     floor = floor_seconds(model.config, Workload(0, 0, TIMED_FRAMES, 1))["acoustic_s"] / 2
     return warm_seconds(lambda: model.velocity(state, 0.0, prefix)) / floor
@@ -121,7 +122,7 @@ def roughly(seconds: float) -> str:
 def remedies(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> list[str]:
     """What would shorten this run."""
     stages, model = {stage for task in tasks for stage in task.remaining}, pipe.model
-    numba_would_run = pipe.tuned and model.dtype == torch.bfloat16 and model.allowed_backends([NUMBA])
+    numba_would_run = model.dtype == torch.bfloat16 and model.allowed_backends([NUMBA])
     helps = {
         "`pip install numba`": numba_would_run and not has_numba(),
         "--fast": not pipe._fast,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..common.errors import RequestError
 from ..common.extras import require
 
 if TYPE_CHECKING:
@@ -35,10 +36,12 @@ def parse_lora(value: str) -> tuple[str, dict[str, float]]:
     except ValueError:
         numbers = []
     if len(numbers) not in (1, 2):
-        raise ValueError(f"--lora takes FILE, FILE:STRENGTH or FILE:TOKEN,ACOUSTIC, not {value!r:.200}")
+        raise RequestError(f"--lora takes FILE, FILE:STRENGTH or FILE:TOKEN,ACOUSTIC, not {value!r:.200}")
     # In "0,8" the comma may be a decimal one.
     if len(numbers) == 2 and ending.replace(",", "").isdecimal() and numbers[1] > 1:
-        raise ValueError(f"--lora {value} is ambiguous: write {ending.replace(',', '.')}, or {numbers[0]},{numbers[1]}")
+        raise RequestError(
+            f"--lora {value} is ambiguous: write {ending.replace(',', '.')}, or {numbers[0]},{numbers[1]}"
+        )
     return source, strengths_of({"token": numbers[0], "acoustic": numbers[-1]})
 
 

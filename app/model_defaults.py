@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..common.errors import RequestError
 from ..loaders.sources import DEFAULT_MODEL
 from ..song.arguments import with_defaults
 from ..song.request import Request
@@ -28,7 +29,7 @@ def request_defaults(config: "GenerationConfig") -> dict[str, Any]:
         defaults = configured_request(options)
         with_defaults(Request("", ""), {}, defaults)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"the model's generation config is wrong: {error}") from error
+        raise RequestError(f"the model's generation config is wrong: {error}") from error
     return defaults
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..common.backends import AUTO, BACKENDS, PLAIN
 from ..common.checks import check_integer
+from ..common.errors import RequestError
 from ..loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ..protocol_yue2 import CONTEXT
 from .lora_flag import add_lora_flag, apply_loras, check_loras
@@ -70,7 +71,7 @@ def pick_device(name: str) -> "torch.device":
     try:
         return torch.zeros(1, device=name.lower()).device
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}") from error
+        raise RequestError(f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}") from error
 
 
 def no_gpu_warning(platform: str, torch_has_gpu_support: bool) -> str:
@@ -112,7 +113,7 @@ def safe_dtype(name: str | None, device: "torch.device") -> str:
     except (RuntimeError, TypeError):
         pass
     if name is not None:
-        raise ValueError(f"{device} cannot compute in {name}; use --dtype float32")
+        raise RequestError(f"{device} cannot compute in {name}; use --dtype float32")
     logger.info(f"{device} cannot compute in {wanted}, so float32 is used.")
     return "float32"
 
@@ -139,7 +140,7 @@ def chosen_memory_plan(
 def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2Pipeline":
     """The pipeline that the flags ask for. `requests` that cannot fit are refused before the weights load."""
     if args.plain and args.backend not in (AUTO, PLAIN):
-        raise ValueError(f"--plain cannot go with --backend {args.backend}")
+        raise RequestError(f"--plain cannot go with --backend {args.backend}")
     device = chosen_device(args)
     dtype = safe_dtype(args.dtype, device)
     from ..loaders.pretrained import load_tokenizer, load_vae
@@ -167,15 +168,14 @@ def load_pipeline(args: Namespace, requests: Iterable["Request"] = ()) -> "Yue2P
         pipe = Yue2Pipeline.from_pretrained(
             source, revision=args.revision, vae_revision=args.vae_revision, **options, **hub
         )
-    pipe.model.set_backend(args.backend)
-    pipe.vae.set_backend(args.backend)
+    pipe.set_backend(PLAIN if args.plain else args.backend)
     if args.lora:
         apply_loras(pipe, args.lora)
         pipe.fuse_lora()
         pipe.unload_lora_weights()  # The fused weights stay; the copies for unfusing go.
     if args.int8:
         pipe.enable_int8(token=args.int8 != "acoustic", acoustic=args.int8 != "token")
-    pipe.tuned, pipe.vae.config.decode_core_frames = not args.plain, plan.tile_frames
+    pipe.vae.config.decode_core_frames = plan.tile_frames
     if args.fast:
         pipe.enable_fast()
     if plan.offload == "model":

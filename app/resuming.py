@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..common.errors import RequestError
 from ..song.arguments import SAMPLING_FIELDS, make_request
 from ..song.song import Song
 
@@ -28,13 +29,13 @@ def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> Song:
         del saved["instrumental"]
     asked = make_request(saved | fields, defaults=sampling) if fields else song.request
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
-        raise ValueError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
+        raise RequestError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
     for flag, value in recorded_flags(song).items():
         if flag in SONG_FLAGS and getattr(args, flag) not in (None, False, [], value):
-            raise ValueError(f"{folder} was started with another setting: --{flag} {value}")
+            raise RequestError(f"{folder} was started with another setting: --{flag} {value}")
     vae = recorded_flags(song)["vae"]
     if args.vae and song.has("vae") and vae not in (args.vae, str(Path(args.vae).resolve())):
-        raise ValueError(f"{folder} is finished; yue2-hf decode renders it with another VAE")
+        raise RequestError(f"{folder} is finished; yue2-hf decode renders it with another VAE")
     default_to_recorded(song, args)
     return song
 
@@ -60,13 +61,13 @@ def flags_of(pipe: "Yue2Pipeline", args: Namespace) -> dict[str, Any]:
 
 
 def with_weights(song: Song, pipe: "Yue2Pipeline", args: Namespace, folder: Path) -> Song:
-    from ..workflows.stages import weights_record
+    from ..workflows.records import weights_record
 
     now, started = weights_record(pipe.model), song.weights.get("model")
     # Whether fast mode takes 8-bit weights depends on the device and on what is installed.
     ignored = {"int8": None} if args.fast else {}
     if started is not None and started | ignored != now["model"] | ignored:
-        raise ValueError(
+        raise RequestError(
             f"{folder} was started with --model {started['name']}, and these are other weights or adapters"
         )
     flags = flags_of(pipe, args)

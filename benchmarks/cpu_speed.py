@@ -96,8 +96,9 @@ def time_ours(args: argparse.Namespace, mode: str) -> Seconds:
     import torch
 
     from yue2_hf.engine.attention import AcousticPrefix
+    from yue2_hf.engine.sequence import TokenSequence
     from yue2_hf.engine.token_engine import TokenEngine
-    from yue2_hf.protocol_yue2 import EOD, MUSIC, SCORE, Phase, TokenJob
+    from yue2_hf.protocol_yue2 import EOD, MUSIC, SCORE, Phase
 
     model = load(args, mode).model
     config = model.config
@@ -105,7 +106,7 @@ def time_ours(args: argparse.Namespace, mode: str) -> Seconds:
     def step_seconds(phase: Phase, keys: int, guidance: float = 1.0, draft: bool = False) -> float:
         sampling = replace(phase.defaults, min_tokens=100, max_tokens=100)
         with TokenEngine(model, 2, draft=draft) as engine, mock.patch.object(model.model, "prefill"):
-            engine.add(job := TokenJob(phase, [EOD] * keys, sampling, 0, [EOD] * keys, guidance))
+            engine.add(job := TokenSequence(phase, [EOD] * keys, sampling, 0, [EOD] * keys, guidance))
             engine.step()
             for layer in engine.runner.cache.layers:
                 layer.copy_(torch.randn(layer.shape[2:]))
@@ -119,7 +120,7 @@ def time_ours(args: argparse.Namespace, mode: str) -> Seconds:
     seconds[f"Score token, {KEYS[0]} keys"] = step_seconds(SCORE, KEYS[0])
     seconds[f"Drafted pass, {KEYS[0]} keys"] = step_seconds(SCORE, KEYS[0], draft=True)
 
-    prefix = AcousticPrefix(FLOW_KEYS, FRAMES, model.acoustic_prefix([EOD], 1).path)
+    prefix = AcousticPrefix(FLOW_KEYS, FRAMES, model.acoustic_prefix([EOD], 1).backend)
     noise = torch.randn(1, config.num_key_value_heads, FLOW_KEYS, config.head_dim, dtype=model.dtype)
     query = noise.repeat_interleave(config.num_attention_heads // config.num_key_value_heads, dim=1)
     for layer in model.model.layers:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 import soundfile
 
 from .audio_tags import TAG_WRITERS, Tags
+from .errors import RequestError
 from .extras import require
 from .interrupts import deferred_interrupts
 
@@ -45,16 +46,16 @@ def check_format(name: str) -> None:
     if name in AAC_FORMATS:
         require("av", "audio")
     elif not soundfile.check_format(*SOUNDFILE_FORMATS[name]):
-        raise ValueError(f"cannot write {name} with libsndfile {soundfile.__libsndfile_version__}; use flac or wav")
+        raise RequestError(f"cannot write {name} with libsndfile {soundfile.__libsndfile_version__}; use flac or wav")
 
 
 def audio_format(path: Path) -> str | None:
     """The format that a path's suffix names, or None if it is not an audio file's. Raises if we cannot write it."""
     suffix = path.suffix.lower()
     if suffix.strip() in FILE_SUFFIXES and suffix not in FILE_SUFFIXES:
-        raise ValueError(f"the name {path.name!r} ends in a space")
+        raise RequestError(f"the name {path.name!r} ends in a space")
     if suffix in REFUSED_SUFFIXES:
-        raise ValueError(f"cannot write {suffix} files; use {', '.join(FILE_SUFFIXES)}")
+        raise RequestError(f"cannot write {suffix} files; use {', '.join(FILE_SUFFIXES)}")
     if suffix not in FILE_SUFFIXES:
         return None
     check_format(suffix[1:])
@@ -86,7 +87,7 @@ def _encode_with_soundfile(audio: Floats, name: str, rate: int, bitrate: int | N
                     break
                 file.write(audio[:, start : start + BLOCK_SAMPLES].T)
     except soundfile.LibsndfileError as error:
-        raise ValueError(f"cannot encode the audio as {name}: {error.error_string}") from error
+        raise RequestError(f"cannot encode the audio as {name}: {error.error_string}") from error
     return buffer.getvalue()
 
 

@@ -13,6 +13,7 @@ import soundfile
 
 from .audio import SAMPLING_RATE, Floats
 from .checks import check_integer
+from .errors import RequestError
 from .extras import require
 from .interrupts import deferred_interrupts
 
@@ -37,13 +38,13 @@ AudioSource = str | os.PathLike[str] | bytes | tuple[npt.ArrayLike, int]
 def _check_size(name: object, channels: int, samples: int, rate: int) -> None:
     check_integer(f"the sampling rate of {name}", rate, *RATES)
     if samples == UNKNOWN_LENGTH:
-        raise ValueError(f"{name} does not state its length; it may be cut off, or need to be saved again")
+        raise RequestError(f"{name} does not state its length; it may be cut off, or need to be saved again")
     if channels > 2:
-        raise ValueError(f"{name} has {channels} channels; mix it down to mono or stereo")
+        raise RequestError(f"{name} has {channels} channels; mix it down to mono or stereo")
     if samples > MAX_SECONDS * rate:
-        raise ValueError(f"{name} is longer than the limit of {MAX_SECONDS // 60} minutes")
+        raise RequestError(f"{name} is longer than the limit of {MAX_SECONDS // 60} minutes")
     if samples * channels > MAX_VALUES:
-        raise ValueError(f"{name} has more than the limit of {MAX_VALUES} samples; lower its sampling rate")
+        raise RequestError(f"{name} has more than the limit of {MAX_VALUES} samples; lower its sampling rate")
 
 
 def _resampled(audio: Floats, found: int, rate: int) -> Floats:
@@ -70,7 +71,7 @@ def _decode_with_soundfile(stream: BinaryIO, name: object) -> tuple[Floats, int]
         except soundfile.LibsndfileError as error:
             if file.format == "MP3":
                 return None
-            raise ValueError(f"cannot read {name} as audio ({error.error_string.rstrip('.')}); {HINT}") from None
+            raise RequestError(f"cannot read {name} as audio ({error.error_string.rstrip('.')}); {HINT}") from None
         if file.format in ("MP3", "OGG") and len(stream.read(MAX_TRAILING_BYTES + 1)) > MAX_TRAILING_BYTES:
             return None
         return audio, file.samplerate
@@ -99,7 +100,7 @@ def _joined(frames: Iterator["AudioFrame"], name: object) -> tuple[Floats, int]:
             blocks += [converted.to_ndarray() for converted in to_floats.resample(frame)]
         parts.append(_resampled(np.concatenate(blocks, axis=1), found, rate))
     if not parts:
-        raise ValueError(f"{name} has no samples")
+        raise RequestError(f"{name} has no samples")
     channels = max(len(part) for part in parts)
     return np.concatenate([np.broadcast_to(part, (channels, part.shape[1])) for part in parts], axis=1), rate
 
@@ -108,15 +109,15 @@ def _decode_with_ffmpeg(stream: BinaryIO, name: object) -> tuple[Floats, int]:
     try:
         av = require("av", "audio")
     except ImportError as error:
-        raise ValueError(f"cannot read {name} whole as WAV, FLAC, MP3 or Ogg; if it is audio, {error}") from None
+        raise RequestError(f"cannot read {name} whole as WAV, FLAC, MP3 or Ogg; if it is audio, {error}") from None
     try:
         options = {"format_whitelist": FFMPEG_FORMATS}
         with av.open(stream, "r", container_options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
-                raise ValueError(f"{name} has no sound track")
+                raise RequestError(f"{name} has no sound track")
             return _joined(_frames(container), name)
     except av.FFmpegError as error:
-        raise ValueError(f"cannot read {name} as audio ({error.strerror}); {HINT}") from None
+        raise RequestError(f"cannot read {name} as audio ({error.strerror}); {HINT}") from None
 
 
 def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
@@ -135,9 +136,9 @@ def _from_array(values: npt.ArrayLike, rate: int) -> tuple[Floats, int]:
         values = (tensor.float() if tensor.is_floating_point() else tensor).numpy()  # numpy has no bfloat16.
     array = np.asarray(values)
     if array.dtype.kind not in "fiu" or (array.dtype.kind != "f" and array.itemsize > 4):
-        raise TypeError(f"audio must be floats, or integers of 8, 16 or 32 bits, not {array.dtype}")
+        raise RequestError(f"audio must be floats, or integers of 8, 16 or 32 bits, not {array.dtype}")
     if array.ndim not in (1, 2):
-        raise ValueError(f"audio must be [samples], [channels, samples] or [samples, channels], not {array.shape}")
+        raise RequestError(f"audio must be [samples], [channels, samples] or [samples, channels], not {array.shape}")
     array = np.atleast_2d(array)
     array = array.T if len(array) > max(2, array.shape[1]) else array
     _check_size("the audio", array.shape[0], array.shape[1], rate)
@@ -160,15 +161,15 @@ def read_audio(source: AudioSource, rate: int = SAMPLING_RATE, channels: int = 2
         audio, found = _decode(io.BytesIO(source), name)
     elif isinstance(source, tuple | list) and len(source) == 2:
         if isinstance(source[0], int | np.integer):
-            raise TypeError("give audio as (array, rate), not (rate, array)")
+            raise RequestError("give audio as (array, rate), not (rate, array)")
         audio, found = _from_array(*source)
     else:
-        raise TypeError(f"audio must be a path, a file's bytes or (array, rate), not {type(source).__name__}")
+        raise RequestError(f"audio must be a path, a file's bytes or (array, rate), not {type(source).__name__}")
     if not np.isfinite(audio).all():
-        raise ValueError(f"{name} holds NaN or infinite samples")
+        raise RequestError(f"{name} holds NaN or infinite samples")
     if audio.size and len(audio) > channels:
         audio = audio.mean(axis=0, keepdims=True)
     audio = _resampled(audio, found, rate)
     if not audio.size:
-        raise ValueError(f"{name} has no samples")
+        raise RequestError(f"{name} has no samples")
     return np.ascontiguousarray(np.repeat(audio, channels // len(audio), axis=0))

@@ -1,6 +1,8 @@
-"""The names of the paths that a stage can run on, and how a user chooses one. No torch, so flags can list them."""
+"""The names of the backends that a stage can run on, and how a user chooses one. No torch, so flags can list them."""
 
 import os
+
+from .errors import RequestError
 
 TRITON, GRAPH_FLASH, GRAPH_MASKED, EAGER, PLAIN = "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned", "plain"
 NUMBA = "tuned-numba"
@@ -16,7 +18,7 @@ class DeviceFaultError(RuntimeError):
 
 def check_backend(name: str, where: str = "backend") -> str:
     if name not in BACKENDS:
-        raise ValueError(f"{where} must be one of {', '.join(BACKENDS)}, not {name!r:.60}")
+        raise RequestError(f"{where} must be one of {', '.join(BACKENDS)}, not {name!r:.60}")
     return name
 
 

@@ -4,24 +4,26 @@ import difflib
 import numbers
 from collections.abc import Iterable
 
+from .errors import RequestError
+
 
 def check_integer(name: str, value: object, low: int, high: int) -> int:
     """Return `value` as an int if it is an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r:.60}")
+        raise RequestError(f"{name} must be an integer, not {value!r:.60}")
     if not low <= int(value) <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {value!s:.60}")
+        raise RequestError(f"{name} must be from {low} to {high}, not {value!s:.60}")
     return int(value)
 
 
 def check_number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
     """Return `value` as a float if it is from `low` to `high`. With `above`, `low` itself is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r:.60}")
+        raise RequestError(f"{name} must be a number, not {value!r:.60}")
     # Compared before it is converted, since a huge integer has no float. NaN fails the first comparison.
     if not value <= high or value < low or (above and value == low):
         bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
-        raise ValueError(f"{name} must be {bounds}, not {value!s:.60}")
+        raise RequestError(f"{name} must be {bounds}, not {value!s:.60}")
     return float(value)
 
 
@@ -32,4 +34,4 @@ def check_keys(where: str, given: Iterable[object], known: Iterable[str]) -> Non
         if key not in names:
             near = difflib.get_close_matches(str(key)[:60].strip().lower(), names, n=1)
             hint = f"did you mean {near[0]!r}?" if near else f"known: {', '.join(names)}"
-            raise ValueError(f"unknown key {key!r:.60} in {where}; {hint}")
+            raise RequestError(f"unknown key {key!r:.60} in {where}; {hint}")

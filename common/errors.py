@@ -2,21 +2,30 @@
 
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 logger = logging.getLogger("yue2_hf")
 
-# The package raises these for bad input, bad files and bad weights, with a message that says what to change.
-USER_ERRORS = (ArithmeticError, ImportError, OSError, TypeError, ValueError)
-
 _collected: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
 
 
+class RequestError(ValueError):
+    """A user's mistake: an argument, a file or a setting that cannot be used. The message says what to change."""
+
+
+class MissingExtraError(RequestError, ImportError):
+    """An optional library is not installed."""
+
+
 def is_user_error(error: BaseException) -> bool:
-    """Whether the message is all that the user needs. Any other error is a fault of ours, or of the machine."""
-    return isinstance(error, USER_ERRORS)
+    """Whether the message is all that the user needs. Any other error is a fault of ours, or of the machine.
+
+    An `OSError` names a file or a host, and a `FloatingPointError` says that the weights give no finite result.
+    """
+    return isinstance(error, RequestError | OSError | FloatingPointError)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -28,6 +37,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(
         words in str(error) for words in ("out of memory", "can't allocate memory")
     )
+
+
+def without_tensors(error: Exception) -> Exception:
+    """An error to keep while other songs go on. Its traceback would hold the memory of its frames' tensors."""
+    traceback.clear_frames(error.__traceback__)
+    return error.with_traceback(None) if is_out_of_memory(error) else error
 
 
 def one_line(error: BaseException) -> str:

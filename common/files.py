@@ -14,6 +14,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from .errors import RequestError
+
 MAX_TEXT_BYTES = 8 * 2**20
 STAGING_PREFIX = ".yue2-saving-"
 # A staging folder takes this name once it is complete. From then on its entries count, wherever they lie.
@@ -26,7 +28,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
     with path.open("rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
-        raise ValueError(f"{path} is larger than the limit of {limit // 2**20} MiB")
+        raise RequestError(f"{path} is larger than the limit of {limit // 2**20} MiB")
     return data
 
 
@@ -36,12 +38,12 @@ def decode_text(data: bytes, name: object) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(
+        raise RequestError(
             f"{name} is not UTF-8 (line {line}); it may be cut off, or in GBK, Shift-JIS, Windows-1252 or "
             "unmarked UTF-16: save it as UTF-8"
         ) from None
     if "\0" in text:
-        raise ValueError(f"{name} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
+        raise RequestError(f"{name} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
     return text.replace("\r\n", "\n")
 
 
@@ -53,7 +55,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value: dict[str, Any] = {}
     for key, item in pairs:
         if key in value:
-            raise ValueError(f"the key {key!r:.60} is given twice")
+            raise RequestError(f"the key {key!r:.60} is given twice")
         value[key] = item
     return value
 
@@ -62,13 +64,13 @@ def parse_json(text: str, name: object) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
+        raise RequestError(f"{name} is not valid JSON: {error}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     value = parse_json(read_text(path), path)
     if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold one JSON object, not {type(value).__name__}")
+        raise RequestError(f"{path} must hold one JSON object, not {type(value).__name__}")
     return value
 
 

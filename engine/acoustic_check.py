@@ -1,8 +1,6 @@
-"""The first-use check of a tuned acoustic path."""
+"""The first-use check of a tuned backend of the acoustic path."""
 
 from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,13 +9,11 @@ from ..common.backends import PLAIN
 from .attention import QUERY_BLOCK, AcousticPrefix
 from .cpu.matmul import tuned_products
 from .offload import execution_device
+from .protocols import Model
 from .selfcheck import Float32Products, require_close
 
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
 
-
-def check_acoustic_backend(model: Yue2ForCausalLM, path: str) -> None:
+def check_acoustic_backend(model: Model, backend: str) -> None:
     """Run a prefix and latent rows through one layer, which is enough because every layer runs the same kernels."""
     device, layer = execution_device(model), model.model.layers[0]
     # A GPU has other attention kernels for many rows than for few.
@@ -26,11 +22,11 @@ def check_acoustic_backend(model: Yue2ForCausalLM, path: str) -> None:
     noise = torch.randn(1, length + rows, model.config.hidden_size, generator=generator, device="cpu")
     noise = noise.to(device, model.dtype)
 
-    def added_by_layer(path: str, dtype: torch.dtype) -> Tensor:
-        prefix, hidden = AcousticPrefix(length, rows - 2, path), noise.to(dtype)
+    def added_by_layer(backend: str, dtype: torch.dtype) -> Tensor:
+        prefix, hidden = AcousticPrefix(length, rows - 2, backend), noise.to(dtype)
         positions = torch.arange(length + rows, device=device)[None]
         rotaries = [model.model.rotary(part, dtype) for part in positions.split([length, rows], dim=1)]
-        with tuned_products(device, dtype, path):
+        with tuned_products(device, dtype, backend):
             tokens = layer(hidden[:, :length], rotaries[0], prefix.record, fused=prefix.fused)
             latents = layer(hidden[:, length:], rotaries[1], prefix.attend, True, fused=prefix.fused)
         return torch.cat([tokens, latents], dim=1).to(device).float() - noise
@@ -39,4 +35,4 @@ def check_acoustic_backend(model: Yue2ForCausalLM, path: str) -> None:
         with Float32Products():
             return added_by_layer(PLAIN, torch.float32)
 
-    require_close(added_by_layer(path, model.dtype), added_by_layer(PLAIN, model.dtype), model.dtype, exact)
+    require_close(added_by_layer(backend, model.dtype), added_by_layer(PLAIN, model.dtype), model.dtype, exact)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
 
 from ..common.backends import PLAIN, TRITON
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2Attention
-
-# (module, query, key, value), each [batch, heads, rows, size] -> [batch, rows, heads, size] and the weights.
-Attended = tuple[Tensor, Tensor | None]
-Attend = Callable[["Yue2Attention", Tensor, Tensor, Tensor], Attended]
+from .protocols import Attended, Attention
 
 QUERY_BLOCK = 256
 # Over many rows, cuDNN is reported to take half the time of the flash kernel on Hopper, and longer elsewhere.
@@ -38,7 +30,7 @@ def cuda_kernels(device: torch.device, dtype: torch.dtype, size: int) -> tuple[b
     return flash, flash or torch.backends.cuda.can_use_efficient_attention(params)
 
 
-def _blockwise(module: Yue2Attention, query: Tensor, shares_keys: bool) -> bool:
+def _blockwise(module: Attention, query: Tensor, shares_keys: bool) -> bool:
     """Whether attention would build the whole score matrix. Only the flash kernel takes heads that share keys."""
     backend = module.config._attn_implementation
     if backend == "sdpa" and query.is_cuda and query.shape[2] > QUERY_BLOCK:
@@ -47,7 +39,7 @@ def _blockwise(module: Yue2Attention, query: Tensor, shares_keys: bool) -> bool:
 
 
 def configured_attention(
-    module: Yue2Attention,
+    module: Attention,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -81,7 +73,7 @@ def folded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     return folded.reshape(batch, heads, rows, size).transpose(1, 2)
 
 
-def tuned_attention(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
+def tuned_attention(module: Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
     """The same result on the fastest kernel. Without flash, `enable_gqa` is slow or quadratic in memory."""
     if module.config._attn_implementation != "sdpa" or _blockwise(module, query, shares_keys=False):
         return configured_attention(module, query, key, value, None, causal)
@@ -100,14 +92,14 @@ def tuned_attention(module: Yue2Attention, query: Tensor, key: Tensor, value: Te
 class AcousticPrefix:
     """The token path's keys and values for one chunk, which the chunk's latent rows attend to."""
 
-    def __init__(self, length: int, frames: int, path: str) -> None:
-        self.length, self.frames, self.path = length, frames, path
-        self.tuned, self.fused = path != PLAIN, path == TRITON and not torch.is_grad_enabled()
+    def __init__(self, length: int, frames: int, backend: str) -> None:
+        self.length, self.frames, self.backend = length, frames, backend
+        self.tuned, self.fused = backend != PLAIN, backend == TRITON and not torch.is_grad_enabled()
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         self.room_comes_first: set[int] = set()
         self._second_halves: dict[str, Tensor] = {}
 
-    def record(self, module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def record(self, module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         if not self.tuned:
             self.layers[module.layer_idx] = key, value
             return configured_attention(module, query, key, value, None, causal=True)
@@ -132,7 +124,7 @@ class AcousticPrefix:
         self._second_halves[name] = pair[:, :, self.length :]
         return pair[:, :, :own]
 
-    def attend(self, module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def attend(self, module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         keys, values = self.layers[module.layer_idx]
         if not self.tuned:
             keys, values = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)

@@ -1,4 +1,4 @@
-"""Chooses the paths that a model may run on. The choice is a pure function of facts about the device and the model."""
+"""Chooses the backends that a model may run on, as a pure function of facts about the device and the model."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import nn
@@ -23,17 +23,14 @@ from ..common.backends import (
     chosen_backend,
 )
 from .cpu.support import can_run_step, fits_kernels, has_numba, wants_layer_kernels
-from .cuda.decode import can_fuse
-from .drafting import DRAFT_TOKENS
+from .cuda.decode import BLOCK_ROWS, can_fuse
 from .int8 import is_plain_linear
 from .offload import execution_device, offload_of
-
-if TYPE_CHECKING:
-    from ..modeling_vae import Yue2Vae
-    from ..modeling_yue2 import Yue2ForCausalLM
+from .protocols import Model, Module
 
 logger = logging.getLogger("yue2_hf")
 
+DRAFT_TOKENS = BLOCK_ROWS - 1  # With the token that it follows, a draft fills one block of the kernels' rows.
 VOLTA, AMPERE = (7, 0), (8, 0)
 CAPTURABLE_MODULES = ("torch.nn.", "peft.tuners.lora.layer")
 
@@ -110,7 +107,7 @@ class ModelFacts:
     fits_numba: bool = True  # The same for the CPU's kernels.
 
     @classmethod
-    def of(cls, model: Yue2ForCausalLM) -> ModelFacts:
+    def of(cls, model: Model) -> ModelFacts:
         tables = (model.model.embed_tokens, model.lm_head)
         modules = [module for module in model.modules() if module is not model]
         if offload_of(model) is None:
@@ -138,7 +135,7 @@ def can_slice(head: nn.Module) -> TypeGuard[nn.Linear]:
 
 
 def choose_token_backends(device: DeviceFacts, model: ModelFacts) -> list[str]:
-    """The tuned paths that can run the token phases, fastest first. With none, transformers' own loop runs them."""
+    """The tuned backends that can run the token phases, fastest first. With none, transformers' own loop runs them."""
     if not model.on_one_device:
         return []
     if device.has_numba and model.dtype == torch.bfloat16 and model.capturable and model.fits_numba:
@@ -165,8 +162,8 @@ def default_dtype(device: torch.device | str) -> torch.dtype:
     return choose_dtype(DeviceFacts.of(torch.device(device)))
 
 
-def token_backends(model: Yue2ForCausalLM) -> list[str]:
-    """The tuned paths that can run this model's token phases and that the user's choice allows."""
+def token_backends(model: Model) -> list[str]:
+    """The tuned backends that can run this model's token phases and that the user's choice allows."""
     usable = choose_token_backends(DeviceFacts.of(execution_device(model)), ModelFacts.of(model))
     chosen = chosen_backend(model.backend)
     if chosen in TOKEN_BACKENDS and chosen not in usable:
@@ -174,19 +171,19 @@ def token_backends(model: Yue2ForCausalLM) -> list[str]:
     return model.allowed_backends(usable)
 
 
-def int8_is_faster(model: Yue2ForCausalLM, device: torch.device) -> bool:
+def int8_is_faster(model: Model, device: torch.device) -> bool:
     """Whether the token path would read 8-bit weights as they are. torch's own products widen them at every step."""
     usable = choose_token_backends(DeviceFacts.of(device), ModelFacts.of(model))
     return any(name in (TRITON, NUMBA) for name in model.allowed_backends(usable))
 
 
-def _can_replace_inside(blocks: Iterable[nn.Module]) -> bool:
+def _can_replace_inside(blocks: Iterable[Module]) -> bool:
     """Whether fused kernels may stand in for the modules inside `blocks`."""
     return all(can_capture(module) for block in blocks for module in block.modules() if module is not block)
 
 
-def flow_backends(model: Yue2ForCausalLM) -> list[str]:
-    """The tuned paths for the flow's passes over many rows."""
+def flow_backends(model: Model) -> list[str]:
+    """The tuned backends for the flow's passes over many rows."""
     device = DeviceFacts.of(execution_device(model))
     usable = {
         TRITON: device.runs_triton(model.dtype) and _can_replace_inside(model.model.layers),
@@ -196,20 +193,20 @@ def flow_backends(model: Yue2ForCausalLM) -> list[str]:
     return model.allowed_backends([name for name, can_run in usable.items() if can_run])
 
 
-def vae_backends(vae: Yue2Vae) -> list[str]:
-    """The tuned paths for the decoder. Its kernels are for float32 too, since no product is among them."""
+def vae_backends(vae: Module) -> list[str]:
+    """The tuned backends for the decoder. Its kernels are for float32 too, since no product is among them."""
     device = DeviceFacts.of(execution_device(vae))
     fusable = device.has_triton and device.is_ampere_or_later and _can_replace_inside([vae.decoder])
     return vae.allowed_backends([TRITON, EAGER] if fusable else [EAGER])
 
 
 class BackendMixin:
-    """Lets a user keep a model off the faster paths."""
+    """Lets a user keep a model off the faster backends."""
 
     backend = AUTO
 
     def set_backend(self, backend: str) -> None:
-        """Use no path that is faster than `backend`. This is the way around a kernel that fails on some GPU.
+        """Use no backend that is faster than `backend`. This is the way around a kernel that fails on some GPU.
 
         Args:
             backend: From the fastest, "tuned-triton", "tuned-graph-flash", "tuned-graph", "tuned-numba", "tuned" or

@@ -1,4 +1,4 @@
-"""The state of a batch: which job has which rows, each row's settings on the device, and what the rows have drawn."""
+"""The state of a batch: which sequence has which rows, their settings on the device, and what they have drawn."""
 
 from __future__ import annotations
 
@@ -6,50 +6,49 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from ..protocol_yue2 import MAX_PENALTY_WINDOW, Phase, TokenJob
+from ..protocol_yue2 import MAX_PENALTY_WINDOW, Phase
 from .cpu.noise import exponential_columns
 from .offload import execution_device
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
+from .protocols import Model
+from .sequence import TokenSequence
 
 IDLE, RUNNING, ENDED, TRUNCATED, FAILED = range(5)
 # Every usual top_k is below this, so songs that differ in it share a captured step.
 USUAL_TOP_K = 128
 
-ScoreHook = Callable[[list[TokenJob], Tensor], Tensor]
+ScoreHook = Callable[[list[TokenSequence], Tensor], Tensor]
 RunCaptured = Callable[[Hashable, Callable[[], None]], None]
 
 
 @dataclass(frozen=True)
 class Hooks:
-    """Python code to run inside a loop. The first two get the running jobs and their scores, [jobs, vocabulary]."""
+    """Python code to run inside a loop. The first two get the running sequences, and a row of scores for each."""
 
     adjust: ScoreHook | None = None  # After the penalty, before the temperature.
     observe: ScoreHook | None = None  # Just before the draw.
-    check: Callable[[], None] = lambda: None  # Whenever the jobs' tokens have been brought up to date.
-    in_lockstep: bool = False  # The hooks need all jobs to start together.
+    check: Callable[[], None] = lambda: None  # Whenever the sequences' tokens have been brought up to date.
+    in_lockstep: bool = False  # The hooks need all sequences to start together.
 
 
 class Kind(NamedTuple):
-    """Jobs of one kind are sampled by one list of processors."""
+    """Sequences of one kind are sampled by one list of processors."""
 
     phase: Phase
     cot_off: bool
 
     @classmethod
-    def of(cls, job: TokenJob) -> Kind:
-        return cls(job.phase, job.cot_off)
+    def of(cls, sequence: TokenSequence) -> Kind:
+        return cls(sequence.phase, sequence.cot_off)
 
 
 class Slot(NamedTuple):
-    """A job's place in the batch: one row, or two with guidance, and its source of noise."""
+    """A sequence's place in the batch: one row, or two with guidance, and its source of noise."""
 
     rows: Sequence[int]
     generator: torch.Generator
@@ -61,6 +60,7 @@ class Rows:
 
     temperature: Tensor
     top_p: Tensor
+    min_p: Tensor
     repetition_penalty: Tensor
     guidance: Tensor
     top_k: Tensor
@@ -79,7 +79,7 @@ class Rows:
 
     @classmethod
     def idle(cls, rows: int, vocab_size: int, device: torch.device) -> Rows:
-        floats = ("temperature", "top_p", "repetition_penalty", "guidance", "noise")
+        floats = ("temperature", "top_p", "min_p", "repetition_penalty", "guidance", "noise")
         widths = {"recent": MAX_PENALTY_WINDOW, "noise": vocab_size}
         tensors = {}
         for name in (field.name for field in fields(cls)):
@@ -109,7 +109,7 @@ class Rows:
 
 @dataclass
 class SamplingBatch:
-    """What the logits processors of one kind of job work on."""
+    """What the logits processors of one kind of sequence work on."""
 
     rows: Rows
     kind: Kind
@@ -117,27 +117,28 @@ class SamplingBatch:
     model_dtype: torch.dtype
     guided: bool
     largest_top_k: int
+    uses_min_p: bool
     custom: Sequence[LogitsProcessor] = ()  # The caller's processors.
     observers: Sequence[LogitsProcessor] = ()  # These record the final scores.
 
 
 class HostHook(LogitsProcessor):
-    """Runs Python code on the scores of some jobs. It sees the whole vocabulary, whichever columns are computed."""
+    """Runs Python code on the scores of some sequences. It sees the whole vocabulary, whatever was computed."""
 
-    def __init__(self, hook: ScoreHook, rows: dict[TokenJob, int], columns: range, vocab_size: int) -> None:
+    def __init__(self, hook: ScoreHook, rows: dict[TokenSequence, int], columns: range, vocab_size: int) -> None:
         self.hook, self.rows, self.vocab_size = hook, rows, vocab_size
         self.columns = slice(columns.start, columns.stop)
 
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
-        jobs = [job for job in self.rows if job.outcome is None]
-        if not jobs:
+        sequences = [sequence for sequence in self.rows if sequence.outcome is None]
+        if not sequences:
             return scores
-        rows = [self.rows[job] for job in jobs]
-        whole = scores.new_full((len(jobs), self.vocab_size), -torch.inf, dtype=torch.float32)
+        rows = [self.rows[sequence] for sequence in sequences]
+        whole = scores.new_full((len(sequences), self.vocab_size), -torch.inf, dtype=torch.float32)
         # Indexing with the list would wait for the device; this way the hook's own work overlaps the forward pass.
         whole[:, self.columns] = torch.stack([scores[row] for row in rows])
         scores = scores.clone()
-        for row, adjusted in zip(rows, self.hook(jobs, whole), strict=True):
+        for row, adjusted in zip(rows, self.hook(sequences, whole), strict=True):
             scores[row] = adjusted[self.columns]
         return scores
 
@@ -148,24 +149,24 @@ def apply(processors: Sequence[LogitsProcessor], scores: Tensor) -> Tensor:
     return scores
 
 
-def run_own_processors(jobs: list[TokenJob], scores: Tensor) -> Tensor:
-    """Run each job's own logits processors on its row. One that raises fails its job, and no other."""
+def run_own_processors(sequences: list[TokenSequence], scores: Tensor) -> Tensor:
+    """Run each sequence's own logits processors on its row. One that raises fails its sequence, and no other."""
     results = []
-    for job, row in zip(jobs, scores.split(1), strict=True):
-        ids = torch.tensor([job.prompt + job.tokens], device="cpu")
+    for sequence, row in zip(sequences, scores.split(1), strict=True):
+        ids = torch.tensor([sequence.prompt + sequence.tokens], device="cpu")
         try:
-            for processor in job.processors:
+            for processor in sequence.processors:
                 # Reading ids that are on a GPU waits for the forward pass, which a processor may want to overlap.
                 on_cpu = getattr(processor, "cpu_input_ids", False)
                 row = processor(ids if on_cpu else ids.to(scores.device), row)
         except Exception as error:
-            job.fail(error)
+            sequence.fail(error)
         results.append(row)
     return torch.cat(results)
 
 
 class BatchState:
-    """Gives jobs their rows, draws their noise, and copies what the rows have drawn back into the jobs."""
+    """Gives sequences their rows, draws their noise, and copies what the rows have drawn back into the sequences."""
 
     def __init__(
         self,
@@ -177,11 +178,11 @@ class BatchState:
     ) -> None:
         self.rows = Rows.idle(rows, vocab_size, device)
         self.device, self.model_dtype, self.build_processors = device, model_dtype, build_processors
-        self.slots: dict[TokenJob, Slot] = {}
+        self.slots: dict[TokenSequence, Slot] = {}
         self._staged: dict[Kind, Tensor] = {}  # Scores on their way from one graph to the next.
 
     @classmethod
-    def for_model(cls, model: Yue2ForCausalLM, rows: int) -> BatchState:
+    def for_model(cls, model: Model, rows: int) -> BatchState:
         return cls(rows, model.config.vocab_size, execution_device(model), model.dtype, model._song_processors)
 
     @property
@@ -194,43 +195,56 @@ class BatchState:
 
     @property
     def largest_top_k(self) -> int:
-        return max([USUAL_TOP_K, *(job.sampling.top_k for job in self.slots)])
+        return max([USUAL_TOP_K, *(sequence.sampling.top_k for sequence in self.slots)])
+
+    @property
+    def uses_min_p(self) -> bool:
+        return any(sequence.sampling.min_p for sequence in self.slots)
+
+    @property
+    def sampler_key(self) -> tuple[bool, int, bool]:
+        """What decides the processors and their shapes, and so which graph can draw for these sequences."""
+        return self.guided, self.largest_top_k, self.uses_min_p
 
     def free_rows(self) -> list[int]:
         taken = {row for slot in self.slots.values() for row in slot.rows}
         return [row for row in range(len(self.rows.status)) if row not in taken]
 
-    def add(self, job: TokenJob) -> Sequence[int]:
-        """Give `job` the first free rows, and return them."""
-        rows = self.free_rows()[: len(job.prompts)]
-        generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu").manual_seed(job.seed)
-        self.slots[job] = Slot(rows, generator)
-        self.sync(job)
+    def add(self, sequence: TokenSequence) -> Sequence[int]:
+        """Give `sequence` the first free rows, and return them."""
+        rows = self.free_rows()[: len(sequence.prompts)]
+        generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu").manual_seed(sequence.seed)
+        self.slots[sequence] = Slot(rows, generator)
+        self.sync(sequence)
         return rows
 
-    def fill_with(self, job: TokenJob) -> None:
-        """Give every row the settings of `job`, each with a draw of its own. The caller supplies the noise."""
-        self.slots = {job: Slot([0], torch.Generator())}
+    def fill_with(self, sequence: TokenSequence) -> None:
+        """Give every row the settings of `sequence`, each with a draw of its own. The caller supplies the noise."""
+        self.slots = {sequence: Slot([0], torch.Generator())}
         for row in range(len(self.rows.status)):
-            self._write_row(row, job, leader=row, negative=row)
+            self._write_row(row, sequence, leader=row, negative=row)
 
-    def sync(self, job: TokenJob) -> None:
-        """Write the job's settings and tokens to its rows on the device."""
-        rows = self.slots[job].rows
+    def sync(self, sequence: TokenSequence) -> None:
+        """Write the sequence's settings and tokens to its rows on the device."""
+        rows = self.slots[sequence].rows
         for row in rows:
-            self._write_row(row, job, leader=rows[0], negative=rows[-1])
+            self._write_row(row, sequence, leader=rows[0], negative=rows[-1])
 
-    def _write_row(self, row: int, job: TokenJob, leader: int, negative: int) -> None:
-        values = asdict(job.sampling) | {"guidance": job.guidance, "end": job.phase.end, "cot_off": int(job.cot_off)}
-        values |= {"leader": leader, "negative": negative, "count": len(job.tokens), "status": RUNNING}
-        self.rows.recent[row] = torch.tensor(job.recent_tokens, device="cpu")
+    def _write_row(self, row: int, sequence: TokenSequence, leader: int, negative: int) -> None:
+        values = asdict(sequence.sampling) | {
+            "guidance": sequence.guidance,
+            "end": sequence.phase.end,
+            "cot_off": int(sequence.cot_off),
+        }
+        values |= {"leader": leader, "negative": negative, "count": len(sequence.tokens), "status": RUNNING}
+        self.rows.recent[row] = torch.tensor(sequence.recent_tokens, device="cpu")
         for name, value in values.items():
             getattr(self.rows, name)[row].fill_(value)
 
     def processors(self, kind: Kind, rows: int, columns: range, hooks: Hooks) -> LogitsProcessorList:
-        """The logits processors for the jobs of one kind among the first `rows` rows."""
-        leaders = {job: slot.rows[0] for job, slot in self.slots.items() if Kind.of(job) == kind}
-        with_own = {job: row for job, row in leaders.items() if job.processors}
+        """The logits processors for the sequences of one kind among the first `rows` rows."""
+        leaders = {sequence: slot.rows[0] for sequence, slot in self.slots.items() if Kind.of(sequence) == kind}
+        with_own = {sequence: row for sequence, row in leaders.items() if sequence.processors}
         vocab_size, custom, observers = self.rows.noise.shape[1], [], []
         if hooks.adjust:
             custom.append(HostHook(hooks.adjust, leaders, columns, vocab_size))
@@ -238,7 +252,7 @@ class BatchState:
             custom.append(HostHook(run_own_processors, with_own, columns, vocab_size))
         if hooks.observe:
             observers.append(HostHook(hooks.observe, leaders, columns, vocab_size))
-        settings = self.model_dtype, self.guided, self.largest_top_k
+        settings = self.model_dtype, *self.sampler_key
         return self.build_processors(SamplingBatch(self.rows.first(rows), kind, columns, *settings, custom, observers))
 
     def draw(self, logits: Tensor, tokens: Tensor, hooks: Hooks, run_captured: RunCaptured | None = None) -> None:
@@ -291,13 +305,13 @@ class BatchState:
 
         Drawing only the phase's columns would give another random stream, and so other songs.
         """
-        for job, (rows, generator) in self.slots.items():
-            if job.sampling.temperature == 0:
+        for sequence, (rows, generator) in self.slots.items():
+            if sequence.sampling.temperature == 0:
                 continue
             noise = self.rows.noise[rows[0]]
-            dtype = self.model_dtype if job.cot_off else torch.float32
+            dtype = self.model_dtype if sequence.cot_off else torch.float32
             if generator.device.type == "cpu":
-                columns = job.phase.columns
+                columns = sequence.phase.columns
                 noise[columns.start : columns.stop] = exponential_columns(generator, len(noise), columns).to(dtype)
             elif dtype == noise.dtype:
                 noise.exponential_(generator=generator)
@@ -305,22 +319,22 @@ class BatchState:
                 noise.copy_(torch.empty_like(noise, dtype=dtype).exponential_(generator=generator))
 
     def collect(self) -> None:
-        """Wait for the device, bring the jobs up to date, and free the rows of those that have finished."""
+        """Wait for the device, bring the sequences up to date, and free the rows of those that have finished."""
         report = torch.cat([self.rows.status, self.rows.count, self.rows.recent], dim=1).tolist()
-        for job, slot in self.slots.items():
+        for sequence, slot in self.slots.items():
             status, count, *recent = report[slot.rows[0]]
-            if job.outcome is not None:
+            if sequence.outcome is not None:
                 continue
-            job.tokens += recent[len(recent) - (count - len(job.tokens)) :]
+            sequence.tokens += recent[len(recent) - (count - len(sequence.tokens)) :]
             if status == FAILED:
-                job.fail()
+                sequence.fail()
             elif status in (ENDED, TRUNCATED):
-                job.outcome = "ended" if status == ENDED else "truncated"
+                sequence.outcome = "ended" if status == ENDED else "truncated"
         self.release_finished()
 
     def release_finished(self) -> None:
-        for job in [job for job in self.slots if job.outcome is not None]:
-            for row in self.slots.pop(job).rows:
+        for sequence in [sequence for sequence in self.slots if sequence.outcome is not None]:
+            for row in self.slots.pop(sequence).rows:
                 idle = {"status": IDLE, "count": 0, "leader": row, "negative": row}
                 for name, value in idle.items():
                     getattr(self.rows, name)[row].fill_(value)

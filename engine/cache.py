@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import Attend, Attended, cuda_kernels, tuned_attention
+from .attention import cuda_kernels, tuned_attention
+from .protocols import Attend, Attended, Attention
 
 if TYPE_CHECKING:
     from ..configuration_yue2 import Yue2Config
-    from ..modeling_yue2 import Yue2Attention
-    from .library_step import AttendCache
+
+# (queries [rows, heads, size], and one layer's cache) -> [rows, heads * size]
+AttendCache = Callable[[Tensor, Tensor], Tensor]
 
 KEY_SPLITS = 16
 # Finite, so that a split with no live key gets a share of 0 rather than NaN. It fits in float16.
@@ -52,7 +54,7 @@ class SlotCache:
             layer[:, row].zero_()
 
     def prefill(self, row: int) -> Attend:
-        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             self.layers[module.layer_idx][:, row, : key.shape[2]] = torch.cat([key, value]).transpose(1, 2)
             return tuned_attention(module, query, key, value, causal=True)
 
@@ -68,7 +70,7 @@ class SlotCache:
     def sliced(self, positions: Tensor, lengths: Sequence[int]) -> Attend:
         """Each row alone, over exactly its length. The lengths come from the host, so no graph can hold it."""
 
-        def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
             keys, values = (part.transpose(1, 2) for part in self._append(module.layer_idx, positions, key, value))
             outputs = [
                 tuned_attention(module, one[None], keys[None, row, :, :n], values[None, row, :, :n], False)[0]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ..protocol_yue2 import ABC_END, EOD, MUSIC_END, MUSIC_START, SCORE, Processor, TokenJob
+from ..protocol_yue2 import ABC_END, EOD, MUSIC_END, MUSIC_START, SCORE
 from .batch_state import Hooks
-from .sequence import left_padded
+from .sequence import Processor, TokenSequence, left_padded
 
 if TYPE_CHECKING:
     from transformers import StoppingCriteria
@@ -20,35 +20,35 @@ TokenCallback = Callable[[int, str, list[int]], object]
 
 
 class SongCallbacks:
-    """Reports each job's new tokens, and stops all jobs when the caller cancels."""
+    """Reports each sequence's new tokens, and stops all sequences when the caller cancels."""
 
     def __init__(
-        self, jobs: dict[int, TokenJob], on_tokens: TokenCallback | None, cancelled: Callable[[], bool] | None
+        self, sequences: dict[int, TokenSequence], on_tokens: TokenCallback | None, cancelled: Callable[[], bool] | None
     ) -> None:
-        self.jobs, self.on_tokens, self.cancelled = dict(jobs), on_tokens, cancelled
-        self.reported = {index: len(job.tokens) for index, job in jobs.items()}
+        self.sequences, self.on_tokens, self.cancelled = dict(sequences), on_tokens, cancelled
+        self.reported = {index: len(sequence.tokens) for index, sequence in sequences.items()}
 
     def check(self) -> None:
-        for index, job in list(self.jobs.items()):
-            if job.started is None:
-                break  # Jobs start in order, and a long queue should not slow each step down.
-            new, self.reported[index] = job.tokens[self.reported[index] :], len(job.tokens)
+        for index, sequence in list(self.sequences.items()):
+            if sequence.started is None:
+                break  # Sequences start in order, and a long queue should not slow each step down.
+            new, self.reported[index] = sequence.tokens[self.reported[index] :], len(sequence.tokens)
             if new and self.on_tokens is not None:
                 try:
-                    self.on_tokens(index, job.phase.name, new)
+                    self.on_tokens(index, sequence.phase.name, new)
                 except Exception as error:
-                    job.fail(error)
-            if job.outcome is not None:
-                del self.jobs[index]
+                    sequence.fail(error)
+            if sequence.outcome is not None:
+                del self.sequences[index]
         if self.cancelled is not None and self.cancelled():
-            for job in self.jobs.values():
-                job.stop()
+            for sequence in self.sequences.values():
+                sequence.stop()
 
 
 class BatchCallbacks:
     """transformers' processors, stopping criteria, streamer and scores, which see all rows of a batch at each step.
 
-    `follow` starts a phase, whose jobs must all start together.
+    `follow` starts a phase, whose sequences must all start together.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class BatchCallbacks:
         self.output_scores = output_scores
         self.step_scores: list[Tensor] = []  # [batch, vocabulary] for each step that was taken.
         self.row_scores: list[list[Tensor]] = [[] for _ in range(batch_size)]  # [vocabulary] for each token of a row.
-        self.jobs: dict[int, TokenJob] = {}
+        self.sequences: dict[int, TokenSequence] = {}
         self.given: dict[int, int] = {}
         self.ids = torch.empty(0)
         self.steps = 0
@@ -75,13 +75,13 @@ class BatchCallbacks:
     def in_use(self) -> bool:
         return bool(self.processors or self.criteria or self.streamer is not None or self.output_scores)
 
-    def follow(self, jobs: dict[int, TokenJob], then: Callable[[], None]) -> Hooks:
-        """The hooks for an engine that runs `jobs`, which are keyed by their row of the batch."""
+    def follow(self, sequences: dict[int, TokenSequence], then: Callable[[], None]) -> Hooks:
+        """The hooks for an engine that runs `sequences`, which are keyed by their row of the batch."""
         if not self.in_use:
             return Hooks(check=then)
-        self.jobs, self.steps = jobs, 0
-        self.given = {row: len(job.tokens) for row, job in jobs.items()}
-        self.ids = left_padded([job.prompt + job.tokens for job in jobs.values()], self.device)[0]
+        self.sequences, self.steps = sequences, 0
+        self.given = {row: len(sequence.tokens) for row, sequence in sequences.items()}
+        self.ids = left_padded([sequence.prompt + sequence.tokens for sequence in sequences.values()], self.device)[0]
 
         def check() -> None:
             self._replay_steps()
@@ -90,11 +90,11 @@ class BatchCallbacks:
         adjust, observe = self._adjust if self.processors else None, self._observe if self.output_scores else None
         return Hooks(adjust, observe, check, in_lockstep=True)
 
-    def add_markers(self, jobs: dict[int, TokenJob]) -> None:
+    def add_markers(self, sequences: dict[int, TokenSequence]) -> None:
         """Report the markers that follow a finished score without having been drawn."""
-        scores = {row: job for row, job in jobs.items() if job.phase == SCORE}
+        scores = {row: sequence for row, sequence in sequences.items() if sequence.phase == SCORE}
         for marker, outcomes in ((ABC_END, ("truncated",)), (MUSIC_START, ("truncated", "ended"))):
-            rows = [row for row, job in scores.items() if job.outcome in outcomes]
+            rows = [row for row, sequence in scores.items() if sequence.outcome in outcomes]
             self._stream(dict.fromkeys(rows, marker))
             for row in rows if self.output_scores else ():
                 self.row_scores[row].append(self._certain(marker))
@@ -120,47 +120,47 @@ class BatchCallbacks:
         if self.streamer is not None and tokens:
             self.streamer.put(torch.tensor([tokens.get(row, EOD) for row in range(self.batch_size)]))
 
-    def _adjust(self, running: list[TokenJob], scores: Tensor) -> Tensor:
-        jobs = list(self.jobs.values())
-        places = [jobs.index(job) for job in running]
-        batch = scores.new_zeros(len(jobs), scores.shape[1])
+    def _adjust(self, running: list[TokenSequence], scores: Tensor) -> Tensor:
+        sequences = list(self.sequences.values())
+        places = [sequences.index(sequence) for sequence in running]
+        batch = scores.new_zeros(len(sequences), scores.shape[1])
         batch[places] = scores
         return self.processors(self.ids, batch)[places]
 
-    def _observe(self, running: list[TokenJob], scores: Tensor) -> Tensor:
-        row_of = {job: row for row, job in self.jobs.items()}
+    def _observe(self, running: list[TokenSequence], scores: Tensor) -> Tensor:
+        row_of = {sequence: row for row, sequence in self.sequences.items()}
         batch = scores.new_full((self.batch_size, scores.shape[1]), -torch.inf)
-        batch[[row_of[job] for job in running]] = scores
+        batch[[row_of[sequence] for sequence in running]] = scores
         self.step_scores.append(batch)
-        for job in running:
-            self.row_scores[row_of[job]].append(batch[row_of[job]])
+        for sequence in running:
+            self.row_scores[row_of[sequence]].append(batch[row_of[sequence]])
         return scores
 
     def _replay_steps(self) -> None:
         """The tuned loop reports several steps at once, and the streamer and the criteria expect one at a time."""
         while drawn := self._drawn_at(self.steps):
             self.steps += 1
-            column = [[drawn.get(row, EOD)] for row in self.jobs]
+            column = [[drawn.get(row, EOD)] for row in self.sequences]
             self.ids = torch.cat([self.ids, torch.tensor(column, device=self.device)], dim=1)
             self._stream(drawn)
             if self.criteria:
                 stops = self.criteria(self.ids, tuple(self.step_scores) if self.output_scores else None).tolist()
-                for row, stop in zip(self.jobs, stops, strict=True):
+                for row, stop in zip(self.sequences, stops, strict=True):
                     if stop and row in drawn:
                         self._stop(row, drawn[row])
 
     def _drawn_at(self, step: int) -> dict[int, int]:
         drawn = {}
-        for row, job in self.jobs.items():
+        for row, sequence in self.sequences.items():
             at = self.given[row] + step
-            if at < len(job.tokens):
-                drawn[row] = job.tokens[at]
-            elif at == len(job.tokens) and job.outcome == "ended":
-                drawn[row] = job.phase.end
+            if at < len(sequence.tokens):
+                drawn[row] = sequence.tokens[at]
+            elif at == len(sequence.tokens) and sequence.outcome == "ended":
+                drawn[row] = sequence.phase.end
         return drawn
 
     def _stop(self, row: int, token: int) -> None:
-        job = self.jobs[row]
-        del job.tokens[self.given[row] + self.steps :]
+        sequence = self.sequences[row]
+        del sequence.tokens[self.given[row] + self.steps :]
         if token != MUSIC_END:
-            job.outcome = "stopped"
+            sequence.outcome = "stopped"

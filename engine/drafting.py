@@ -6,20 +6,20 @@ far as those draws agree with it. So the score is the undrafted one, on kernels 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from ..common.backends import TRITON
-from ..protocol_yue2 import MAX_PENALTY_WINDOW, SCORE, TokenJob
+from ..protocol_yue2 import MAX_PENALTY_WINDOW, SCORE
+from .backends import DRAFT_TOKENS, Backend
 from .batch_state import BatchState, Hooks, Kind
-from .cuda import decode, sampler
+from .cuda import sampler
+from .protocols import Model
+from .sequence import TokenSequence
 
-if TYPE_CHECKING:
-    from .model_runner import ModelRunner
-
-DRAFT_TOKENS = decode.BLOCK_ROWS - 1  # With the token that it follows, a draft fills one block of the kernels' rows.
 LONGEST_MATCH = 12
 
 
@@ -46,92 +46,108 @@ class Guesser:
         return draws
 
 
-class Drafter:
-    """Serves a runner while its only job is a score. Its buffers outlive the job, as graphs hold their addresses."""
+class Runner(Protocol):
+    """What a drafter needs of the `ModelRunner` that owns it."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    model: Model
+    backend: Backend
+    device: torch.device
+    state: BatchState
+    tokens: Tensor
+    logits: Tensor
+
+    def attention_width(self, length: int) -> int: ...
+    def run_captured(self, key: Hashable, step: Callable[[], None]) -> None: ...
+    def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None: ...
+    def draw(self, rows: int, hooks: Hooks) -> None: ...
+
+
+class Drafter:
+    """Serves a runner while its only sequence is a score. Its buffers stay, as graphs hold their addresses."""
+
+    def __init__(self, runner: Runner) -> None:
         rows, device = runner.backend.draft_tokens + 1, runner.device
         self.state = BatchState.for_model(runner.model, rows)
         self.logits = runner.logits.new_zeros(rows, runner.logits.shape[1])
         # For each row of the pass: its token, cache row and position, its count, and its recent tokens.
         self.inputs = torch.zeros(4 + MAX_PENALTY_WINDOW, rows, dtype=torch.long, device=device)
         self.draws = torch.zeros(rows, dtype=torch.long, device=device)
-        self.job: TokenJob | None = None
+        self.sequence: TokenSequence | None = None
         self.guesser = Guesser()
 
-    def step(self, runner: ModelRunner, job: TokenJob, guesser: type[Guesser]) -> None:
-        """Run one pass, which gives the job one token more than were guessed right."""
-        if job is not self.job:
-            self.job, self.guesser = job, guesser()
-            self.state.fill_with(job)
-        (row,) = runner.state.slots[job].rows
-        draft = (self.guesser.guess(job.tokens) + [0] * DRAFT_TOKENS)[: runner.backend.draft_tokens]
-        count, history = len(job.tokens), job.recent_tokens + draft
+    def step(self, runner: Runner, sequence: TokenSequence, guesser: type[Guesser]) -> None:
+        """Run one pass, which gives the sequence one token more than were guessed right."""
+        if sequence is not self.sequence:
+            self.sequence, self.guesser = sequence, guesser()
+            self.state.fill_with(sequence)
+        (row,) = runner.state.slots[sequence].rows
+        draft = (self.guesser.guess(sequence.tokens) + [0] * DRAFT_TOKENS)[: runner.backend.draft_tokens]
+        count, history = len(sequence.tokens), sequence.recent_tokens + draft
         columns = [
-            [token, row, len(job.prompt) - 1 + count + at, count + at, *history[at : at + MAX_PENALTY_WINDOW]]
-            for at, token in enumerate([(job.tokens or job.prompt)[-1], *draft])
+            [token, row, len(sequence.prompt) - 1 + count + at, count + at, *history[at : at + MAX_PENALTY_WINDOW]]
+            for at, token in enumerate([(sequence.tokens or sequence.prompt)[-1], *draft])
         ]
         self.inputs.copy_(torch.tensor(columns, device="cpu").T)
-        width = runner.attention_width(len(job.prompt) + count + len(draft))
+        width = runner.attention_width(len(sequence.prompt) + count + len(draft))
         # A CPU gains nothing by drawing positions that may not be reached.
-        if job.processors or not runner.backend.uses_graphs:
-            self._draw_in_turn(runner, job, draft, width)
+        if sequence.processors or not runner.backend.uses_graphs:
+            self._draw_in_turn(runner, sequence, draft, width)
         else:
-            self._draw_together(runner, job, draft, width)
+            self._draw_together(runner, sequence, draft, width)
         runner.state.release_finished()
 
-    def hand_back(self, runner: ModelRunner) -> None:
-        """Bring the runner's own row up to date, so that ordinary steps can go on with the job."""
-        job, self.job = self.job, None
-        if job is not None and job in runner.state.slots:
-            runner.state.sync(job)
-            runner.tokens[runner.state.slots[job].rows[0]].fill_(job.tokens[-1])
+    def hand_back(self, runner: Runner) -> None:
+        """Bring the runner's own row up to date, so that ordinary steps can go on with the sequence."""
+        sequence, self.sequence = self.sequence, None
+        if sequence is not None and sequence in runner.state.slots:
+            runner.state.sync(sequence)
+            runner.tokens[runner.state.slots[sequence].rows[0]].fill_(sequence.tokens[-1])
 
-    def _draw_in_turn(self, runner: ModelRunner, job: TokenJob, draft: list[int], width: int) -> None:
-        """Draw one position after another, so that the job's processors are called exactly as without drafting."""
-        (row,) = runner.state.slots[job].rows
+    def _draw_in_turn(self, runner: Runner, sequence: TokenSequence, draft: list[int], width: int) -> None:
+        """Draw one position after another, so that the sequence's processors are called exactly as without drafting."""
+        (row,) = runner.state.slots[sequence].rows
         runner.run_captured(("draft", width), lambda: self._forward(runner, width))
         for at, logits in enumerate(self.logits):
             runner.logits[row] = logits
             runner.state.draw_noise()
             runner.draw(row + 1, Hooks())
             runner.state.collect()
-            if job.outcome or draft[at : at + 1] != job.tokens[-1:]:
+            if sequence.outcome or draft[at : at + 1] != sequence.tokens[-1:]:
                 break
 
-    def _draw_together(self, runner: ModelRunner, job: TokenJob, draft: list[int], width: int) -> None:
+    def _draw_together(self, runner: Runner, sequence: TokenSequence, draft: list[int], width: int) -> None:
         """Draw all positions on the device, and keep those that the draft predicted."""
-        generator, states = runner.state.slots[job].generator, []
+        generator, states = runner.state.slots[sequence].generator, []
         for noise in self.state.rows.noise:
-            if job.sampling.temperature > 0:
+            if sequence.sampling.temperature > 0:
                 noise.exponential_(generator=generator)
             states.append(generator.get_state())
-        runner.run_captured(("draft", width, self.state.largest_top_k), lambda: self._forward_and_draw(runner, width))
+        runner.run_captured(("draft", width, self.state.sampler_key), lambda: self._forward_and_draw(runner, width))
 
-        for at, token in enumerate(self.guesser.drawn(job.tokens, self.draws.tolist())):
+        for at, token in enumerate(self.guesser.drawn(sequence.tokens, self.draws.tolist())):
             generator.set_state(states[at])  # The noise of positions that were not reached is drawn again.
             if token == -1:
-                job.fail()
+                sequence.fail()
             elif token == SCORE.end:
-                job.outcome = "ended"
+                sequence.outcome = "ended"
             else:
-                job.tokens.append(token)
-                if len(job.tokens) == job.sampling.max_tokens:
-                    job.outcome = "truncated"
-            if job.outcome or draft[at : at + 1] != [token]:
+                sequence.tokens.append(token)
+                if len(sequence.tokens) == sequence.sampling.max_tokens:
+                    sequence.outcome = "truncated"
+            if sequence.outcome or draft[at : at + 1] != [token]:
                 break
 
-    def _forward(self, runner: ModelRunner, width: int) -> None:
+    def _forward(self, runner: Runner, width: int) -> None:
         tokens, slots, positions = self.inputs[:3]
         runner.run_fused(tokens[:, None], slots, positions, width, self.logits)
 
-    def _forward_and_draw(self, runner: ModelRunner, width: int) -> None:
+    def _forward_and_draw(self, runner: Runner, width: int) -> None:
         """Fill `draws` with each position's token, or with -1 where none can be drawn."""
         rows, columns = self.state.rows, SCORE.columns
         rows.count.copy_(self.inputs[3, :, None])
         rows.recent.copy_(self.inputs[4:].T)
         self._forward(runner, width)
-        if runner.path == TRITON and sampler.can_draw(self.state, Hooks()):
+        if runner.backend.name == TRITON and sampler.can_draw(self.state, Hooks()):
             sampler.draw(self.logits, rows, SCORE, False, self.draws)
         else:
             scores = self.logits[:, columns.start : columns.stop]

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..common.checks import check_integer, check_keys
-from ..protocol_yue2 import EOD, MAX_TAKES, MUSIC, MUSIC_END, SCORE, Processor, Sampling, check_seed, take_seed
-from .sequence import SongSequence
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
+from ..common.checks import check_integer, check_keys, check_number
+from ..common.errors import RequestError
+from ..protocol_yue2 import EOD, MAX_TAKES, MUSIC, MUSIC_END, SCORE, Sampling, check_seed, take_seed
+from .protocols import Model
+from .sequence import Processor, TokenSequence
 
 Options = dict[str, Any]
 
@@ -23,6 +24,7 @@ Options = dict[str, Any]
 MUSIC_OPTIONS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
+    "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "temperature": "temperature",
     "top_k": "top_k",
@@ -36,15 +38,21 @@ OTHER_OPTIONS = ("do_sample", "max_time", "num_return_sequences", "output_scores
 REQUEST_OPTIONS = (*MUSIC_OPTIONS, *SONG_OPTIONS, "do_sample")
 CALL_OPTIONS = ("stop_after", "tuned", "draft")
 KNOWN_OPTIONS = (*MUSIC_OPTIONS, *PLAIN_OPTIONS, *SONG_OPTIONS, *OTHER_OPTIONS, *CALL_OPTIONS)
-# Stock callers pass these out of habit. The model's own markers begin, end and pad a song.
-IGNORED_OPTIONS = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
-# We lack these features of transformers, so each is accepted only with the value that turns it off.
-TURNED_OFF = {"num_beams": 1, "output_attentions": False, "output_hidden_states": False, "output_logits": False}
+# These cannot change, so each is accepted only with a value that says what happens anyway. The model's own markers
+# begin, end and pad a song, and EOD, which is the tokenizer's end, is never drawn.
+FIXED_OPTIONS: dict[str, tuple[object, ...]] = {
+    "bos_token_id": (EOD,),
+    "eos_token_id": (MUSIC_END, [MUSIC_END], EOD),
+    "pad_token_id": (EOD,),
+    "num_beams": (1,),
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "output_logits"), (False,)),
+}
 
 
 def default_generation_config() -> GenerationConfig:
     """The defaults in transformers' terms, as in this repository's generation_config.json."""
-    music = {stock: getattr(MUSIC.defaults, ours) for stock, ours in MUSIC_OPTIONS.items() if ours != "min_tokens"}
+    usual = MUSIC.defaults.as_dict()
+    music = {stock: usual[ours] for stock, ours in MUSIC_OPTIONS.items() if ours in usual and ours != "min_tokens"}
     return GenerationConfig(bos_token_id=EOD, eos_token_id=MUSIC_END, pad_token_id=EOD, do_sample=True, **music)
 
 
@@ -59,13 +67,16 @@ def _in_effect(options: Options) -> Options:
         for name, value in options.items()
         if value is not None
         and not name.startswith("_")
-        and name not in IGNORED_OPTIONS
-        and not (name in TURNED_OFF and value == TURNED_OFF[name])
+        and name != "transformers_version"
+        and value not in FIXED_OPTIONS.get(name, ())
     }
 
 
 def _checked(where: str, options: Options) -> Options:
-    check_keys(where, kept := _in_effect(options), KNOWN_OPTIONS)
+    kept = _in_effect(options)
+    for name in kept.keys() & FIXED_OPTIONS.keys():
+        raise RequestError(f"{name} in {where} can only be {FIXED_OPTIONS[name][0]}, not {kept[name]!r:.60}")
+    check_keys(where, kept, KNOWN_OPTIONS)
     return kept
 
 
@@ -75,7 +86,7 @@ def changed_options(config: GenerationConfig) -> Options:
     return _in_effect({name: value for name, value in config.to_diff_dict().items() if value != usual.get(name)})
 
 
-def model_options(model: Yue2ForCausalLM) -> Options:
+def model_options(model: Model) -> Options:
     """The changes in `model.generation_config`. One that `generate()` cannot honour is refused."""
     options = changed_options(model.generation_config)
     # transformers copies `use_cache` from the model's config, where training often leaves it off.
@@ -90,21 +101,21 @@ def per_prompt(name: str, value: Any, count: int) -> list[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
-        raise ValueError(f"{name} has {len(value)} entries for {count} prompts")
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
     return list(value)
 
 
-def unpadded(name: str, ids: Tensor | None, mask: Tensor | None, vocab_size: int) -> list[list[int]]:
+def unpadded(name: str, ids: object, mask: Tensor | None, vocab_size: int) -> list[list[int]]:
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
-        raise ValueError(f"{name} must be a [batch, length] tensor of ids, as tokenizer.encode_song() gives")
+        raise RequestError(f"{name} must be a [batch, length] tensor of ids, as tokenizer.encode_song() gives")
     ids = ids.cpu()
     if ids.min() < 0 or ids.max() >= vocab_size:
-        raise ValueError(f"{name} must lie from 0 to {vocab_size - 1}")
+        raise RequestError(f"{name} must lie from 0 to {vocab_size - 1}")
     if mask is None:
         # A prompt opens with one EOD; any before it are padding.
         mask = torch.cat([ids[:, 1:], torch.zeros_like(ids[:, :1])], dim=1).ne(EOD).cumsum(1) > 0
     elif mask.shape != ids.shape:
-        raise ValueError(f"the attention mask of {name} has shape {list(mask.shape)}, not {list(ids.shape)}")
+        raise RequestError(f"the attention mask of {name} has shape {list(mask.shape)}, not {list(ids.shape)}")
     return [row[kept.bool()].tolist() for row, kept in zip(ids, mask.cpu(), strict=True)]
 
 
@@ -112,7 +123,7 @@ def is_per_prompt(processors: Sequence[object]) -> bool:
     """Whether `logits_processor` is a list of processors for each prompt, rather than one list for the batch."""
     nested = [entry is None or isinstance(entry, list | tuple) for entry in processors]
     if any(nested) and not all(nested):
-        raise TypeError("logits_processor must be a list of processors, or hold one such list for each prompt")
+        raise RequestError("logits_processor must be a list of processors, or hold one such list for each prompt")
     return any(nested)
 
 
@@ -126,13 +137,27 @@ class GenerateOptions:
         if self.merged.get("use_cache"):
             del self.merged["use_cache"]
         if (stop_after := self.get("stop_after")) not in (None, SCORE.name, MUSIC.name):
-            raise ValueError(f"stop_after must be 'abc', 'semantic' or None, not {stop_after!r}")
+            raise RequestError(f"stop_after must be 'abc', 'semantic' or None, not {stop_after!r}")
         self.phases = (SCORE,) if stop_after == SCORE.name else (SCORE, MUSIC)
         self.takes = check_integer("num_return_sequences", self.get("num_return_sequences", 1), 1, MAX_TAKES)
         self.plain_options = {name: self.merged[name] for name in PLAIN_OPTIONS if name in self.merged}
+        self.deadline = None
+        if (seconds := self.get("max_time")) is not None:
+            self.deadline = time.perf_counter() + check_number("max_time", seconds, 0, math.inf)
 
     def get(self, name: str, default: object = None) -> Any:
         return self.merged.get(name, default)
+
+    def given_sequences(
+        self, sequences: list[TokenSequence], processors: Sequence[Sequence[Processor] | None] | None
+    ) -> list[TokenSequence]:
+        """The pipeline's sequences have their own settings, so the call can add only processors."""
+        for name in (name for source in self.sources[1:] for name in source):
+            if name in (*REQUEST_OPTIONS, "num_return_sequences"):
+                raise RequestError(f"{name} cannot go with the pipeline's sequences; put it in the song's request")
+        for sequence, own in zip(sequences, per_prompt("logits_processor", processors, len(sequences)), strict=True):
+            sequence.processors = (*(own or ()), *sequence.processors)
+        return sequences
 
     def sampling_overrides(self, name: str, count: int) -> list[Options]:
         """For each prompt, the settings of `abc_sampling` or `semantic_sampling` that some source gives."""
@@ -144,7 +169,7 @@ class GenerateOptions:
 
     def _sampling_in(self, source: Options, name: str, given: object) -> Options:
         if not isinstance(given, Mapping | Sampling | None):
-            raise TypeError(f"{name} must be a dict of settings, not {given!r:.60}")
+            raise RequestError(f"{name} must be a dict of settings, not {given!r:.60}")
         settings = asdict(given) if isinstance(given, Sampling) else dict(given or {})
         for stock, ours in MUSIC_OPTIONS.items():
             if name != "semantic_sampling" or stock not in source:
@@ -152,7 +177,7 @@ class GenerateOptions:
             # A config that was loaded from a file spells the defaults out, and those are nobody's choice.
             is_filler = source is not self.sources[-1] and source[stock] == getattr(MUSIC.defaults, ours)
             if settings.setdefault(ours, source[stock]) != source[stock] and not is_filler:
-                raise ValueError(f"{stock} and semantic_sampling[{ours!r}] disagree")
+                raise RequestError(f"{stock} and semantic_sampling[{ours!r}] disagree")
         if source.get("do_sample") is False and self.get("do_sample") is False:
             settings["temperature"] = 0.0
         return settings
@@ -162,11 +187,11 @@ class GenerateOptions:
         prompts: list[list[int]],
         negatives: list[list[int]] | None,
         processors: Sequence[Sequence[Processor] | None] | None,
-    ) -> list[SongSequence]:
+    ) -> list[TokenSequence]:
         """`num_return_sequences` sequences for each prompt, with consecutive seeds."""
         count = len(prompts)
         if processors is not None and self.takes > 1:
-            raise ValueError("processors for each prompt cannot go with num_return_sequences: repeat the prompts")
+            raise RequestError("processors for each prompt cannot go with num_return_sequences: repeat the prompts")
         columns = zip(
             prompts,
             per_prompt("negative_prompt_ids", negatives, count),
@@ -178,7 +203,7 @@ class GenerateOptions:
             strict=True,
         )
         return [
-            SongSequence(ids, negative_ids, take_seed(seed, take), score, music, guidance, own or ())
+            TokenSequence.from_ids(ids, negative_ids, take_seed(seed, take), score, music, guidance, own or ())
             for ids, negative_ids, seed, score, music, guidance, own in columns
             for take in range(self.takes)
         ]

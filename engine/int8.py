@@ -7,14 +7,14 @@ import mmap
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
+from ..common.errors import RequestError
+from .protocols import Model, Module
 
 PATHS = {"token": False, "acoustic": True}
 MADV_PAGEOUT = 21
@@ -53,12 +53,12 @@ def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return type(module) is nn.Linear and type(module.weight) is nn.Parameter
 
 
-def projections(model: Yue2ForCausalLM, path: str) -> list[tuple[nn.Module, str]]:
+def projections(model: Model, path: str) -> list[tuple[Module, str]]:
     blocks = [block for layer in model.model.layers for block in layer.parts(PATHS[path])[1::2]]
     return [(block, name) for block in blocks for name, _ in block.named_children() if name.endswith("_proj")]
 
 
-def int8_paths(model: Yue2ForCausalLM) -> list[str]:
+def int8_paths(model: Model) -> list[str]:
     return [
         path for path, acoustic in PATHS.items() if hasattr(model.model.layers[0].parts(acoustic)[3].up_proj, "levels")
     ]
@@ -74,16 +74,16 @@ def page_out(weight: Tensor) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), MADV_PAGEOUT)
 
 
-def quantize(model: Yue2ForCausalLM, paths: list[str]) -> None:
+def quantize(model: Model, paths: list[str]) -> None:
     """Replace the layers' projections on these paths. The original weights are gone afterwards."""
     places = [place for path in paths if path not in int8_paths(model) for place in projections(model, path)]
     for block, name in places:
         if not is_plain_linear(linear := getattr(block, name)):
             if hasattr(linear, "base_layer"):
-                raise ValueError("8-bit weights cannot be made under an adapter: call fuse_lora() first")
-            raise ValueError("another library has quantized this model; for 8-bit weights, load it unquantized")
+                raise RequestError("8-bit weights cannot be made under an adapter: call fuse_lora() first")
+            raise RequestError("another library has quantized this model; for 8-bit weights, load it unquantized")
         if linear.weight.is_meta:
-            raise ValueError("8-bit weights have to be made before sequential offload or a device_map moves them")
+            raise RequestError("8-bit weights have to be made before sequential offload or a device_map moves them")
     for block, name in places:
         linear = getattr(block, name)
         setattr(block, name, Yue2Int8Linear(linear))

@@ -7,25 +7,22 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .int8 import is_plain_linear
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2Attention, Yue2MLP
+from .protocols import MLP, Attention
 
 _joining = threading.Lock()
 
 
-def attention_inputs(attention: Yue2Attention) -> list[nn.Module]:
+def attention_inputs(attention: Attention) -> list[nn.Module]:
     return [attention.q_proj, attention.k_proj, attention.v_proj]
 
 
-def mlp_inputs(mlp: Yue2MLP) -> list[nn.Module]:
+def mlp_inputs(mlp: MLP) -> list[nn.Module]:
     return [mlp.gate_proj, mlp.up_proj]
 
 

@@ -6,7 +6,6 @@ layers compute, in 24 kernels a layer where they take 55.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,13 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .joined_weights import attention_inputs, joint_output, mlp_inputs, outputs_of
+from .protocols import Body, Norm
 
 if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2Model, Yue2RMSNorm
-    from .cache import SlotCache
-
-# (queries [rows, heads, size], and one layer's cache) -> [rows, heads * size]
-AttendCache = Callable[[Tensor, Tensor], Tensor]
+    from .cache import AttendCache, SlotCache
 
 
 def inverse_root(hidden: Tensor, eps: float) -> Tensor:
@@ -28,14 +24,14 @@ def inverse_root(hidden: Tensor, eps: float) -> Tensor:
     return torch._fused_rms_norm(hidden, hidden.shape[-1:], None, eps)[1].to(hidden.dtype)
 
 
-def normed(hidden: Tensor, norm: Yue2RMSNorm) -> Tensor:
+def normed(hidden: Tensor, norm: Norm) -> Tensor:
     return hidden * inverse_root(hidden, norm.eps) * norm.weight
 
 
 class LibraryStep:
     """Valid until the cache grows."""
 
-    def __init__(self, body: Yue2Model, cache: SlotCache) -> None:
+    def __init__(self, body: Body, cache: SlotCache) -> None:
         self.body, self.cache, config = body, cache, body.config
         device, dtype = cache.layers[0].device, cache.layers[0].dtype
         cos, sin = (part[0, 0] for part in body.rotary(torch.arange(cache.capacity, device=device)[None], dtype))

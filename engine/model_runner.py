@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.backends import GRAPH_FLASH, GRAPH_MASKED, NUMBA, TRITON
-from ..protocol_yue2 import MUSIC_START, SCORE, Phase, TokenJob
+from ..protocol_yue2 import MUSIC_START, SCORE, Phase
 from .backends import TOKEN_BACKENDS, can_slice
 from .batch_state import RUNNING, BatchState, Hooks
 from .cache import SlotCache
@@ -23,9 +23,10 @@ from .graphs import Graphs
 from .joined_weights import attention_inputs, joined_weight, mlp_inputs
 from .library_step import LibraryStep
 from .offload import execution_device, offload_of
+from .protocols import Model
+from .sequence import TokenSequence
 
 if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
     from .cpu.decode import NumbaStep
 
 STEPS_PER_CHECK = 16
@@ -50,7 +51,7 @@ def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
 class OffloadedTables:
     """With offload, the device holds only one phase's rows of the embedding and of the head."""
 
-    def __init__(self, model: Yue2ForCausalLM, phase: Phase, device: torch.device) -> None:
+    def __init__(self, model: Model, phase: Phase, device: torch.device) -> None:
         # The marker that opens a phase is fed, but never drawn.
         self.first, columns = min(phase.columns.start, MUSIC_START), phase.columns
         self.embedding = model.model.embed_tokens.weight[self.first : columns.stop].to(device, copy=True)
@@ -63,10 +64,10 @@ class OffloadedTables:
 
 
 class ModelRunner:
-    """Runs the model for a batch of `rows` rows, in which jobs of any phase start and finish independently."""
+    """Runs the model for a batch of `rows` rows, in which sequences of any phase start and finish independently."""
 
-    def __init__(self, model: Yue2ForCausalLM, rows: int, path: str) -> None:
-        self.model, self.rows, self.path, self.backend = model, rows, path, TOKEN_BACKENDS[path]
+    def __init__(self, model: Model, rows: int, backend: str) -> None:
+        self.model, self.rows, self.backend = model, rows, TOKEN_BACKENDS[backend]
         self.device, self.dtype = execution_device(model), model.dtype
         self.offload, self.offload_moves = offload_of(model), 0
         self.tables: dict[Phase, OffloadedTables] = {}
@@ -86,31 +87,31 @@ class ModelRunner:
         if positions > self.cache.capacity:
             self.graphs.clear()
             self.numba_step = None
-            self.cache.grow(round_up(positions, NUMBA_LENGTH_STEP if self.path == NUMBA else LENGTH_STEP))
-            if self.path in (GRAPH_FLASH, GRAPH_MASKED):
+            self.cache.grow(round_up(positions, NUMBA_LENGTH_STEP if self.backend.name == NUMBA else LENGTH_STEP))
+            if self.backend.name in (GRAPH_FLASH, GRAPH_MASKED):
                 self.library_step = LibraryStep(self.model.model, self.cache)
 
-    def add(self, job: TokenJob) -> None:
-        """Prefill all but the job's last token. That one is fed by the first step, which is then like any other."""
-        self.reserve(job.positions)
-        for row, prompt in zip(self.state.add(job), job.prompts, strict=True):
-            ids = torch.tensor([prompt + job.tokens], device=self.device)
+    def add(self, sequence: TokenSequence) -> None:
+        """Prefill all but the last token. That one is fed by the first step, which is then like any other."""
+        self.reserve(sequence.positions)
+        for row, prompt in zip(self.state.add(sequence), sequence.prompts, strict=True):
+            ids = torch.tensor([prompt + sequence.tokens], device=self.device)
             self.tokens[row] = ids[0, -1]
             self.first_positions[row].fill_(len(prompt) - 1)
-            if self.path == GRAPH_MASKED:
+            if self.backend.name == GRAPH_MASKED:
                 self.cache.clear(row)
             if ids.shape[1] > 1:
-                with tuned_products(self.device, self.dtype, self.path):
-                    self.model.model.prefill(ids[:, :-1], self.cache.prefill(row), fused=self.path == TRITON)
+                with tuned_products(self.device, self.dtype, self.backend.name):
+                    self.model.model.prefill(ids[:, :-1], self.cache.prefill(row), fused=self.backend.name == TRITON)
 
     def step(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK, guesser: type[Guesser] | None = None) -> None:
-        """Take a few steps without waiting for the device, then bring the jobs up to date."""
+        """Take a few steps without waiting for the device, then bring the sequences up to date."""
         slots = self.state.slots
         self._follow_offload()
         if self._draft(None if hooks.adjust or hooks.observe else guesser):
             return
         on_host = self._draws_on_host(hooks)
-        left = max(job.sampling.max_tokens - len(job.tokens) for job in slots)
+        left = max(sequence.sampling.max_tokens - len(sequence.tokens) for sequence in slots)
         # On a CPU there is no device to run ahead of, and a step after a song's end would be wasted.
         steps = 1 if on_host or (self.device.type == "cpu" and not self.backend.uses_graphs) else min(most_steps, left)
 
@@ -118,12 +119,12 @@ class ModelRunner:
         if self.backend.uses_graphs and rows > 2:
             rows = min(self.rows, round_up(rows, 4))
         lengths = [1] * rows
-        for job, slot in slots.items():
-            for row, prompt in zip(slot.rows, job.prompts, strict=True):
-                lengths[row] = len(prompt) + len(job.tokens)
+        for sequence, slot in slots.items():
+            for row, prompt in zip(slot.rows, sequence.prompts, strict=True):
+                lengths[row] = len(prompt) + len(sequence.tokens)
         width = self.attention_width(max(lengths))
         steps = min(steps, width - max(lengths) + 1)
-        sampling = None if on_host else (self.state.guided, self.state.largest_top_k)
+        sampling = None if on_host else self.state.sampler_key
 
         def one_step() -> None:
             self._forward(lengths, width)
@@ -159,21 +160,21 @@ class ModelRunner:
         self.graphs.run(key, step)
 
     def _draft(self, guesser: type[Guesser] | None) -> bool:
-        """Take a drafted pass if the only job is a score. Drafting pays only at batch size 1."""
-        job, *others = self.state.slots
-        wanted = guesser is not None and self.backend.sums_ignore_rows and not others and job.phase == SCORE
-        if self.drafter is not None and not (wanted and self.drafter.job is job):
+        """Take a drafted pass if the only sequence is a score. Drafting pays only at batch size 1."""
+        sequence, *others = self.state.slots
+        wanted = guesser is not None and self.backend.sums_ignore_rows and not others and sequence.phase == SCORE
+        if self.drafter is not None and not (wanted and self.drafter.sequence is sequence):
             self.drafter.hand_back(self)
         if guesser is None or not wanted:
             return False
         self.drafter = self.drafter or Drafter(self)
-        self.drafter.step(self, job, guesser)
+        self.drafter.step(self, sequence, guesser)
         return True
 
     def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None:
         """Feed row i its token at `positions[i]` of cache row `slots[i]`, and fill `logits`. Rows may share a slot."""
         body, embedded = self.model.model, self._embedded(tokens)[:, 0]
-        if self.path == NUMBA:
+        if self.backend.name == NUMBA:
             from .cpu.decode import NumbaStep
 
             self.numba_step = self.numba_step or NumbaStep(body, self.cache)
@@ -187,7 +188,7 @@ class ModelRunner:
     def draw(self, rows: int, hooks: Hooks) -> None:
         """Draw a token for each of the first `rows` rows from `logits`, and record it on the device."""
         state, tokens = self.state.rows.first(rows), self.tokens[:rows]
-        if self.path == TRITON and sampler.can_draw(self.state, hooks):
+        if self.backend.name == TRITON and sampler.can_draw(self.state, hooks):
             for phase in self._phases:
                 sampler.draw(self.logits[:rows], state, phase, self.state.guided, tokens)
             sampler.record(state, tokens)
@@ -196,7 +197,7 @@ class ModelRunner:
         self.state.draw(self.logits[:rows], tokens, hooks, self.run_captured if in_stretches else None)
 
     def _draws_on_host(self, hooks: Hooks) -> bool:
-        return bool(hooks.adjust or hooks.observe) or any(job.processors for job in self.state.slots)
+        return bool(hooks.adjust or hooks.observe) or any(sequence.processors for sequence in self.state.slots)
 
     @property
     def _phases(self) -> set[Phase]:
@@ -223,7 +224,7 @@ class ModelRunner:
         state = self.state.rows.first(rows)
         # A row that is not running computes on at position 0 of its own cache, where it costs nothing.
         positions = (self.first_positions[:rows] + state.count) * (state.status == RUNNING)
-        if self.path in (TRITON, NUMBA):
+        if self.backend.name in (TRITON, NUMBA):
             self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], width, self.logits[:rows])
             return
         with tuned_products(self.device, self.dtype):
@@ -231,7 +232,7 @@ class ModelRunner:
             if self.library_step is None:
                 hidden = body.run(hidden, positions, self.cache.sliced(positions[:, 0], lengths))[:, 0]
             else:
-                attention = self.cache.flash if self.path == GRAPH_FLASH else self.cache.masked
+                attention = self.cache.flash if self.backend.name == GRAPH_FLASH else self.cache.masked
                 hidden = self.library_step(hidden[:, 0], positions[:, 0], attention(positions[:, 0], width))
             for phase in self._phases:
                 if self.tables:

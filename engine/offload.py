@@ -6,20 +6,20 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from .protocols import Layer, Model, Module
 
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
     from transformers import PreTrainedModel
 
-    from ..modeling_vae import Yue2Vae
-    from ..modeling_yue2 import Yue2DecoderLayer, Yue2ForCausalLM
 
 # "layers" brings each layer over for its own forward, which suits a single pass.
 Part = Literal["tokens", "plain tokens", "layers", "acoustic", "vae"]
 
 
-def offload_of(model: nn.Module) -> StageOffload | None:
+def offload_of(model: Module) -> StageOffload | None:
     return vars(model).get("stage_offload")
 
 
@@ -36,13 +36,13 @@ def execution_device(model: PreTrainedModel) -> torch.device:
     return model.device
 
 
-def activate(model: nn.Module, part: Part) -> None:
+def activate(model: Module, part: Part) -> None:
     """Put `part` on the device and everything else off it. Does nothing if the model is not offloaded."""
     if offload := offload_of(model):
         offload.place(part)
 
 
-def release(model: nn.Module) -> None:
+def release(model: Module) -> None:
     """Take all offloaded weights off the device. Does nothing if the model is not offloaded."""
     if offload := offload_of(model):
         offload.place(None)
@@ -51,7 +51,7 @@ def release(model: nn.Module) -> None:
 class StageOffload:
     """The CPU keeps the originals, so taking a part off the device copies nothing."""
 
-    def __init__(self, model: Yue2ForCausalLM, vae: Yue2Vae, device: torch.device) -> None:
+    def __init__(self, model: Model, vae: Module, device: torch.device) -> None:
         self.model, self.vae, self.device = model, vae, device
         self.part: Part | None = None
         self.moves = 0  # Counts the changes of place, after which a CUDA graph's addresses are stale.
@@ -85,7 +85,7 @@ class StageOffload:
             self._look_up_on_cpu(body.embed_tokens)
         self.part = part
 
-    def _bring(self, modules: Iterable[nn.Module]) -> None:
+    def _bring(self, modules: Iterable[Module]) -> None:
         with torch.inference_mode(False):
             for weight in (weight for module in modules for weight in module.parameters()):
                 original = weight.data
@@ -96,13 +96,13 @@ class StageOffload:
         for weight in weights:
             weight.data = self.originals.pop(weight)
 
-    def _enter(self, layer: Yue2DecoderLayer, arguments: tuple[object, ...]) -> None:
+    def _enter(self, layer: Layer, arguments: tuple[object, ...]) -> None:
         self._bring(layer.parts(acoustic=len(arguments) > 3 and bool(arguments[3])))
 
-    def _leave(self, layer: Yue2DecoderLayer, *_: object) -> None:
+    def _leave(self, layer: Layer, *_: object) -> None:
         self._drop([weight for weight in layer.parameters() if weight in self.originals])
 
-    def _look_up_on_cpu(self, table: nn.Module) -> None:
+    def _look_up_on_cpu(self, table: Module) -> None:
         """A table is large and few of its rows are wanted."""
         self.hooks.append(table.register_forward_pre_hook(lambda _, arguments: (arguments[0].cpu(),)))
         self.hooks.append(table.register_forward_hook(lambda _, arguments, rows: rows.to(self.device)))

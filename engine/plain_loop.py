@@ -1,19 +1,16 @@
-"""Runs token jobs on transformers' own generation loop. This is the reference for the tuned paths."""
+"""Runs token sequences on transformers' own generation loop. This is the reference for the tuned backends."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 
-from ..protocol_yue2 import EOD, MUSIC_END, TokenJob
+from ..protocol_yue2 import EOD, MUSIC_END
 from .batch_state import RUNNING, BatchState, Hooks, Kind
-from .sequence import left_padded
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
+from .protocols import Model
+from .sequence import TokenSequence, left_padded
 
 # Spelled out, or transformers would apply the model's generation config on top of our processors.
 GREEDY_SEARCH: dict[str, object] = {
@@ -33,7 +30,7 @@ GREEDY_SEARCH: dict[str, object] = {
 
 
 class RecordStep(StoppingCriteria):
-    """Copies each step's tokens into the jobs, and stops the rows whose jobs have finished."""
+    """Copies each step's tokens into the sequences, and stops the rows whose sequences have finished."""
 
     def __init__(self, state: BatchState, hooks: Hooks) -> None:
         self.state, self.hooks = state, hooks
@@ -47,15 +44,15 @@ class RecordStep(StoppingCriteria):
         return self.state.rows.status[:, 0] != RUNNING
 
 
-def run_plain(model: Yue2ForCausalLM, jobs: Sequence[TokenJob], hooks: Hooks, options: Mapping[str, object]) -> None:
-    """Run jobs of one kind to their end, as a padded batch in a greedy search over what our processors return."""
-    prompts = [prompt + job.tokens for job in jobs for prompt in job.prompts]
+def run_plain(model: Model, sequences: Sequence[TokenSequence], hooks: Hooks, options: Mapping[str, object]) -> None:
+    """Run sequences of one kind to their end, as a padded batch in a greedy search over what our processors return."""
+    prompts = [prompt + sequence.tokens for sequence in sequences for prompt in sequence.prompts]
     state = BatchState.for_model(model, len(prompts))
     ids, mask = left_padded(prompts, state.device)
-    for job in jobs:
-        state.add(job)
+    for sequence in sequences:
+        state.add(sequence)
     state.draw_noise()
-    most = max(job.sampling.max_tokens - len(job.tokens) for job in jobs)
+    most = max(sequence.sampling.max_tokens - len(sequence.tokens) for sequence in sequences)
     config = GenerationConfig(
         max_new_tokens=most, eos_token_id=MUSIC_END, pad_token_id=EOD, **GREEDY_SEARCH | dict(options)
     )
@@ -64,6 +61,6 @@ def run_plain(model: Yue2ForCausalLM, jobs: Sequence[TokenJob], hooks: Hooks, op
         ids,
         attention_mask=mask,
         generation_config=config,
-        logits_processor=state.processors(Kind.of(jobs[0]), len(ids), range(model.config.vocab_size), hooks),
+        logits_processor=state.processors(Kind.of(sequences[0]), len(ids), range(model.config.vocab_size), hooks),
         stopping_criteria=StoppingCriteriaList([RecordStep(state, hooks)]),
     )

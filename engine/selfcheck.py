@@ -1,4 +1,4 @@
-"""A tuned path is used only after it has been seen to agree with the plain one on that device."""
+"""A tuned backend is used only after it has been seen to agree with the plain one on that device."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -24,8 +24,8 @@ FLOAT32_TOLERANCE = 5e-3
 _verdicts: WeakKeyDictionary[PreTrainedModel, dict[Hashable, tuple[str, int]]] = WeakKeyDictionary()
 
 
-def raise_if_faulted(device: torch.device, error: BaseException, path: str | None = None) -> None:
-    """After `error`, find out whether the GPU still works. If it does not, no slower path can take over."""
+def raise_if_faulted(device: torch.device, error: BaseException, backend: str | None = None) -> None:
+    """After `error`, find out whether the GPU still works. If it does not, no slower backend can take over."""
     if isinstance(error, DeviceFaultError):
         raise error
     if device.type != "cuda":
@@ -34,13 +34,13 @@ def raise_if_faulted(device: torch.device, error: BaseException, path: str | Non
         torch.cuda.synchronize(device)
     except RuntimeError as fault:
         safer = {None: GRAPH_MASKED, TRITON: GRAPH_MASKED, GRAPH_FLASH: GRAPH_MASKED, GRAPH_MASKED: EAGER}.get(
-            path, PLAIN
+            backend, PLAIN
         )
-        where = f" on the path {path}" if path else ""
+        where = f" on the backend {backend}" if backend else ""
         advice = f"backend={safer!r}, --backend {safer} or {YUE2_BACKEND}={safer}"
         raise DeviceFaultError(
             f"{device} has faulted{where} ({str(fault).splitlines()[0]}), and this process cannot use it again. "
-            + ("Check the driver and the card." if path == PLAIN else f"Start again on a slower path: {advice}.")
+            + ("Check the driver and the card." if backend == PLAIN else f"Start again on a slower backend: {advice}.")
         ) from error
 
 
@@ -81,32 +81,32 @@ def require_close(tuned: Tensor, plain: Tensor, dtype: torch.dtype, in_float32: 
 
 
 def first_working(
-    model: PreTrainedModel, stage: str, paths: Sequence[str], check: Callable[[str], None], size: int = 0
+    model: PreTrainedModel, stage: str, backends: Sequence[str], check: Callable[[str], None], size: int = 0
 ) -> str:
-    """The first of `paths` for which `check` raises nothing, else "plain".
+    """The first of `backends` for which `check` raises nothing, else "plain".
 
     The verdict is remembered until a caller names a larger `size` than was checked.
     """
     device = execution_device(model)
     verdicts = _verdicts.setdefault(model, {})
-    setting = (stage, tuple(paths), device, model.dtype, model.config._attn_implementation)
+    setting = (stage, tuple(backends), device, model.dtype, model.config._attn_implementation)
     if setting in verdicts:
         chosen, checked_size = verdicts[setting]
         if size <= checked_size or chosen == PLAIN:
             return chosen
-        paths = paths[paths.index(chosen) :]
+        backends = backends[backends.index(chosen) :]
     chosen, faults = PLAIN, []
-    for path in paths:
+    for backend in backends:
         try:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                check(path)
+                check(backend)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            raise_if_faulted(device, error, path)
-            faults.append(f"{path}: {' '.join(str(error).split())[:200]}")
+            raise_if_faulted(device, error, backend)
+            faults.append(f"{backend}: {' '.join(str(error).split())[:200]}")
         else:
-            chosen = path
+            chosen = backend
             break
     if faults:
         logger.warning(f"The tuned {stage} failed its check on {device} ({'; '.join(faults)}). Using {chosen}.")

@@ -1,26 +1,30 @@
-"""One song's ids on their way through the two token phases. This is where token jobs are built."""
+"""One row of a batch: its prompt, its settings, its processors and its tokens so far."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
+from ..common.errors import RequestError, warn, without_tensors
 from ..protocol_yue2 import (
     ABC_END,
     ABC_START,
     EOD,
+    MAX_PENALTY_WINDOW,
     MUSIC,
     MUSIC_START,
     SCORE,
     Phase,
-    Processor,
     Sampling,
-    TokenJob,
     close_score,
-    fit,
     guidance_for,
+    room_for,
 )
+
+# A logits processor, as in transformers: (input_ids, scores) -> scores.
+Processor = Callable[[Tensor, Tensor], Tensor]
 
 
 def left_padded(rows: Sequence[Sequence[int]], device: torch.device | str) -> tuple[Tensor, Tensor]:
@@ -31,74 +35,134 @@ def left_padded(rows: Sequence[Sequence[int]], device: torch.device | str) -> tu
     return ids, mask
 
 
+def tokens_of(ids: list[int], phase: Phase) -> list[int]:
+    """The tokens of one phase among a song's ids, without its markers."""
+    start = ABC_START if phase == SCORE else MUSIC_START
+    after = ids[ids.index(start) + 1 :] if start in ids else []
+    return [token for token in after if token in phase.tokens]
+
+
+def warn_of_truncation(phase: Phase, tokens: int) -> None:
+    what = "score" if phase == SCORE else "music"
+    warn(f"The {what} was truncated at {tokens} tokens, before the model ended it ({phase.name}_sampling max_tokens).")
+
+
 @dataclass(eq=False)
-class SongSequence:
-    """A prompt with its settings. The last ids say which phase is due, and which of its tokens are given."""
+class TokenSequence:
+    """One phase of one song. The token engine appends to `tokens` and sets `outcome`.
 
-    ids: list[int]
-    negative_ids: list[int] | None
+    Tokens given at the start follow both prompts, and count in the penalty window and the bounds.
+    """
+
+    phase: Phase
+    prompt: list[int]
+    sampling: Sampling
     seed: int
-    abc_sampling: Sampling
-    semantic_sampling: Sampling
-    guidance_scale: float | None = None
-    processors: Sequence[Processor] = ()
-    # What has happened to it so far.
-    truncated: list[str] = field(default_factory=list, init=False)
-    timings: dict[str, float] = field(default_factory=dict, init=False)
-    stopped: bool = field(default=False, init=False)
-    error: Exception | None = field(default=None, init=False)
+    negative_prompt: list[int] | None = None
+    guidance: float = 1.0
+    cot_off: bool = False  # The music phase of cot="off": it samples in the model's dtype.
+    tokens: list[int] = field(default_factory=list)
+    processors: Sequence[Processor] = ()  # Logits processors for this sequence alone.
+    music: "TokenSequence | None" = None  # What follows a score. `advance` gives it its prompts.
+    deadline: float | None = None  # time.perf_counter() at which it is stopped.
+    outcome: Literal["ended", "truncated", "failed", "stopped"] | None = None
+    error: Exception | None = None
+    started: float | None = None  # time.perf_counter() when the engine started it.
+    seconds: float = 0.0  # How long it ran.
+    backend: str | None = None  # The backend that ran it.
 
-    def __post_init__(self) -> None:
-        self.given = len(self.ids)
-        if ABC_START not in self.ids:
-            raise ValueError("input_ids is not a song prompt: build it with tokenizer.encode_song()")
-        marker = ABC_START if self.phase == SCORE else MUSIC_START
-        begun = [marker, *self.tokens_of(self.phase)]
-        if self.ids[-len(begun) :] != begun:
-            raise ValueError("input_ids must end where the score or the music begins, or inside one of them")
+    @classmethod
+    def from_ids(
+        cls,
+        ids: list[int],
+        negative_ids: list[int] | None,
+        seed: int,
+        abc_sampling: Sampling,
+        semantic_sampling: Sampling,
+        guidance_scale: float | None = None,
+        processors: Sequence[Processor] = (),
+    ) -> Self:
+        """The last of `ids` say which phase is due, and which of its tokens are given."""
+        if ABC_START not in ids:
+            raise RequestError("input_ids is not a song prompt: build it with tokenizer.encode_song()")
+        phase, marker = (MUSIC, MUSIC_START) if ABC_END in ids else (SCORE, ABC_START)
+        tokens, score = tokens_of(ids, phase), tokens_of(ids, SCORE)
+        if ids[-len(tokens) - 1 :] != [marker, *tokens]:
+            raise RequestError("input_ids must end where the score or the music begins, or inside one of them")
         # An empty score looks like cot="off" in the prompt, but not in the negative prompt.
-        has_no_score = self.phase == MUSIC and not self.tokens_of(SCORE)
-        self.cot_off = has_no_score and ABC_START not in (self.negative_ids or [])
-        self.guidance = guidance_for(self.guidance_scale, self.cot_off)
-        if self.guidance != 1 and self.negative_ids is None:
-            raise ValueError("guidance needs negative_prompt_ids: pass all that encode_song() returns")
+        cot_off = phase == MUSIC and not score and ABC_START not in (negative_ids or [])
+        guidance, prompt = guidance_for(guidance_scale, cot_off), ids[: len(ids) - len(tokens)]
+        if guidance != 1 and negative_ids is None:
+            raise RequestError("guidance needs negative_prompt_ids: pass all that encode_song() returns")
+        music = cls(MUSIC, [], semantic_sampling, seed, negative_ids, guidance, cot_off, processors=processors)
+        if phase == SCORE:
+            return cls(SCORE, prompt, abc_sampling, seed, tokens=tokens, processors=processors, music=music)
+        music.tokens = tokens
+        music._follow(prompt, score)
+        return music
+
+    def _follow(self, prompt: list[int], score: list[int]) -> None:
+        """The negative prompt of the music has the same score, unless it came with its own."""
+        self.prompt = prompt
+        if self.negative_prompt and MUSIC_START not in self.negative_prompt:
+            self.negative_prompt = close_score(self.negative_prompt, score)
+
+    def advance(self) -> "TokenSequence":
+        """The song's music if this is a score that has come to its end, and otherwise this sequence."""
+        if self.music is None or self.outcome not in ("ended", "truncated"):
+            return self
+        self.music._follow(self.ids, self.tokens)
+        return self.music
+
+    def fit(self, context: int) -> None:
+        """Lower the cap to what `context` positions hold, and refuse a sequence that has no room."""
+        name, cap = self.phase.name, self.sampling.max_tokens
+        room = room_for(self.phase, max(map(len, self.prompts)), self.sampling, (self.music or self).sampling, context)
+        if room < cap:
+            warn(f"{name}_sampling max_tokens is lowered from {cap} to {room}, which is what fits after the prompt.")
+            self.sampling = replace(self.sampling, max_tokens=(cap := room))
+        if len(self.tokens) >= cap:
+            raise RequestError(
+                f"the {name} phase already has {len(self.tokens)} tokens, so max_tokens={cap} leaves none to draw"
+            )
 
     @property
-    def phase(self) -> Phase:
-        return MUSIC if ABC_END in self.ids else SCORE
+    def ids(self) -> list[int]:
+        """The prompt and the tokens, with the markers that close them."""
+        if self.phase == SCORE and self.outcome in ("ended", "truncated"):
+            return close_score(self.prompt, self.tokens)
+        return self.prompt + self.tokens + ([self.phase.end] if self.outcome == "ended" else [])
 
-    def is_due(self, phase: Phase) -> bool:
-        return self.phase == phase and not self.stopped and self.error is None
+    @property
+    def prompts(self) -> list[list[int]]:
+        """A prompt for each row of the batch that this sequence takes."""
+        return [self.prompt, self.negative_prompt] if self.guidance != 1 and self.negative_prompt else [self.prompt]
 
-    def tokens_of(self, phase: Phase) -> list[int]:
-        """The tokens of one phase, given or drawn, without its markers."""
-        start = ABC_START if phase == SCORE else MUSIC_START
-        after = self.ids[self.ids.index(start) + 1 :] if start in self.ids else []
-        return [token for token in after if token in phase.tokens]
+    @property
+    def positions(self) -> int:
+        return max(map(len, self.prompts)) + self.sampling.max_tokens
 
-    def next_job(self, context: int) -> TokenJob:
-        """The job for the phase that is due, with its cap lowered to what `context` positions hold."""
-        tokens = self.tokens_of(self.phase)
-        prompt = self.ids[: len(self.ids) - len(tokens)]
-        if self.phase == SCORE:
-            job = TokenJob(SCORE, prompt, self.abc_sampling, self.seed)
-        else:
-            negative = self.negative_ids
-            if negative and MUSIC_START not in negative:
-                negative = close_score(negative, self.tokens_of(SCORE))
-            job = TokenJob(MUSIC, prompt, self.semantic_sampling, self.seed, negative, self.guidance, self.cot_off)
-        job.tokens, job.processors = tokens, self.processors
-        return fit(job, self.semantic_sampling, context)
+    @property
+    def recent_tokens(self) -> list[int]:
+        """The tokens that the repetition penalty can see, padded on the left with -1."""
+        return ([-1] * MAX_PENALTY_WINDOW + self.tokens[-MAX_PENALTY_WINDOW:])[-MAX_PENALTY_WINDOW:]
 
-    def update(self, job: TokenJob) -> None:
-        """Take over the result of a job that has finished."""
-        self.stopped, self.error = job.outcome == "stopped", job.error
-        if job.started is not None:
-            self.timings[job.phase.name] = job.seconds
-        if job.outcome == "truncated":
-            self.truncated.append(job.phase.name)
-        self.ids = job.prompt + job.tokens
-        if job.phase == SCORE and job.outcome in ("ended", "truncated"):
-            self.ids = close_score(job.prompt, job.tokens)
-        elif job.outcome == "ended":
-            self.ids.append(job.phase.end)
+    def stop(self) -> None:
+        """Cancel the sequence, unless it has finished."""
+        self.outcome = self.outcome or "stopped"
+
+    def fail(self, error: Exception | None = None) -> None:
+        """End the sequence with `error`. Without one, the reason is that its scores left no token to draw."""
+        if error is None:
+            error = FloatingPointError(
+                f"no token can be drawn in the {self.phase.name} phase: the scores are not finite, or a "
+                "logits processor removed them all. Check the weights, and use bfloat16 or float32"
+            )
+        self.outcome, self.error = "failed", without_tensors(error)
+
+    def report(self) -> None:
+        """Raise if the sequence failed, and warn if it was cut off."""
+        if self.error is not None:
+            raise self.error
+        if self.outcome == "truncated":
+            warn_of_truncation(self.phase, len(self.tokens))

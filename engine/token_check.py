@@ -1,4 +1,4 @@
-"""The first-use check of a tuned token path: its logits against the model's layers, its draws against the processors.
+"""The first-use check of a token backend: its logits against the model's layers, its draws against the processors.
 
 A compiler makes other binaries for other numbers of rows, and a kernel takes other branches for a long song. So on a
 GPU the check runs each size of batch and each phase, with one long row in each.
@@ -8,22 +8,21 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..protocol_yue2 import EOD, MUSIC, SCORE, Phase, TokenJob
-from .backends import can_slice
+from ..protocol_yue2 import EOD, MUSIC, SCORE, Phase
+from .backends import DRAFT_TOKENS, can_slice
 from .batch_state import BatchState, Hooks
-from .drafting import DRAFT_TOKENS, Guesser
+from .drafting import Guesser
 from .model_runner import ModelRunner
 from .offload import execution_device
+from .protocols import Model
 from .selfcheck import Float32Products, require_close
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
+from .sequence import TokenSequence
 
 LONG_PROMPT, SHORT_PROMPT = 1100, 5
 # The first step runs the kernels directly, and the second replays their graph.
@@ -38,9 +37,10 @@ def rows_to_check(device: torch.device, rows: int) -> int:
     return MANY_ROWS if device.type == "cuda" and rows > 2 else 2
 
 
-def first_layers(model: Yue2ForCausalLM, count: int) -> Yue2ForCausalLM:
+def first_layers(model: Model, count: int) -> Model:
     """A model that shares the weights of the first layers. Later ones run the same kernels, and add only rounding."""
-    shallow, body = copy.copy(model), copy.copy(model.model)
+    shallow: PreTrainedModel = copy.copy(model)
+    body: PreTrainedModel = copy.copy(model.model)
     shallow._modules, body._modules = dict(model._modules), dict(body._modules)
     shallow.model, body.layers = body, body.layers[:count]
     shallow.config = body.config = copy.copy(model.config)
@@ -49,37 +49,40 @@ def first_layers(model: Yue2ForCausalLM, count: int) -> Yue2ForCausalLM:
     return shallow
 
 
-def sample_job(phase: Phase, length: int, seed: int, guided: bool = False) -> TokenJob:
+def sample_sequence(phase: Phase, length: int, seed: int, guided: bool = False) -> TokenSequence:
     generator = torch.Generator("cpu").manual_seed(seed)
     # With offload, a step can be fed only a token of its own phase.
     ids = torch.randint(phase.tokens.start, phase.tokens.stop, (length,), generator=generator, device="cpu").tolist()
-    job = TokenJob(phase, [EOD, *ids], replace(phase.defaults, min_tokens=STEPS, max_tokens=STEPS), seed)
-    return replace(job, negative_prompt=[EOD, ids[0]], guidance=1.5) if guided else job
+    sequence = TokenSequence(phase, [EOD, *ids], replace(phase.defaults, min_tokens=STEPS, max_tokens=STEPS), seed)
+    return replace(sequence, negative_prompt=[EOD, ids[0]], guidance=1.5) if guided else sequence
 
 
-def check_token_backend(model: Yue2ForCausalLM, path: str, rows: int = MANY_ROWS) -> None:
-    """Raise if `path` gives other results than the plain path, in batches of up to `rows` rows."""
-    runner = ModelRunner(first_layers(model, 2), rows, path)
+def check_token_backend(model: Model, backend: str, rows: int = MANY_ROWS) -> None:
+    """Raise if `backend` gives other results than the plain backend, in batches of up to `rows` rows."""
+    runner = ModelRunner(first_layers(model, 2), rows, backend)
     on_gpu = execution_device(model).type == "cuda"
     length = min(LONG_PROMPT, model.config.max_position_embeddings // 2) if on_gpu else SHORT_PROMPT
-    check_batch(runner, [sample_job(MUSIC, length, 0, guided=True)])
+    check_batch(runner, [sample_sequence(MUSIC, length, 0, guided=True)])
     if on_gpu:
-        check_batch(runner, [sample_job(MUSIC, length, 1)])
+        check_batch(runner, [sample_sequence(MUSIC, length, 1)])
     if on_gpu or runner.backend.sums_ignore_rows:
-        logits = check_batch(runner, [score := sample_job(SCORE, length, 2)])
+        logits = check_batch(runner, [score := sample_sequence(SCORE, length, 2)])
         if runner.backend.sums_ignore_rows:
             check_drafting(runner, score, logits)
     for size in (size for size in (8, MANY_ROWS) if size <= rows):
-        short = [sample_job((MUSIC, SCORE)[row % 2], SHORT_PROMPT, row) for row in range(size - 1)]
-        check_batch(runner, [*short, sample_job(MUSIC, length, size)])
+        short = [sample_sequence((MUSIC, SCORE)[row % 2], SHORT_PROMPT, row) for row in range(size - 1)]
+        check_batch(runner, [*short, sample_sequence(MUSIC, length, size)])
 
 
-def check_batch(runner: ModelRunner, jobs: list[TokenJob]) -> Tensor:
-    """Run the jobs together, and return their logits, [rows, steps, vocabulary]."""
-    rows = sum(len(job.prompts) for job in jobs)
-    twins, reference = [replace(job, tokens=[]) for job in jobs], BatchState.for_model(runner.model, rows)
-    for job, twin in zip(jobs, twins, strict=True):
-        runner.add(job)
+def check_batch(runner: ModelRunner, sequences: list[TokenSequence]) -> Tensor:
+    """Run the sequences together, and return their logits, [rows, steps, vocabulary]."""
+    rows = sum(len(sequence.prompts) for sequence in sequences)
+    twins, reference = (
+        [replace(sequence, tokens=[]) for sequence in sequences],
+        BatchState.for_model(runner.model, rows),
+    )
+    for sequence, twin in zip(sequences, twins, strict=True):
+        runner.add(sequence)
         reference.add(twin)
     steps = []
     while runner.state.slots:
@@ -88,18 +91,22 @@ def check_batch(runner: ModelRunner, jobs: list[TokenJob]) -> Tensor:
         reference.draw_noise()
         reference.draw(steps[-1], torch.zeros_like(runner.tokens[:rows]), Hooks())
         reference.collect()
-    if [job.tokens for job in jobs] != [twin.tokens for twin in twins]:
+    if [sequence.tokens for sequence in sequences] != [twin.tokens for twin in twins]:
         raise ArithmeticError("it draws other tokens than the logits processors")
 
     logits = torch.stack(steps, dim=1)
-    fed = [(job.phase, prompt + job.tokens[: len(steps) - 1]) for job in jobs for prompt in job.prompts]
+    fed = [
+        (sequence.phase, prompt + sequence.tokens[: len(steps) - 1])
+        for sequence in sequences
+        for prompt in sequence.prompts
+    ]
     for phase, length in {(phase, len(ids)) for phase, ids in fed}:
         alike = [row for row, (its_phase, ids) in enumerate(fed) if (its_phase, len(ids)) == (phase, length)]
         check_logits(runner.model, logits[alike], [fed[row][1] for row in alike], phase)
     return logits
 
 
-def check_drafting(runner: ModelRunner, undrafted: TokenJob, logits: Tensor) -> None:
+def check_drafting(runner: ModelRunner, undrafted: TokenSequence, logits: Tensor) -> None:
     """A drafted pass must give the very bits of the steps that it replaces."""
     draft = (undrafted.tokens + list(range(DRAFT_TOKENS)))[: runner.backend.draft_tokens]
 
@@ -107,24 +114,24 @@ def check_drafting(runner: ModelRunner, undrafted: TokenJob, logits: Tensor) -> 
         def guess(self, tokens: object) -> list[int]:
             return draft
 
-    runner.add(job := replace(undrafted, tokens=[], outcome=None, error=None))
+    runner.add(sequence := replace(undrafted, tokens=[], outcome=None, error=None))
     runner.step(Hooks(), guesser=Knowing)
     assert runner.drafter is not None
     drafted, columns = runner.drafter.logits[None], slice(SCORE.columns.start, SCORE.columns.stop)
     if undrafted.error is None and (
-        job.tokens != undrafted.tokens or not torch.equal(drafted[:, :STEPS, columns], logits[:, :, columns])
+        sequence.tokens != undrafted.tokens or not torch.equal(drafted[:, :STEPS, columns], logits[:, :, columns])
     ):
         raise ArithmeticError("drafting changes its logits")
-    check_logits(runner.model, drafted, [job.prompt + draft], SCORE)
+    check_logits(runner.model, drafted, [sequence.prompt + draft], SCORE)
 
 
-def check_logits(model: Yue2ForCausalLM, logits: Tensor, prompts: list[list[int]], phase: Phase) -> None:
+def check_logits(model: Model, logits: Tensor, prompts: list[list[int]], phase: Phase) -> None:
     """`logits`, [rows, steps, vocabulary], belong to the last positions of `prompts`, which have one length."""
     body, head, columns = model.model, model.lm_head, slice(phase.columns.start, phase.columns.stop)
 
     def plain(dtype: torch.dtype) -> Tensor:
         hidden = body.embed_tokens(torch.tensor(prompts, device=logits.device)).to(dtype)
-        hidden = body(hidden, None, None, None).last_hidden_state[:, -logits.shape[1] :]
+        hidden = body(inputs_embeds=hidden, use_cache=False).last_hidden_state[:, -logits.shape[1] :]
         if not can_slice(head):
             return head(hidden)[..., columns].to(logits.device)
         # A block at a time, since the whole head in float32 would take more memory than a small card has.

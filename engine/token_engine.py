@@ -1,4 +1,4 @@
-"""A queue of token jobs that share one batch. Add jobs at any time, and call `step` until they have finished."""
+"""A queue of token sequences that share one batch. Add them at any time, and call `step` until they have finished."""
 
 from __future__ import annotations
 
@@ -6,28 +6,28 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Self
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Self
 
-import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..common.backends import PLAIN
-from ..common.errors import is_out_of_memory
-from ..protocol_yue2 import TokenJob
+from ..common.errors import RequestError, is_out_of_memory
 from . import offload
 from .backends import token_backends
 from .batch_state import Hooks, Kind
 from .cache import bytes_per_position
 from .drafting import Guesser
+from .generate_options import GenerateOptions
 from .int8 import int8_paths
 from .model_runner import ModelRunner
 from .plain_loop import run_plain
+from .protocols import Model
 from .selfcheck import first_working, raise_if_faulted
+from .sequence import TokenSequence
 from .token_check import check_token_backend, rows_to_check
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
 
 MOST_ROWS = 32
 GUIDED_ROWS = 2
@@ -38,21 +38,26 @@ REPEATABLE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 def free_memory(device: torch.device) -> int:
     """The bytes that this process can still allocate on `device`."""
     if device.type != "cuda":
+        import psutil
+
         return psutil.virtual_memory().available
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
-def batch_rows(model: Yue2ForCausalLM, positions: int, wanted: int = MOST_ROWS) -> int:
+def batch_rows(model: Model, positions: int, wanted: int = MOST_ROWS) -> int:
     """How many of the `wanted` rows, each of this length, fit in memory beside one song's acoustic stage.
 
     There is always room for one guided song. Offload is for cards that have no more.
     """
-    if wanted <= GUIDED_ROWS or offload.offload_of(model):
+    device = offload.execution_device(model)
+    # transformers alone does not install psutil, which knows the host's free memory.
+    is_unknown = device.type != "cuda" and find_spec("psutil") is None
+    if wanted <= GUIDED_ROWS or offload.offload_of(model) or is_unknown:
         return min(wanted, GUIDED_ROWS)
     per_position = bytes_per_position(model.config, model.dtype)
     acoustic = 2 * model.config.max_position_embeddings * per_position
-    spare = 0.9 * free_memory(offload.execution_device(model)) - acoustic
+    spare = 0.9 * free_memory(device) - acoustic
     return int(min(wanted, MOST_ROWS, max(GUIDED_ROWS, spare // (positions * per_position))))
 
 
@@ -65,15 +70,15 @@ def decoding_modes(device: torch.device) -> Iterator[None]:
 
 
 class TokenEngine:
-    """Runs up to `rows` rows at once, and starts waiting jobs, in order, as rows become free. Not thread-safe.
+    """Runs up to `rows` rows at once, and starts waiting sequences, in order, as rows become free. Not thread-safe.
 
-    `path` is the fastest path that has passed its check for this model. The engine holds memory on the device only
-    while it has jobs.
+    `backend` is the fastest that has passed its check for this model. The engine holds memory on the device only
+    while it has sequences.
     """
 
     def __init__(
         self,
-        model: Yue2ForCausalLM,
+        model: Model,
         rows: int,
         hooks: Hooks | None = None,
         tuned: bool = True,
@@ -84,17 +89,23 @@ class TokenEngine:
         self.plain_options = plain_options or {}
         self.guesser = Guesser if draft is True else draft or None
         self.device = offload.execution_device(model)
-        self.waiting: deque[TokenJob] = deque()
-        self.running: list[TokenJob] = []
+        self.waiting: deque[TokenSequence] = deque()
+        self.running: list[TokenSequence] = []
         self.runner: ModelRunner | None = None
 
         offload.release(model)  # The hooks of another stage's offload would rule out CUDA graphs.
-        paths = token_backends(model) if tuned and not plain_options else []
-        offload.activate(model, "tokens" if paths else "plain tokens")
+        backends = token_backends(model) if tuned and not plain_options else []
+        offload.activate(model, "tokens" if backends else "plain tokens")
         stage = "8-bit token loop" if "token" in int8_paths(model) else "token loop"
         size = rows_to_check(self.device, rows)
         with decoding_modes(self.device):
-            self.path = first_working(model, stage, paths, lambda path: check_token_backend(model, path, size), size)
+            self.backend = first_working(
+                model, stage, backends, lambda backend: check_token_backend(model, backend, size), size
+            )
+
+    @classmethod
+    def from_options(cls, model: Model, rows: int, hooks: Hooks, options: GenerateOptions) -> Self:
+        return cls(model, rows, hooks, options.get("tuned", True), options.get("draft", True), options.plain_options)
 
     def __enter__(self) -> Self:
         return self
@@ -103,9 +114,9 @@ class TokenEngine:
         self.close()
 
     def close(self) -> None:
-        """Stop all jobs, and free the cache and any offloaded weights."""
-        for job in (*self.waiting, *self.running):
-            job.stop()
+        """Stop all sequences, and free the cache and any offloaded weights."""
+        for sequence in (*self.waiting, *self.running):
+            sequence.stop()
         self.waiting.clear()
         self.running, self.runner = [], None
         offload.release(self.model)
@@ -114,87 +125,95 @@ class TokenEngine:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def add(self, job: TokenJob) -> None:
-        if len(job.prompts) > self.rows:
-            raise ValueError("a guided song needs two rows")
-        self.waiting.append(job)
+    def add(self, sequence: TokenSequence) -> None:
+        if len(sequence.prompts) > self.rows:
+            raise RequestError("a guided song needs two rows")
+        self.waiting.append(sequence)
 
-    def cancel(self, job: TokenJob) -> None:
-        """Stop a job where it is. The next `step` returns it."""
-        job.stop()
+    def step(self) -> list[TokenSequence]:
+        """Start the sequences that have room, draw a few tokens, and return the sequences that have finished.
 
-    def step(self) -> list[TokenJob]:
-        """Start the jobs that have room, draw a few tokens, and return the jobs that have finished.
-
-        On the plain path a step runs its batch to the end. If the batch fails, its jobs come back with the error and
-        the waiting ones go on. Only a `DeviceFaultError` is raised.
+        On the plain backend a step runs its batch to the end. If the batch fails, its sequences come back with the
+        error and the waiting ones go on. Only a `DeviceFaultError` is raised.
         """
         try:
             with decoding_modes(self.device):
-                self.hooks.check()
-                if self.path == PLAIN:
+                self._check()
+                if self.backend == PLAIN:
                     self._step_plain()
                 else:
                     self._step_tuned()
-                self.hooks.check()
+                self._check()
         except Exception as error:
-            raise_if_faulted(self.device, error, self.path)
-            # Failing at least one job makes sure that a caller's loop ends.
-            for job in [job for job in self.running if job.outcome is None] or self.running or list(self.waiting)[:1]:
-                job.fail(error)
+            raise_if_faulted(self.device, error, self.backend)
+            # Failing at least one sequence makes sure that a caller's loop ends.
+            for sequence in (
+                [sequence for sequence in self.running if sequence.outcome is None]
+                or self.running
+                or list(self.waiting)[:1]
+            ):
+                sequence.fail(error)
             self.runner = None
         return self._pop_finished()
 
+    def _check(self) -> None:
+        self.hooks.check()
+        for sequence in self.running:
+            if sequence.deadline is not None and time.perf_counter() > sequence.deadline:
+                sequence.stop()
+
     def _step_plain(self) -> None:
-        waiting = [job for job in self.waiting if job.outcome is None]
+        waiting = [sequence for sequence in self.waiting if sequence.outcome is None]
         if waiting:
             offload.activate(self.model, "plain tokens")
-            batch = self._start([job for job in waiting if Kind.of(job) == Kind.of(waiting[0])], self.rows)
-            run_plain(self.model, batch, self.hooks, self.plain_options)
+            batch = self._start(
+                [sequence for sequence in waiting if Kind.of(sequence) == Kind.of(waiting[0])], self.rows
+            )
+            run_plain(self.model, batch, replace(self.hooks, check=self._check), self.plain_options)
 
     def _step_tuned(self) -> None:
-        used = sum(len(job.prompts) for job in self.running if job.outcome is None)
-        starting = self._start((job for job in self.waiting if job.outcome is None), self.rows - used)
+        used = sum(len(sequence.prompts) for sequence in self.running if sequence.outcome is None)
+        starting = self._start((sequence for sequence in self.waiting if sequence.outcome is None), self.rows - used)
         if not starting and not used:
             return
         offload.activate(self.model, "tokens")
         try:
-            self.runner = self.runner or ModelRunner(self.model, self.rows, self.path)
+            self.runner = self.runner or ModelRunner(self.model, self.rows, self.backend)
             self.runner.state.release_finished()
-            self.runner.reserve(max((job.positions for job in starting), default=0))
-            for job in starting:
-                self.runner.add(job)
+            self.runner.reserve(max((sequence.positions for sequence in starting), default=0))
+            for sequence in starting:
+                self.runner.add(sequence)
         except Exception as error:
             if used or self.rows <= GUIDED_ROWS or self.hooks.in_lockstep or not is_out_of_memory(error):
                 raise
-            # No job has drawn a token, so they lose nothing by starting again in a smaller batch.
+            # No sequence has drawn a token, so they lose nothing by starting again in a smaller batch.
             self.runner, self.rows = None, max(GUIDED_ROWS, self.rows // 2)
-            self.running = [job for job in self.running if job not in starting]
+            self.running = [sequence for sequence in self.running if sequence not in starting]
             self.waiting.extendleft(reversed(starting))
             return
         self.runner.step(self.hooks, guesser=self.guesser)
 
-    def _start(self, candidates: Iterable[TokenJob], free_rows: int) -> list[TokenJob]:
-        """Move the first jobs that fit in `free_rows` from waiting to running."""
+    def _start(self, candidates: Iterable[TokenSequence], free_rows: int) -> list[TokenSequence]:
+        """Move the first sequences that fit in `free_rows` from waiting to running."""
         starting = []
-        for job in candidates:
-            free_rows -= len(job.prompts)
+        for sequence in candidates:
+            free_rows -= len(sequence.prompts)
             if free_rows < 0:
                 break
-            starting.append(job)
-        for job in starting:
-            self.waiting.remove(job)
-            job.path, job.started = self.path, time.perf_counter()
+            starting.append(sequence)
+        for sequence in starting:
+            self.waiting.remove(sequence)
+            sequence.backend, sequence.started = self.backend, time.perf_counter()
         self.running += starting
         return starting
 
-    def _pop_finished(self) -> list[TokenJob]:
-        finished = [job for job in (*self.running, *self.waiting) if job.outcome is not None]
-        for job in finished:
-            job.seconds = 0.0 if job.started is None else time.perf_counter() - job.started
+    def _pop_finished(self) -> list[TokenSequence]:
+        finished = [sequence for sequence in (*self.running, *self.waiting) if sequence.outcome is not None]
+        for sequence in finished:
+            sequence.seconds = 0.0 if sequence.started is None else time.perf_counter() - sequence.started
         if finished:
-            self.running = [job for job in self.running if job.outcome is None]
-            self.waiting = deque(job for job in self.waiting if job.outcome is None)
+            self.running = [sequence for sequence in self.running if sequence.outcome is None]
+            self.waiting = deque(sequence for sequence in self.waiting if sequence.outcome is None)
         if not self.busy:
             # The acoustic stage needs the cache's memory, and capturing a step again takes milliseconds.
             self.runner = None

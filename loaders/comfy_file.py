@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ..common.errors import RequestError
 from ..common.hub import Place
 from ..configuration_yue2 import Yue2Config
 from ..modeling.checkpoint import Shapes, check_not_zeroed, check_tensors, remember_place, stored_shapes, tensor_shapes
@@ -42,9 +43,9 @@ Layout = dict[str, Shapes]
 
 def _shape(path: Path, shapes: Shapes, key: str, axes: int) -> tuple[int, ...]:
     if key not in shapes:
-        raise ValueError(f"{path} lacks {key}")
+        raise RequestError(f"{path} lacks {key}")
     if len(shapes[key]) != axes or 0 in shapes[key]:
-        raise ValueError(f"{key} in {path} has the impossible shape {list(shapes[key])}")
+        raise RequestError(f"{key} in {path} has the impossible shape {list(shapes[key])}")
     return shapes[key]
 
 
@@ -74,7 +75,7 @@ def _model_config(path: Path, shapes: Shapes) -> Yue2Config:
 
 def _vae_config(path: Path, shapes: Shapes) -> Yue2VaeConfig:
     if not any(key.startswith(VAE) for key in shapes):
-        raise ValueError(f"{path} has no VAE; give one with vae= (--vae)")
+        raise RequestError(f"{path} has no VAE; give one with vae= (--vae)")
     channels, audio_channels, _ = _shape(path, shapes, f"{VAE}encoder.layers.0.weight_v", 3)
     count = _count(shapes, rf"{re.escape(VAE)}encoder\.layers\.(\d+)\.layers\.")
     steps = [_shape(path, shapes, f"{VAE}encoder.layers.{at + 1}.layers.4.weight_v", 3) for at in range(count or 1)]
@@ -112,7 +113,7 @@ class ComfyFile:
         if not any(key.startswith(TOKENS) for key in self.shapes) or f"{ACOUSTIC}vae2llm.weight" not in self.shapes:
             found = f"it holds tensors such as {min(self.shapes)}" if self.shapes else "it is empty"
             hint = "; for the release's layout, give the file's folder" if "vae2llm.weight" in self.shapes else ""
-            raise ValueError(f"{path} is not ComfyUI's single file of YuE2: {found}{hint}")
+            raise RequestError(f"{path} is not ComfyUI's single file of YuE2: {found}{hint}")
         self.file = safe_open(path, framework="pt")
         self.config = _model_config(path, self.shapes)
         self.layout = _layout(tensor_shapes(Yue2ForCausalLM, self.config), _stored_name)
@@ -136,11 +137,13 @@ class ComfyFile:
         self._check(self.layout, [key for key in self.shapes if key not in others and not key.startswith(VAE)])
         for module in groups:
             if (key := f"{module}.{comfy_int8.SCALE}") not in self.shapes:
-                raise ValueError(f"{self.path} lacks {key}")
+                raise RequestError(f"{self.path} lacks {key}")
             comfy_int8.check_scale(self.path, module, self.file.get_tensor(key), self.shapes[f"{module}.weight"][0])
         norms = [self.file.get_tensor(key).float() for key in (NORM, NORM_COPY) if key in self.shapes]
         if not torch.equal(norms[0], norms[-1]):
-            raise ValueError(f"{NORM_COPY} in {self.path} differs from {NORM}, and the two paths share one final norm")
+            raise RequestError(
+                f"{NORM_COPY} in {self.path} differs from {NORM}, and the two paths share one final norm"
+            )
 
     def model_tensors(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Unless they are in INT8, these are views of the mapped file, in its own dtype."""
@@ -166,21 +169,21 @@ class ComfyFile:
         """Only the vocabulary is taken from the file. With our own rules around it, the ids are the release's."""
         where, advice = f"{TOKENIZER} in {self.path}", "pass tokenizer= to use another"
         if TOKENIZER not in self.shapes:
-            raise ValueError(f"{self.path} lacks {TOKENIZER}; {advice}")
+            raise RequestError(f"{self.path} lacks {TOKENIZER}; {advice}")
         if self.file.get_slice(TOKENIZER).get_dtype() not in ("U8", "I8"):
-            raise ValueError(f"{where} does not hold bytes; {advice}")
+            raise RequestError(f"{where} does not hold bytes; {advice}")
         if math.prod(self.shapes[TOKENIZER]) > MAX_TOKENIZER_BYTES:
-            raise ValueError(f"{where} is larger than the limit of {MAX_TOKENIZER_BYTES // 2**20} MiB")
+            raise RequestError(f"{where} is larger than the limit of {MAX_TOKENIZER_BYTES // 2**20} MiB")
         data = self.file.get_tensor(TOKENIZER).numpy().tobytes()
         as_bytes = {stand_in: byte for byte, stand_in in STAND_INS.items()}
         try:
             names = {rank: name for name, rank in json.loads(data)["model"]["vocab"].items()}
             tokens = [names[rank].translate(as_bytes).encode("latin-1") for rank in range(ORDINARY_TOKENS)]
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-            raise ValueError(f"{where} is damaged, or is not YuE2's vocabulary; {advice}") from None
+            raise RequestError(f"{where} is damaged, or is not YuE2's vocabulary; {advice}") from None
         lines = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
         if hashlib.sha256(lines).hexdigest() != VOCABULARY_SHA256:
-            raise ValueError(f"{where} is not YuE2's vocabulary: it gives other ids; {advice}")
+            raise RequestError(f"{where} is not YuE2's vocabulary: it gives other ids; {advice}")
         return Yue2Tokenizer(tokenizer_object=build_backend(tokens))
 
     def _group_size(self, module: str) -> int | None:
@@ -198,14 +201,14 @@ class ComfyFile:
             stored = self.file.get_slice(key)
             if key.removesuffix(".weight") in self.quantized:
                 if stored.get_dtype() != "I8":
-                    raise ValueError(f"{key} in {self.path} is {stored.get_dtype()}, though its settings say INT8")
+                    raise RequestError(f"{key} in {self.path} is {stored.get_dtype()}, though its settings say INT8")
             elif stored.get_dtype() not in FLOATS:
-                raise ValueError(
+                raise RequestError(
                     f"{key} in {self.path} is quantized ({stored.get_dtype()}) in an unknown way; "
                     "use the bfloat16 file or the INT8 one"
                 )
             check_not_zeroed(self.path, key, self.shapes[key], stored)
         if unknown := [key for key in keys if key not in layout]:
-            raise ValueError(
+            raise RequestError(
                 f"{self.path} holds {len(unknown)} tensors that YuE2 has no place for, such as {unknown[0]}"
             )

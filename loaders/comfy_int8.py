@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..common.errors import RequestError
+
 SETTINGS, SCALE = "comfy_quant", "weight_scale"
 FORMAT, DEFAULT_GROUP, MAX_GROUP = "int8_tensorwise", 256, 4096
 MAX_SETTINGS_BYTES = 2**16
@@ -33,16 +35,16 @@ def group_size(path: Path, module: str, settings: Tensor, columns: int) -> int |
         values = json.loads(bytes(settings.flatten()[:MAX_SETTINGS_BYTES].tolist()))
         values = values.get("params", {}) | values
     except (AttributeError, RecursionError, TypeError, ValueError):
-        raise ValueError(f"{module}.{SETTINGS} in {path} is damaged: it is not a JSON object") from None
+        raise RequestError(f"{module}.{SETTINGS} in {path} is damaged: it is not a JSON object") from None
     if values.get("format") != FORMAT:
-        raise ValueError(
+        raise RequestError(
             f"{module} in {path} is quantized as {values.get('format')!r:.60}; only {FORMAT!r} and bfloat16 files load"
         )
     if not values.get("convrot"):
         return None
     size = values.get("convrot_groupsize", DEFAULT_GROUP)
     if size not in [4**power for power in range(1, MAX_GROUP.bit_length() // 2 + 1)] or columns % size:
-        raise ValueError(
+        raise RequestError(
             f"{module} in {path} has convrot_groupsize {size!r:.40}; "
             f"it must be a power of 4, at most {MAX_GROUP}, that divides its {columns} columns"
         )
@@ -51,9 +53,9 @@ def group_size(path: Path, module: str, settings: Tensor, columns: int) -> int |
 
 def check_scale(path: Path, module: str, scale: Tensor, rows: int) -> None:
     if scale.shape not in ((rows, 1), (rows,), (1, 1), (1,), ()):
-        raise ValueError(f"{module}.{SCALE} in {path} has shape {list(scale.shape)}, not [{rows}, 1]")
+        raise RequestError(f"{module}.{SCALE} in {path} has shape {list(scale.shape)}, not [{rows}, 1]")
     if not (scale.is_floating_point() and scale.isfinite().all() and scale.any()):
-        raise ValueError(f"{path} is damaged: {module}.{SCALE} is all zeros or not finite; download it again")
+        raise RequestError(f"{path} is damaged: {module}.{SCALE} is all zeros or not finite; download it again")
 
 
 def restore(weight: Tensor, scale: Tensor, group: int | None, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from .. import __version__
+from ..common.errors import RequestError
 from ..common.files import check_writable, json_bytes, occupied, staged_folder
 from ..common.hub import Place
 from ..modeling.checkpoint import loaded_from, release_files
@@ -144,7 +145,7 @@ def copy_notices(place: Place, target: Path) -> None:
 def check_export_target(folder: Path, overwrite: bool) -> None:
     check_writable(folder)
     if folder.resolve() == Path.cwd():
-        raise ValueError("cannot export over the current folder; name a new one")
+        raise RequestError("cannot export over the current folder; name a new one")
     check_writable(folder.resolve().parent)
     if not folder.is_dir() or not any(folder.iterdir()):
         return

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..common.errors import RequestError
 from ..common.extras import require
 from ..common.files import parse_json
 from ..configuration_yue2 import Yue2Config
@@ -33,12 +34,12 @@ class GgufFile:
                 if key in reader.fields
             }
         except (IndexError, KeyError, OverflowError, ValueError) as error:
-            raise ValueError(f"{path} is cut off, damaged or not a GGUF file ({error}); download it again") from error
+            raise RequestError(f"{path} is cut off, damaged or not a GGUF file ({error}); download it again") from error
         self.tensors = {tensor.name: tensor for tensor in reader.tensors}
         self._check_layout(fields.get("general.architecture"), CONFIG_KEY in fields)
         values = parse_json(str(fields[CONFIG_KEY]), f"{CONFIG_KEY} in {path}")
         if not isinstance(values, dict) or values.get("model_type", "yue2") != "yue2":
-            raise ValueError(f"{CONFIG_KEY} in {path} is not the config of a YuE2 model")
+            raise RequestError(f"{CONFIG_KEY} in {path} is not the config of a YuE2 model")
         self.config = Yue2Config.from_dict(values)
         # GGUF lists a tensor's axes from the last to the first.
         self.shapes = {name: tuple(map(int, reversed(tensor.shape))) for name, tensor in self.tensors.items()}
@@ -54,16 +55,16 @@ class GgufFile:
             found = "the GGUF of the VAE, which is taken from the release instead"
         else:
             found = f"a GGUF of the architecture {architecture!r:.60}, without {CONFIG_KEY}"
-        raise ValueError(f"{self.path} is {found}; only yue2.cpp's GGUFs of the transformer load (YuE2-3B-*.gguf)")
+        raise RequestError(f"{self.path} is {found}; only yue2.cpp's GGUFs of the transformer load (YuE2-3B-*.gguf)")
 
     def check_model(self) -> None:
         """Refuse missing, unknown, misshapen or damaged tensors, before the slow work."""
         if self.config.num_hidden_layers > len(self.tensors):
-            raise ValueError(f"{self.path} has too few tensors for its {self.config.num_hidden_layers} layers")
+            raise RequestError(f"{self.path} has too few tensors for its {self.config.num_hidden_layers} layers")
         needed = tensor_shapes(Yue2ForCausalLM, self.config)
         check_tensors(self.path, {POSITIONS: needed[POSITIONS]} | self.shapes, needed)
         if unknown := [name for name in self.tensors if name not in needed]:
-            raise ValueError(
+            raise RequestError(
                 f"{self.path} holds {len(unknown)} tensors that YuE2 has no place for, such as {unknown[0]}"
             )
         for name, tensor in self.tensors.items():
@@ -72,7 +73,7 @@ class GgufFile:
                 self._dequantized(name, slice(0, 1))
             except NotImplementedError:
                 kind = tensor.tensor_type.name
-                raise ValueError(f"{name} in {self.path} is {kind}, which the gguf package cannot read") from None
+                raise RequestError(f"{name} in {self.path} is {kind}, which the gguf package cannot read") from None
 
     def model_tensors(self, dtype: torch.dtype) -> dict[str, Tensor]:
         tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape in self.shapes.items()}

@@ -6,6 +6,7 @@ import accelerate
 import torch
 from diffusers import SchedulerMixin
 
+from ..common.errors import RequestError
 from ..engine import offload
 from ..engine.backends import DeviceFacts, int8_is_faster
 from ..engine.int8 import quantize
@@ -24,7 +25,6 @@ class PlacementMixin:
     model: Yue2ForCausalLM
     vae: Yue2Vae
     scheduler: SchedulerMixin
-    tuned: bool
     _fast = False
 
     def enable_model_cpu_offload(self, gpu_id: int | None = None, device: torch.device | str | None = None) -> None:
@@ -61,7 +61,7 @@ class PlacementMixin:
         """Undo any earlier placement, and name the device that will compute, with its index."""
         device = device or torch.accelerator.current_accelerator(check_available=True)
         if device is None:
-            raise RuntimeError("offload needs a GPU, and there is none")
+            raise RequestError("offload needs a GPU, and there is none")
         place = torch.empty(0, device=device if gpu_id is None else f"{torch.device(device).type}:{gpu_id}").device
         self.remove_all_hooks()
         for part in (self.model, self.vae):
@@ -98,7 +98,7 @@ class PlacementMixin:
         if not self._fast:
             return
         offload.release(self.model)
-        if self.tuned and all(int8_is_faster(self.model, place) for place in (device, next_device or device)):
+        if all(int8_is_faster(self.model, place) for place in (device, next_device or device)):
             self.enable_int8(acoustic=False)
         self.vae.to(torch.float16 if DeviceFacts.of(device).has_float16_units else torch.float32)
 

@@ -16,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .. import scheduling_yue2
 from ..common.backends import AUTO, check_backend
 from ..common.checks import check_keys
+from ..common.errors import RequestError
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
 from ..engine.backends import default_dtype
@@ -76,14 +77,14 @@ def check_parts(model: object, vae: object) -> None:
         config = getattr(part, "config", None)
         found = getattr(config, "model_type", type(part).__name__)
         if found != wanted:
-            raise TypeError(f"{name} must be a {wanted!r} model, not {found!r}")
+            raise RequestError(f"{name} must be a {wanted!r} model, not {found!r}")
         if type(config).__module__.startswith("transformers."):
-            raise TypeError(
+            raise RequestError(
                 f"{name} is transformers' own {type(part).__name__}, from its native port of YuE2, which lacks this "
                 f"pipeline's methods; load it with yue2_hf.{ours.__name__}, or with trust_remote_code=True"
             )
         if not hasattr(part, "set_backend"):
-            raise TypeError(
+            raise RequestError(
                 f"{name} is a {type(part).__name__} from other code, the authors' or an older release's; "
                 f"load its folder with yue2_hf.{ours.__name__}"
             )
@@ -94,7 +95,7 @@ def place_of(source: Source, revision: str | None, access: HubOptions) -> Place:
     if source == SYNTHETIC:
         return Place(SYNTHETIC, {})
     if path.is_file():
-        raise ValueError(
+        raise RequestError(
             f"{name} is a file; give the folder that holds config.json and model.safetensors, "
             "or load ComfyUI's file or a GGUF with from_single_file()"
         )
@@ -111,11 +112,11 @@ def is_saved_pipeline(place: Place) -> bool:
         return False
     index = read_json(path)
     if index.get("_class_name") not in ("Yue2Pipeline", DIFFUSERS_INDEX["_class_name"]):
-        raise ValueError(f"{place.source} holds a {index.get('_class_name')}, not a Yue2Pipeline")
+        raise RequestError(f"{place.source} holds a {index.get('_class_name')}, not a Yue2Pipeline")
     if "remote" in index and "_format_version" not in index:
         return False
     if index.get("_format_version") not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(f"{place.source} has format version {index.get('_format_version')}: update yue2-hf")
+        raise RequestError(f"{place.source} has format version {index.get('_format_version')}: update yue2-hf")
     return True
 
 
@@ -182,7 +183,7 @@ def load_scheduler(place: Place | None) -> SchedulerMixin:
     name = str(config.get("_class_name"))
     kind = getattr(scheduling_yue2, name, None) or getattr(diffusers, name, None)
     if not (isinstance(kind, type) and issubclass(kind, SchedulerMixin)):
-        raise ValueError(f"the scheduler in {place.source} is neither ours nor diffusers'; pass it as scheduler=")
+        raise RequestError(f"the scheduler in {place.source} is neither ours nor diffusers'; pass it as scheduler=")
     return kind.from_config(config)  # type: ignore[attr-defined]
 
 
@@ -190,11 +191,11 @@ def model_quantization(config: object) -> object:
     """transformers' quantization config for the transformer, which may come inside diffusers' config for a pipeline."""
     if isinstance(config, PipelineQuantizationConfig):
         if others := set(config.quant_mapping or config.components_to_quantize or ()) - {"model"}:
-            raise ValueError(f"quantization_config names {min(others)!r}, but only 'model' can be quantized")
+            raise RequestError(f"quantization_config names {min(others)!r}, but only 'model' can be quantized")
         return config._resolve_quant_config(is_diffusers=False, module_name="model")
     if config is None or isinstance(config, QuantizationConfigMixin | dict):
         return config
-    raise TypeError(
+    raise RequestError(
         f"quantization_config must be one of transformers' or a PipelineQuantizationConfig, not {type(config).__name__}"
     )
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from ..common.checks import check_keys
+from ..common.errors import RequestError
 from ..common.files import check_writable, json_bytes, occupied, staged_folder
 from ..engine.int8 import int8_paths
 from ..modeling.checkpoint import release_files
@@ -29,7 +30,9 @@ def save_components(parts: Components, folder: Path, overwrite: bool, options: d
     if options.get("safe_serialization") is False:
         warn_unused("only safetensors are written", safe_serialization=False)
     if int8_paths(parts["model"]):
-        raise ValueError("8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading")
+        raise RequestError(
+            "8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading"
+        )
     check_save_target(folder, overwrite)
     with staged_folder(folder, ENTRIES) as staging:
         sharding = {name: value for name, value in options.items() if name == "max_shard_size"}

@@ -7,6 +7,7 @@ import torch
 
 from ..common.backends import AUTO, check_backend
 from ..common.checks import check_keys
+from ..common.errors import RequestError
 from ..common.hub import ACCESS_OPTIONS, Place
 from ..modeling.checkpoint import remember_place
 from ..modeling_vae import Yue2Vae
@@ -38,7 +39,7 @@ def checked_path(source: Source) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     if path.suffix.lower() not in READERS:
-        raise ValueError(f"{path} is not a .safetensors file or a .gguf file, and no other kind is read")
+        raise RequestError(f"{path} is not a .safetensors file or a .gguf file, and no other kind is read")
     return path
 
 

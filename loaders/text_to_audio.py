@@ -8,6 +8,7 @@ from typing import Any
 from diffusers import DiffusionPipeline, SchedulerMixin
 from transformers import Pipeline
 
+from ..common.errors import RequestError
 from ..engine.offload import execution_device
 from ..modeling.checkpoint import loaded_from
 from ..modeling_vae import Yue2Vae
@@ -119,6 +120,6 @@ class Yue2TextToAudioPipeline(Pipeline):
 def refuse_unusable(options: Mapping[str, object]) -> None:
     for name, reason in REFUSED.items():
         if options.get(name) is not None:
-            raise ValueError(f"this pipeline takes no {name}: {reason}")
+            raise RequestError(f"this pipeline takes no {name}: {reason}")
     if options.get("output_type") == "latent":
-        raise ValueError("this pipeline returns audio; for latents, call its `pipe` attribute, a Yue2Pipeline")
+        raise RequestError("this pipeline returns audio; for latents, call its `pipe` attribute, a Yue2Pipeline")

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
+from ..common.errors import RequestError
 from .headings import Heading
 from .pasted_lines import Fault, Line, read_lines
 
@@ -33,9 +34,9 @@ class Section:
 
 def _checked(lyrics: object) -> str:
     if not isinstance(lyrics, str):
-        raise TypeError(f"lyrics must be a string, not {lyrics!r:.60}")
+        raise RequestError(f"lyrics must be a string, not {lyrics!r:.60}")
     if len(lyrics) > MAX_CHARACTERS:
-        raise ValueError(f"the lyrics have {len(lyrics):,} characters, and the limit is {MAX_CHARACTERS:,}")
+        raise RequestError(f"the lyrics have {len(lyrics):,} characters, and the limit is {MAX_CHARACTERS:,}")
     return lyrics
 
 
@@ -129,7 +130,7 @@ def tidy_lyrics(lyrics: str) -> str:
         Hold the last ferry
     """
     if FILE_NAME.fullmatch(_checked(lyrics).strip()):
-        raise ValueError(_file_name_message(lyrics))
+        raise RequestError(_file_name_message(lyrics))
     sections = _sections(_lines(lyrics))
     _fill_repeats(sections)
     counts = Counter(stanza for one in sections if not one.tag for stanza in one.text.casefold().split("\n\n"))
@@ -138,9 +139,9 @@ def tidy_lyrics(lyrics: str) -> str:
         text = section.text
         blocks += [f"{section.tag}\n{text}\n"] * section.repeats if text else [f"{section.tag}\n"]
         if (size := size + len(text) * section.repeats) > MAX_CHARACTERS:
-            raise ValueError(f"with their repeats written out, the lyrics pass {MAX_CHARACTERS:,} characters")
+            raise RequestError(f"with their repeats written out, the lyrics pass {MAX_CHARACTERS:,} characters")
     if not blocks and lyrics.strip():
-        raise ValueError("the lyrics have no line that could be sung")
+        raise RequestError("the lyrics have no line that could be sung")
     return "\n".join(blocks)
 
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from ..common.errors import RequestError
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS, Place
 
@@ -48,11 +49,11 @@ def remember_place(model: PreTrainedModel, place: Place) -> None:
 def read_config(config_class: type[PreTrainedConfig], place: Place) -> PreTrainedConfig:
     wanted = config_class.model_type
     if Path(place.source).is_file():
-        raise ValueError(f"{place.source} is a file; a {wanted} model is a folder with config.json and its weights")
+        raise RequestError(f"{place.source} is a file; a {wanted} model is a folder with config.json and its weights")
     values = read_json(place.require("config.json"))
     if values.get("model_type") != wanted:
         found = values.get("model_type") or values.get("_class_name") or "unnamed"
-        raise ValueError(f"{place.source} holds a model of type {found!r}, where {wanted!r} is needed")
+        raise RequestError(f"{place.source} holds a model of type {found!r}, where {wanted!r} is needed")
     return config_class.from_dict(values)
 
 
@@ -61,7 +62,7 @@ def read_generation_config(path: Path) -> GenerationConfig:
     try:
         return GenerationConfig.from_dict(values)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} has a wrong setting: {error}") from error
+        raise RequestError(f"{path} has a wrong setting: {error}") from error
 
 
 def weight_files(place: Place, variant: str | None = None) -> list[Path]:
@@ -79,7 +80,7 @@ def stored_shapes(path: Path) -> Shapes:
         with safe_open(path, framework="pt") as file:
             return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
-        raise ValueError(
+        raise RequestError(
             f"{path} is cut off or damaged ({path.stat().st_size:,} bytes; {error}); download it again"
         ) from error
 
@@ -97,7 +98,7 @@ def check_not_zeroed(path: Path, name: str, shape: tuple[int, ...], rows: Rows) 
     for start in starts:
         zeros = 0 if rows[start : min(start + SAMPLE_ROWS, shape[0])].view(torch.uint8).any() else zeros + 1
         if zeros == ZERO_SAMPLES:
-            raise ValueError(f"{path} is damaged: it has zeros where {name} should be; download or copy it again")
+            raise RequestError(f"{path} is damaged: it has zeros where {name} should be; download or copy it again")
 
 
 def check_file_not_zeroed(path: Path) -> None:
@@ -120,10 +121,10 @@ def check_tensors(source: str | Path, stored: Shapes, needed: Shapes) -> None:
     if missing := [name for name in needed if name not in stored]:
         foreign = [name for name in stored if name not in needed]
         found = f"; it holds {len(foreign)} others, such as {foreign[0]}" if foreign else ""
-        raise ValueError(f"{source} lacks {len(missing)} of {len(needed)} tensors, such as {missing[0]}{found}")
+        raise RequestError(f"{source} lacks {len(missing)} of {len(needed)} tensors, such as {missing[0]}{found}")
     for name, shape in needed.items():
         if stored[name] != shape:
-            raise ValueError(f"{name} in {source} has shape {list(stored[name])}, not {list(shape)}")
+            raise RequestError(f"{name} in {source} has shape {list(stored[name])}, not {list(shape)}")
 
 
 def locate_weights(

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from ..engine.attention import Attend, Attended, tuned_attention
+from ..common.errors import RequestError
+from ..engine.attention import tuned_attention
+from ..engine.protocols import Attend, Attended, Attention, Model
 from ..protocol_yue2 import raw_time
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2Attention, Yue2ForCausalLM
 
 
 @dataclass
@@ -32,7 +30,7 @@ def _joint_attention() -> Attend:
     """Hands keys and values from one path to the other within a layer's call, and so again when it is rerun."""
     prefix: dict[str, Tensor] = {}
 
-    def attend(module: Yue2Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
         if module.is_causal:
             prefix.update(key=key, value=value)
         else:
@@ -42,7 +40,7 @@ def _joint_attention() -> Attend:
     return attend
 
 
-def _one_song(model: Yue2ForCausalLM, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
+def _one_song(model: Model, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
     """The token path's last hidden states, before the norm, and the velocity at `state`."""
     rows = model._latent_rows(state, raw_time(time))
     positions = torch.arange(len(tokens) + len(rows), device=tokens.device)[None]
@@ -55,19 +53,19 @@ def _one_song(model: Yue2ForCausalLM, tokens: Tensor, state: Tensor, time: float
 
 def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
-        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
+        raise RequestError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
 
 
 def _kept(name: str, mask: Tensor | None, padded: Tensor) -> Tensor:
     kept = padded.new_ones(padded.shape[:2], dtype=torch.bool) if mask is None else mask.to(padded.device).bool()
     _check_shape(name, kept, padded.shape[:2])
     if not kept.any(dim=1).all():
-        raise ValueError(f"{name} leaves nothing of a song")
+        raise RequestError(f"{name} leaves nothing of a song")
     return kept
 
 
 def training_losses(
-    model: Yue2ForCausalLM,
+    model: Model,
     embeddings: Tensor,
     attention_mask: Tensor | None,
     labels: Tensor | None,
@@ -80,7 +78,7 @@ def training_losses(
     """Songs run one by one without their padding: a mask would cost memory by the square of their length."""
     batch, width = len(embeddings), model.config.latent_dim
     if latents.ndim != 3 or latents.shape[::2] != (batch, width) or not latents.shape[1]:
-        raise ValueError(f"latents must be [{batch}, frames, {width}], not {list(latents.shape)}")
+        raise RequestError(f"latents must be [{batch}, frames, {width}], not {list(latents.shape)}")
     latents = latents.to(embeddings.device, torch.float32)
     real_tokens = _kept("attention_mask", attention_mask, embeddings)
     real_frames = _kept("latents_mask", latents_mask, latents)
@@ -90,10 +88,10 @@ def training_losses(
     times = times.expand(batch) if times.ndim == 0 else times
     _check_shape("time", times, (batch,))
     if not ((times >= 0) & (times <= 1)).all():
-        raise ValueError(f"time must be from 0 to 1, not {times.tolist()}")
+        raise RequestError(f"time must be from 0 to 1, not {times.tolist()}")
     longest = int((real_tokens.sum(1) + real_frames.sum(1)).max()) + 2
     if longest > (context := model.config.max_position_embeddings):
-        raise ValueError(f"a song's tokens and frames take {longest} of the model's {context} positions; use a part")
+        raise RequestError(f"a song's tokens and frames take {longest} of the model's {context} positions; use a part")
 
     results = []
     for song, at in enumerate(times.tolist()):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
-from ..common.errors import warn
+from ..common.errors import RequestError, warn
 from .chords import chord_beats, is_no_chord, reduced_chord
 from .music import WHOLE, Bar, Music, ScoreError
 from .theory import Spelling, chord_tones, fifths_of, is_minor
@@ -32,7 +32,7 @@ def _symbols(text: str) -> list[str]:
 def parse_progression(chords: str | Sequence[str]) -> list[list[str]]:
     """The dialect's chord symbols of each bar. An empty symbol is no chord."""
     if not isinstance(chords, str | list | tuple) or not all(isinstance(one, str) for one in chords):
-        raise TypeError(f"chords must be text such as 'C G Am F', or a list with one text a bar; not {chords!r:.40}")
+        raise RequestError(f"chords must be text such as 'C G Am F', or a list with one text a bar; not {chords!r:.40}")
     if sum(map(len, chords)) > MAX_PROGRESSION_CHARACTERS:
         raise ScoreError(f"the chords may have at most {MAX_PROGRESSION_CHARACTERS:,} characters")
     if isinstance(chords, str):

@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from ..common.errors import RequestError
+
 WHOLE = 1024  # Ticks in a whole note: the dialect's finest unit is one tick.
 QUARTER = WHOLE // 4
 VOICES = ("Vocal", "Ins")
@@ -16,7 +18,7 @@ MAX_BARS = 20_000
 MAX_NOTES = 200_000
 
 
-class ScoreError(ValueError):
+class ScoreError(RequestError):
     """A score that cannot be read or made."""
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..common.checks import check_integer
-from ..common.errors import warn
+from ..common.errors import RequestError, warn
 from . import edits, harmony
 from .music import MAX_BARS, MAX_BPM, Music, ScoreError
 from .reader import read_abc, with_plain_line_ends
@@ -61,7 +61,7 @@ class Score:
             'G'
         """
         if not isinstance(text, str):
-            raise TypeError(f"from_abc takes a score's text, not {type(text).__name__}; a file goes to Score.load")
+            raise RequestError(f"from_abc takes a score's text, not {type(text).__name__}; a file goes to Score.load")
         return cls._parsed(text)._logged()
 
     @classmethod

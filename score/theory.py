@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..common.errors import RequestError
+
 FIFTHS = "FCGDAEB"
 NATURALS = {"C": 0, "D": 2, "E": 4, "F": 5, "G": 7, "A": 9, "B": 11}
 MAJOR_KEYS = ("C", "Db", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
@@ -76,10 +78,10 @@ def parse_key(text: object) -> str:
     tidy = text.replace("♯", "#").replace("♭", "b").strip() if isinstance(text, str) else ""
     match = re.fullmatch(r"(?i)([a-g])[ -]?(#|b|sharp|flat|)[ -]?(m|min|minor|maj|major|)", tidy)
     if match is None:
-        raise ValueError(f"key must be a major or minor key such as 'G', 'Bb' or 'F#m', not {text!r:.40}")
+        raise RequestError(f"key must be a major or minor key such as 'G', 'Bb' or 'F#m', not {text!r:.40}")
     sign = {"sharp": "#", "flat": "b"}.get(match[2].lower(), match[2].lower())
     if match[3] == "M":
-        raise ValueError(f"the key {text!r} is ambiguous: write major or minor")
+        raise RequestError(f"the key {text!r} is ambiguous: write major or minor")
     mode = "m" if match[3].lower() in ("m", "min", "minor") else ""
     return transposed_key(match[1].upper() + sign + mode, 0)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 from ..common.checks import check_integer, check_keys
-from ..common.errors import warn
+from ..common.errors import RequestError, warn
 from ..common.files import read_text
 from ..lyrics.tidying import MAX_CHARACTERS, check_lyrics
 from ..protocol_yue2 import MUSIC, Sampling
@@ -74,9 +74,9 @@ def make_request(
     implied = "instrumental" not in given
     request = Request(**{"style": None, "lyrics": NO_LYRICS, "instrumental": "lyrics" not in given, **given})
     if "lyrics" not in given and not request.instrumental:
-        raise ValueError("a song that is not instrumental needs lyrics")
+        raise RequestError("a song that is not instrumental needs lyrics")
     if request.instrumental and not implied and request.cot == "off":
-        raise ValueError("instrumental works through the score, and cot='off' writes none")
+        raise RequestError("instrumental works through the score, and cot='off' writes none")
     request = steered(request, implied)
     misread = [] if request.instrumental else check_lyrics(request.lyrics[:MAX_CHARACTERS])
     if misread:
@@ -136,7 +136,7 @@ def requests_from(
     lists = {name: value for name, value in arguments.items() if isinstance(value, list | tuple)}
     sizes = {name: len(values) for name, values in lists.items()}
     if len(set(sizes.values())) > 1 or 0 in sizes.values():
-        raise ValueError(f"the lists of a batch must be equally long and not empty, not {sizes}")
+        raise RequestError(f"the lists of a batch must be equally long and not empty, not {sizes}")
     rows = max(sizes.values(), default=1)
     takes = check_integer("num_waveforms_per_prompt", takes, 1, MAX_SONGS)
     check_integer("the number of songs in one call", rows * takes, 1, MAX_SONGS)

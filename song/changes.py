@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 from itertools import groupby
 from typing import NamedTuple
 
+from ..common.errors import RequestError
 from ..lyrics.headings import tag_heading
 from ..lyrics.stanzas import Stanza, stanzas
 from ..score import edits
@@ -103,7 +104,7 @@ def changed_sections(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -
         if words not in old_unplaced.values():
             sung = [name for name, one in zip(section_names(new), new.sections, strict=True) if one.vocal_notes]
             what = "words that are under no section tag" if name.startswith("the opening") else f"the lyrics' {name}"
-            raise ValueError(
+            raise RequestError(
                 f"the change is in {what}, and the score has no such sung section (it has "
                 f"{', '.join(sung)[:200] or 'none'}); give start and end in seconds, or a score that has it"
             )
@@ -140,9 +141,9 @@ def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:
         return new
     places, name = _stanzas_of_each_section(sung, score), section_names(score)[index]
     if not places[index]:
-        raise ValueError(f"the lyrics have no words for {name} to replace; give the song's whole new lyrics")
+        raise RequestError(f"the lyrics have no words for {name} to replace; give the song's whole new lyrics")
     if len(places[index]) > 1 or places.count(places[index]) > 1:
-        raise ValueError(
+        raise RequestError(
             f"the score's {name} has no stanza to itself in the lyrics; give the song's whole new lyrics, "
             f"with each {label} written out"
         )

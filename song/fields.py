@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.checks import check_integer, check_number
+from ..common.errors import RequestError
 
 NUMBER = r"[0-9]{1,9}(?:\.[0-9]+)?"
 
@@ -17,28 +18,28 @@ def parse_seconds(text: str) -> float:
         return 60 * int(clock[1]) + float(clock[2])
     spelled = re.fullmatch(rf"(?:({NUMBER}) ?m(?:in(?:ute)?s?)? ?)?(?:({NUMBER}) ?(?:s(?:ec(?:ond)?s?)?)?)?", typed)
     if not typed or not spelled:
-        raise ValueError(f"{text!r:.60} is not a time such as 90, 90s or 2:30")
+        raise RequestError(f"{text!r:.60} is not a time such as 90, 90s or 2:30")
     return 60 * float(spelled[1] or 0) + float(spelled[2] or 0)
 
 
 def parse_bpm(text: str) -> int:
     """A tempo as people type it: "120" or "120 bpm"."""
     if not (typed := re.fullmatch(r"([0-9]{1,9})(?:\.0*)? ?(?:bpm)?", text.strip().lower())):
-        raise ValueError(f"{text!r:.60} is not a tempo such as 120 or 120 bpm")
+        raise RequestError(f"{text!r:.60} is not a tempo such as 120 or 120 bpm")
     return int(typed[1])
 
 
 def parse_loudness(text: str) -> float:
     """A loudness as people type it: "-14" or "-14 LUFS"."""
     if not (typed := re.fullmatch(rf"(-?{NUMBER}) ?(?:lufs|lkfs)?", text.strip().lower().replace("\u2212", "-"))):
-        raise ValueError(f"{text!r:.60} is not a loudness such as -14 or -14 LUFS")
+        raise RequestError(f"{text!r:.60} is not a loudness such as -14 or -14 LUFS")
     return float(typed[1])
 
 
 def parse_bitrate(text: str) -> int:
     """A bitrate in kbit/s as people type it: "192", "192k" or "192 kbps"."""
     if not (typed := re.fullmatch(r"([0-9]{1,9}) ?(?:k|kbps|kb/s|kbit/s)?", text.strip().lower())):
-        raise ValueError(f"{text!r:.60} is not a bitrate such as 192 or 192k")
+        raise RequestError(f"{text!r:.60} is not a bitrate such as 192 or 192k")
     return int(typed[1])
 
 
@@ -60,9 +61,9 @@ class FieldSpec:
             try:
                 value = self.parse(value)
             except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
+                raise RequestError(f"{name}: {error}") from None
         if self.bounds is not None:
             return (check_integer if self.kind is int else check_number)(name, value, *self.bounds)
         if self.kind is bool and not isinstance(value, bool):
-            raise TypeError(f"{name} must be true or false, not {value!r:.60}")
+            raise RequestError(f"{name} must be true or false, not {value!r:.60}")
         return value if self.normalize is None else self.normalize(value)

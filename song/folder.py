@@ -6,7 +6,6 @@ import json
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -124,8 +123,8 @@ def _plan_files(song: "Song") -> dict[str, bytes]:
 def _files(song: "Song") -> dict[str, bytes]:
     request = song.request
     generation = {
-        "abc": asdict(request.abc_sampling),
-        "semantic": asdict(request.semantic_sampling),
+        "abc": request.abc_sampling.as_dict(),
+        "semantic": request.semantic_sampling.as_dict(),
         "ode_steps": request.num_inference_steps,
         "ode_method": "adams-bashforth" if "Bashforth" in song.weights.get("scheduler", "") else "midpoint",
         "context": CONTEXT,

@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 
 from ..common.audio import SAMPLING_RATE, Floats
-from ..common.errors import warn
+from ..common.errors import RequestError, warn
 from ..common.files import STAGING_PREFIX, current, read_bytes, read_json, read_text
 from ..common.interrupts import deferred_interrupts
 from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC_START
@@ -28,24 +28,24 @@ from .request import OFFICIAL_FIELDS, Request
 def _artifact(folder: Path, name: str, record: dict[str, Any]) -> io.BytesIO:
     data = read_bytes(current(folder, name), MAX_ARTIFACT_BYTES)
     if sha256(data) != record["sha256"]:
-        raise ValueError(f"{name} is not the file that was saved: it was changed or cut off")
+        raise RequestError(f"{name} is not the file that was saved: it was changed or cut off")
     return io.BytesIO(data)
 
 
 def _ids(name: str, values: object, stop: int) -> list[int]:
     if not isinstance(values, list) or not all(type(token) is int and 0 <= token < stop for token in values):
-        raise ValueError(f"{name} must be a list of integers below {stop}")
+        raise RequestError(f"{name} must be a list of integers below {stop}")
     return values
 
 
 def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str, Any]:
     if Request(**plan["request"]).official_fields() != request.official_fields():
-        raise ValueError("request.json was edited after the score was planned; generate it into a new folder")
+        raise RequestError("request.json was edited after the score was planned; generate it into a new folder")
     score = current(folder, "score.abc")
     if plan["abc"] is not None and score.exists() and score.read_bytes() != plan["abc"].encode():  # noqa: SIM102
         # An editor or git may have changed only the encoding, the line ends or the last newline.
         if read_text(score).rstrip() != plan["abc"].replace("\r\n", "\n").rstrip():
-            raise ValueError(
+            raise RequestError(
                 "score.abc was edited, so it no longer matches the saved tokens; to render it, "
                 f"pass it as a score (--abc-file {score}) with a new output"
             )
@@ -82,12 +82,12 @@ def _read_arrays(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
     if record := artifacts.get("latent.npy"):
         fields["latents"] = np.load(_artifact(folder, "latent.npy", record), allow_pickle=False).astype(np.float32)
         if fields["latents"].ndim != 2:
-            raise ValueError("latent.npy must be [frames, channels]")
+            raise RequestError("latent.npy must be [frames, channels]")
     if "audio.flac" in artifacts and current(folder, "audio.flac").exists():
         fields["audio"] = read_stored_audio(folder, result)
         if fields["audio"] is None:
             if "latents" not in fields:
-                raise ValueError("audio.flac is cut off or changed, and there are no latents to decode again")
+                raise RequestError("audio.flac is cut off or changed, and there are no latents to decode again")
             warn(f"{folder / 'audio.flac'} is cut off or changed, so it is left out. The song can be decoded again.")
     return fields
 
@@ -99,9 +99,9 @@ def _read(folder: Path) -> dict[str, Any]:
     # The official package writes no version, and for a plan alone no result.json either.
     result = optional("result.json")
     if result.get("format_version", 0) not in range(FORMAT_VERSION + 1):
-        raise ValueError(f"its format version {result['format_version']!r} needs a newer yue2-hf")
+        raise RequestError(f"its format version {result['format_version']!r} needs a newer yue2-hf")
     if not result and (folder / "semantic.npy").exists() and not any(folder.glob(f"{STAGING_PREFIX}*")):
-        raise ValueError("result.json is missing, so its arrays cannot be checked")
+        raise RequestError("result.json is missing, so its arrays cannot be checked")
     artifacts = result.get("artifacts", {})
     if result:
         plan = read_json(current(folder, "plan.json")) if "plan.json" in artifacts else {}
@@ -111,7 +111,7 @@ def _read(folder: Path) -> dict[str, Any]:
     if "config.json" in artifacts and not config:
         lost = "config.json is missing, and with it the song's steering, sampling settings and steps"
         if "audio.flac" not in artifacts:
-            raise ValueError(f"{lost}; restore it, or start the song again")
+            raise RequestError(f"{lost}; restore it, or start the song again")
         warn(f"In {folder}, {lost}. An edit of this song will use the defaults.")
     generation = config.get("generation", {})
     request = Request(
@@ -151,6 +151,6 @@ def read_folder(folder: Path) -> dict[str, Any]:
     try:
         return _read(folder)
     except KeyError as error:
-        raise ValueError(f"cannot open the song in {folder}: one of its JSON files lacks {error}") from error
+        raise RequestError(f"cannot open the song in {folder}: one of its JSON files lacks {error}") from error
     except (AttributeError, EOFError, TypeError, ValueError) as error:
-        raise ValueError(f"cannot open the song in {folder}: {error}") from error
+        raise RequestError(f"cannot open the song in {folder}: {error}") from error

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..common.audio_tags import Tags
 from ..common.checks import check_integer
+from ..common.errors import RequestError
 from ..common.extras import require
 from ..lyrics.stanzas import stanzas
 from .fields import FieldSpec, parse_bitrate, parse_loudness, parse_seconds
@@ -54,15 +55,15 @@ class Release:
 
         name = audio_format(path)
         if name is None and (unused := [option for option in self.given() if option != "title"]):
-            raise ValueError(f"{unused[0]} is for an audio file such as song.mp3, and {path} is not one")
+            raise RequestError(f"{unused[0]} is for an audio file such as song.mp3, and {path} is not one")
         if self.loudness is not None:
             require("pyloudnorm", "audio")
         if self.bitrate is None:
             return
         if name in ("flac", "wav"):
-            raise ValueError(f"{path} is lossless and has no bitrate to choose; use .mp3, .m4a or .ogg")
+            raise RequestError(f"{path} is lossless and has no bitrate to choose; use .mp3, .m4a or .ogg")
         if name == "mp3" and self.bitrate not in MP3_BITRATES:
-            raise ValueError(f"an MP3's bitrate is one of {', '.join(map(str, MP3_BITRATES))}, not {self.bitrate}")
+            raise RequestError(f"an MP3's bitrate is one of {', '.join(map(str, MP3_BITRATES))}, not {self.bitrate}")
         if name == "ogg":
             check_integer("an Ogg file's bitrate", self.bitrate, VORBIS_BITRATES[0], MP3_BITRATES[-1])
 

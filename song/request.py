@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..common.checks import check_keys
+from ..common.errors import RequestError
 from ..common.files import read_json, read_text
 from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Sampling, guidance_for, take_seed
 from ..score.formats.reading import ABC_SUFFIXES, READABLE
@@ -26,7 +27,7 @@ NO_LYRICS = "[Intro]\n\n[Verse]\n\n[Chorus]\n\n[Outro]\n"
 
 def check_id(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,179}", name):
-        raise ValueError(
+        raise RequestError(
             f"id must be up to 180 letters, digits, '_', '.' or '-', the first a letter or digit; not {name!r:.60}"
         )
     return name
@@ -36,7 +37,7 @@ def check_title(title: object, name: str = "title") -> str:
     """A title, or the like, on one line. The model never sees it."""
     words = " ".join(check_text(name, title).split())
     if not 0 < len(words) <= MAX_TITLE_CHARACTERS:
-        raise ValueError(f"{name} must have from 1 to {MAX_TITLE_CHARACTERS} characters, not {len(words):,}")
+        raise RequestError(f"{name} must have from 1 to {MAX_TITLE_CHARACTERS} characters, not {len(words):,}")
     return words
 
 
@@ -100,12 +101,12 @@ class Request:
         for name in STEERING_FIELDS:
             # A song without lyrics is marked as instrumental, with a score or without.
             if self.cot == "off" and name != "instrumental" and getattr(self, name) is not None:
-                raise ValueError(f"{name} works through the score, and cot='off' writes none")
+                raise RequestError(f"{name} works through the score, and cot='off' writes none")
         if self.abc is not None and self.abc_prefix is not None:
-            raise ValueError("abc is a whole score and abc_prefix an opening: give one of them")
+            raise RequestError("abc is a whole score and abc_prefix an opening: give one of them")
         bounds = [(one.min_tokens, one.max_tokens) for one in (self.semantic_sampling, MUSIC.defaults)]
         if self.audio_duration is not None and bounds[0] != bounds[1]:
-            raise ValueError("audio_duration sets the music's min_tokens and max_tokens, so they cannot be given too")
+            raise RequestError("audio_duration sets the music's min_tokens and max_tokens, so they cannot be given too")
 
     def takes(self, count: int) -> list[Self]:
         """This request `count` times, with consecutive seeds that start from its own."""
@@ -136,14 +137,14 @@ FILE_KEYS = (*(name for name in FIELDS if name != "num_inference_steps"), "tags"
 def _tidy_keys(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     tidy = {key.strip().lower(): value for key, value in values.items()}
     if len(tidy) < len(values):
-        raise ValueError(f"{where} has one key twice, in different spellings")
+        raise RequestError(f"{where} has one key twice, in different spellings")
     return tidy
 
 
 def request_fields(values: object, where: str, folder: Path | None) -> dict[str, Any]:
     """An official request as arguments for `Request`. `abc_path` is relative to `folder`; None forbids it."""
     if not isinstance(values, Mapping):
-        raise TypeError(f"{where} must be a JSON object, not {type(values).__name__}")
+        raise RequestError(f"{where} must be a JSON object, not {type(values).__name__}")
     fields = _tidy_keys(values, where)
     check_keys(where, fields, FILE_KEYS)
     for name in ("abc_sampling", "semantic_sampling"):
@@ -152,14 +153,14 @@ def request_fields(values: object, where: str, folder: Path | None) -> dict[str,
     if isinstance(fields.get("cot"), str):
         fields["cot"] = fields["cot"].strip().lower()
     if (tags := fields.pop("tags", None)) is not None and fields.setdefault("style", tags) != tags:
-        raise ValueError(f"style and its alias tags disagree in {where}")
+        raise RequestError(f"style and its alias tags disagree in {where}")
     if (abc_path := fields.pop("abc_path", None)) is not None:
         if folder is None:
-            raise ValueError("abc_path is not accepted here; send the score itself as abc")
+            raise RequestError("abc_path is not accepted here; send the score itself as abc")
         if fields.get("abc") is not None:
-            raise ValueError(f"{where} has both abc and abc_path")
+            raise RequestError(f"{where} has both abc and abc_path")
         if not isinstance(abc_path, str):
-            raise TypeError(f"abc_path must be a string, not {abc_path!r:.60}")
+            raise RequestError(f"abc_path must be a string, not {abc_path!r:.60}")
         # The official package passes the text on as it is; only what is not text has to be imported.
         path = folder / abc_path
         fields["abc"] = path if path.suffix.lower() in IMPORTED_SUFFIXES else read_text(path)
@@ -167,7 +168,7 @@ def request_fields(values: object, where: str, folder: Path | None) -> dict[str,
         texts = fields.get("style", ""), fields.get("lyrics", ""), fields.get("cot", "full")
         check_song_text(*texts, None)
         if prompt != request_text(*texts):
-            raise ValueError(f"prompt in {where} is not the text that its style, lyrics and cot give; remove it")
+            raise RequestError(f"prompt in {where} is not the text that its style, lyrics and cot give; remove it")
     return {name: value for name, value in fields.items() if name not in IGNORED_KEYS}
 
 
@@ -179,7 +180,7 @@ def with_official_seed(fields: dict[str, Any]) -> dict[str, Any]:
 def require_texts(fields: Mapping[str, Any], where: str) -> None:
     for name in ("style",) if fields.get("instrumental") else ("style", "lyrics"):
         if name not in fields:
-            raise ValueError(f"{where} has no {name}")
+            raise RequestError(f"{where} has no {name}")
 
 
 def read_request_file(path: Path) -> dict[str, Any]:

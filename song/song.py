@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..common.audio import SAMPLING_RATE, Floats, audio_format
-from ..common.errors import warn
+from ..common.errors import RequestError, warn
 from ..common.files import check_file_target, write_bytes
 from .folder import STAGE_FIELDS, holds_another_song, take_folder, write_folder
 from .folder_reader import read_folder
@@ -132,7 +132,7 @@ class Song:
         if (name := audio_format(path)) is None:
             write_folder(replace(self, request=replace(request, title=release.title or request.title)), path, overwrite)
         elif self.audio is None:
-            raise ValueError("this song has no audio yet: decode it, or save it as a folder")
+            raise RequestError("this song has no audio yet: decode it, or save it as a folder")
         else:
             check_file_target(path, overwrite)
             write_bytes(path, release.encode(self.audio, request, name), overwrite)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ..common.checks import check_number
-from ..common.errors import warn
+from ..common.errors import RequestError, warn
 from ..lyrics.stanzas import TAG
 from ..lyrics.syllables import count_syllables
 from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC
@@ -49,13 +49,13 @@ class Retake(NamedTuple):
 def editable_frames(song: object) -> int:
     """The song's length in frames. Raises if the song lacks what an edit needs."""
     if not isinstance(song, Song):
-        raise TypeError(
+        raise RequestError(
             f"an edit takes a Song, not {type(song).__name__}: audio alone cannot be turned back into codes"
         )
     if song.codes is None or not len(song.codes) or song.prompt_ids is None:
-        raise ValueError("this song has no codes, and only a song whose codes were kept can be edited")
+        raise RequestError("this song has no codes, and only a song whose codes were kept can be edited")
     if song.latents is None:
-        raise ValueError("this song has no latents yet; finish it before editing it")
+        raise RequestError("this song has no latents yet; finish it before editing it")
     return len(song.codes)
 
 
@@ -110,17 +110,17 @@ def extension(
 
 def _score_of(abc: str | None) -> Score:
     if abc is None:
-        raise ValueError("this song has no score, and so no sections; give start and end in seconds")
+        raise RequestError("this song has no score, and so no sections; give start and end in seconds")
     try:
         return parsed(abc)
     except ScoreError as error:
-        raise ValueError(f"the score cannot be read ({error}); give start and end in seconds") from None
+        raise RequestError(f"the score cannot be read ({error}); give start and end in seconds") from None
 
 
 def _section_index(score: Score, section: str | int) -> int:
     found = score.find(section)
     if len(found) > 1:
-        raise ValueError(f"the score has {len(found)} sections named {section!r}; say which, as in '{section} 2'")
+        raise RequestError(f"the score has {len(found)} sections named {section!r}; say which, as in '{section} 2'")
     return found[0]
 
 
@@ -129,11 +129,13 @@ def _asked_span(song: Song, start: float | None, end: float | None, section: str
     length = frames / FRAMES_PER_SECOND
     if section is not None:
         if start is not None or end is not None:
-            raise ValueError("give a section, or start and end, not both")
+            raise RequestError("give a section, or start and end, not both")
         score = _score_of(song.abc)
         found = score.sections[_section_index(score, section)]
         if found.start >= length:
-            raise ValueError(f"the section begins at {found.start:g} s in the score, and the song ends at {length:g} s")
+            raise RequestError(
+                f"the section begins at {found.start:g} s in the score, and the song ends at {length:g} s"
+            )
         start, end = found.start, min(found.end, length)
     # A song that was padded to a duration lasts longer than its codes.
     heard = length if song.audio is None else max(length, song.audio.shape[1] / song.sampling_rate)
@@ -141,7 +143,7 @@ def _asked_span(song: Song, start: float | None, end: float | None, section: str
     end = check_number("end, inside the song,", length if end is None else end, 0, heard)
     first, stop = round(start * FRAMES_PER_SECOND), min(frames, round(end * FRAMES_PER_SECOND))
     if stop <= first:
-        raise ValueError(f"end ({end:g} s) must be at least 0.04 s after start ({start:g} s)")
+        raise RequestError(f"end ({end:g} s) must be at least 0.04 s after start ({start:g} s)")
     return Span(first, stop, stop - first)
 
 
@@ -151,7 +153,7 @@ def _spans_of(changes: list[Change], frames: int, is_whole: bool) -> list[Span]:
     for change in changes:
         start, stop = round(change.start * FRAMES_PER_SECOND), round(change.end * FRAMES_PER_SECOND)
         if start >= frames and not (is_whole and change.is_last):
-            raise ValueError(
+            raise RequestError(
                 f"the change to {change.names[0]} begins at {change.start:g} s in the score, and the song ends at "
                 f"{frames / FRAMES_PER_SECOND:g} s; give start and end in seconds"
             )
@@ -169,7 +171,7 @@ def _span_around(asked: Span, changes: list[Change], frames: int) -> Span:
     """`asked`, with the length that the changes give it. A change outside it would be saved without being sung."""
     for change in changes:
         if not change.touches(asked.start / FRAMES_PER_SECOND, asked.stop / FRAMES_PER_SECOND, asked.stop == frames):
-            raise ValueError(
+            raise RequestError(
                 f"{change.names[0]} ({change.start:g} to {change.end:g} s) changes, and lies outside the span; "
                 "leave the span out to sing every section that changes"
             )
@@ -183,14 +185,16 @@ def _changed_request(
     """`request` with the new lyrics and score."""
     if abc is not None:
         if song.abc is None:
-            raise ValueError("this song was made with cot='off', so it has no score to change")
+            raise RequestError("this song was made with cot='off', so it has no score to change")
         fields = with_scores_as_text({"abc": score_source(abc)})
         # The new score says what the tempo, key and meter are.
         request = replace(request, **fields, abc_prefix=None, bpm=None, key=None, meter=None)
     if lyrics is not None:
         words = check_text("lyrics", lyrics_text(lyrics))
         if request.instrumental and abc is None and song.abc is not None:
-            raise ValueError("this song is an instrumental, so new lyrics need a score with a sung line: pass abc too")
+            raise RequestError(
+                "this song is an instrumental, so new lyrics need a score with a sung line: pass abc too"
+            )
         if section is not None:
             score = _score_of(song.abc)
             words = with_section_words(request.lyrics, words, score, _section_index(score, section))
@@ -226,9 +230,11 @@ def retake(
     score = song.abc if abc is None else request.abc
     if (request.lyrics, score) == (sung.lyrics, song.abc):
         if asked is None and lyrics is None and abc is None:
-            raise ValueError("a retake needs start and end in seconds, a section, or new lyrics or a new score")
+            raise RequestError("a retake needs start and end in seconds, a section, or new lyrics or a new score")
         if asked is None:
-            raise ValueError("the lyrics and the score are the song's own, so nothing changed; give a section or times")
+            raise RequestError(
+                "the lyrics and the score are the song's own, so nothing changed; give a section or times"
+            )
         return Retake(request, score, [asked])
 
     try:
@@ -240,6 +246,6 @@ def retake(
     if asked is not None:
         spans = [_span_around(asked, changes, frames)]
     elif not (spans := _spans_of(changes, frames, MUSIC.name not in song.truncated)):
-        raise ValueError("no section has new words or new music; give a section or times to sing again")
+        raise RequestError("no section has new words or new music; give a section or times to sing again")
     _warn_of_new_faults(sung, song.abc, request, score)
     return Retake(request, score, spans, tuple(name for change in changes for name in change.names))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import collect_warnings, warn
+from ..common.errors import RequestError, collect_warnings, warn
 from ..score.fitting import is_on_time, resized, retimed
 from ..score.formats.reading import AUDIO_SUFFIXES
 from ..score.lyrics_fit import fit_warnings, pace_warnings
@@ -56,7 +56,7 @@ def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
 def _edited(score: Score, request: Request) -> Score:
     """The score in the key and at the tempo that the request asks for."""
     if request.meter not in (None, score.meter):
-        raise ValueError(f"the score is in {score.meter}, and an existing score cannot be put into {request.meter}")
+        raise RequestError(f"the score is in {score.meter}, and an existing score cannot be put into {request.meter}")
     score = score if request.key is None else score.with_key(request.key)
     return score if request.bpm is None else score.with_tempo(request.bpm)
 
@@ -98,7 +98,7 @@ def steered(request: Request, instrumental_implied: bool) -> Request:
         score = _fitted(score, request)
         return replace(request, abc=(score.instrumental() if request.instrumental else score).to_abc())
     if request.audio_duration is not None and score.seconds >= request.audio_duration:
-        raise ValueError(f"abc_prefix already lasts {score.seconds:.1f} s, so audio_duration leaves nothing to add")
+        raise RequestError(f"abc_prefix already lasts {score.seconds:.1f} s, so audio_duration leaves nothing to add")
     return replace(request, abc_prefix=score.to_abc().removesuffix("\n") + "\n")
 
 

@@ -4,6 +4,7 @@ from support import LYRICS, ROOT, SHORT, STYLE
 from transformers import GenerationConfig, SuppressTokensLogitsProcessor, set_seed
 
 from yue2_hf import protocol_yue2
+from yue2_hf.common.errors import RequestError
 from yue2_hf.engine.generate_options import default_generation_config, model_options
 from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, EOD, MUSIC_END, MUSIC_START
 from yue2_hf.tokenizer import tokenization_yue2
@@ -156,7 +157,10 @@ def test_broken_weights_are_an_error_not_a_song(model, generate):
         ({"abc_sampling": {"top_p": 0}}, "top_p must be above 0"),
         ({"abc_sampling": 3}, "must be a dict"),
         ({"max_new_tokens": 5}, "disagree"),
-        ({"num_beams": 2}, "unknown key 'num_beams'"),
+        ({"num_beams": 2}, "num_beams in generate.. can only be 1"),
+        ({"eos_token_id": 5}, "eos_token_id in generate.. can only be 151852"),
+        ({"typical_p": 0.5}, "unknown key 'typical_p'"),
+        ({"min_p": 2}, "min_p must be from 0 to 1"),
         ({"stop_after": "plan"}, "stop_after"),
         ({"cot": "off", "abc": "X:1"}, "cannot go with abc"),
         ({"abc": " \n"}, "blank"),
@@ -166,7 +170,7 @@ def test_broken_weights_are_an_error_not_a_song(model, generate):
 )
 def test_bad_arguments(model, tokenizer, options, message):
     text = {"style": STYLE} | {name: value for name, value in options.items() if name in ("style", "cot", "abc")}
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(RequestError, match=message):
         inputs = tokenizer.encode_song(lyrics=LYRICS, **text)
         model.generate(**inputs, **SHORT | {name: options[name] for name in options.keys() - text.keys()})
 

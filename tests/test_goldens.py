@@ -9,9 +9,10 @@ from support import CHECKPOINTS, ROOT, assert_golden, cases
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Vae
 from yue2_hf.engine.batch_state import BatchState, Hooks, Kind
+from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.loaders.synthetic.files import model_config, vae_config
 from yue2_hf.modeling_yue2 import rotary_tables, rotate
-from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, MUSIC, SCORE, TokenJob, acoustic_prefix, chunk_ranges, raw_time
+from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, MUSIC, SCORE, acoustic_prefix, chunk_ranges, raw_time
 from yue2_hf.song.request import Request
 from yue2_hf.tokenizer.prompts_yue2 import request_text
 from yue2_hf.workflows.flow import Flow, run_steps, song_noise
@@ -96,7 +97,9 @@ def test_sampler(case, whole):
     logits = torch.full((len(names), VOCABULARY), case["fill"], dtype=given["logits"].dtype)
     logits[:, ids] = torch.stack([given[name] for name in names])
     sampling = phase.sampling(case["sampling"])
-    job = TokenJob(phase, [0], sampling, case["seed"], [0], case.get("guidance", 1), case["legacy"], case["history"])
+    job = TokenSequence(
+        phase, [0], sampling, case["seed"], [0], case.get("guidance", 1), case["legacy"], case["history"]
+    )
     sampler = BatchState(len(names), VOCABULARY, logits.device, logits.dtype, Yue2ForCausalLM._song_processors)
     sampler.add(job)
     columns = range(VOCABULARY) if whole else phase.columns
@@ -201,7 +204,7 @@ def test_vae_decode(case, vae, tuned):
         audio = vae.decode_tiled(latents, case["core_frames"], case["halo_frames"], tuned)
     else:
         audio = vae.decode(latents, tuned)
-    assert (audio.shape[2], vae.decode_path(tuned)) == (case["expect"]["samples"], "tuned" if tuned else "plain")
+    assert (audio.shape[2], vae.decode_backend(tuned)) == (case["expect"]["samples"], "tuned" if tuned else "plain")
     assert_golden(case, audio=audio[..., :: case["audio_stride"]])
 
 

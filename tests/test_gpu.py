@@ -16,9 +16,10 @@ from yue2_hf.common.backends import GRAPH_MASKED
 from yue2_hf.engine.backends import token_backends
 from yue2_hf.engine.batch_state import Hooks
 from yue2_hf.engine.model_runner import ModelRunner
+from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.engine.token_check import check_token_backend
 from yue2_hf.loaders.synthetic.models import synthetic_model
-from yue2_hf.protocol_yue2 import MUSIC, TokenJob
+from yue2_hf.protocol_yue2 import MUSIC
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 WORK = Workload(300, 200, 1100, 4)
@@ -46,7 +47,7 @@ def test_every_path_is_as_near_float32_as_the_plain_one(full):
     for path in token_backends(full.model):
         check_token_backend(full.model, path)
         job, runner, logits = (
-            TokenJob(MUSIC, song.prompt_ids, MUSIC.sampling({"max_tokens": 64}), 1),
+            TokenSequence(MUSIC, song.prompt_ids, MUSIC.sampling({"max_tokens": 64}), 1),
             ModelRunner(full.model, 1, path),
             [],
         )
@@ -104,7 +105,7 @@ def test_a_score_with_a_processor_is_the_same_drafted_or_not(full):
 
 def test_a_graph_outlives_those_of_another_model(full):
     def start(model):
-        runner, job = ModelRunner(model, 1, GRAPH_MASKED), TokenJob(MUSIC, [1, 2, 3], MUSIC.defaults, seed=1)
+        runner, job = ModelRunner(model, 1, GRAPH_MASKED), TokenSequence(MUSIC, [1, 2, 3], MUSIC.defaults, seed=1)
         runner.add(job)
         runner.step(Hooks())
         return runner, job

@@ -11,6 +11,7 @@ from support import LYRICS, QUICK, ROOT, STYLE, assert_same_song
 from transformers import set_seed
 
 from yue2_hf import Song, Yue2Pipeline
+from yue2_hf.common.errors import RequestError
 from yue2_hf.protocol_yue2 import CODEC_OFFSET
 from yue2_hf.song.arguments import RENAMED, RequestArguments, make_request
 from yue2_hf.song.request import FIELDS
@@ -295,5 +296,5 @@ def test_raising_min_tokens_is_advised_against(pipe, caplog):
 )
 def test_bad_arguments_are_refused_before_any_work(pipe, monkeypatch, options, message):
     monkeypatch.setattr(pipe.model, "generate", None)
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(RequestError, match=message):
         pipe(**{"prompt": STYLE, "lyrics": LYRICS} | options)

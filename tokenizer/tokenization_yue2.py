@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 from transformers import BatchEncoding, PreTrainedTokenizerFast
 
+from ..common.errors import RequestError
 from ..common.files import read_json
 from ..common.hub import Place
 from ..protocol_yue2 import ABC_END, ABC_START, CONTEXT, EOD, MUSIC_START
@@ -49,13 +50,13 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
             try:
                 self._tokenizer = Tokenizer.from_file(os.fspath(tokenizer_file))
             except Exception as error:  # tokenizers raises nothing narrower.
-                raise ValueError(f"{tokenizer_file} is cut off or damaged: {error}") from error
+                raise RequestError(f"{tokenizer_file} is cut off or damaged: {error}") from error
         elif vocab_file is not None:
             self._tokenizer = build_backend(read_tiktoken(Path(vocab_file)))
         else:
-            raise ValueError("Yue2Tokenizer needs a vocabulary: use from_pretrained(), or pass vocab_file")
+            raise RequestError("Yue2Tokenizer needs a vocabulary: use from_pretrained(), or pass vocab_file")
         if self._tokenizer.token_to_id("<abc>") != ABC_START:
-            raise ValueError(f"{tokenizer_file or 'this'} is another model's vocabulary: <abc> is not {ABC_START}")
+            raise RequestError(f"{tokenizer_file or 'this'} is another model's vocabulary: <abc> is not {ABC_START}")
         defaults = {"pad_token": "<|endoftext|>", "model_max_length": CONTEXT, "split_special_tokens": True}
         super().__init__(**defaults | kwargs | {"auto_map": {"AutoTokenizer": ["remote/entry.Tokenizer", None]}})
 
@@ -115,12 +116,12 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         drawn = isinstance(abc, list | tuple)
         check_song_text(style, lyrics, cot, None if drawn else abc)
         if drawn and not all(isinstance(token, int) and 0 <= token < EOD for token in abc or ()):
-            raise ValueError(f"a score's ids must be integers from 0 to {EOD - 1}")
+            raise RequestError(f"a score's ids must be integers from 0 to {EOD - 1}")
         request = [EOD, *self.text_ids(request_text(style, lyrics, cot))]
         instruction = [EOD, *self.text_ids(INSTRUCTIONS[cot])]
         if cot == "off":
             if abc:
-                raise ValueError("cot='off' uses no score, so it cannot go with abc")
+                raise RequestError("cot='off' uses no score, so it cannot go with abc")
             return Prompts([*request, ABC_START, ABC_END, MUSIC_START], [*instruction, MUSIC_START])
         score = self.text_ids(abc) if isinstance(abc, str) else abc
         ending = [ABC_START] if score is None else [ABC_START, *score, ABC_END, MUSIC_START]
@@ -159,7 +160,7 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         fields: dict[str, Any] = {"style": style, "lyrics": lyrics, "cot": cot, "abc": abc}
         sizes = {name: len(value) for name, value in fields.items() if isinstance(value, list | tuple)}
         if len(set(sizes.values())) > 1 or 0 in sizes.values():
-            raise ValueError(f"the lists of a batch must be equally long and not empty, not {sizes}")
+            raise RequestError(f"the lists of a batch must be equally long and not empty, not {sizes}")
         songs = [
             self.song_prompts(**{name: value[row] if name in sizes else value for name, value in fields.items()})
             for row in range(max(sizes.values(), default=1))

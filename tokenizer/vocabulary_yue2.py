@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from ..common.errors import RequestError
+
 ORDINARY_TOKENS = 151643
 SPECIAL_TOKENS = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<R>", "<S>", "<X>", "<mask>", "<sep>"),
@@ -35,9 +37,9 @@ def read_tiktoken(path: Path) -> list[bytes]:
                 raise ValueError(rank)
             tokens.append(base64.b64decode(text, validate=True))
         except ValueError:
-            raise ValueError(f"{path} is cut off or damaged at line {number}; download it again") from None
+            raise RequestError(f"{path} is cut off or damaged at line {number}; download it again") from None
     if len(tokens) != ORDINARY_TOKENS:
-        raise ValueError(f"{path} has {len(tokens)} tokens, not {ORDINARY_TOKENS}; download it again")
+        raise RequestError(f"{path} has {len(tokens)} tokens, not {ORDINARY_TOKENS}; download it again")
     return tokens
 
 

@@ -2,10 +2,9 @@
 
 import math
 import time
-from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,7 +18,8 @@ from ..engine import offload
 from ..engine.cpu.matmul import tuned_products
 from ..engine.model_runner import head_columns
 from ..engine.offload import execution_device, offload_of
-from ..engine.sequence import SongSequence
+from ..engine.sequence import Processor, TokenSequence
+from ..modeling_yue2 import Yue2ForCausalLM
 from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, room_for
 from ..score import edits
 from ..score.grammar import Goal, Grammar
@@ -28,15 +28,14 @@ from ..score.score import Score
 from ..song.song import STAGES, Song
 from ..song.spans import Extension, Retake, parent_record
 from ..song.steering import parsed
+from .decoding import HOP, decode_span
+from .events import Warned
 from .flow import Held, Steps
 from .prompts import SEAM_ADVICE, score_prompt
+from .protocols import Pipeline
+from .records import weights_record, with_stage
 from .song_task import SongTask
-from .stages import HOP, Drawn, Stages, decode_span, weights_record, with_stage
 from .steering import FADE_SECONDS, LEAST_TOKENS, TOKENS_PER_SECOND, ScoreSteering, fades_out, with_duration
-
-if TYPE_CHECKING:
-    from ..modeling_yue2 import Yue2ForCausalLM
-    from ..pipeline_yue2 import Yue2Pipeline
 
 MARGIN = 12  # Frames that are solved anew on each side of a retake.
 LEEWAY = 50  # Frames by which a retake may be longer or shorter than planned.
@@ -45,61 +44,61 @@ CROSSFADE = SAMPLING_RATE // 10
 USUAL_SCORE_TOKENS_PER_SECOND = 18
 
 
-def crossfaded(leaving: Floats, coming: Floats) -> Floats:
+def crossfade(leaving: Floats, coming: Floats) -> Floats:
     """At equal gain, since both are renderings of the same latents."""
     weight = np.linspace(0, 1, leaving.shape[1], dtype=np.float32)
     return leaving + weight * (coming - leaving)
 
 
-class Edit(Stages, ABC):
+class EditTask(SongTask):
     """Keeps the first `head` frames of the old song's latents and the last `tail`, with their stored audio."""
 
     lead = 0  # Samples before the first solved frame at which the cross-fade starts.
 
-    def __init__(self, pipe: "Yue2Pipeline", old: Song, record: dict[str, object]) -> None:
-        super().__init__(pipe)
+    def __init__(
+        self, pipe: Pipeline, old: Song, song: Song, record: dict[str, object], processors: Sequence[Processor]
+    ) -> None:
+        super().__init__(pipe, song, processors=processors)
         self._start_from(old)
         self.head = self.tail = 0
         self.record = record | {"from": parent_record(old)}
         self.fades = fades_out(old)
         now = weights_record(pipe.model)["model"]
         if old.weights.get("model", now) != now:
-            warn("This song was made with other weights or adapters, so the new part may not sound like it.")
+            message = "This song was made with other weights or adapters, so the new part may not sound like it."
+            self._events.append(Warned(message))
 
     def _start_from(self, old: Song) -> None:
         assert old.codes is not None and old.latents is not None
         self.old, self.codes, self.latents = old, old.codes, old.latents
 
-    @abstractmethod
-    def task(self) -> SongTask:
-        """The task that makes the edited song."""
-
-    def fixed_length_music(self, song: Song, kept: int, frames: int) -> SongSequence:
+    def fixed_length_music(self, kept: int, frames: int) -> TokenSequence:
         """Goes on from the first `kept` codes to exactly `frames`, with the end token barred."""
-        sampling = replace(song.request.semantic_sampling, min_tokens=frames, max_tokens=frames)
-        return self.music_sequence(song, sampling, self.codes[:kept].tolist())
+        sampling = replace(self.song.request.semantic_sampling, min_tokens=frames, max_tokens=frames)
+        return self.music_sequence(sampling, self.codes[:kept].tolist())
 
-    def take_codes(self, song: Song, drawn: Drawn) -> Song:
-        return super().take_codes(song, drawn._replace(reached_cap=False))  # The cap is the length that was asked for.
+    def with_codes(self, sequence: TokenSequence) -> Song:
+        return self.with_tokens(sequence, sequence.tokens, truncated=False)  # The cap is the length that was asked for.
 
-    def synthesize(self, song: Song) -> Steps[Song]:
+    def synthesize(self) -> Steps[Song]:
+        assert self.song.codes is not None
         old = torch.tensor(self.latents, device="cpu")
-        flow = self.flow(song, Held(old[: self.head], old[len(old) - self.tail :]))
-        if len(flow.windows) > 1 and not song.request.seamless:
+        flow = self.flow(self.song.codes.tolist(), Held(old[: self.head], old[len(old) - self.tail :]))
+        if len(flow.windows) > 1 and not self.song.request.seamless:
             warn(f"The new part lies in two acoustic chunks, and so has a seam; {SEAM_ADVICE}.")
         yield from self.pipe._denoise(flow)
-        return self.take_latents(song, flow.latents, flow.path, flow.seconds)
+        return self.with_latents(flow.latents, flow.backend, flow.seconds)
 
-    def decode(self, song: Song) -> Steps[Song]:
-        assert song.latents is not None
+    def decode(self) -> Steps[Song]:
+        assert self.song.latents is not None
         started, vae = time.perf_counter(), self.pipe.vae
-        shift = (len(song.latents) - len(self.latents)) * HOP if self.tail else 0
-        audio, span = yield from self._spliced(song.latents)
-        path, seconds = vae.decode_path(self.pipe.tuned), time.perf_counter() - started
+        shift = (len(self.song.latents) - len(self.latents)) * HOP if self.tail else 0
+        audio, span = yield from self._splice(self.song.latents)
+        backend, seconds = vae.decode_backend(), time.perf_counter() - started
         details = {"new_samples": span, "shift_samples": shift, "fades_out": self.fades}
-        return replace(with_stage(song, "vae", vae, path, seconds, audio=audio), origin=self.record | details)
+        return replace(with_stage(self.song, "vae", vae, backend, seconds, audio=audio), origin=self.record | details)
 
-    def _spliced(self, latents: Floats) -> Steps[tuple[Floats, list[int]]]:
+    def _splice(self, latents: Floats) -> Steps[tuple[Floats, list[int]]]:
         """The audio, and the samples of it that are not the stored ones. Both cross-fades lie within those."""
         stored = self.old.audio if self.old.audio is not None else np.zeros((2, 0), np.float32)
         # A fade is part of the stored audio and not of the latents, so no join may lie in it.
@@ -111,31 +110,28 @@ class Edit(Stages, ABC):
         has_tail = self.tail > 0 and resume <= unfaded
         stop = len(latents) - self.tail if has_tail else len(latents)
 
-        new = yield from decode_span(self.pipe.vae, latents, start // HOP, stop, self.pipe.tuned)
+        new = yield from decode_span(self.pipe.vae, latents, start // HOP, stop)
         new = new[:, start % HOP :].copy()
         size = min(CROSSFADE, new.shape[1] // 2)
         if start:
-            new[:, :size] = crossfaded(stored[:, start : start + size], new[:, :size])
+            new[:, :size] = crossfade(stored[:, start : start + size], new[:, :size])
         if has_tail:
-            new[:, -size:] = crossfaded(new[:, -size:], stored[:, resume - size : resume])
+            new[:, -size:] = crossfade(new[:, -size:], stored[:, resume - size : resume])
         elif self.fades:
             new = with_duration(new, new.shape[1] / SAMPLING_RATE)
         parts = [stored[:, :start], new, stored[:, resume:] if has_tail else stored[:, :0]]
         return np.concatenate(parts, axis=1), [start, start + new.shape[1]]
 
 
-class Extending(Edit):
+class ExtendTask(EditTask):
     """Continues a song's score, and then its music."""
 
     lead = CROSSFADE
 
-    def __init__(self, pipe: "Yue2Pipeline", old: Song, extension: Extension) -> None:
+    def __init__(self, pipe: Pipeline, old: Song, extension: Extension, processors: Sequence[Processor] = ()) -> None:
         record = {"operation": "extend", "seconds": extension.seconds, "kept_frames": extension.kept}
-        super().__init__(pipe, old, record)
+        super().__init__(pipe, old, Song(extension.request), record, processors)
         self.extension, self.head, self.fades = extension, extension.kept, True
-
-    def task(self) -> SongTask:
-        return SongTask(Song(self.extension.request), self)
 
     def _opening(self) -> tuple[Score, float]:
         """The score to go on from, and the written time that it has to reach."""
@@ -148,10 +144,10 @@ class Extending(Edit):
             position = score.seconds  # The model ended it, so it has sung all of the score, at whatever pace.
         return score, position + self.extension.seconds
 
-    def plan(self, song: Song) -> SongSequence | Song:
-        request, tokenizer, seconds = song.request, self.pipe.tokenizer, self.extension.seconds
+    def plan(self) -> TokenSequence | Song:
+        request, tokenizer, seconds = self.song.request, self.pipe.tokenizer, self.extension.seconds
         if request.cot == "off":
-            return self.with_score(song, None, [])
+            return self.with_score(None, [])
         tokens, grammar, more = list(self.old.abc_ids or []), None, math.ceil(USUAL_SCORE_TOKENS_PER_SECOND * seconds)
         try:
             score, goal = self._opening()
@@ -161,7 +157,7 @@ class Extending(Edit):
             text = score.to_abc().removesuffix("\n") + "\n"
             tokens = tokens if text == self.old.abc else tokenizer.text_ids(text)
             if score.seconds >= goal:
-                return self.with_score(song, text, tokens)
+                return self.with_score(text, tokens)
             grammar = Grammar(Goal(goal, chords=score.has_chords), score._music)
             more = LEAST_TOKENS + math.ceil(TOKENS_PER_SECOND * (goal - score.seconds))
         prompt, frames = score_prompt(tokenizer, request), self.extension.frames
@@ -171,68 +167,64 @@ class Extending(Edit):
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         if grammar is not None:
             self.steering = ScoreSteering(tokenizer, grammar, sampling, len(tokens), len(prompt))
-        return self.score_sequence(song, prompt + tokens, sampling, music)
+        return self.score_sequence(prompt + tokens, sampling, music)
 
     def review_plan(self, song: Song, was_drawn: bool) -> None:
         """The length is the one that was asked for, and `plan` has warned of a score that cannot be read."""
 
-    def music(self, song: Song) -> SongSequence:
-        return self.fixed_length_music(song, self.head, self.extension.frames)
+    def music(self) -> TokenSequence:
+        return self.fixed_length_music(self.head, self.extension.frames)
 
 
-class Retaking(Edit):
+class RetakeTask(EditTask):
     """Sings spans of a song again, one after the other. Each goes through the music, the flow and the VAE."""
 
-    def __init__(self, pipe: "Yue2Pipeline", old: Song, retake: Retake) -> None:
+    def __init__(self, pipe: Pipeline, old: Song, retake: Retake, processors: Sequence[Processor] = ()) -> None:
         first, last = retake.spans[0], retake.spans[-1]
         record: dict[str, object] = {"operation": "retake", "start_frame": first.start, "end_frame": last.stop}
         if retake.changed:
             record["changed"] = list(retake.changed)
-        super().__init__(pipe, old, record)
+        super().__init__(pipe, old, replace(old, request=retake.request), record, processors)
         self.retake, self.spans, self.first_frames = retake, deque(retake.spans), len(self.codes)
         self.parts: list[list[int]] = []  # The new samples of each span that is finished.
         # Of the span in progress: its first frame, where its new codes should end, and the old codes after it.
         self.start = self.end = 0
         self.following: list[int] = []
+        self.song, self.remaining = self._plan(), list(STAGES[1:]) * len(self.spans)
 
-    def task(self) -> SongTask:
-        old, tokenizer = self.old, self.pipe.tokenizer
-        song, abc = replace(old, request=self.retake.request), self.retake.abc
+    def _plan(self) -> Song:
+        old, abc, tokenizer = self.old, self.retake.abc, self.pipe.tokenizer
         if abc == old.abc:
-            path, seconds = old.execution.get(SCORE.name), old.timings.get(SCORE.name, 0.0)
-            plan = self.with_score(song, abc, old.abc_ids or [], path, seconds, SCORE.name in old.truncated)
+            backend, seconds = old.execution.get(SCORE.name), old.timings.get(SCORE.name, 0.0)
+            plan = self.with_score(abc, old.abc_ids or [], backend, seconds, SCORE.name in old.truncated)
         else:
-            plan = self.with_score(song, abc, tokenizer.text_ids(abc or ""))
+            plan = self.with_score(abc, tokenizer.text_ids(abc or ""))
         # The song has to fit under its new prompt, or a later span would fail after the first was sung.
         frames = len(self.codes) + sum(max(0, span.frames - (span.stop - span.start)) for span in self.spans)
-        music = replace(song.request.semantic_sampling, min_tokens=frames, max_tokens=frames)
+        music = replace(self.song.request.semantic_sampling, min_tokens=frames, max_tokens=frames)
         room_for(MUSIC, len(plan.prompt_ids or []), music, music, self.context)
-        task = SongTask(plan, self)
-        task.remaining = list(STAGES[1:]) * len(self.spans)
-        return task
+        return plan
 
-    def music(self, song: Song) -> SongSequence:
+    def music(self) -> TokenSequence:
         if self.parts:
-            self._start_from(song)
+            self._start_from(self.song)
         # The spans before this one may have changed their lengths.
         span, shift = self.spans.popleft(), len(self.codes) - self.first_frames
         self.start, stop = span.start + shift, span.stop + shift
         self.end, self.following = self.start + max(1, span.frames), self.codes[stop:].tolist()
         self.head, self.tail = max(0, self.start - MARGIN), max(0, len(self.codes) - stop - MARGIN)
-        return self.fixed_length_music(song, self.start, self.end + LEEWAY if self.following else self.end)
+        return self.fixed_length_music(self.start, self.end + LEEWAY if self.following else self.end)
 
-    def take_codes(self, song: Song, drawn: Drawn) -> Song:
-        if self.following:
-            ends = range(max(self.start + 1, self.end - LEEWAY), len(drawn.tokens) + 1)
-            tokens, following = ([CODEC_OFFSET + code for code in codes] for codes in (drawn.tokens, self.following))
-            prompt = song.prompt_ids or []
-            fits = continuation_fits(self.pipe.model, prompt, tokens, ends, following[:FOLLOWING], drawn.path)
-            drawn = drawn._replace(tokens=drawn.tokens[: max(ends, key=fits.__getitem__)] + self.following)
-        song = super().take_codes(song, drawn)
-        return replace(song, truncated=(*song.truncated, MUSIC.name)) if MUSIC.name in self.old.truncated else song
+    def with_codes(self, sequence: TokenSequence) -> Song:
+        tokens, following = sequence.tokens, [CODEC_OFFSET + code for code in self.following]
+        if following:
+            ends, backend = range(max(self.start + 1, self.end - LEEWAY), len(tokens) + 1), sequence.backend or EAGER
+            fits = continuation_fits(self.pipe.model, sequence.prompt, tokens, ends, following[:FOLLOWING], backend)
+            tokens = tokens[: max(ends, key=fits.__getitem__)] + following
+        return self.with_tokens(sequence, tokens, truncated=MUSIC.name in self.old.truncated)
 
-    def decode(self, song: Song) -> Steps[Song]:
-        song = yield from super().decode(song)
+    def decode(self) -> Steps[Song]:
+        song = yield from super().decode()
         self.parts.append(song.origin["new_samples"])
         if len(self.parts) == 1:
             return song
@@ -243,7 +235,12 @@ class Retaking(Edit):
 
 @torch.no_grad()
 def continuation_fits(
-    model: "Yue2ForCausalLM", prompt: list[int], tokens: list[int], ends: range, following: list[int], path: str = EAGER
+    model: Yue2ForCausalLM,
+    prompt: list[int],
+    tokens: list[int],
+    ends: range,
+    following: list[int],
+    backend: str = EAGER,
 ) -> dict[int, float]:
     """For each end, the log-probability that `following` comes after `tokens[:end]`.
 
@@ -253,11 +250,11 @@ def continuation_fits(
     targets = torch.tensor(following, device=device)[:, None] - MUSIC.columns.start
 
     def run(ids: list[int]) -> torch.Tensor:
-        return body(body.embed_tokens(torch.tensor([ids], device=device)), None, None, cache).last_hidden_state[0]
+        return body(torch.tensor([ids], device=device), cache=cache).last_hidden_state[0]
 
     offload.activate(model, "tokens")
     rows = model.lm_head.weight[MUSIC.columns.start : MUSIC.columns.stop].to(device) if offload_of(model) else None
-    with tuned_products(device, model.dtype, path):
+    with tuned_products(device, model.dtype, backend):
         run(prompt + tokens[: ends[-1] - 1])
         for end in reversed(ends):
             hidden = run([tokens[end - 1], *following[:-1]])

@@ -1,18 +1,13 @@
-"""What a `SongEngine` reports. Every task gets exactly one `Ended` event, and none after it."""
+"""What a `SongTask` reports. Every task gives exactly one `Ended` event, and none after it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ..common.audio import Floats
 from ..song.song import Song
 
-if TYPE_CHECKING:
-    from .song_task import SongTask
 
-
-@dataclass(frozen=True, eq=False)
 class Event:
-    task: "SongTask"
+    """Something that has happened to one song."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +36,7 @@ class Chunk(Event):
 
 @dataclass(frozen=True, eq=False)
 class Warned(Event):
-    """A warning about this song. The engine does not log it."""
+    """A warning about this song, which has not been logged."""
 
     message: str
 
@@ -54,7 +49,7 @@ class StageDone(Event):
 
 @dataclass(frozen=True, eq=False)
 class Ended(Event):
-    """The task has left the engine. `song` has the stages that were finished."""
+    """Nothing more will be done. `song` has the stages that were finished."""
 
     song: Song
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..common.backends import PLAIN
+from ..common.errors import RequestError
 from ..protocol_yue2 import acoustic_prefix, chunk_ranges
 
 # Where the flow is solved in overlapping windows: the frames before a window that are held, and the frames after
@@ -114,7 +115,7 @@ class Flow:
         seed: int = 0,  # Only for a scheduler that adds noise as it goes.
     ) -> None:
         if len(noise) < len(codes):
-            raise ValueError(f"latents has {len(noise)} rows of noise, and the song has {len(codes)} frames")
+            raise RequestError(f"latents has {len(noise)} rows of noise, and the song has {len(codes)} frames")
         self.prompt, self.codes, self.noise, self.steps, self.seed = prompt, codes, noise[: len(codes)], steps, seed
         self.latents = torch.zeros(len(codes), noise.shape[1], dtype=torch.float32, device="cpu")
         self.is_free = torch.ones(len(codes), 1, dtype=torch.bool, device="cpu")
@@ -124,7 +125,7 @@ class Flow:
             self.is_free[:first] = self.is_free[last:] = False
         every_window = windows(len(codes), len(prompt), context, seamless)
         self.windows = [window for window in every_window if self.is_free[window.kept].any()]
-        self.path, self.started, self.steps_done = PLAIN, time.perf_counter(), 0
+        self.backend, self.started, self.steps_done = PLAIN, time.perf_counter(), 0
 
     @property
     def seconds(self) -> float:
@@ -142,11 +143,11 @@ class Flow:
         self.steps_done += 1
         return FlowStep(self.steps_done, self.steps * len(self.windows), timestep, latents)
 
-    def keep(self, chunk: FlowChunk, latents: Tensor, path: str) -> None:
+    def keep(self, chunk: FlowChunk, latents: Tensor, backend: str) -> None:
         solved, kept = chunk.window
         new = latents[kept.start - solved.start : kept.stop - solved.start].float().cpu()
         self.latents[kept] = torch.where(self.is_free[kept], new, self.latents[kept])
         self.is_free[kept] = False
-        self.path = path
+        self.backend = backend
         if not self.latents[kept].isfinite().all():
             raise FloatingPointError("the latents are not finite; check the weights, and use bfloat16 or float32")

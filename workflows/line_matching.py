@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..common.errors import RequestError
+
 # An equal word earns 1, and a similar one less, down to -WRONG. A missing or an extra word costs MISS.
 WRONG, MISS = 0.25, 0.3
 SIMILAR = 50  # Percent; earns nothing.
@@ -61,7 +63,7 @@ def _best_so_far(values: np.ndarray) -> np.ndarray:
 def match_lines(lines: list[list[str]], heard: list[str]) -> list[Match]:
     """In the order in which they were sung. A line that is sung more often than it is written occurs more often."""
     if sum(map(len, lines)) * len(heard) > MAX_PAIRS:
-        raise ValueError("the lyrics and the recording have too many words to align; split them into songs")
+        raise RequestError("the lyrics and the recording have too many words to align; split them into songs")
     matches: list[Match] = []
     gaps = [(0, len(heard), IN_PLACE)]
     while gaps:

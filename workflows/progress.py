@@ -1,15 +1,11 @@
 """Progress bars: one for each stage of a single song, or one for all of many songs."""
 
-from collections.abc import Sized
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from ..common.errors import warn
-from .events import Ended, Event, Progress, StageDone, Warned
+from tqdm import tqdm
 
-if TYPE_CHECKING:
-    from tqdm import tqdm
-
-    from ..pipeline_yue2 import Yue2Pipeline
+from .events import Ended, Event, Progress, StageDone
+from .protocols import Pipeline
 
 LABELS = {
     "abc": ("Score", "token"),
@@ -20,13 +16,14 @@ LABELS = {
 
 
 class ProgressBars:
-    """Shows the events of `tasks` on bars that follow `pipe.set_progress_bar_config`, and logs their warnings."""
+    """Shows the events of some songs on bars that follow `pipe.set_progress_bar_config`."""
 
-    def __init__(self, pipe: "Yue2Pipeline", tasks: Sized) -> None:
-        self.pipe, self.many = pipe, len(tasks) > 1
-        self.bar = self._open("Songs", "song", len(tasks)) if self.many else None
+    def __init__(self, pipe: Pipeline, songs: int) -> None:
+        self.pipe, self.songs, self.many = pipe, songs, songs > 1
+        self.bar: tqdm | None = None
 
     def __enter__(self) -> Self:
+        self.bar = self._open("Songs", "song", self.songs) if self.many else None
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -34,8 +31,6 @@ class ProgressBars:
 
     def show(self, event: Event) -> None:
         match event:
-            case Warned():
-                warn(event.message)
             case Ended() if self.many and self.bar is not None:
                 self.bar.update()
             case Progress() if not self.many:
@@ -46,7 +41,7 @@ class ProgressBars:
                 self.bar.total = self.bar.n  # A token stage's total was only its cap.
                 self._close()
 
-    def _open(self, label: str, unit: str, total: int) -> "tqdm":
+    def _open(self, label: str, unit: str, total: int) -> tqdm:
         bar = self.pipe.progress_bar(total=total)
         bar.unit = unit
         bar.set_description(label)

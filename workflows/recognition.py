@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoProcessor, WhisperForConditionalGenerat
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ..common.audio import Floats
+from ..common.errors import RequestError
 from ..lyrics.words import UNSPACED, languages_by_script
 
 if TYPE_CHECKING:
@@ -47,11 +48,11 @@ def language_code(language: str | None) -> str | None:
     if language is None:
         return None
     if not isinstance(language, str):
-        raise TypeError(f"language must be a string such as 'en', not {type(language).__name__}")
+        raise RequestError(f"language must be a string such as 'en', not {type(language).__name__}")
     name = language.strip().lower()
     code = TO_LANGUAGE_CODE.get(name, re.split("[-_]", name)[0])
     if code not in LANGUAGES:
-        raise ValueError(
+        raise RequestError(
             f"Whisper knows no language {language!r:.60}; give a code or a name, such as 'zh' or 'Spanish'"
         )
     return code
@@ -64,7 +65,7 @@ def _load(
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
         if config.model_type != "whisper":
-            raise ValueError(f"it is a {config.model_type!r} model, not Whisper")
+            raise RequestError(f"it is a {config.model_type!r} model, not Whisper")
         processor = AutoProcessor.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
         dtype = torch.float16 if torch.device(device).type == "cuda" else torch.float32
         model = WhisperForConditionalGeneration.from_pretrained(
@@ -94,14 +95,16 @@ class Recognizer:
         elif getattr(source, "type", None) == "seq2seq_whisper":
             self.model, self.extractor, self.tokenizer = source.model, source.feature_extractor, source.tokenizer
         else:
-            raise TypeError(
+            raise RequestError(
                 f"recognizer must be a Hub id, a folder or a transformers pipeline of Whisper, not {source!r:.60}"
             )
         settings = self.model.generation_config
         ids = getattr(settings, "lang_to_id", None) if getattr(settings, "is_multilingual", True) else None
         self.language_ids: dict[str, int] = {token[2:-2]: number for token, number in (ids or {}).items()}
         if self.language not in (None, *(self.language_ids or ["en"])):
-            raise ValueError(f"this recognizer does not know the language {language!r}; use a newer, multilingual one")
+            raise RequestError(
+                f"this recognizer does not know the language {language!r}; use a newer, multilingual one"
+            )
 
     def _features(self, audio: Floats) -> "BatchFeature":
         whole = {"truncation": False, "padding": "longest"} if len(audio) > WINDOW else {}
@@ -147,7 +150,7 @@ class Recognizer:
 
     def words(self, audio: Floats, language: str) -> list[Word]:
         if not getattr(self.model.generation_config, "alignment_heads", None):
-            raise ValueError("this recognizer cannot time words: its generation_config.json has no alignment_heads")
+            raise RequestError("this recognizer cannot time words: its generation_config.json has no alignment_heads")
         if is_silent(audio):
             return []
         words: list[Word] = []

@@ -2,28 +2,22 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from ..common.errors import collect_warnings
+from ..common.errors import RequestError
 from ..engine import offload
 from ..engine.batch_state import Hooks
-from ..engine.selfcheck import raise_if_faulted
+from ..engine.generate_options import GenerateOptions, model_options
 from ..engine.token_engine import MOST_ROWS, TokenEngine, batch_rows
-from ..protocol_yue2 import MUSIC, SCORE, TokenJob
+from ..protocol_yue2 import SCORE
 from ..scheduling_yue2 import check_scheduler
 from ..song.request import Request
-from ..song.song import Song
-from .events import Cancelled, Chunk, Done, Event, Failed, Progress, StageDone, Tokens, Warned
-from .flow import Steps
+from .events import Event
 from .prompts import token_budget
+from .protocols import Pipeline
 from .song_task import SongTask
-from .stages import Drawn, Stages, as_stored
-
-if TYPE_CHECKING:
-    from ..pipeline_yue2 import Yue2Pipeline
 
 # The acoustic prefixes that exist at once hold at most this many times the model's context. That is room for the
 # longest chunk there can be, and a short song beside it.
@@ -39,36 +33,25 @@ def rows_for(request: Request) -> int:
     return 1 if request.guidance == 1 else 2
 
 
-@dataclass(eq=False)
-class RunningSong:
-    task: SongTask
-    stages: Stages
-    job: TokenJob | None = None  # The token stage in progress.
-    steps: Steps[Song | None] | None = None  # The flow or the VAE in progress, or a window of a stream.
-    has_begun: bool = False  # Whether `steps` has been started, and so may hold an acoustic prefix.
+def rows_taken(task: SongTask) -> int:
+    if not task.draws_tokens:
+        return 0
+    return 1 if task.stage == SCORE.name and task.song.request.needs_score else rows_for(task.song.request)
 
-    @property
-    def rows(self) -> int:
-        if not self.task.draws_tokens:
-            return 0
-        request = self.task.song.request
-        return 1 if self.task.stage == "abc" and request.needs_score else rows_for(request)
 
-    @property
-    def frames(self) -> int:
-        codes = self.task.song.codes
-        return len(self.job.tokens) if self.job else 0 if codes is None else len(codes)
+def frames_of(task: SongTask) -> int:
+    codes = task.song.codes
+    return len(task.sequence.tokens) if task.sequence else 0 if codes is None else len(codes)
 
-    @property
-    def work_left(self) -> float:
-        """A rough measure of the flow and VAE that remain, for letting short songs go first."""
-        task = self.task
-        share = 1 - task.done / task.total if task.total and not task.draws_tokens else 1
-        return self.frames * share * (1 if task.stage == "vae" else 1 + task.song.request.num_inference_steps)
+
+def work_left(task: SongTask) -> float:
+    """A rough measure of the flow and VAE that remain, for letting short songs go first."""
+    share = 1 - task.done / task.total if task.total and not task.draws_tokens else 1
+    return frames_of(task) * share * (1 if task.stage == "vae" else 1 + task.song.request.num_inference_steps)
 
 
 class SongEngine:
-    """Takes songs through the stages, a short step at a time. An error ends only the song that met it.
+    """Decides which task works next, a short step at a time, and hands out their events.
 
     One thread calls `step` or `run`. Any thread may call the other methods, and `SongTask.cancel`.
 
@@ -81,14 +64,14 @@ class SongEngine:
     Example:
         ```python
         with SongEngine(pipe) as engine:
-            for event in engine.run(SongTask(Song(request)) for request in requests):
+            for task, event in engine.run(SongTask(pipe, Song(request)) for request in requests):
                 if isinstance(event, Done):
                     event.song.save(f"{event.song.request.id}.flac")
         ```
     """
 
     def __init__(
-        self, pipe: "Yue2Pipeline", rows: int | None = None, max_rows: int = MOST_ROWS, capacity: int | None = None
+        self, pipe: Pipeline, rows: int | None = None, max_rows: int = MOST_ROWS, capacity: int | None = None
     ) -> None:
         check_scheduler(pipe.scheduler)
         self.pipe, self.capacity = pipe, capacity
@@ -98,20 +81,21 @@ class SongEngine:
         self.rows = rows or batch_rows(pipe.model, self.context, max_rows)
         self.rows = min(self.rows, 2) if self._one_at_a_time else self.rows
         self._waiting: deque[SongTask] = deque()
-        self._running: list[RunningSong] = []
-        self._events: list[Event] = []
+        self._running: list[SongTask] = []
+        self._solving: set[SongTask] = set()  # Those whose steps have begun, and so may hold an acoustic prefix.
+        self._events: list[tuple[SongTask, Event]] = []
         self._token_engine: TokenEngine | None = None
         self._oldest_is_next = False
         self._stopped = False
         self._changed = threading.Condition()
 
     @classmethod
-    def for_tasks(cls, pipe: "Yue2Pipeline", tasks: Sequence[SongTask]) -> Self:
+    def for_tasks(cls, pipe: Pipeline, tasks: Sequence[SongTask]) -> Self:
         """An engine with no more rows than these tasks can use."""
         requests = [task.song.request for task in tasks if task.draws_tokens]
         context, positions = pipe.model.config.max_position_embeddings, 1
         for request in requests:
-            with suppress(ValueError):  # `add` refuses that request.
+            with suppress(RequestError):  # `add` refuses that request.
                 positions = max(positions, sum(token_budget(pipe.tokenizer, request, context)))
         wanted = max(1, sum(map(rows_for, requests)))
         return cls(pipe, batch_rows(pipe.model, min(positions, context), wanted))
@@ -124,9 +108,9 @@ class SongEngine:
 
     def close(self) -> None:
         """Drop the songs that are still running, and free the device. They get no more events."""
-        for song in list(self._running):
-            song.task.cancel()
-            self._release(song)
+        for task in self._running:
+            task.cancel()
+        self._collect_events()
         self._events.clear()
         self._close_token_engine()
 
@@ -147,10 +131,10 @@ class SongEngine:
             return {"running": len(self._running), "waiting": self._count_waiting(), "capacity": self.capacity}
 
     def check(self, request: Request) -> None:
-        """Raise a ValueError if the request cannot fit in the model's context or in the batch."""
+        """Raise a RequestError if the request cannot fit in the model's context or in the batch."""
         token_budget(self.pipe.tokenizer, request, self.context)
         if rows_for(request) > self.rows:
-            raise ValueError("a guided song needs two rows, and the batch has one")
+            raise RequestError("a guided song needs two rows, and the batch has one")
 
     def check_room(self) -> None:
         """Raise `QueueFullError` if `add` would."""
@@ -181,44 +165,38 @@ class SongEngine:
         """Cancel the running songs. The waiting ones never start, and get no event."""
         with self._changed:
             self._stopped = True
-            for song in self._running:
-                song.task.cancel()
+            for task in self._running:
+                task.cancel()
             self._changed.notify_all()
 
-    def run(self, tasks: Iterable[SongTask]) -> Generator[Event, None, None]:
+    def run(self, tasks: Iterable[SongTask]) -> Iterator[tuple[SongTask, Event]]:
         """Make all of `tasks`, taking each from the iterable only when there is nearly room for it."""
         pending = iter(tasks)
         while True:
             while len(self._running) + len(self._waiting) < self.wanted and (task := next(pending, None)):
-                try:
+                with task.working():
                     self.add(task, force=True)
-                except ValueError as error:
-                    task.fail(error)
-                    yield self._end_event(task)
+                if task.error is not None:
+                    yield from ((task, event) for event in task.take_events())
             if not self.busy:
                 return
             yield from self.step()
 
-    def step(self) -> list[Event]:
+    def step(self) -> list[tuple[SongTask, Event]]:
         """Do a few decode steps, and a step of the flow or a tile of the VAE for each song that has its tokens."""
         self._admit()
-        for song in self._running:
-            if song.task.draws_tokens and song.job is None:
-                self._guarded(self._start_tokens, song)
+        stages = [(task, task.stage) for task in self._running]
         self._draw_tokens()
-        for song in self._running:
-            if song.job is not None and song.steps is None:
-                self._guarded(self._take_tokens, song)
-        self._release_finished()
-        if not any(song.task.draws_tokens for song in self._running):
+        self._collect_events()
+        if not any(task.draws_tokens for task in self._running):
             self._close_token_engine()  # The flow needs the memory of its cache.
         # One turn for each song keeps the later stages from falling behind a large token batch.
-        for _ in self._rendering():
-            if any(isinstance(event, StageDone) for event in self._events):
+        for _ in [task for task in self._running if task.can_step]:
+            if any(task.stage != stage for task, stage in stages):
                 break  # The caller gets to save a finished stage before more work can run out of memory.
-            if (chosen := self._next_to_render()) is not None:
-                self._guarded(self._render, chosen)
-        self._release_finished()
+            if (chosen := self._next_to_step()) is not None:
+                (self._solving.discard if chosen.step() is None else self._solving.add)(chosen)
+        self._collect_events()
         events, self._events = self._events, []
         return events
 
@@ -229,149 +207,79 @@ class SongEngine:
         with self._changed:
             for task in [task for task in self._waiting if task.cancelled]:
                 self._waiting.remove(task)
-                self._events.append(self._end_event(task))
+                self._events += [(task, event) for event in task.take_events()]
             while self._waiting and not self._stopped and len(self._running) < self.wanted:
-                song = RunningSong(self._waiting[0], self._waiting[0].stages or Stages(self.pipe))
-                if song.rows and song.rows + sum(other.rows for other in self._running) > self.rows:
+                rows = rows_taken(self._waiting[0])
+                if rows and rows + sum(map(rows_taken, self._running)) > self.rows:
                     break
-                self._waiting.popleft().status = "running"
-                self._running.append(song)
-
-    def _guarded(self, action: Callable[[RunningSong], None], song: RunningSong) -> None:
-        if song.task.finished:
-            return
-        with collect_warnings() as warnings:
-            try:
-                action(song)
-            except Exception as error:
-                raise_if_faulted(offload.execution_device(self.pipe.model), error)
-                song.task.fail(error)
-        self._events += [Warned(song.task, message) for message in warnings]
-
-    def _finish_stage(self, running: RunningSong, song: Song) -> None:
-        stage = running.task.remaining[0]
-        running.task.finish_stage(song)
-        self._events.append(StageDone(running.task, stage, song))
-
-    def _report(self, task: SongTask, done: int, total: int) -> None:
-        task.done, task.total = done, total
-        self._events.append(Progress(task, task.remaining[0], done, total))
-
-    def _start_tokens(self, running: RunningSong) -> None:
-        task, stages = running.task, running.stages
-        sequence = stages.plan(task.song) if task.stage == SCORE.name else stages.music(task.song)
-        if isinstance(sequence, Song):
-            self._finish_stage(running, sequence)
-            return
-        job = sequence.next_job(self.context)
-        if self._token_engine is None:
-            pipe, hooks = self.pipe, Hooks(check=self._follow_tokens)
-            self._token_engine = TokenEngine(pipe.model, self.rows, hooks, tuned=pipe.tuned, draft=pipe.draft)
-        running.job, task.total = job, job.sampling.max_tokens
-        self._token_engine.add(job)
+                self._running.append(self._waiting.popleft())
+                self._running[-1].status = "running"
 
     def _draw_tokens(self) -> None:
-        drawing = [song for song in self._running if song.job is not None and song.job.outcome is None]
+        for task in self._running:
+            if task.draws_tokens and task.sequence is None and not task.finished:
+                self._start_tokens(task)
         # A stream that is alone solves its window first, so that its audio is not late.
-        if self._token_engine is not None and any(song.steps is None for song in drawing):
+        drawing = [task for task in self._running if task.sequence is not None and task.sequence.outcome is None]
+        if self._token_engine is not None and any(task.steps is None for task in drawing):
             self._token_engine.step()
+        for task in self._running:
+            if task.sequence is None or task.steps is not None:
+                continue
+            if task.sequence.outcome is None:
+                task.start_window()
+                continue
+            if self._one_at_a_time:
+                self._close_token_engine()  # The next phase, or a retake's own cache, needs the memory.
+            task.finish_tokens()
+
+    def _start_tokens(self, task: SongTask) -> None:
+        if (sequence := task.start_tokens()) is None:
+            return
+        with task.working():
+            options = GenerateOptions(model_options(self.pipe.model), None, {"draft": self.pipe.draft})
+            if self._token_engine is None:
+                hooks = Hooks(check=self._follow_tokens)
+                self._token_engine = TokenEngine.from_options(self.pipe.model, self.rows, hooks, options)
+            sequence.deadline = options.deadline
+            self._token_engine.add(sequence)
 
     def _follow_tokens(self) -> None:
-        """Report new tokens, and stop the jobs of cancelled songs. The token engine also calls this as it works."""
-        for song in self._running:
-            task, job = song.task, song.job
-            if task.finished:
-                self._cancel_job(song)
-            elif job is not None and len(job.tokens) > task.done:
-                self._events.append(Tokens(task, job.phase.name, as_stored(job.phase.name, job.tokens[task.done :])))
-                self._report(task, len(job.tokens), task.total)
-
-    def _cancel_job(self, song: RunningSong) -> None:
-        if self._token_engine is not None and song.job is not None and song.job.outcome is None:
-            self._token_engine.cancel(song.job)
-
-    def _take_tokens(self, running: RunningSong) -> None:
-        job, song, stages = running.job, running.task.song, running.stages
-        assert job is not None
-        if job.outcome is None:
-            running.steps = stages.while_drawing(song, job.tokens) if job.phase == MUSIC else None
-            return
-        running.job = None
-        if job.error is not None:
-            raise job.error
-        if self._one_at_a_time:
-            self._close_token_engine()  # The next phase, or a retake's own cache, needs the memory.
-        drawn = Drawn(as_stored(job.phase.name, job.tokens), job.outcome == "truncated", job.path or "", job.seconds)
-        take = stages.take_score if job.phase == SCORE else stages.take_codes
-        self._finish_stage(running, take(song, drawn))
+        for task in self._running:
+            task.follow_tokens()
 
     def _close_token_engine(self) -> None:
         engine, self._token_engine = self._token_engine, None
         if engine is not None:
             engine.close()
 
-    def _rendering(self) -> list[RunningSong]:
-        """The songs that are due for a step of the flow or the VAE, oldest first."""
-        unfinished = (song for song in self._running if not song.task.finished)
-        return [song for song in unfinished if song.steps is not None or not song.task.draws_tokens]
-
-    def _prefix_positions(self, song: RunningSong) -> int:
+    def _prefix_positions(self, task: SongTask) -> int:
         """At most how many positions the acoustic prefix of this song's flow holds."""
-        if song.task.stage == "vae":
-            return 0
-        return min(self.context, len(song.task.song.prompt_ids or []) + 2 * song.frames)
+        return 0 if task.stage == "vae" else min(self.context, len(task.song.prompt_ids or []) + 2 * frames_of(task))
 
-    def _next_to_render(self) -> RunningSong | None:
+    def _next_to_step(self) -> SongTask | None:
         """In turn the song with the least work left, so that it is soon done, and the oldest, so that none starves."""
-        songs = self._rendering()
-        if not songs:
+        tasks = [task for task in self._running if task.can_step]
+        if not tasks:
             return None
-        begun = [song for song in songs if song.has_begun]
+        begun = [task for task in tasks if task in self._solving]
         room = PREFIX_CONTEXTS * self.context - sum(map(self._prefix_positions, begun))
-        possible = [song for song in songs if song.has_begun or self._prefix_positions(song) <= room]
-        if songs[0] not in possible:
+        possible = [task for task in tasks if task in begun or self._prefix_positions(task) <= room]
+        if tasks[0] not in possible:
             # The oldest waits for room, so only a song that ends before those under way may begin.
-            least = min(song.work_left for song in begun)
-            possible = [song for song in possible if song.has_begun or song.work_left < least]
+            least = min(map(work_left, begun))
+            possible = [task for task in possible if task in begun or work_left(task) < least]
         self._oldest_is_next = not self._oldest_is_next
-        return possible[0] if self._oldest_is_next else min(possible, key=lambda song: song.work_left)
+        return possible[0] if self._oldest_is_next else min(possible, key=work_left)
 
-    def _render(self, running: RunningSong) -> None:
-        task, stages = running.task, running.stages
-        if running.steps is None:
-            running.steps = stages.synthesize(task.song) if task.stage == "acoustic" else stages.decode(task.song)
-        running.has_begun, song = True, None
-        try:
-            step = next(running.steps)
-        except StopIteration as stop:
-            running.steps, running.has_begun, song = None, False, stop.value
-        else:
-            if not task.draws_tokens:
-                self._report(task, step.done, step.total)
-        while stages.chunks:
-            self._events.append(Chunk(task, stages.chunks.popleft()))
-        if song is not None:
-            self._finish_stage(running, song)
-
-    def _release_finished(self) -> None:
-        for song in [song for song in self._running if song.task.finished]:
-            self._release(song)
-
-    def _release(self, song: RunningSong) -> None:
-        self._cancel_job(song)
-        if song.steps is not None:
-            song.steps.close()
-        with self._changed:
-            self._running.remove(song)
+    def _collect_events(self) -> None:
+        """Take the running tasks' events, and let go of those that have ended."""
+        for task in list(self._running):
+            self._events += [(task, event) for event in task.take_events()]
+            if task.status != "running":
+                self._solving.discard(task)
+                with self._changed:
+                    self._running.remove(task)
         if not self._running:
             self._close_token_engine()
             offload.release(self.pipe.model)
-        self._events.append(self._end_event(song.task))
-
-    @staticmethod
-    def _end_event(task: SongTask) -> Event:
-        if task.error is not None:
-            task.status = "failed"
-            return Failed(task, task.song, task.error)
-        task.status = "cancelled" if task.remaining else "done"
-        return Cancelled(task, task.song) if task.remaining else Done(task, task.song)

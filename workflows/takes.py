@@ -4,19 +4,17 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import Any, SupportsFloat
 
 import torch
 
 from ..common.audio_input import read_audio
 from ..common.checks import check_integer
+from ..common.errors import RequestError
 from ..lyrics.words import UNSPACED, lyric_lines, units
 from ..protocol_yue2 import MAX_TAKES
 from ..song.song import Song
 from .recognition import RATE, Recognizer, RecognizerSource, is_silent
-
-if TYPE_CHECKING:
-    from ..pipeline_yue2 import Yue2Pipeline
 
 # What Whisper writes over music without a voice. It learned them from the subtitles of videos' closing music.
 FILLERS = (
@@ -68,9 +66,9 @@ class Judge:
         offline: bool = False,
     ) -> None:
         if rank is not None and not callable(rank):
-            raise TypeError(f"rank must be a function of a Song, not {type(rank).__name__}")
+            raise RequestError(f"rank must be a function of a Song, not {type(rank).__name__}")
         if rank is not None and (recognizer is not None or language is not None):
-            raise ValueError("rank replaces speech recognition, so recognizer and language cannot go with it")
+            raise RequestError("rank replaces speech recognition, so recognizer and language cannot go with it")
         self.measure = Recognizer(recognizer, language, device, offline) if rank is None else rank
 
     def ranked(self, takes: list[Song]) -> list[Song]:
@@ -91,33 +89,34 @@ class Judge:
         return [replace(takes[at], ranking={"place": place, **records[at]}) for place, at in enumerate(order, 1)]
 
 
-def judge_for(
-    pipe: "Yue2Pipeline",
+def make_judge(
     best_of: int | None,
     recognizer: RecognizerSource,
     language: str | None,
     rank: Callable[[Song], float] | None,
     last_stage: str,
     num_waveforms_per_prompt: int,
+    device: torch.device,
+    offline: bool,
 ) -> Judge | None:
     """Checks the pipeline's arguments for choosing a take. None if they ask for no choice."""
     if best_of is None:
         if any(setting is not None for setting in (recognizer, language, rank)):
-            raise ValueError("recognizer, language and rank go with best_of")
+            raise RequestError("recognizer, language and rank go with best_of")
         return None
     check_integer("best_of", best_of, 1, MAX_TAKES)
     if last_stage != "vae" or num_waveforms_per_prompt != 1:
-        raise ValueError("best_of cannot go with output_type='latent', stop_after or num_waveforms_per_prompt")
-    return Judge(recognizer, language, rank, pipe._recognizer_device, pipe._local_files_only)
+        raise RequestError("best_of cannot go with output_type='latent', stop_after or num_waveforms_per_prompt")
+    return Judge(recognizer, language, rank, device, offline)
 
 
 def _score(value: SupportsFloat) -> float:
     try:
         score = math.fsum([value])  # Takes numpy's and torch's numbers, and unlike float() no string.
     except (TypeError, ValueError):
-        raise TypeError(f"rank must return one number, not {value!r:.60}") from None
+        raise RequestError(f"rank must return one number, not {value!r:.60}") from None
     if not math.isfinite(score):
-        raise ValueError(f"rank must return a finite number, not {score}")
+        raise RequestError(f"rank must return a finite number, not {score}")
     return score
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..common.audio_input import AudioSource, read_audio
+from ..common.errors import RequestError
 from ..common.files import check_file_target, read_text, write_bytes
 from ..lyrics.words import lyric_lines, units
 from ..song.song import Song
@@ -28,7 +29,7 @@ class Line(NamedTuple):
 
 def check_lyrics_target(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() not in (".lrc", ".srt"):
-        raise ValueError(f"timed lyrics are written as .lrc or .srt, not as {path.name!r}")
+        raise RequestError(f"timed lyrics are written as .lrc or .srt, not as {path.name!r}")
     check_file_target(path, overwrite)
 
 
@@ -119,18 +120,18 @@ def align(
     """
     if isinstance(audio, Song):
         if audio.audio is None:
-            raise ValueError("this song has no audio yet: finish or decode it first")
+            raise RequestError("this song has no audio yet: finish or decode it first")
         if lyrics is None:
             lyrics = "" if audio.sung_request.instrumental else audio.sung_request.lyrics
         audio = (audio.audio, audio.sampling_rate)
     if isinstance(lyrics, os.PathLike):
         lyrics = read_text(Path(lyrics).expanduser())
     if not isinstance(lyrics, str):
-        raise TypeError(f"lyrics must be the text or a Path to it, not {type(lyrics).__name__}")
+        raise RequestError(f"lyrics must be the text or a Path to it, not {type(lyrics).__name__}")
     if len(lyrics) > MAX_CHARACTERS:
-        raise ValueError(f"the lyrics are longer than the limit of {MAX_CHARACTERS} characters")
+        raise RequestError(f"the lyrics are longer than the limit of {MAX_CHARACTERS} characters")
     if not (texts := lyric_lines(lyrics)):
-        raise ValueError("the lyrics have no words to time")
+        raise RequestError("the lyrics have no words to time")
     samples = read_audio(audio, RATE, 1)[0]
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"

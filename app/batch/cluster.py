@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from ...common.errors import RequestError
 from ...common.extras import require
 from .worker import Outcome, Ready, SongRow, Worker
 
@@ -70,10 +71,10 @@ def plan_workers(nodes: list[dict[str, float]], workers: int | None, device: str
     gpus = 0 if device.lower() == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
     if gpus:
         if workers is not None and workers > gpus:
-            raise ValueError(f"--workers is {workers}, and the cluster has {gpus} GPUs")
+            raise RequestError(f"--workers is {workers}, and the cluster has {gpus} GPUs")
         return workers or gpus, {"num_gpus": 1, "num_cpus": 0}
     if workers is None:
-        raise ValueError("no GPU of the Ray cluster is in use; give --workers N to run on its CPUs")
+        raise RequestError("no GPU of the Ray cluster is in use; give --workers N to run on its CPUs")
     cpus = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [0]
     return workers, {"num_gpus": 0, "num_cpus": min(cpus) // math.ceil(workers / len(cpus))}
 
@@ -154,7 +155,7 @@ class RayPool:
         self.actors.append(actor)  # At the end, so that all get their turn.
         if isinstance(answer, Ready):
             if self.weights not in ("", answer.weights):
-                raise ValueError("the workers have different weights or precision; check --model, and give --dtype")
+                raise RequestError("the workers have different weights or precision; check --model, and give --dtype")
             self.weights, actor.capacity, self.defaults = answer
             return []
         return [(actor.held.pop(outcome.number), outcome) for outcome in answer]

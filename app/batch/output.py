@@ -6,11 +6,13 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import MISSING, asdict, fields, replace
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
+from ...common.errors import RequestError
 from ...common.files import atomic_file, check_writable, exclusive, folder_name, read_bytes, read_json, staged_folder
+from ...protocol_yue2 import Sampling
 from ...song.folder import MAX_ARTIFACT_BYTES, check_folder_target, is_unused, write_folder
 from ...song.folder_reader import read_stored_audio
 from ...song.request import Request
@@ -25,7 +27,7 @@ def request_digest(request: Request) -> str:
     """Defaults are left out, so that a field added to `Request` does not outdate every song."""
     defaults = {field.name: field.default for field in fields(request)}
     given = {name: value for name, value in vars(request).items() if value != defaults.get(name, MISSING)}
-    return hashlib.sha256(json.dumps(given, sort_keys=True, default=asdict).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(given, sort_keys=True, default=Sampling.as_dict).encode()).hexdigest()
 
 
 def _is_intact(folder: Path, name: str, result: dict[str, Any]) -> bool:
@@ -70,7 +72,7 @@ class Output:
     def claim(self, name: str, line: int) -> None:
         """Letter case does not count, since it does not on the usual disks of macOS and Windows."""
         if taken := self.database.execute("SELECT id, line FROM ids WHERE id = ?", [name]).fetchone():
-            raise ValueError(f"line {taken[1]} already has the id {taken[0]!r}")
+            raise RequestError(f"line {taken[1]} already has the id {taken[0]!r}")
         self.database.execute("INSERT INTO ids VALUES (?, ?)", [name, line])
 
     def has(self, request: Request, weights: str) -> bool:

@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ...common.errors import RequestError
 from ...common.files import MAX_TEXT_BYTES, parse_json
 from .sheets import SheetRow, header_of, sheet_rows
 
@@ -30,11 +31,13 @@ class JsonRow(NamedTuple):
 
     def parse(self) -> object:
         if len(self.text) > MAX_ROW_CHARACTERS:
-            raise ValueError(f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
+            raise RequestError(f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
         try:
             self.text.encode()
         except UnicodeEncodeError:
-            raise ValueError("the row is not UTF-8; it may be in GBK, Shift-JIS or Windows-1252, or cut off") from None
+            raise RequestError(
+                "the row is not UTF-8; it may be in GBK, Shift-JIS or Windows-1252, or cut off"
+            ) from None
         return parse_json(self.text.strip(BLANK), "the row")
 
 
@@ -99,14 +102,14 @@ def _rows_of_lines(path: Path, lines: Iterator[str], first: int) -> Iterator[Row
         if header := header_of(line[:1000].rstrip("\n"), path):
             return sheet_rows(lines, header, first + len(opening))
     if path.suffix.lower() in SHEET_SUFFIXES and not opening[0].lstrip(BLANK).startswith("{"):
-        raise ValueError(f"{path} has no header; its first row must name the columns, such as id,style,lyrics")
+        raise RequestError(f"{path} has no header; its first row must name the columns, such as id,style,lyrics")
     return _json_lines(chain(opening, lines), first)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
     """The file's rows, each with the line on which it starts. A bad row raises only when it is parsed."""
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
-        raise ValueError(f'{path} is a workbook; save its sheet as "CSV UTF-8"')
+        raise RequestError(f'{path} is a workbook; save its sheet as "CSV UTF-8"')
     chunks, line = _chunks(path), 1
     for chunk in chunks:
         if not (rest := chunk.lstrip(BLANK)):
@@ -117,7 +120,7 @@ def read_rows(path: Path) -> Iterator[Row]:
         if rest.startswith("["):
             yield from _elements(chain([rest[1:]], chunks), line)
         elif re.match(r"{[ \t]*\n", rest):
-            raise ValueError(f"{path} spreads a request over several lines; put each on one line, or all in [ and ]")
+            raise RequestError(f"{path} spreads a request over several lines; put each on one line, or all in [ and ]")
         else:
             # A header may begin with a tab, above a column without a name.
             yield from _rows_of_lines(path, _lines(chain([blank.rpartition("\n")[2] + rest], chunks)), line)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...common.errors import collect_warnings
+from ...common.errors import RequestError, collect_warnings
 from ...song.arguments import make_request, with_defaults
 from ...song.request import check_id, request_fields, require_texts, with_official_seed
 from ..errors import describe
@@ -56,7 +56,7 @@ class BatchRun:
         fields = request_fields(values, "the row", self.args.requests.parent)
         require_texts(fields, "the row")
         if fields.get("id") is None:
-            raise ValueError("the row has no id, which names its folder")
+            raise RequestError("the row has no id, which names its folder")
         return with_official_seed(fields) | {"num_inference_steps": self.args.steps}
 
     def _song_rows(self, rows: Iterator[Row]) -> Iterator[tuple[SongRow, Fields]]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...common.checks import check_keys
-from ...common.errors import warn
+from ...common.errors import RequestError, warn
 from ...common.files import parse_json
 from ...song.request import FIELDS, FILE_KEYS
 
@@ -32,15 +32,17 @@ class SheetRow(NamedTuple):
 
     def parse(self) -> dict[str, str | None]:
         if isinstance(self.cells, csv.Error):
-            raise ValueError(f"the row is not valid CSV ({self.cells}); look for a quotation mark that is not closed")
+            raise RequestError(f"the row is not valid CSV ({self.cells}); look for a quotation mark that is not closed")
         if any("\udcff" in cell for cell in self.cells):
-            raise ValueError('the row is not UTF-8; save the sheet as "CSV UTF-8"')
+            raise RequestError('the row is not UTF-8; save the sheet as "CSV UTF-8"')
         values: dict[str, str | None] = {}
         for index, cell in enumerate(self.cells):
             if index < len(self.columns) and self.columns[index]:
                 values[self.columns[index]] = cell or None
             elif cell and index > 0:  # A first column without a name is pandas' index.
-                raise ValueError(f"cell {index + 1} has no column; put text that has the separator in quotation marks")
+                raise RequestError(
+                    f"cell {index + 1} has no column; put text that has the separator in quotation marks"
+                )
         # An empty cell is a key that was left out. Empty lyrics ask for an instrumental, as null does in JSON.
         given = {name: value for name, value in values.items() if value is not None or name == "lyrics"}
         return {name: value for name, value in given.items() if name in FILE_KEYS}
@@ -60,7 +62,7 @@ def header_of(line: str, where: object) -> Header | None:
             if notes:
                 warn(f"These columns of {where} are no part of a request, and are not used: {notes!s:.200}.")
             if twice := [column for column in named if named.count(column) > 1]:
-                raise ValueError(f"{where} has the column {twice[0]!r} twice")
+                raise RequestError(f"{where} has the column {twice[0]!r} twice")
             return Header(delimiter, columns)
     return None
 
@@ -84,7 +86,7 @@ def sheet_rows(lines: Iterable[str], header: Header, first_line: int) -> Iterato
 def _number(name: str, text: str) -> object:
     """The number in `text`; or `text` itself, for the request's own check to read or refuse."""
     if re.fullmatch(r"[+-]?[0-9]{1,3}[.,][0-9]{3}", text) and (FIELDS[name].kind is int or "," in text):
-        raise ValueError(f"{name} is ambiguous: {text} may have thousands or decimals; write it without separators")
+        raise RequestError(f"{name} is ambiguous: {text} may have thousands or decimals; write it without separators")
     if whole := re.fullmatch(r"([+-]?[0-9]{1,30})(?:[.,]0*)?", text):
         return int(whole[1])
     if re.fullmatch(r"[+-]?[0-9]{0,30}[.,][0-9]{1,30}", text):
@@ -92,7 +94,7 @@ def _number(name: str, text: str) -> object:
     if re.fullmatch(r"(?i)[0-9][.,]?[0-9]*e[+-]?[0-9]+", text):
         if FIELDS[name].kind is float:
             return float(text.replace(",", "."))
-        raise ValueError(f"{name} was rounded to {text:.30} by a spreadsheet; format its column as text")
+        raise RequestError(f"{name} was rounded to {text:.30} by a spreadsheet; format its column as text")
     return text
 
 
@@ -104,7 +106,7 @@ def json_value(name: str, value: object) -> object:
         return None
     if isinstance(value, float) and value.is_integer() and kind is not float:
         if abs(value) > LARGEST_EXACT:
-            raise ValueError(f"{name} was rounded to {value:g} by a spreadsheet; format its column as text")
+            raise RequestError(f"{name} was rounded to {value:g} by a spreadsheet; format its column as text")
         value = int(value)
     if kind is str and type(value) is int and name in ("id", "title"):
         return str(value)

@@ -60,21 +60,21 @@ class Worker:
         outcomes, until = [], time.monotonic() + STEP_SECONDS
         for row in rows:
             try:
-                self.engine.add(task := SongTask(Song(row.request)))
+                self.engine.add(task := SongTask(self.engine.pipe, Song(row.request)))
             except ValueError as error:
                 outcomes.append(Outcome(row.number, None, describe(error, self.args)))
             else:
                 self.numbers[task], self.warnings[task] = row.number, []
         while self.engine.busy and not outcomes and time.monotonic() < until:
-            for event in self.engine.step():
+            for task, event in self.engine.step():
                 if isinstance(event, Warned):
-                    self.warnings[event.task].append(event.message)
+                    self.warnings[task].append(event.message)
                 elif isinstance(event, Done | Failed):
-                    outcomes.append(self._outcome(event))
+                    outcomes.append(self._outcome(task, event))
         return outcomes
 
-    def _outcome(self, event: Done | Failed) -> Outcome:
-        number, warnings = self.numbers.pop(event.task), tuple(self.warnings.pop(event.task))
+    def _outcome(self, task: SongTask, event: Done | Failed) -> Outcome:
+        number, warnings = self.numbers.pop(task), tuple(self.warnings.pop(task))
         if isinstance(event, Failed):
             return Outcome(number, None, describe(event.error, self.args), warnings)
         return Outcome(number, replace(event.song, weights=event.song.weights | self.weights), None, warnings)

@@ -143,7 +143,7 @@ def time_drafting(pipe: Yue2Pipeline, work: Workload, score: list[int]) -> dict[
         )
         done, passes = done + len(list(agreeing)) + 1, passes + 1
     report = {"tokens": len(score), "tokens_per_pass": len(score) / passes}
-    if TokenEngine(pipe.model, 1).path != TRITON:
+    if TokenEngine(pipe.model, 1).backend != TRITON:
         return report
 
     class Forced(Guesser):

@@ -4,6 +4,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ...common.errors import RequestError
 from ..options import add_device, pick_device
 
 logger = logging.getLogger("yue2_hf")
@@ -32,7 +33,7 @@ def run(args: Namespace) -> None:
     else:
         audio, output = args.audio, args.output or args.audio.with_suffix(".lrc")
         if lyrics is None and not is_song_folder(take_folder(audio)):
-            raise ValueError(f"{args.audio} has no take beside it, so give a file with its lyrics after it")
+            raise RequestError(f"{args.audio} has no take beside it, so give a file with its lyrics after it")
         if lyrics is None:
             request = Song.load(audio).request
             lyrics = "" if request.instrumental else request.lyrics
@@ -42,7 +43,7 @@ def run(args: Namespace) -> None:
     check_lyrics_target(output, args.overwrite)
     timed = align(audio, lyrics, args.recognizer, args.language, pick_device(args.device), args.offline)
     if not timed.lines:
-        raise ValueError(f"no line of the lyrics was heard in {args.audio} (language: {timed.language})")
+        raise RequestError(f"no line of the lyrics was heard in {args.audio} (language: {timed.language})")
     for line in timed.unsung:
         logger.warning(f"Not sung: {line}")
     print(timed.save(output, args.overwrite))

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from ...common.checks import check_integer
-from ...common.errors import collect_warnings
+from ...common.errors import RequestError, collect_warnings
 from ...common.extras import require
 from ...protocol_yue2 import check_steps
 from ..options import add_model_options
@@ -39,7 +39,7 @@ def _check_flags(args: Namespace) -> None:
     if args.ray is not None:
         require("ray", "ray")
     elif args.workers is not None:
-        raise ValueError("--workers goes with --ray")
+        raise RequestError("--workers goes with --ray")
 
 
 def run(args: Namespace) -> None:
@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
         total = sum(1 for _ in read_rows(args.requests)) if args.requests.is_file() else None
     rows = read_rows(args.requests)
     if (first := next(rows, None)) is None:
-        raise ValueError(f"{args.requests} has no requests")
+        raise RequestError(f"{args.requests} has no requests")
     with (
         open_output(args.output, args.overwrite) as output,
         tqdm(total=total, desc="Songs", unit="song", disable=None) as bar,
@@ -71,4 +71,4 @@ def run(args: Namespace) -> None:
     logger.info(f"{made} made, {kept} already done, {failed} failed.")
     print(args.output)
     if failed:
-        raise ValueError(f"{failed} of {made + kept + failed} rows failed; see {args.output / SUMMARY}")
+        raise RequestError(f"{failed} of {made + kept + failed} rows failed; see {args.output / SUMMARY}")

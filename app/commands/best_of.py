@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.checks import check_integer
+from ...common.errors import RequestError
 from ...protocol_yue2 import MAX_TAKES
 from ...song.folder import check_folder_target, is_song_folder
 from ...song.request import Request
@@ -37,7 +38,7 @@ def saved_seed(takes: Path, count: int) -> int | None:
 def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Namespace) -> None:
     count, takes = check_integer("--best-of", args.best_of, 1, MAX_TAKES), takes_folder(output)
     if args.stop_after:
-        raise ValueError("--best-of ranks finished takes, so it cannot go with --stop-after")
+        raise RequestError("--best-of ranks finished takes, so it cannot go with --stop-after")
     check_output(output, args.overwrite)
     chosen_device(args)
     request = with_model_defaults(request, fields, args)
@@ -50,21 +51,20 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
         songs.append(resumed(folder, fields | {"seed": seed}, args) if goes_on else Song(replace(request, seed=seed)))
 
     pipe = load_pipeline(args, [request])
-    from ...workflows.song_task import SongTask
     from ...workflows.takes import Judge
-    from .running import run_tasks
+    from .running import run_songs
 
     judge = Judge(args.recognizer, args.language, device=pipe._recognizer_device, offline=args.offline)
-    tasks = {SongTask(with_weights(song, pipe, args, takes)): folders[song.request.seed] for song in songs}
-    for task, folder in tasks.items():
+    started = {with_weights(song, pipe, args, takes): folders[song.request.seed] for song in songs}
+    for song, folder in started.items():
         if not is_song_folder(folder):  # An earlier take of this seed stays until a stage is ready to replace it.
-            task.song.save(folder)
+            song.save(folder)
     with hint_to_resume(takes):
-        run_tasks(pipe, tasks)
-        for task in tasks:
-            if task.error is not None:
-                logger.warning(f"The take with seed {task.song.request.seed} failed: {describe(task.error, args)}")
-        ranked = judge.ranked([task.song for task in tasks])
+        made = run_songs(pipe, started)
+        for song, error in zip(made.songs, made.errors, strict=True):
+            if error is not None:
+                logger.warning(f"The take with seed {song.request.seed} failed: {describe(error, args)}")
+        ranked = judge.ranked(made.songs)
     for song in ranked:
         song.save(folders[song.request.seed], overwrite=True)
         measure, flaw = song.ranking.get("error", song.ranking.get("score", 0)), song.ranking["last_because"]

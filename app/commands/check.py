@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...common.errors import warn
+from ...common.errors import RequestError, warn
 from ...loaders.sources import DEFAULT_MODEL
 from ...lyrics.tidying import check_lyrics
 from ...protocol_yue2 import CONTEXT, FRAMES_PER_SECOND
@@ -35,7 +35,7 @@ def run(args: Namespace) -> None:
         check_only_lyrics(fields["lyrics"], args.tidy)
         return
     if "style" not in fields:
-        raise ValueError("a song needs a request file or --style")
+        raise RequestError("a song needs a request file or --style")
     request = make_request(fields)
     if args.tidy:
         print(fields["lyrics"], end="")

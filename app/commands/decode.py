@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+from ...common.errors import RequestError
 from ...loaders.sources import DEFAULT_VAE, SYNTHETIC
 from ..options import add_vae_options, pick_device
 from .output import check_output, save_output
@@ -28,13 +29,13 @@ def run(args: Namespace) -> None:
 
     song = Song.load(args.song)
     if song.latents is None:
-        raise ValueError(f"{args.song} has no latents yet; finish it with generate --resume")
+        raise RequestError(f"{args.song} has no latents yet; finish it with generate --resume")
     check_output(args.output, args.overwrite)
     release_of(args).check(args.output)
     device = pick_device(args.device)
 
     from ...loaders.pretrained import load_vae
-    from ...workflows.stages import decoded
+    from ...workflows.decoding import decode
 
     name, revision, recorded = args.vae or args.model, args.vae_revision, recorded_flags(song)
     if name is None and recorded["vae"]:
@@ -44,7 +45,7 @@ def run(args: Namespace) -> None:
     vae.set_backend(args.backend)
     if args.tile_frames is not None:
         vae.config.decode_core_frames = args.tile_frames
-    song = decoded(vae.to(device), song)
+    song = decode(vae.to(device), song)
     if "flags" in song.weights:
         song = replace(song, weights=song.weights | {"flags": song.weights["flags"] | {"vae_revision": revision}})
     save_output(song, args.output, args)

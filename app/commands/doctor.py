@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...common.backends import AUTO, NUMBA
+from ...common.errors import RequestError
 from ...common.files import check_file_target, write_bytes
 from ..bench.report import report_page, run_trials
 from ..machine import machine_facts
@@ -62,13 +63,13 @@ def working_paths(device: "torch.device", dtype: "torch.dtype", backend: str) ->
     model.set_backend(backend)
     vae.set_backend(backend)
     with torch.no_grad():
-        acoustic = model.acoustic_prefix([EOD], 1).path
+        acoustic = model.acoustic_prefix([EOD], 1).backend
     products = "widened in blocks" if widens(device, dtype) else "torch's own"
     return {
         "products": f"{dtype}, {'compiled by Numba' if acoustic == NUMBA else products}",
-        "token loop": TokenEngine(model, 1).path,
+        "token loop": TokenEngine(model, 1).backend,
         "acoustic path": acoustic,
-        "VAE": vae.decode_path(),
+        "VAE": vae.decode_backend(),
     }
 
 
@@ -76,7 +77,7 @@ def write_report(args: Namespace) -> None:
     given = [name for name in NOT_FOR_REPORTS if getattr(args, name)]
     if given or args.backend != AUTO:
         flag = (given or ["backend"])[0].replace("_", "-")
-        raise ValueError(f"--report tries every path on synthetic weights, so --{flag} cannot go with it")
+        raise RequestError(f"--report tries every path on synthetic weights, so --{flag} cannot go with it")
     check_file_target(args.report, args.overwrite)
     device = pick_device(args.device)
     dtype = safe_dtype(args.dtype, device)
@@ -85,7 +86,7 @@ def write_report(args: Namespace) -> None:
     write_bytes(args.report, report_page(facts, trials).encode(), args.overwrite)
     print(args.report)
     if failed := [trial.path for trial in trials if trial.failure]:
-        raise ValueError(f"{' and '.join(failed)} failed; {args.report} says how")
+        raise RequestError(f"{' and '.join(failed)} failed; {args.report} says how")
 
 
 def run(args: Namespace) -> None:
@@ -93,7 +94,7 @@ def run(args: Namespace) -> None:
         write_report(args)
         return
     if args.overwrite:
-        raise ValueError("--overwrite goes with --report")
+        raise RequestError("--overwrite goes with --report")
     import torch
 
     device = pick_device(args.device)
@@ -109,4 +110,4 @@ def run(args: Namespace) -> None:
         print(f"{'FAILED' if fault else 'ok':14} {name}{f': {fault}' if fault else ''}", flush=True)
         failures += bool(fault)
     if failures:
-        raise ValueError(f"{failures} checks failed: these are not the released weights, or they are damaged")
+        raise RequestError(f"{failures} checks failed: these are not the released weights, or they are damaged")

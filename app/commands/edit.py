@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...common.errors import collect_warnings
+from ...common.errors import RequestError, collect_warnings
 from ...common.files import read_text
 from ...song.fields import parse_seconds
 from ..options import add_model_options, load_pipeline
@@ -74,7 +74,7 @@ def run_edit(
     sources = (args.song, take_folder(args.song)) if not args.song.is_dir() else (args.song,)
     outputs = (output, take_folder(output)) if is_file_output(output) else (output,)
     if any(one.resolve().is_relative_to(source.resolve()) for one in outputs for source in sources):
-        raise ValueError(f"the output must lie outside {args.song}, which an edit never touches")
+        raise RequestError(f"the output must lie outside {args.song}, which an edit never touches")
     if args.seamless:
         song = replace(song, request=replace(song.request, seamless=True))
     with collect_warnings():  # The edit itself gives them again.
@@ -88,7 +88,7 @@ def run_edit(
         pipe = load_pipeline(args)
         from ..estimate import log_estimate, task_like_edit
 
-        log_estimate(pipe, [task_like_edit(song, asked)])
+        log_estimate(pipe, [task_like_edit(pipe, song, asked)])
         edited = edit(pipe, song)
         edited = replace(edited, weights=edited.weights | {"flags": flags_of(pipe, args)})
         if changed := edited.origin.get("changed"):

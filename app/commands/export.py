@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ...common.errors import RequestError
 from ..options import add_model_options, load_pipeline
 
 
@@ -18,7 +19,7 @@ def run(args: Namespace) -> None:
     from ...modeling_vae import Yue2VaeConfig
 
     if args.int8 or args.offload != "none" or args.tile_frames is not None:
-        raise ValueError("--int8, --offload and --tile-frames are not stored; give them when you run the export")
+        raise RequestError("--int8, --offload and --tile-frames are not stored; give them when you run the export")
     folder = args.output.expanduser()
     check_export_target(folder, args.overwrite)
     pipe = load_pipeline(args)

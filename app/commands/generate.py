@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...common.errors import collect_warnings
+from ...common.errors import RequestError, collect_warnings
 from ...common.files import LockedError
 from ..options import add_model_options, chosen_device, load_pipeline
 from .output import (
@@ -81,16 +81,16 @@ def run(args: Namespace) -> None:
 
 def check_flags(request: "Request | None", args: Namespace) -> None:
     if args.best_of is None and (args.recognizer or args.language):
-        raise ValueError("--recognizer and --language go with --best-of")
+        raise RequestError("--recognizer and --language go with --best-of")
     if args.best_of is not None and request is None:
-        raise ValueError("--best-of needs a request file or --style, also to resume")
+        raise RequestError("--best-of needs a request file or --style, also to resume")
     if args.output and is_score_file(args.output):
         if args.stop_after != "abc":
-            raise ValueError(f"{args.output} is a score file, which goes with --stop-after abc")
+            raise RequestError(f"{args.output} is a score file, which goes with --stop-after abc")
         if request is not None and request.cot == "off":
-            raise ValueError(f"--cot off writes no score for {args.output}")
+            raise RequestError(f"--cot off writes no score for {args.output}")
     elif args.output and args.stop_after and is_file_output(args.output):
-        raise ValueError(
+        raise RequestError(
             "--stop-after makes no audio, so the output must be a folder, or a score file such as plan.abc"
         )
 
@@ -156,7 +156,7 @@ def make_one(request: "Request | None", fields: dict[str, Any], output: Path, ar
         song = resumed(folder, fields, args)
     elif request is None:
         reason = f"there is nothing to resume in {folder}, and " if args.resume else ""
-        raise ValueError(f"{reason}a song needs a request file or --style")
+        raise RequestError(f"{reason}a song needs a request file or --style")
     elif is_song_folder(folder) and not args.overwrite:
         raise FileExistsError(f"{folder} already holds a song; add --resume or --overwrite, or choose another output")
     else:
@@ -189,15 +189,13 @@ def run_stages(song: "Song", folder: Path, args: Namespace) -> "Song":
     from ..resuming import with_weights
 
     pipe = load_pipeline(args, [song.request])
-    from ...workflows.song_task import SongTask
-    from .running import run_tasks
+    from .running import run_songs
 
-    task = SongTask(with_weights(song, pipe, args, folder), last=args.stop_after or "vae")
+    song = with_weights(song, pipe, args, folder)
     logger.info(f"Seed {song.request.seed}, on {pipe._execution_device}.")
-    task.song.save(folder, overwrite=True)
+    song.save(folder, overwrite=True)
     with hint_to_resume(folder):
-        run_tasks(pipe, {task: folder})
-    song = task.song
+        (song,) = run_songs(pipe, {song: folder}, args.stop_after or "vae").songs
     if song.execution:
         logger.info(", ".join(f"{name} {song.timings[name]:.1f} s ({path})" for name, path in song.execution.items()))
     return song

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...common.errors import RequestError
 from ...common.files import check_file_target
 from ..lora_flag import SOURCES
 
@@ -42,7 +43,7 @@ def run(args: Namespace) -> None:
 
     def original(name: str) -> "Tensor":
         if model is None:
-            raise ValueError(f"PEFT stores {name} whole, which takes the model's own weights: give --model")
+            raise RequestError(f"PEFT stores {name} whole, which takes the model's own weights: give --model")
         return model.get_parameter(name).detach()
 
     shapes = parameter_shapes(Yue2Config() if model is None else model.config)

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...common.errors import RequestError
 from ...common.files import check_file_target, check_writable, exclusive, folder_name, write_bytes
 from .release_flags import release_of
 
@@ -39,7 +40,7 @@ def check_output(output: Path, overwrite: bool, score: bool = False) -> None:
     from ...song.folder import check_folder_target, take_folder
 
     if is_score_file(output) and not score:
-        raise ValueError(f"{output} is a score file; `yue2-hf score convert` writes those")
+        raise RequestError(f"{output} is a score file; `yue2-hf score convert` writes those")
     if is_file_output(output):
         check_file_target(output, overwrite)
         check_folder_target(take_folder(output), overwrite=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...common.errors import RequestError
 from ...common.files import parse_json, read_text
 from ...lyrics.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
@@ -87,7 +88,7 @@ def asked_fields(args: Namespace) -> dict[str, Any]:
         fields["lyrics"] = read_text(args.lyrics_file)
     if args.tidy:
         if fields.get("lyrics") is None:
-            raise ValueError("--tidy needs lyrics: --lyrics, --lyrics-file or a request file")
+            raise RequestError("--tidy needs lyrics: --lyrics, --lyrics-file or a request file")
         fields["lyrics"] = tidy_lyrics(fields["lyrics"])
     if args.request:
         require_texts(fields, str(args.request))

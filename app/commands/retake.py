@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...common.errors import RequestError
 from .edit import SECONDS, add_edit_arguments, add_lyrics_arguments, given_lyrics, run_edit
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def run(args: Namespace) -> None:
     lyrics = given_lyrics(args)
     if args.noise_only:
         if any(one is not None for one in (args.start, args.end, args.section, lyrics, args.abc_file)):
-            raise ValueError("--noise-only keeps the whole performance, so it takes no span, lyrics or score")
+            raise RequestError("--noise-only keeps the whole performance, so it takes no span, lyrics or score")
         run_noise_only(args)
         return
     run_edit(

@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ...common.errors import RequestError
 from ...common.files import check_file_target, read_text
 from ...score.formats.reading import AUDIO_SUFFIXES
 from ...score.music import ScoreError
@@ -61,11 +62,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def load(args: Namespace) -> Score:
     is_recording = args.file.suffix.lower() in AUDIO_SUFFIXES
     if is_recording and args.track is not None:
-        raise ValueError("--track picks a part of a score file, and a recording has only one")
+        raise RequestError("--track picks a part of a score file, and a recording has only one")
     if is_recording:
         return Score.from_audio(args.file, args.bpm)
     if args.bpm is not None and args.action != "edit":
-        raise ValueError("here --bpm is the tempo of a recording; `yue2-hf score edit --bpm` changes that of a score")
+        raise RequestError("here --bpm is the tempo of a recording; `yue2-hf score edit --bpm` changes that of a score")
     return Score.load(args.file, int(args.track) if args.track and args.track.isdecimal() else args.track)
 
 
@@ -88,7 +89,7 @@ def check(args: Namespace) -> None:
 
 def convert(args: Namespace) -> None:
     if (args.target is None) == (args.output is None):
-        raise ValueError("name one output, as OUT or with --output")
+        raise RequestError("name one output, as OUT or with --output")
     check_file_target(target := args.target or args.output, args.overwrite)
     print(load(args).save(target, args.overwrite))
 
@@ -107,18 +108,18 @@ def rearranged(score: Score, args: Namespace) -> Score:
     for value in args.repeat:
         name, _, count = value.rpartition(":") if ":" in value else (value, "", "2")
         if not count.strip().isdecimal() or not 1 <= int(count) <= MAX_TIMES:
-            raise ValueError(f"--repeat takes SECTION or SECTION:TIMES, from 1 to {MAX_TIMES}; not {value!r:.40}")
+            raise RequestError(f"--repeat takes SECTION or SECTION:TIMES, from 1 to {MAX_TIMES}; not {value!r:.40}")
         for index in sections_named(score, name):
             times[index] = int(count)
     for index in (index for name in args.cut for index in sections_named(score, name)):
         if times[index] > 1:
-            raise ValueError(f"section {index + 1} is named by both --cut and --repeat")
+            raise RequestError(f"section {index + 1} is named by both --cut and --repeat")
         times[index] = 0
     order = list(range(len(times)))
     if args.arrange is not None:
         order = [index for name in args.arrange.split(",") for index in sections_named(score, name)]
     if not any(times[index] for index in order):
-        raise ValueError("--cut would leave no section")
+        raise RequestError("--cut would leave no section")
     return score.arrange(index for index in order for _ in range(times[index]))
 
 

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ...common.checks import check_integer, check_number
+from ...common.errors import RequestError
 from ...common.extras import require
 from ..memory import GIB
 from ..network import is_loopback, listen
@@ -41,7 +42,7 @@ def api_key(args: Namespace) -> str | None:
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     # An empty key is most likely an unset shell variable, and must not open the server.
     if key is not None and not re.fullmatch(r"[!-~]+", key.strip()):
-        raise ValueError(f"the API key (--api-key or {KEY_VARIABLE}) must be ASCII, without spaces, and not empty")
+        raise RequestError(f"the API key (--api-key or {KEY_VARIABLE}) must be ASCII, without spaces, and not empty")
     return key and key.strip()
 
 

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ...common.checks import check_integer
+from ...common.errors import RequestError
 from ...common.extras import require
 from ...common.files import check_writable
 from ..network import is_loopback, listen
@@ -30,7 +31,7 @@ def run(args: Namespace) -> None:
     from ...song.folder import is_song_folder
 
     if is_song_folder(songs):
-        raise ValueError(f"{songs} is one song; --songs takes the folder that holds song folders")
+        raise RequestError(f"{songs} is one song; --songs takes the folder that holds song folders")
     for module in ("gradio", "mido", "pyloudnorm", "verovio"):
         require(module, "studio")
     from ..studio.actions import Studio

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...common.errors import RequestError
 from ...common.hub import Place
 from ...engine.token_engine import free_memory
 from ...loaders.pretrained import explained, load_model, locate, place_of
@@ -92,7 +93,7 @@ def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[
 def verify(args: Namespace, device: torch.device) -> Iterator[Check]:
     source, access = args.model or DEFAULT_MODEL, {"local_files_only": args.offline}
     if SYNTHETIC in (source, args.vae):
-        raise ValueError("--verify checks the released weights, which synthetic ones are not")
+        raise RequestError("--verify checks the released weights, which synthetic ones are not")
     releases = recorded("files.json")
     with explained(source, "--model"):
         places = locate(source, args.revision, access)

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from ...common.checks import check_integer, check_keys
+from ...common.errors import RequestError
 from ...common.files import decode_text, parse_json
 from ...protocol_yue2 import MUSIC
 from ...song.arguments import make_request
@@ -31,7 +32,7 @@ MAX_FRAMES = MUSIC.defaults.max_tokens
 def without_nulls(values: object, where: str) -> dict[str, Any]:
     """Null stands for a field that was left out."""
     if not isinstance(values, dict):
-        raise TypeError(f"{where} must be a JSON object, not {type(values).__name__}")
+        raise RequestError(f"{where} must be a JSON object, not {type(values).__name__}")
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -66,7 +67,7 @@ class Body(BaseModel):
             first = error.errors()[0]
             if first["type"] == "value_error":
                 raise first["ctx"]["error"] from None
-            raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+            raise RequestError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
@@ -149,33 +150,33 @@ class SpeechBody(Body):
         body = without_nulls(values, "the request")
         for name in ("ref_audio", "ref_text"):
             if name in body:
-                raise ValueError(
+                raise RequestError(
                     f"{name} is not supported: YuE2 takes no reference; describe the sound in instructions"
                 )
         check_keys("the request", body, cls.model_fields)
         for name, meaning in (("input", "lyrics"), ("instructions", "style")):
             if not isinstance(body.get(name), str):
-                raise TypeError(f"{name} must be given as a string: it is the song's {meaning}")
+                raise RequestError(f"{name} must be given as a string: it is the song's {meaning}")
         return body
 
     @field_validator("voice", mode="before")
     @classmethod
     def _check_voice(cls, voice: object) -> str:
         if not isinstance(voice, str) or voice.strip().lower() not in ("", "default"):
-            raise ValueError(f"voice must be 'default', not {voice!r:.60}; describe the voice in instructions")
+            raise RequestError(f"voice must be 'default', not {voice!r:.60}; describe the voice in instructions")
         return "default"
 
     @field_validator("speed", mode="before")
     @classmethod
     def _check_speed(cls, speed: object) -> int:
         if speed != 1:
-            raise ValueError("speed must be 1; set the tempo with extra_params.bpm")
+            raise RequestError("speed must be 1; set the tempo with extra_params.bpm")
         return 1
 
     @model_validator(mode="after")
     def _check_stream(self) -> Self:
         if self.streams and self.stream_format != "sse" and self.response_format in COMPRESSED:
-            raise ValueError(f"a stream's response_format must be wav or pcm, not {self.response_format}")
+            raise RequestError(f"a stream's response_format must be wav or pcm, not {self.response_format}")
         return self
 
     @property
@@ -190,6 +191,6 @@ class SpeechBody(Body):
         if self.max_new_tokens is not None:
             sampling = without_nulls(fields.get("semantic_sampling", {}), "semantic_sampling")
             if "max_tokens" in sampling or "audio_duration" in fields:
-                raise ValueError("give only one of max_new_tokens, semantic_sampling.max_tokens and audio_duration")
+                raise RequestError("give only one of max_new_tokens, semantic_sampling.max_tokens and audio_duration")
             fields["semantic_sampling"] = sampling | {"max_tokens": self.max_new_tokens}
         return make_request(fields, defaults=defaults)

@@ -8,6 +8,7 @@ import soundfile
 
 from ...common.audio import SAMPLING_RATE, Floats, encode_audio
 from ...common.audio import check_format as check_encoder
+from ...common.errors import RequestError
 
 MEDIA_TYPES = {
     "wav": "audio/wav",
@@ -25,12 +26,12 @@ UNKNOWN_LENGTH = 2**32 - 1
 
 def check_format(name: object) -> str:
     if not isinstance(name, str) or name.strip().lower() not in MEDIA_TYPES:
-        raise ValueError(f"response_format must be one of {', '.join(MEDIA_TYPES)}; not {name!r:.60}")
+        raise RequestError(f"response_format must be one of {', '.join(MEDIA_TYPES)}; not {name!r:.60}")
     if (name := name.strip().lower()) in COMPRESSED:
         try:
             check_encoder(name)
         except ImportError as error:
-            raise ValueError(f"this server cannot write {name}: {error}") from None
+            raise RequestError(f"this server cannot write {name}: {error}") from None
     return name
 
 

@@ -13,8 +13,8 @@ from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Done, Ended, Event, Failed
+from ...workflows.records import weights_record
 from ...workflows.song_task import SongTask
-from ...workflows.stages import weights_record
 from ..saving import save_finished_stage
 from ..weights import weights_digest
 from .errors import ApiError, disk_full, failure, is_disk_full
@@ -94,11 +94,11 @@ class Jobs:
         return None
 
     def _enqueue(self, job: JobRecord, song: Song, force: bool = False) -> None:
-        task = SongTask(replace(song, weights=song.weights | {"digest": self.digest}))
-        self.worker.submit(task, partial(self._on_event, job), force)
+        task = SongTask(self.worker.pipe, replace(song, weights=song.weights | {"digest": self.digest}))
+        self.worker.submit(task, partial(self._on_event, job, task), force)
         self.tasks[job.id] = task
 
-    def _on_event(self, job: JobRecord, event: Event) -> None:
+    def _on_event(self, job: JobRecord, task: SongTask, event: Event) -> None:
         try:
             save_finished_stage(event, self.store.folder(job))
             if isinstance(event, Done):
@@ -106,7 +106,7 @@ class Jobs:
         except (OSError, ValueError) as error:
             with self._lock:
                 if not is_disk_full(error):
-                    event.task.cancel()
+                    task.cancel()
                     self._fail(job, error)
                 elif isinstance(event, Done) and job.status == "queued":
                     logger.warning(f"The disk is full, so {job.id} is kept in memory until there is room.")

@@ -12,7 +12,7 @@ from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Chunk, Done, Ended, Event, Failed
 from ...workflows.song_task import SongTask
-from ...workflows.streaming import Streaming
+from ...workflows.streaming import StreamTask
 from .bodies import SpeechBody
 from .errors import ApiError, failure
 from .formats import COMPRESSED, audio_headers, encoded, pcm, wav_header
@@ -63,7 +63,7 @@ class SpeechResponse(Response):
         """Send the song's chunks as they come, and return its last event."""
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
         in_chunks = self.speech.streams and self.format not in COMPRESSED
-        task = SongTask(Song(self.request), Streaming(self.worker.pipe) if in_chunks else None)
+        task = (StreamTask if in_chunks else SongTask)(self.worker.pipe, Song(self.request))
 
         def listener(event: Event) -> None:
             if isinstance(event, Chunk | Ended):

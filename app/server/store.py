@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ...common.errors import RequestError
 from ...common.files import check_writable, exclusive, json_bytes, read_json, write_bytes
 from ...song.folder import FILE_NAMES, remove_folder
 from ...song.song import Song
@@ -38,10 +39,10 @@ class JobRecord:
 def read_job(folder: Path) -> JobRecord:
     record = read_json(folder / RECORD)
     if (version := record.pop("format_version", None)) != FORMAT_VERSION:
-        raise ValueError(f"its format version {version!r} needs a newer yue2-hf")
+        raise RequestError(f"its format version {version!r} needs a newer yue2-hf")
     job = JobRecord(**record)
     if job.id != folder.name or job.status not in STATUSES or not isinstance(job.created_at, int | float):
-        raise ValueError(f"its {RECORD} was changed, or is another job's")
+        raise RequestError(f"its {RECORD} was changed, or is another job's")
     return job
 
 

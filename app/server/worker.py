@@ -66,13 +66,13 @@ class EngineThread:
                 logger.error(f"The server can make no more songs, and has to be restarted: {error}", exc_info=error)
                 with self._lock:
                     self.fault = error
-                self._deliver([Failed(task, task.song, engine_stopped()) for task in self.listeners])
+                self._deliver([(task, Failed(task.song, engine_stopped())) for task in self.listeners])
 
-    def _deliver(self, events: list[Event]) -> None:
-        for event in events:
+    def _deliver(self, events: list[tuple[SongTask, Event]]) -> None:
+        for task, event in events:
             if isinstance(event, Warned):
                 logger.warning(event.message)
-            listener = self.listeners.pop(event.task) if isinstance(event, Ended) else self.listeners[event.task]
+            listener = self.listeners.pop(task) if isinstance(event, Ended) else self.listeners[task]
             try:
                 listener(event)
             except Exception:

@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...common.checks import check_integer
-from ...common.errors import warn
+from ...common.errors import RequestError, warn
 from ...loaders.synthetic.models import is_synthetic
 from ...lyrics.words import lyric_lines
-from ...pipeline_yue2 import Yue2Pipeline
+from ...pipeline_yue2 import EventCallback, Yue2Pipeline
 from ...song.request import Request
 from ...song.song import Song
 from ...song.spans import Extension, Retake
-from ...workflows.editing import Extending, Retaking
+from ...workflows.call import Callbacks
+from ...workflows.editing import ExtendTask, RetakeTask
 from ...workflows.recognition import Recognizer
-from ...workflows.song_task import SongTask
 from ...workflows.timed_lyrics import align
 from ..model_defaults import request_defaults
 from .downloads import Downloads
@@ -50,7 +50,7 @@ class Studio:
         """Run `action` in the background, where it goes on if the page is closed."""
         with self._lock:
             if self.running():
-                raise ValueError("the studio is still working: wait for it, or press Stop")
+                raise RequestError("the studio is still working: wait for it, or press Stop")
             self._latest = operation = Operation()
             self._worker.submit(operation.run, action)
             return operation
@@ -65,14 +65,17 @@ class Studio:
 
     def _request(self, form: Form) -> Request:
         if not form.style.strip():
-            raise ValueError("describe a style first, such as 'warm piano pop, female vocal'")
+            raise RequestError("describe a style first, such as 'warm piano pop, female vocal'")
         return form.request(self.defaults)
 
     def _planned(self, operation: Operation, form: Form) -> Song:
         request = self._request(form._replace(score=""))
         if self.is_synthetic and not request.is_steered:
-            raise ValueError("synthetic weights can write a score only if you set a length, a tempo or a key")
-        ((_, song),) = operation.songs(self.pipe, [SongTask(Song(request), last="abc")])
+            raise RequestError("synthetic weights can write a score only if you set a length, a tempo or a key")
+        plans: dict[int, Song] = {}
+        with operation.following(self.pipe, [Song(request)], plans.__setitem__) as on_event:
+            self.pipe(Song(request), stop_after="abc", callback_on_event=on_event)
+        song = plans[0]
         operation.replaced_score, operation.score = form.score, song.abc
         return song
 
@@ -84,34 +87,40 @@ class Studio:
         """Takes of one score, which is planned first if the form has none."""
         takes = check_integer("the number of takes", takes, 1, MOST_TAKES)
         first = Song(self._request(form)) if form.score.strip() else self._planned(operation, form)
-        self._make(operation, [SongTask(replace(first, request=take)) for take in first.request.takes(takes)])
+        songs = [replace(first, request=take) for take in first.request.takes(takes)]
+        self._make(operation, songs, lambda on_event: self.pipe(songs, callback_on_event=on_event))
 
     def edit(self, operation: Operation, name: str, ask: Callable[[Song], Retake | Extension]) -> None:
         """Make a new take out of the take `name`. `ask` is one of the functions in `edits`."""
         song = self.library.open(name)
         asked, operation.original = ask(song), name
-        if isinstance(asked, Extension):
-            self._make(operation, [Extending(self.pipe, song, asked).task()])
-            return
-        self._make(operation, [Retaking(self.pipe, song, asked).task()])
-        if asked.changed:
+        task = (
+            ExtendTask(self.pipe, song, asked) if isinstance(asked, Extension) else RetakeTask(self.pipe, song, asked)
+        )
+        self._make(operation, [task.song], lambda on_event: self.pipe._run([task], Callbacks(on_event=on_event)))
+        if isinstance(asked, Retake) and asked.changed:
             operation.summary += f" Sung again: {', '.join(asked.changed)}."
 
-    def _make(self, operation: Operation, tasks: list[SongTask]) -> None:
-        lengths = {}
-        with self.library.new_folders(len(tasks)) as folders:
-            for index, song in operation.songs(self.pipe, tasks):
-                if operation.original is not None:
-                    parent = song.origin["from"] | {"folder": operation.original}
-                    song = replace(song, origin=song.origin | {"from": parent})
-                lengths[song.save(folders[index]).name] = clock(audio_seconds(song))
-                operation.saved = [folder.name for folder in folders if folder.name in lengths]
+    def _make(self, operation: Operation, songs: list[Song], run: Callable[[EventCallback], object]) -> None:
+        """Save each song as soon as `run` has finished it."""
+        lengths: dict[str, str] = {}
+
+        def save(index: int, song: Song) -> None:
+            if operation.original is not None:
+                song = replace(
+                    song, origin=song.origin | {"from": song.origin["from"] | {"folder": operation.original}}
+                )
+            lengths[song.save(folders[index]).name] = clock(audio_seconds(song))
+            operation.saved = [folder.name for folder in folders if folder.name in lengths]
+
+        with self.library.new_folders(len(songs)) as folders, operation.following(self.pipe, songs, save) as on_event:
+            run(on_event)
         operation.summary = f"Saved {', '.join(f'{name} ({lengths[name]})' for name in operation.saved)}."
 
     def time_lyrics(self, operation: Operation, name: str) -> None:
         song = self.library.open(name)
         if song.audio is None or song.request.instrumental or not lyric_lines(song.request.lyrics):
-            raise ValueError("this take has no sung words to time")
+            raise RequestError("this take has no sung words to time")
         operation.doing = "Loading the speech recognizer, which is downloaded the first time"
         whisper = Recognizer(self.recognizer, None, self.pipe._recognizer_device, self.offline)
         operation.doing = "Listening for the words"
@@ -119,7 +128,7 @@ class Studio:
         with whisper.model.register_forward_pre_hook(lambda *_: operation.check()):
             timed = align(song, recognizer=whisper)
         if not timed.lines:
-            raise ValueError("no line of the lyrics was heard in this take")
+            raise RequestError("no line of the lyrics was heard in this take")
         for line in timed.unsung:
             warn(f"Not heard: {line}")
         paths = [self.downloads.path(name, song, suffix) for suffix in (".lrc", ".srt")]

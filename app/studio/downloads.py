@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ...common.errors import RequestError
 from ...common.files import current, write_bytes
 from ...score.music import ScoreError
 from ...score.score import Score
@@ -55,7 +56,7 @@ class Downloads:
 
     def mp3(self, name: str, song: Song, artist: str, album: str) -> Path:
         if song.audio is None:
-            raise ValueError("this take has no audio yet: open it in the editor and render it")
+            raise RequestError("this take has no audio yet: open it in the editor and render it")
         return song.save(
             self.path(name, song, ".mp3"),
             overwrite=True,

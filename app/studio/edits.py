@@ -7,7 +7,7 @@ music, and the library's edits count only the music.
 import math
 from dataclasses import replace
 
-from ...common.errors import warn
+from ...common.errors import RequestError, warn
 from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...song import spans
 from ...song.fields import parse_seconds
@@ -31,7 +31,7 @@ def _seconds(label: str, typed: str) -> float:
     try:
         return parse_seconds(typed)
     except ValueError as error:
-        raise ValueError(f"{label}: {error}") from None
+        raise RequestError(f"{label}: {error}") from None
 
 
 def _time_in(song: Song, label: str, typed: str, default: float) -> float:
@@ -40,7 +40,7 @@ def _time_in(song: Song, label: str, typed: str, default: float) -> float:
     length = audio_seconds(song)
     time = _seconds(label, typed) if typed.strip() else default
     if time > math.ceil(length):
-        raise ValueError(f"{label} is {time:g} s, and the take ends at {length:.1f} s")
+        raise RequestError(f"{label} is {time:g} s, and the take ends at {length:.1f} s")
     return min(time, length)
 
 
@@ -51,7 +51,7 @@ def retake(song: Song, section: int | None, start: str, end: str) -> spans.Retak
     music, length = music_seconds(song), audio_seconds(song)
     first, last = _time_in(song, "From", start, 0), _time_in(song, "To", end, length)
     if last <= first:
-        raise ValueError(f"To ({last:g} s) must come after From ({first:g} s)")
+        raise RequestError(f"To ({last:g} s) must come after From ({first:g} s)")
     if round(first * FRAMES_PER_SECOND) < spans.editable_frames(song):
         return spans.retake(song, first, last, None, None, None)
     warn(f"The music ended at {music:.1f} s and the rest was silence, so the new take plays on from there.")
@@ -62,10 +62,10 @@ def extension(song: Song, seconds: str, lyrics: str, keep: str) -> spans.Extensi
     """The new take ends `seconds` after `keep`, which is the old take's end if it is empty."""
     added = _seconds("Time to add", seconds)
     if not SHORTEST_EXTENSION <= added <= LONGEST_EXTENSION:
-        raise ValueError(f"the time to add must be from {SHORTEST_EXTENSION} to {LONGEST_EXTENSION} s, not {added:g}")
+        raise RequestError(f"the time to add must be from {SHORTEST_EXTENSION} to {LONGEST_EXTENSION} s, not {added:g}")
     music, kept = music_seconds(song), _time_in(song, "Go on from", keep, audio_seconds(song))
     if kept == 0:
-        raise ValueError("going on from 0 would keep nothing; press Render for a new song")
+        raise RequestError("going on from 0 would keep nothing; press Render for a new song")
     words = lyrics if lyrics.strip() else None
     if kept < music:
         return spans.extension(song, added, words, kept, None, None)
@@ -76,18 +76,18 @@ def change(song: Song, form: Form) -> spans.Retake:
     """Sings again the sections in which the editor's lyrics or score differ from the take's."""
     old = Form.of(song)
     if form.style.strip() != old.style.strip():
-        raise ValueError(
+        raise RequestError(
             "a change keeps the take's style, and the editor has another: open the take in the editor first, "
             "or press Render for a new song"
         )
     if old.lyrics and not form.lyrics.strip():
-        raise ValueError("the editor has no lyrics; press Render for an instrumental")
+        raise RequestError("the editor has no lyrics; press Render for an instrumental")
     # The take's own length would squeeze a score that has grown back into the old time.
     form = form._replace(length="") if form.length == old.length else form
     lyrics = None if form.lyrics == old.lyrics else form.lyrics
     same_score = form.score == old.score and not (form.length or form.bpm or form.key)
     if lyrics is None and same_score:
-        raise ValueError("the editor has this take's own words and score: change a word, a note or a chord first")
+        raise RequestError("the editor has this take's own words and score: change a word, a note or a chord first")
     score = None if same_score else form.sung_score()
     asked = spans.retake(song, None, None, None, form.seed_number(), None, lyrics, score)
     title = check_title(form.title) if form.title.strip() else song.request.title

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ...common.errors import collect_warnings, warn
+from ...common.errors import RequestError, collect_warnings, warn
 from ...lyrics.tidying import check_lyrics
 from ...score.formats.reading import read_any_abc
 from ...score.music import ScoreError
@@ -29,7 +29,7 @@ def _number(field: str, label: str, typed: str) -> float | None:
 def read_score(text: str) -> Score:
     """The dialect, or ordinary ABC."""
     if not text.strip():
-        raise ValueError(NO_SCORE)
+        raise RequestError(NO_SCORE)
     try:
         music, clean, warnings = read_any_abc(text)
     except ScoreError as error:
@@ -43,7 +43,7 @@ def import_score(upload: Path, bpm: str = "") -> str:
     try:
         return (Score.load(upload) if tempo is None else Score.from_audio(upload, tempo)).to_abc()
     except ValueError as error:
-        raise ValueError(str(error).replace(str(upload), f"the file {upload.name}")) from None
+        raise RequestError(str(error).replace(str(upload), f"the file {upload.name}")) from None
 
 
 class Form(NamedTuple):
@@ -77,7 +77,7 @@ class Form(NamedTuple):
 
     def seed_number(self) -> int | None:
         if not re.fullmatch(r"[0-9]{0,20}", seed := self.seed.strip()):
-            raise ValueError("the seed must be a whole number, or empty for a new one each time")
+            raise RequestError("the seed must be a whole number, or empty for a new one each time")
         return FIELDS["seed"].check("the seed", int(seed)) if seed else None
 
     def request(self, defaults: Mapping[str, object]) -> Request:
@@ -112,5 +112,5 @@ class Form(NamedTuple):
     def sung_score(self) -> Score:
         """The score as Render would sing it."""
         if not self.score.strip():
-            raise ValueError(NO_SCORE)
+            raise RequestError(NO_SCORE)
         return parsed(self._replace(title="", seed="").request({}).abc or "")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...common.errors import collect_warnings
+from ...common.errors import RequestError, collect_warnings
 from ...common.files import current, json_bytes, read_json, write_bytes
 from ...song.folder import take_folder
 from ...song.listing import SongSummary, list_songs
@@ -46,7 +46,7 @@ class Library:
 
     def path(self, name: str | None) -> Path:
         if not name:
-            raise ValueError("render a song first, or choose a take from the list")
+            raise RequestError("render a song first, or choose a take from the list")
         with collect_warnings():  # They are about other songs.
             songs = self.songs()
         if name not in songs:
@@ -82,7 +82,7 @@ class Library:
         """An empty title removes the old one. Saving the song anew would also change its date."""
         result = current(_entries(self.path(name))[0], "result.json")
         if not result.exists():
-            raise ValueError("this take is only a plan: open it in the editor and render it with a title")
+            raise RequestError("this take is only a plan: open it in the editor and render it with a title")
         titled = read_json(result) | {"title": check_title(title, "the title") if title.strip() else None}
         write_bytes(result, json_bytes(titled), overwrite=True)
 
@@ -110,7 +110,7 @@ class Library:
     def restore(self) -> str:
         """Put back the song that was deleted last, and return its name."""
         if (found := self._last_deleted()) is None:
-            raise ValueError("there is no deleted take to restore")
+            raise RequestError("there is no deleted take to restore")
         kept, name = found
         home = (self.folder / name).parent
         moves = {entry: home / entry.name for entry in _entries(kept)}

@@ -2,17 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from ...common.errors import collect_warnings, is_out_of_memory, is_user_error, one_line
-from ...pipeline_yue2 import Yue2Pipeline
+from ...pipeline_yue2 import EventCallback, Yue2Pipeline
 from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...song.song import Song
-from ...workflows.events import Cancelled, Done, Failed, Warned
-from ...workflows.song_engine import SongEngine
-from ...workflows.song_task import SongTask
+from ...workflows.events import Cancelled, Done, Event, Failed, Progress, Warned
 from .form import clock
 
 logger = logging.getLogger("yue2_hf")
@@ -67,7 +65,8 @@ class Operation:
         self.files: list[Path] = []  # What it has made for downloading.
         self.summary, self.failed, self.finished = "Done.", False, threading.Event()
         self.doing, self.stopped = "Starting", False
-        self._tasks: list[SongTask] = []
+        self._pipe: Yue2Pipeline | None = None  # While it makes songs.
+        self._progress: tuple[str, float | None] | None = None
 
     def run(self, action: Action) -> None:
         """Call `action` with this operation. Whatever it raises becomes the summary."""
@@ -83,46 +82,55 @@ class Operation:
 
     def stop(self) -> None:
         self.stopped = True
-        for task in self._tasks:
-            task.cancel()
+        if (pipe := self._pipe) is not None:
+            pipe.interrupt = True
 
     def check(self) -> None:
         if self.stopped:
             raise StoppedError
 
-    def songs(self, pipe: Yue2Pipeline, tasks: list[SongTask]) -> Iterator[tuple[int, Song]]:
-        """Each task's index and song as soon as it is finished. An error is raised only if all tasks fail."""
-        self._tasks, cancelled = tasks, False
+    @contextmanager
+    def following(
+        self, pipe: Yue2Pipeline, songs: Sequence[Song], on_done: Callable[[int, Song], object]
+    ) -> Iterator[EventCallback]:
+        """Yields the `callback_on_event` for a call of the pipeline that makes `songs`."""
+        cancelled: list[int] = []
+
+        def on_event(pipe: Yue2Pipeline, index: int, event: Event) -> None:
+            if self.stopped:
+                pipe.interrupt = True  # Stop may have come just before the call began.
+            if isinstance(event, Done):
+                on_done(index, event.song)
+            elif isinstance(event, Progress):
+                doing, share = describe_progress(event, songs[index])
+                self._progress = f"Take {index + 1} of {len(songs)}: {doing}" if len(songs) > 1 else doing, share
+            elif isinstance(event, Warned):
+                add_notes(self.notes, [event.message])
+            elif isinstance(event, Cancelled):
+                cancelled.append(index)
+            elif isinstance(event, Failed) and len(songs) > 1:
+                add_notes(self.notes, [f"Take {index + 1} failed. {explain(event.error)}"])
+
         self.check()
-        with SongEngine.for_tasks(pipe, tasks) as engine:
-            for event in engine.run(tasks):
-                if isinstance(event, Done):
-                    yield tasks.index(event.task), event.song
-                elif isinstance(event, Warned):
-                    add_notes(self.notes, [event.message])
-                elif isinstance(event, Cancelled):
-                    cancelled = True
-                elif isinstance(event, Failed):
-                    if all(task.error is not None for task in tasks):
-                        raise event.error
-                    add_notes(self.notes, [f"Take {tasks.index(event.task) + 1} failed. {explain(event.error)}"])
+        self._pipe = pipe
+        try:
+            yield on_event
+        finally:
+            self._pipe = self._progress = None
         if cancelled:
             raise StoppedError
 
     def progress(self) -> tuple[str, float | None]:
         """What is happening, and the share of this stage that is done, if that can be known."""
-        if self.stopped:
-            return "Stopping", None
-        for number, task in enumerate(self._tasks, 1):
-            if task.finished or (stage := task.stage) is None:
-                continue
-            which = f"Take {number} of {len(self._tasks)}: " if len(self._tasks) > 1 else ""
-            share = min(1.0, task.done / max(1, task.total))
-            if stage == "abc":
-                return f"{which}Writing the score ({task.done} symbols so far)", None
-            if stage == "semantic":
-                # Without a length, the total is only a cap.
-                known = task.song.request.audio_duration is not None
-                return f"{which}Performing ({clock(task.done / FRAMES_PER_SECOND)} so far)", share if known else None
-            return which + ("Shaping the sound" if stage == "acoustic" else "Making the audio"), share
-        return self.doing, None
+        return ("Stopping", None) if self.stopped else self._progress or (self.doing, None)
+
+
+def describe_progress(event: Progress, song: Song) -> tuple[str, float | None]:
+    share = min(1.0, event.done / max(1, event.total))
+    if event.stage == "abc":
+        return f"Writing the score ({event.done} symbols so far)", None
+    if event.stage == "semantic":
+        # Without a length, the total is only a cap.
+        known = song.request.audio_duration is not None
+        return f"Performing ({clock(event.done / FRAMES_PER_SECOND)} so far)", share if known else None
+    return "Shaping the sound" if event.stage == "acoustic" else "Making the audio", share

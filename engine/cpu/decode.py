@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..protocols import Body, Layer
 from . import decode_kernels as kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
 
 if TYPE_CHECKING:
-    from ...modeling_yue2 import Yue2DecoderLayer, Yue2Model
     from ..cache import SlotCache
 
 Projection = tuple[np.ndarray, np.ndarray]  # A weight and, if that is in 8 bits, its scale.
@@ -41,7 +41,7 @@ class LayerWeights(NamedTuple):
     down: Projection
 
     @classmethod
-    def of(cls, layer: Yue2DecoderLayer) -> LayerWeights:
+    def of(cls, layer: Layer) -> LayerWeights:
         attention, mlp = layer.self_attn, layer.mlp
         norms = (layer.input_layernorm, attention.q_norm, attention.k_norm, layer.post_attention_layernorm)
         linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
@@ -52,7 +52,7 @@ class LayerWeights(NamedTuple):
 class NumbaStep:
     """Valid until the weights move or the cache grows."""
 
-    def __init__(self, body: Yue2Model, cache: SlotCache) -> None:
+    def __init__(self, body: Body, cache: SlotCache) -> None:
         self.body, self.capacity = body, cache.capacity
         self.cache = [as_array(layer) for layer in cache.layers]
         self.layers = [LayerWeights.of(layer) for layer in body.layers]

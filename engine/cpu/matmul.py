@@ -80,11 +80,11 @@ def widens(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and slow
 
 
-def tuned_products(device: torch.device, dtype: torch.dtype, path: str = EAGER) -> AbstractContextManager[object]:
-    """Inside it, the model's layers use the products that `path` has for a CPU."""
-    if device.type != "cpu" or dtype.itemsize != 2 or path == PLAIN:
+def tuned_products(device: torch.device, dtype: torch.dtype, backend: str = EAGER) -> AbstractContextManager[object]:
+    """Inside it, the model's layers use the products that `backend` has for a CPU."""
+    if device.type != "cpu" or dtype.itemsize != 2 or backend == PLAIN:
         return nullcontext()
-    if path == NUMBA and wants_layer_kernels(dtype):
+    if backend == NUMBA and wants_layer_kernels(dtype):
         from .layers import numba_layers
 
         return numba_layers()

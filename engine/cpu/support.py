@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ..int8 import Yue2Int8Linear, is_plain_linear, projections
+from ..protocols import Model
 
 if TYPE_CHECKING:
     from ...configuration_yue2 import Yue2Config
-    from ...modeling_yue2 import Yue2ForCausalLM
 
 ISAS_WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 # The kernels have no loops for a remainder, so every width must be a multiple of four of the widest vectors.
@@ -56,7 +56,7 @@ def fits_kernels(config: Yue2Config) -> bool:
     return paired and all(width % WIDTH_STEP == 0 for width in widths)
 
 
-def can_run_step(model: Yue2ForCausalLM) -> bool:
+def can_run_step(model: Model) -> bool:
     """The step reads plain or 8-bit weights. An adapter that is not fused needs its own modules."""
     linears = [model.lm_head, *(getattr(block, name) for block, name in projections(model, "token"))]
     return fits_kernels(model.config) and all(type(one) is Yue2Int8Linear or is_plain_linear(one) for one in linears)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..cache import SlotCache
 from ..int8 import is_plain_linear
+from ..protocols import Body, Layer, Model, Norm
 from .launch import blocks, launch, power_of_two
-
-if TYPE_CHECKING:
-    from ...modeling_yue2 import Yue2DecoderLayer, Yue2ForCausalLM, Yue2Model, Yue2RMSNorm
 
 
 class Tile(NamedTuple):
@@ -54,7 +52,7 @@ class Hidden(NamedTuple):
     squares: Tensor
 
 
-def projections(layer: Yue2DecoderLayer) -> list[nn.Module]:
+def projections(layer: Layer) -> list[nn.Module]:
     attention, mlp = layer.self_attn, layer.mlp
     return [
         attention.q_proj,
@@ -67,7 +65,7 @@ def projections(layer: Yue2DecoderLayer) -> list[nn.Module]:
     ]
 
 
-def can_fuse(model: Yue2ForCausalLM) -> bool:
+def can_fuse(model: Model) -> bool:
     """The kernels read plain or 8-bit weights; an adapter that is not fused needs its own modules."""
     found = [one for layer in model.model.layers for one in projections(layer)]
     plain = all(is_plain_linear(one) and one.weight.is_contiguous() for one in found)
@@ -90,7 +88,7 @@ def multiply(
     weights: Sequence[tuple[Tensor, Tensor | None]],
     outputs: Tensor,
     squares: Tensor,
-    norm: Yue2RMSNorm | None = None,
+    norm: Norm | None = None,
 ) -> None:
     """One of a step's products. Those with a `norm` read `squares`; the others add to `outputs` and write them."""
     from . import decode_kernels as kernels
@@ -110,9 +108,7 @@ def multiply(
     )  # fmt: skip
 
 
-def run_layers(
-    body: Yue2Model, cache: SlotCache, embedded: Tensor, slots: Tensor, positions: Tensor, width: int
-) -> Hidden:
+def run_layers(body: Body, cache: SlotCache, embedded: Tensor, slots: Tensor, positions: Tensor, width: int) -> Hidden:
     """Row i of `embedded`, [rows, size], stands at `positions[i]` of cache row `slots[i]`. Before the final norm.
 
     Rows that share a slot have to be neighbours, at consecutive positions, and at most BLOCK_ROWS.
@@ -155,6 +151,6 @@ def run_layers(
     return Hidden(hidden, squares)
 
 
-def run_head(body: Yue2Model, hidden: Hidden, weight: Tensor, logits: Tensor) -> None:
+def run_head(body: Body, hidden: Hidden, weight: Tensor, logits: Tensor) -> None:
     """The final norm and these rows of the head, into `logits`."""
     multiply("head", hidden.states, [(weight, None)], logits, hidden.squares, body.norm)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
 from ..joined_weights import attention_inputs, mlp_inputs, outputs_of
+from ..protocols import MLP, Attend, Attention, Norm, Rotary
 from .launch import blocks, launch, power_of_two
-
-if TYPE_CHECKING:
-    from ...modeling_yue2 import Rotary, Yue2Attention, Yue2MLP, Yue2RMSNorm
-    from ..attention import Attend
 
 # About how many values one program takes.
 PROGRAM_VALUES = 2048
@@ -19,9 +14,7 @@ PROGRAM_VALUES = 2048
 MLP_ROWS = 6144
 
 
-def fused_layer(
-    parts: tuple[Yue2RMSNorm, Yue2Attention, Yue2RMSNorm, Yue2MLP], hidden: Tensor, rotary: Rotary, attend: Attend
-) -> Tensor:
+def fused_layer(parts: tuple[Norm, Attention, Norm, MLP], hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
     """One path of a layer for one sequence, [1, rows, size]. The products are the modules', so adapters apply."""
     attention_norm, attention, mlp_norm, mlp = parts
     hidden = hidden[0].contiguous()
@@ -34,7 +27,7 @@ def fused_layer(
     return hidden[None]
 
 
-def self_attention(attention: Yue2Attention, normed: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+def self_attention(attention: Attention, normed: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
     from . import layer_kernels as kernels
 
     query, key, value = outputs_of(attention_inputs(attention), normed)
@@ -55,11 +48,11 @@ def rows_per_program(width: int) -> int:
     return max(1, PROGRAM_VALUES // power_of_two(width))
 
 
-def norm(hidden: Tensor, module: Yue2RMSNorm) -> Tensor:
+def norm(hidden: Tensor, module: Norm) -> Tensor:
     return add_and_norm(hidden, None, module)[1]
 
 
-def add_and_norm(hidden: Tensor, added: Tensor | None, module: Yue2RMSNorm) -> tuple[Tensor, Tensor]:
+def add_and_norm(hidden: Tensor, added: Tensor | None, module: Norm) -> tuple[Tensor, Tensor]:
     """The sum of the two, [rows, size], and its norm."""
     from . import layer_kernels as kernels
 

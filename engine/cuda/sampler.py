@@ -14,9 +14,10 @@ WINDOW = {"WINDOW": MAX_PENALTY_WINDOW, "WINDOW_BLOCK": power_of_two(MAX_PENALTY
 
 
 def can_draw(state: BatchState, hooks: Hooks) -> bool:
-    """The kernels run no Python code, and do not round as the music of `cot="off"` has to."""
-    on_host = hooks.adjust or hooks.observe or any(job.processors for job in state.slots)
-    return not on_host and state.largest_top_k <= GROUPS // 2 and not any(kind.cot_off for kind in state.kinds)
+    """The kernels run no Python code, have no `min_p`, and do not round as the music of `cot="off"` has to."""
+    on_host = hooks.adjust or hooks.observe or any(sequence.processors for sequence in state.slots)
+    has_settings = state.largest_top_k <= GROUPS // 2 and not state.uses_min_p
+    return not on_host and has_settings and not any(kind.cot_off for kind in state.kinds)
 
 
 def draw(logits: Tensor, state: Rows, phase: Phase, guided: bool, tokens: Tensor) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..protocols import Module
 from .launch import blocks, launch
-
-if TYPE_CHECKING:
-    from ...modeling_vae import Conv, Snake, Stack
 
 # What one program takes.
 ROWS, SAMPLES = 2, 512
@@ -24,11 +22,11 @@ class Convolved(NamedTuple):
     residual: Tensor | None = None
 
 
-def convolve(conv: Conv, signal: Tensor, residual: Tensor | None = None) -> Convolved:
+def convolve(conv: Module, signal: Tensor, residual: Tensor | None = None) -> Convolved:
     return Convolved(conv.convolve(signal, None).contiguous(), conv.bias, residual)
 
 
-def activate(convolved: Convolved, snake: Snake, summed: Tensor | None = None) -> Tensor:
+def activate(convolved: Convolved, snake: Module, summed: Tensor | None = None) -> Tensor:
     """The snake of the finished sum, written over the signal. The sum itself goes into `summed`, if that is given."""
     from . import vae_kernels as kernels
 
@@ -41,12 +39,12 @@ def activate(convolved: Convolved, snake: Snake, summed: Tensor | None = None) -
     return signal
 
 
-def layers_of(stack: Stack) -> list[Any]:
+def layers_of(stack: Module) -> list[Any]:
     """A stack holds convolutions, snakes and stacks; `build_decoder` says which stands where."""
     return list(stack.layers)
 
 
-def fused_decode(decoder: Stack, latents: Tensor) -> Tensor:
+def fused_decode(decoder: Module, latents: Tensor) -> Tensor:
     first, *stages, last_snake, last_conv = layers_of(decoder)
     convolved = convolve(first, latents.contiguous())
     for stage in stages:

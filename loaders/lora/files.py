@@ -11,6 +11,7 @@ from huggingface_hub import list_repo_files
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ...common.errors import RequestError
 from ...common.files import read_json
 from ...common.hub import HubOptions, Place, hub_refusals
 
@@ -47,7 +48,7 @@ def _only_adapter(source: str, names: list[str]) -> str:
     if not found:
         raise FileNotFoundError(f"{source} holds no .safetensors or .pt file")
     if len(found) > 1:
-        raise ValueError(f"{source} holds {len(found)} adapters; name one, such as {source}/{found[0]}")
+        raise RequestError(f"{source} holds {len(found)} adapters; name one, such as {source}/{found[0]}")
     return found[0]
 
 
@@ -92,7 +93,9 @@ def _with_names(path: Path, stored: dict[str, Any]) -> dict[str, Any]:
     """Name the matrices of `{"lora": [A, B, ...]}`. Only the acoustic path's trainer also saves "io"."""
     matrices, per_layer = stored["lora"], 2 * len(LIST_ORDER)
     if not matrices or len(matrices) % per_layer or not all(isinstance(one, Tensor) for one in matrices):
-        raise ValueError(f"{path}: 'lora' lists {len(matrices)} entries, and needs {per_layer} matrices for each layer")
+        raise RequestError(
+            f"{path}: 'lora' lists {len(matrices)} entries, and needs {per_layer} matrices for each layer"
+        )
     layers, prefix = len(matrices) // per_layer, "nar_" if stored.get("io") else ""
     names = (
         f"layers.{layer}.{prefix}{part}.lora_{side}" for layer in range(layers) for part in LIST_ORDER for side in "AB"
@@ -104,9 +107,9 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can fail in any way.
-        raise ValueError(f"{path} is damaged, or holds objects that only running its code could load") from error
+        raise RequestError(f"{path} is damaged, or holds objects that only running its code could load") from error
     if not isinstance(stored, dict):
-        raise ValueError(f"{path} must hold named tensors, not a {type(stored).__name__}")
+        raise RequestError(f"{path} must hold named tensors, not a {type(stored).__name__}")
     if isinstance(stored.get("lora"), list | tuple):
         stored = _with_names(path, stored)
     tensors: dict[str, Tensor] = {}
@@ -114,11 +117,11 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     entries = [(str(key), value) for key, value in stored.items()]
     for name, value in entries:
         if len(entries) > MAX_ENTRIES or len(name) > 1000:
-            raise ValueError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries, or nests them too deeply")
+            raise RequestError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries, or nests them too deeply")
         if isinstance(value, dict):
             entries += [(str(key) if name in GROUPS else f"{name}.{key}", item) for key, item in value.items()]
         elif name in tensors:
-            raise ValueError(f"{path} holds {name!r:.200} twice")
+            raise RequestError(f"{path} holds {name!r:.200} twice")
         elif isinstance(value, Tensor):
             if name == "alpha" and value.numel() == 1:
                 metadata[name] = value.item()
@@ -127,7 +130,7 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         elif name.endswith(".alpha") and isinstance(value, int | float):
             tensors[name] = torch.tensor(float(value))
         elif isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
-            raise ValueError(f"{path}: {name!r:.200} is a list of tensors without names")
+            raise RequestError(f"{path}: {name!r:.200} is a list of tensors without names")
         else:
             metadata[name] = value
     return tensors, metadata
@@ -137,21 +140,21 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, framework="pt") as file:
             if len(names := file.keys()) > MAX_ENTRIES:
-                raise ValueError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries")
+                raise RequestError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries")
             # Copies, because a trainer may write the file again while the adapter is in use.
             return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
     except SafetensorError as error:
-        raise ValueError(f"{path} is cut off, damaged or not a safetensors file ({error})") from error
+        raise RequestError(f"{path} is cut off, damaged or not a safetensors file ({error})") from error
 
 
 def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: HubOptions) -> AdapterFile:
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"a LoRA's source is a file, a folder or a Hub repository, not {type(source).__name__}")
+        raise RequestError(f"a LoRA's source is a file, a folder or a Hub repository, not {type(source).__name__}")
     if not os.fspath(source):
-        raise ValueError("the LoRA's source is empty")
+        raise RequestError("the LoRA's source is empty")
     path, config = locate_adapter(source, name, hub)
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 2**30} GiB for a LoRA")
+        raise RequestError(f"{path} is larger than the limit of {MAX_BYTES // 2**30} GiB for a LoRA")
     tensors, metadata = (_read_pickle if path.suffix.lower() in PICKLES else _read_safetensors)(path)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...common.checks import check_keys
+from ...common.errors import RequestError
 from ...common.files import parse_json
 from ...common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS
 from ...configuration_yue2 import Yue2Config
@@ -84,7 +85,7 @@ class Adapter:
 
 
 def _refusal(source: str, key: str, reason: str) -> ValueError:
-    return ValueError(f"cannot load the LoRA {source}: {key!r:.200} {reason}")
+    return RequestError(f"cannot load the LoRA {source}: {key!r:.200} {reason}")
 
 
 def _branch(file: AdapterFile) -> str | None:
@@ -184,7 +185,7 @@ def read_adapter(source: str | os.PathLike[str], weight_name: str | None = None,
         modules[module][role], stems[module] = key, match["stem"]
     changes = [change for module, keys in modules.items() for change in _changes(file, module, stems[module], keys)]
     if not changes:
-        raise ValueError(f"{file.source} holds no LoRA weights")
+        raise RequestError(f"{file.source} holds no LoRA weights")
     settings = file.config | file.metadata
     notes = {note: _note(settings[name]) for note in NOTES for name in reversed(NOTES[note]) if settings.get(name)}
     return Adapter(file.source, file.sha256, changes, notes, file.metadata.get(LISTED_LAYERS))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...common.checks import check_keys
+from ...common.errors import RequestError
 from ...common.extras import require
 from ...modeling_yue2 import Yue2ForCausalLM
 from .layouts import Adapter, Change, announce, changed, fitted, parameter_shapes, read_adapter
@@ -74,16 +75,16 @@ def strengths_of(weight: Weight) -> Strengths:
     check_keys("an adapter's weight", given, (TOKEN, ACOUSTIC))
     for value in given.values():
         if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"an adapter's strength must be a number, not {value!r:.40}")
+            raise RequestError(f"an adapter's strength must be a number, not {value!r:.40}")
         if math.isnan(value) or abs(value) > MAX_STRENGTH:
-            raise ValueError(f"an adapter's strength must be from -{MAX_STRENGTH} to {MAX_STRENGTH}, not {value}")
+            raise RequestError(f"an adapter's strength must be from -{MAX_STRENGTH} to {MAX_STRENGTH}, not {value}")
     return {path: float(given.get(path, 1)) for path in (TOKEN, ACOUSTIC)}
 
 
 def check_saveable(model: Yue2ForCausalLM) -> None:
     """PEFT's layers rename the weights, and the saved folder would not load."""
     if wrappers(model):
-        raise ValueError("the model has LoRA layers; call fuse_lora() or unload_lora_weights() before saving it")
+        raise RequestError("the model has LoRA layers; call fuse_lora() or unload_lora_weights() before saving it")
 
 
 def _state(model: Yue2ForCausalLM) -> LoraState:
@@ -104,9 +105,9 @@ def _check_changeable(model: Yue2ForCausalLM, targets: Iterable[str]) -> None:
     for target in targets:
         module = target.rpartition(".")[0]
         if type(_base_layer(model, module)).__name__ == "Yue2Int8Linear":
-            raise ValueError(f"{module} is in 8 bits; load and fuse adapters before quantizing")
+            raise RequestError(f"{module} is in 8 bits; load and fuse adapters before quantizing")
         if _parameter(model, target).is_meta:
-            raise ValueError(f"{module} is offloaded; load and fuse adapters before sequential or disk offload")
+            raise RequestError(f"{module} is offloaded; load and fuse adapters before sequential or disk offload")
 
 
 def _write_weights(model: Yue2ForCausalLM, state: LoraState) -> None:
@@ -147,7 +148,9 @@ def _apply_state(model: Yue2ForCausalLM, new: LoraState) -> None:
     """Bring the model to `new`, or leave it as it was."""
     old = _state(model)
     if not old.with_layers and wrappers(model):
-        raise ValueError("the model has PEFT layers that load_lora_weights() did not make; merge or remove them first")
+        raise RequestError(
+            "the model has PEFT layers that load_lora_weights() did not make; merge or remove them first"
+        )
     targets = (change.target for adapter in new.loaded.values() for change in adapter.changes)
     _check_changeable(model, itertools.chain(new.originals, targets))
     with torch.inference_mode(False), torch.no_grad():
@@ -164,7 +167,9 @@ def _apply_state(model: Yue2ForCausalLM, new: LoraState) -> None:
 
 def _unfused_state(model: Yue2ForCausalLM) -> LoraState:
     if (state := _state(model)).fused:
-        raise ValueError("adapters are fused; call unfuse_lora() first, or unload_lora_weights() to keep them for good")
+        raise RequestError(
+            "adapters are fused; call unfuse_lora() first, or unload_lora_weights() to keep them for good"
+        )
     return state
 
 
@@ -172,9 +177,9 @@ def _loaded_names(state: LoraState, given: str | Sequence[str]) -> list[str]:
     names = [given] if isinstance(given, str) else list(given)
     for name in names:
         if name not in state.loaded:
-            raise ValueError(f"no adapter is named {name!r}; loaded: {', '.join(state.loaded) or 'none'}")
+            raise RequestError(f"no adapter is named {name!r}; loaded: {', '.join(state.loaded) or 'none'}")
         if names.count(name) > 1:
-            raise ValueError(f"the adapter {name!r} is named twice")
+            raise RequestError(f"the adapter {name!r} is named twice")
     return names
 
 
@@ -210,9 +215,9 @@ class LoraMixin:
         free = (name for index in itertools.count() if (name := f"default_{index}") not in state.loaded)
         name = next(free) if adapter_name is None else adapter_name
         if not isinstance(name, str) or not name:
-            raise TypeError(f"adapter_name must be a string that is not empty, not {name!r:.40}")
+            raise RequestError(f"adapter_name must be a string that is not empty, not {name!r:.40}")
         if name in state.loaded:
-            raise ValueError(f"an adapter named {name!r} is already loaded; choose another adapter_name")
+            raise RequestError(f"an adapter named {name!r} is already loaded; choose another adapter_name")
         require("peft", "lora")
         adapter = fitted(read_adapter(source, weight_name, **hub), parameter_shapes(self.model.config))
         active = state.active | {name: strengths_of(1)}
@@ -237,7 +242,7 @@ class LoraMixin:
         names = _loaded_names(state, adapter_names)
         weights = adapter_weights if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
         if len(weights) != len(names):
-            raise ValueError(f"adapter_weights has {len(weights)} entries for {len(names)} adapters")
+            raise RequestError(f"adapter_weights has {len(weights)} entries for {len(names)} adapters")
         _apply_state(self.model, replace(state, active=dict(zip(names, map(strengths_of, weights), strict=True))))
         _warn_if_disabled(state)
 
@@ -251,7 +256,7 @@ class LoraMixin:
         """
         state = _unfused_state(self.model)
         if not state.loaded:
-            raise ValueError("no adapter is loaded; one that was fused and then unloaded is part of the weights")
+            raise RequestError("no adapter is loaded; one that was fused and then unloaded is part of the weights")
         _apply_state(self.model, replace(state, disabled=True))
 
     def enable_lora(self) -> None:
@@ -297,9 +302,9 @@ class LoraMixin:
         state, scale = _unfused_state(self.model), strengths_of(lora_scale)
         names = list(state.active) if adapter_names is None else _loaded_names(state, adapter_names)
         if state.disabled:
-            raise ValueError("adapters are disabled; call enable_lora() before fusing them")
+            raise RequestError("adapters are disabled; call enable_lora() before fusing them")
         if not names:
-            raise ValueError("there is no active adapter to fuse")
+            raise RequestError("there is no active adapter to fuse")
         fused = {
             name: {path: state.active.get(name, {}).get(path, 1) * scale[path] for path in scale} for name in names
         }
@@ -311,7 +316,7 @@ class LoraMixin:
         if state.fused:
             _apply_state(self.model, replace(state, fused={}))
         elif state.permanent:
-            raise ValueError("the fused adapters were unloaded, and the original weights with them; reload the model")
+            raise RequestError("the fused adapters were unloaded, and the original weights with them; reload the model")
 
     def unload_lora_weights(self) -> None:
         """Remove every adapter. As in diffusers, what is fused stays in the weights, from now on for good."""

@@ -7,11 +7,11 @@ import json
 import math
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
+from ...common.errors import RequestError
 from ...common.files import json_bytes
 from ...protocol_yue2 import CONTEXT, EOD, MUSIC, MUSIC_END, SCORE
 from .models import SIZES, byte_vocabulary
@@ -29,8 +29,8 @@ GENERATION_CONFIG = {
     "use_cache": True,
 }
 SONG_GENERATION_CONFIG = {
-    "abc": asdict(SCORE.defaults),
-    "semantic": asdict(MUSIC.defaults),
+    "abc": SCORE.defaults.as_dict(),
+    "semantic": MUSIC.defaults.as_dict(),
     "ode_steps": 32,
     "ode_method": "midpoint",
     "context": CONTEXT,
@@ -84,7 +84,7 @@ def model_config(overrides: Mapping[str, object]) -> Config:
         "output_attentions": False,
     }
     if unknown := sorted(set(overrides) - set(config)):
-        raise ValueError(f"not in the model config: {', '.join(unknown)}")
+        raise RequestError(f"not in the model config: {', '.join(unknown)}")
     return {**config, **overrides}
 
 

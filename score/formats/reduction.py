@@ -8,6 +8,7 @@ from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from ...common.errors import RequestError
 from ..chords import is_no_chord, label_of, reduced_chord
 from ..edits import VOCAL_RANGE, middle_pitch
 from ..guessing import checked_key, guessed_bar, guessed_key
@@ -80,7 +81,7 @@ def _title(parts: Sequence[Part], index: int) -> str:
 
 def find_track(parts: Sequence[Part], track: int | str) -> int:
     if isinstance(track, bool) or not isinstance(track, int | str):
-        raise TypeError(f"track must be a number from 1 or a name, not {type(track).__name__}")
+        raise RequestError(f"track must be a number from 1 or a name, not {type(track).__name__}")
     wanted = str(track).strip().casefold()
     found = [index for index in range(len(parts)) if str(index + 1) == wanted]
     found = found or [index for index, part in enumerate(parts) if part.name.strip().casefold() == wanted]

@@ -17,7 +17,7 @@ from yue2_hf.app.batch.output import STAGING, SUMMARY, open_output
 from yue2_hf.app.batch.rows import read_rows
 from yue2_hf.app.batch.sheets import with_json_types
 from yue2_hf.common.files import folder_name
-from yue2_hf.workflows.stages import Stages
+from yue2_hf.workflows.song_task import SongTask
 
 BRIEF = {"cot": "off", "semantic_sampling": {"max_tokens": 2}}
 
@@ -67,8 +67,8 @@ def test_a_song_keeps_the_record_of_its_scheduler(batch, pipe, tmp_path):
 
 
 def test_bad_rows_fail_alone_with_their_lines(batch, pipe, tmp_path, monkeypatch):
-    real = Stages.synthesize
-    monkeypatch.setattr(Stages, "synthesize", lambda s, song: 1 / 0 if song.request.id == "z" else real(s, song))
+    real = SongTask.synthesize
+    monkeypatch.setattr(SongTask, "synthesize", lambda task: 1 / 0 if task.song.request.id == "z" else real(task))
     (tmp_path / "out/mine").mkdir(parents=True)
     (tmp_path / "out/mine/notes.txt").write_text("keep")
     bad = [

@@ -19,7 +19,7 @@ from yue2_hf.app.commands import verify
 from yue2_hf.app.commands.request_flags import asked_fields
 from yue2_hf.protocol_yue2 import acoustic_prefix
 from yue2_hf.song.request import Request
-from yue2_hf.workflows.stages import Stages
+from yue2_hf.workflows.song_task import SongTask
 
 SONG = ["generate", "--model", "TINY", "--dtype", "float32", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
 
@@ -95,7 +95,7 @@ def test_resume_after_a_fault_gives_the_same_file(cli, expected, tmp_path, monke
         raise fault
 
     with monkeypatch.context() as patch:
-        patch.setattr(Stages, stage, fail)
+        patch.setattr(SongTask, stage, fail)
         assert_refused(cli(*SONG, "-o", "a.wav"), words, "--resume")
     seed = Song.load("a.wav.partial").request.seed
     (tmp_path / "a.wav").write_text("to be replaced")

@@ -30,12 +30,12 @@ def test_the_length_comes_from_the_best_that_is_known(pipe):
 
 def test_only_the_work_that_is_left_counts(pipe, monkeypatch):
     monkeypatch.setattr(estimate, "warm_seconds", lambda run: 1.0)
-    exact = estimate.estimate_seconds(pipe, [SongTask(song_of())])
-    assert estimate.estimate_seconds(pipe, [SongTask(song_of(), last="abc")] * 2) == {"abc": 2 * exact["abc"]}
+    exact = estimate.estimate_seconds(pipe, [SongTask(pipe, song_of())])
+    assert estimate.estimate_seconds(pipe, [SongTask(pipe, song_of(), last="abc")] * 2) == {"abc": 2 * exact["abc"]}
     pipe.enable_fast()
-    fast = estimate.estimate_seconds(pipe, [SongTask(song_of())])
+    fast = estimate.estimate_seconds(pipe, [SongTask(pipe, song_of())])
     assert fast["acoustic"] / exact["acoustic"] == pytest.approx(34 / 65, rel=0.01)
-    assert estimate.remedies(pipe, [SongTask(song_of(), last="abc")]) == ["a GPU"]
+    assert estimate.remedies(pipe, [SongTask(pipe, song_of(), last="abc")]) == ["a GPU"]
 
 
 @pytest.mark.parametrize(

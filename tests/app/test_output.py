@@ -15,7 +15,7 @@ from yue2_hf.app.cli import main
 from yue2_hf.app.commands import edit, generate
 from yue2_hf.app.commands.output import locked
 from yue2_hf.song.request import Request
-from yue2_hf.workflows.stages import Stages
+from yue2_hf.workflows.song_task import SongTask
 
 SONG = ["generate", "--model", "synthetic", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS]
 
@@ -79,7 +79,7 @@ def test_each_run_gets_a_new_folder_and_resume_finds_the_unfinished_one(cli):
 
 def test_resume_finds_an_unfinished_audio_file_in_runs(cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Stages, "decode", interrupt)
+        patch.setattr(SongTask, "decode", interrupt)
         assert_refused(cli(*SONG, "-o", "runs/a.wav"), "runs/a.wav.partial")
     assert cli("generate", "--resume")[1] == "runs/a.wav\n" and names("runs") == ["a.wav", "a.wav.take"]
 
@@ -103,7 +103,7 @@ def test_an_overwritten_song_stays_whole_until_the_new_one_is(cli, monkeypatch):
     assert cli(*SONG, "--seed", 1, "-o", "out")[0] == 0
     old, files = Song.load("out"), names("out")
     with monkeypatch.context() as patch:
-        patch.setattr(Stages, "decode", interrupt)
+        patch.setattr(SongTask, "decode", interrupt)
         assert_refused(cli(*SONG, "--seed", 2, "-o", "out", "--overwrite"), "--resume")
     assert_same_song(Song.load("out"), old, atol=0)
     assert cli("generate", "-o", "out", "--resume")[0] == 0

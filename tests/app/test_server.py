@@ -24,7 +24,6 @@ from yue2_hf.song.request import FIELDS
 from yue2_hf.song.song import Song
 from yue2_hf.workflows import streaming
 from yue2_hf.workflows.song_task import SongTask
-from yue2_hf.workflows.stages import Stages
 
 JSON = {"Content-Type": "application/json"}
 
@@ -124,14 +123,14 @@ def test_server_sent_events_carry_the_same_audio(client, small_windows, monkeypa
     assert done["usage"]["output_tokens"] == 30
     whole, _ = events_of(client.post(SPEECH, json=speech() | {"stream_format": "sse", "response_format": "flac"}))
     assert base64.b64decode(whole["audio"])[:4] == b"fLaC"
-    monkeypatch.setattr(streaming.Streaming, "decode", lambda *_: 1 / 0)
+    monkeypatch.setattr(streaming.StreamTask, "decode", lambda *_: 1 / 0)
     assert events_of(client.post(SPEECH, json=body))[-1]["error"]["code"] == "song_failed"
 
 
 def test_the_openai_client_lists_the_model_and_asks_for_a_failed_song_once(client, monkeypatch):
     api, tries = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused"), []
     assert [model.id for model in api.models.list()] == ["YuE2-3B"]
-    monkeypatch.setattr(Stages, "plan", lambda *_: tries.append(1) or 1 / 0)
+    monkeypatch.setattr(SongTask, "plan", lambda *_: tries.append(1) or 1 / 0)
     with pytest.raises(openai.InternalServerError):
         api.audio.speech.create(model="YuE2-3B", voice="default", input=LYRICS, instructions=STYLE)
     assert len(tries) == 1
@@ -168,7 +167,7 @@ def test_a_stream_starts_early_and_leaving_it_cancels(client, small_windows):
 
 
 def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypatch):
-    monkeypatch.setattr(streaming.Streaming, "decode", lambda *_: 1 / 0)
+    monkeypatch.setattr(streaming.StreamTask, "decode", lambda *_: 1 / 0)
     with pytest.raises(httpx.RemoteProtocolError):
         client.post(SPEECH, json=speech(frames=30) | {"stream": True})
     assert_error(client.post(SPEECH, json=speech() | {"stream": True}), 500, "division")
@@ -256,12 +255,12 @@ def test_songs_share_steps_a_full_queue_refuses_and_a_disconnect_cancels(pipe, t
 
 
 def test_one_failure_is_one_error(client, monkeypatch):
-    def decode(self, song, real=Stages.decode):
-        if song.request.seed == 13:
+    def decode(self, real=SongTask.decode):
+        if self.song.request.seed == 13:
             raise OSError("/private/weights")
-        return real(self, song)
+        return real(self)
 
-    monkeypatch.setattr(Stages, "decode", decode)
+    monkeypatch.setattr(SongTask, "decode", decode)
     with ThreadPoolExecutor() as pool:
         bad, good = pool.map(lambda seed: client.post(SPEECH, json=speech(seed)), (13, 14))
     assert_error(bad, 500, "OSError")
@@ -304,7 +303,7 @@ def crowd(client, expected):
 def test_fifty_clients_get_their_own_songs_and_leave_nothing(pipe, tmp_path):
     def alive():
         gc.collect()
-        return {id(one) for one in gc.get_objects() if type(one) in (SongTask, Song, Stages, SpeechResponse)}
+        return {id(one) for one in gc.get_objects() if type(one) in (SongTask, Song, SpeechResponse)}
 
     expected = [alone(pipe, seed).audio for seed in range(13)]
     assert min(np.abs(one - expected[0]).max() for one in expected[1:]) > 1e-2

@@ -21,7 +21,7 @@ from yue2_hf.app.commands import serve
 from yue2_hf.app.server import jobs as server_jobs
 from yue2_hf.app.server.store import JobStore
 from yue2_hf.song.request import Request
-from yue2_hf.workflows.stages import Stages
+from yue2_hf.workflows.song_task import SongTask
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_jobs_survive_a_restart(pipe, tmp_path, monkeypatch):
     expected = pipe(STYLE, LYRICS, seed=[1, 2, 3], **QUICK).songs
     reached = threading.Event()
 
-    def until_stopped(self, song):
+    def until_stopped(self):
         reached.set()
         while True:
             time.sleep(0.01)
@@ -67,7 +67,7 @@ def test_jobs_survive_a_restart(pipe, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, serving(pipe, tmp_path) as client:
         paths = [client.submit(job(1))]
         client.ended(paths[0])
-        patch.setattr(Stages, "decode", until_stopped)
+        patch.setattr(SongTask, "decode", until_stopped)
         paths.append(client.submit(job(2)))
         assert reached.wait(90)
         paths.append(client.submit(job(3)))

@@ -18,8 +18,9 @@ from yue2_hf.common.backends import GRAPH_FLASH, GRAPH_MASKED, TRITON
 from yue2_hf.common.errors import collect_warnings
 from yue2_hf.engine.batch_state import BatchState, Hooks
 from yue2_hf.engine.model_runner import ModelRunner
+from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.loaders.synthetic.models import byte_vocabulary
-from yue2_hf.protocol_yue2 import EOD, MUSIC, TokenJob
+from yue2_hf.protocol_yue2 import EOD, MUSIC
 from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
 
 SONG = WORKLOADS["song"]
@@ -30,7 +31,7 @@ CHECKS = ("engine.token_engine.check_token_backend", "modeling_yue2.check_acoust
 def step_launches(card, model, path):
     """The difference between two replays and one, which leaves out the host's look at the results."""
     runner, totals = ModelRunner(model, 1, path), []
-    runner.add(TokenJob(MUSIC, [EOD], MUSIC.sampling({"max_tokens": 9}), seed=0))
+    runner.add(TokenSequence(MUSIC, [EOD], MUSIC.sampling({"max_tokens": 9}), seed=0))
     for steps in (1, 1, 2):
         counts = card.reset_counts()
         runner.step(Hooks(), most_steps=steps)

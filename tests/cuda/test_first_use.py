@@ -75,7 +75,7 @@ def test_a_triton_kernel_that_is_wrong_only_in_a_drafted_pass_leaves_the_next_pa
 
     monkeypatch.setattr(model_runner, "run_layers", wrong)
     with simulate(H100):
-        assert TokenEngine(shallow(torch.bfloat16).model.cuda(), 1).path == "tuned-graph-flash"
+        assert TokenEngine(shallow(torch.bfloat16).model.cuda(), 1).backend == "tuned-graph-flash"
     assert "tuned-triton: its relative error" in caplog.text
 
 
@@ -97,10 +97,10 @@ def test_attention_that_is_wrong_only_over_many_rows_on_hopper_is_caught(shallow
 
     inside_cudnn = []
     with simulate(WITHOUT_TRITON), torch.no_grad():
-        assert shallow(torch.bfloat16).model.cuda().acoustic_prefix([1, 2, 3], 1).path == "tuned"
+        assert shallow(torch.bfloat16).model.cuda().acoustic_prefix([1, 2, 3], 1).backend == "tuned"
         monkeypatch.setattr(attention, "sdpa_kernel", PreferringCudnn)
         monkeypatch.setattr(F, "scaled_dot_product_attention", wrong)
-        assert shallow(torch.bfloat16).model.cuda().acoustic_prefix([1, 2, 3], 1).path == "plain"
+        assert shallow(torch.bfloat16).model.cuda().acoustic_prefix([1, 2, 3], 1).backend == "plain"
 
 
 def test_a_convolution_that_is_wrong_only_for_long_tiles_is_caught_before_the_first_one(shallow, monkeypatch):
@@ -115,8 +115,8 @@ def test_a_convolution_that_is_wrong_only_for_long_tiles_is_caught_before_the_fi
     with simulate(WITHOUT_TRITON), torch.no_grad():
         vae = shallow().vae.cuda()
         monkeypatch.setattr(F, "conv2d", wrong)
-        assert vae.decode_path() == "tuned"
-        assert torch.equal(vae.decode(latents), vae.decode(latents, tuned=False)) and vae.decode_path() == "plain"
+        assert vae.decode_backend() == "tuned"
+        assert torch.equal(vae.decode(latents), vae.decode(latents, tuned=False)) and vae.decode_backend() == "plain"
 
 
 @pytest.mark.parametrize("when", ["in the check", "in a song"])

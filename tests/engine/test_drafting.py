@@ -7,8 +7,9 @@ import torch
 from yue2_hf.engine.backends import TOKEN_BACKENDS
 from yue2_hf.engine.drafting import Guesser
 from yue2_hf.engine.model_runner import ModelRunner
+from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.engine.token_engine import TokenEngine
-from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE, TokenJob
+from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE
 
 
 def row_by_row(runner, tokens, slots, positions, width, logits):
@@ -27,7 +28,7 @@ def test_a_drafted_score_calls_its_processors_just_as_an_undrafted_one(model, mo
             calls.append(ids[0].tolist())
             return scores.scatter(1, scores.argmax(1, keepdim=True), -torch.inf)
 
-        job = TokenJob(SCORE, [EOD, 5, ABC_START], SCORE.sampling({"max_tokens": 14}), 1)
+        job = TokenSequence(SCORE, [EOD, 5, ABC_START], SCORE.sampling({"max_tokens": 14}), 1)
         job.processors, steps = [bans_its_favourite], []
         engine.guesser = draft
         engine.add(job)

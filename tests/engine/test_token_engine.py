@@ -3,12 +3,13 @@ import torch
 
 from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.model_runner import ModelRunner
+from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.engine.token_engine import TokenEngine, batch_rows
-from yue2_hf.protocol_yue2 import EOD, MUSIC, MUSIC_START, TokenJob
+from yue2_hf.protocol_yue2 import EOD, MUSIC, MUSIC_START
 
 
 def job(seed, length):
-    return TokenJob(MUSIC, [EOD, 5, MUSIC_START], MUSIC.sampling({"max_tokens": length}), seed)
+    return TokenSequence(MUSIC, [EOD, 5, MUSIC_START], MUSIC.sampling({"max_tokens": length}), seed)
 
 
 def finish(engine, *jobs):
@@ -28,8 +29,8 @@ def test_jobs_join_leave_and_are_cancelled_without_changing_each_other(model):
         for one in (long, cancelled, never_started, short):
             engine.add(one)
         assert engine.step() == []
-        engine.cancel(cancelled)
-        engine.cancel(never_started)
+        cancelled.stop()
+        never_started.stop()
         assert finish(engine) == [cancelled, never_started, short, long]
     assert [len(one.tokens) for one in (cancelled, never_started, short)] == [1, 0, 2]
     assert (long.tokens, long.outcome, cancelled.outcome) == (alone.tokens, "truncated", "stopped")

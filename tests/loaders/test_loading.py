@@ -23,6 +23,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import yue2_hf
 from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae, Yue2VaeConfig
+from yue2_hf.common.errors import RequestError
 from yue2_hf.common.hub import PINNED_REVISIONS, HubError
 from yue2_hf.loaders.export import export
 from yue2_hf.loaders.text_to_audio import Yue2TextToAudioPipeline
@@ -108,10 +109,10 @@ def test_the_command_line_reports_a_refusal_in_one_line(cli, tmp_path):
 def test_a_native_ports_parts_are_refused_by_name(pipe, name, model_type):
     native = type("NativePart", (torch.nn.Module,), {})()
     native.config = type("Config", (), {"model_type": model_type, "__module__": "transformers.models.yue2"})()
-    with pytest.raises(TypeError, match=f"{name} is transformers' own NativePart, from its native port"):
+    with pytest.raises(RequestError, match=f"{name} is transformers' own NativePart, from its native port"):
         Yue2Pipeline(**pipe.components | {name: native})
     type(native.config).__module__ = "transformers_modules.official"
-    with pytest.raises(TypeError, match=f"{name} is a NativePart from other code"):
+    with pytest.raises(RequestError, match=f"{name} is a NativePart from other code"):
         Yue2Pipeline(**pipe.components | {name: native})
 
 
@@ -198,7 +199,7 @@ def test_a_quantization_config_reaches_the_transformer(rounding_config, checkpoi
         model = Yue2Pipeline.from_pretrained(source, quantization_config=config, **parts).model
         assert torch.equal(model.lm_head.weight, (pipe.model.lm_head.weight * 8).round() / 8)
     for config, words in ((PipelineQuantizationConfig(quant_mapping={"vae": rounding_config}), "'vae'"), (8, "int")):
-        with pytest.raises((TypeError, ValueError), match=words):
+        with pytest.raises(RequestError, match=words):
             Yue2Pipeline.from_pretrained(checkpoint(), quantization_config=config, **parts)
 
 

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, STYLE, assert_refused
 
 from yue2_hf import Score, Song
+from yue2_hf.common.errors import RequestError
 from yue2_hf.protocol_yue2 import ABC_END
 from yue2_hf.song import spans
 from yue2_hf.song.request import Request
@@ -107,7 +108,7 @@ def test_times_place_a_change_that_the_score_cannot():
     ],
 )
 def test_impossible_changes(song, arguments, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(RequestError, match=message):
         asked(song, **arguments)
 
 

@@ -10,6 +10,7 @@ from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused, assert_sa
 
 from yue2_hf import Score, Song
 from yue2_hf.app.bench.timing import time_to_first_audio
+from yue2_hf.common.errors import RequestError
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.protocol_yue2 import CODEC_OFFSET, MUSIC
 from yue2_hf.song import spans
@@ -163,7 +164,7 @@ def test_sections_and_impossible_edits(pipe, song):
         (lambda: pipe.extend(song.audio, 5), "cannot be turned back into codes"),
         (lambda: pipe.extend(song, 0), "seconds must be from 1"),
     ):
-        with pytest.raises((TypeError, ValueError), match=message):
+        with pytest.raises(RequestError, match=message):
             edit()
 
 

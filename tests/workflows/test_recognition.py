@@ -16,6 +16,7 @@ from support import QUICK_FLAGS, assert_refused
 from transformers import pipeline
 
 from yue2_hf import Song, Yue2Pipeline
+from yue2_hf.common.errors import RequestError
 from yue2_hf.lyrics.words import languages_by_script
 from yue2_hf.song.request import Request
 from yue2_hf.workflows import recognition
@@ -137,7 +138,7 @@ def test_a_users_function_ranks_and_the_ranking_is_saved(tmp_path):
     assert [song.request.seed for song in ranked] == [2, 0, 3, 1, 4]
     assert Song.load(ranked[0].save(tmp_path)).ranking == {"place": 1, "score": 0.25, "last_because": None}
     for value in (None, "1", float("nan")):
-        with pytest.raises((TypeError, ValueError), match="rank must return"):
+        with pytest.raises(RequestError, match="rank must return"):
             Judge(rank=lambda song, value=value: value).ranked(takes)
 
 

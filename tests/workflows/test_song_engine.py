@@ -14,7 +14,6 @@ from yue2_hf.workflows import streaming
 from yue2_hf.workflows.events import Cancelled, Chunk, Done, Ended, Failed, Progress, StageDone, Tokens, Warned
 from yue2_hf.workflows.song_engine import QueueFullError, SongEngine
 from yue2_hf.workflows.song_task import SongTask
-from yue2_hf.workflows.stages import Stages
 
 
 def request(frames=3, steps=1, **fields):
@@ -27,10 +26,11 @@ def with_codes(pipe, frames, steps):
     return replace(planned, codes=np.arange(frames, dtype=np.int32))
 
 
-class Failing(Stages):
-    def __init__(self, pipe, method):
-        super().__init__(pipe)
-        setattr(self, method, lambda *arguments: 1 / 0)
+def task_failing_in(pipe, song, method):
+    task = SongTask(pipe, song)
+    if method:
+        setattr(task, method, lambda *arguments: 1 / 0)
+    return task
 
 
 def test_any_order_of_adding_cancelling_and_failing(pipe):
@@ -43,9 +43,9 @@ def test_any_order_of_adding_cancelling_and_failing(pipe):
             super().__init__()
             self.engine, self.held, self.events = SongEngine(pipe, rows=3, capacity=4), [], {}
 
-        @rule(one=st.sampled_from(requests), fault=st.sampled_from([None, None, "music", "take_codes", "decode"]))
+        @rule(one=st.sampled_from(requests), fault=st.sampled_from([None, None, "music", "with_codes", "decode"]))
         def add(self, one, fault):
-            task, state = SongTask(Song(one), fault and Failing(pipe, fault)), self.engine.state()
+            task, state = task_failing_in(pipe, Song(one), fault), self.engine.state()
             if state["running"] + state["waiting"] == 4:
                 with pytest.raises(QueueFullError):
                     self.engine.add(task)
@@ -62,15 +62,15 @@ def test_any_order_of_adding_cancelling_and_failing(pipe):
         @precondition(lambda self: self.held)
         @rule(steps=st.integers(1, 4))
         def step(self, steps):
-            for event in (event for _ in range(steps) for event in self.engine.step()):
-                assert event.task in self.held
-                self.events[event.task].append(event)
+            for task, event in (pair for _ in range(steps) for pair in self.engine.step()):
+                assert task in self.held
+                self.events[task].append(event)
                 if isinstance(event, Ended):
-                    self.held.remove(event.task)
-                    self.check_ending(event)
+                    self.held.remove(task)
+                    self.check_ending(task, event)
 
-        def check_ending(self, event):
-            task, expected = event.task, alone[event.song.request.seed]
+        def check_ending(self, task, event):
+            expected = alone[event.song.request.seed]
             endings.add(type(event))
             stages = [one.stage for one in self.events[task] if isinstance(one, StageDone)]
             assert stages + task.remaining == ["abc", "semantic", "acoustic", "vae"]
@@ -102,10 +102,10 @@ def test_any_order_of_adding_cancelling_and_failing(pipe):
 
 
 def test_a_short_request_does_not_wait_for_a_long_flow(pipe):
-    long, short = SongTask(with_codes(pipe, 60, 200)), SongTask(Song(request()))
+    long, short = SongTask(pipe, with_codes(pipe, 60, 200)), SongTask(pipe, Song(request()))
     with SongEngine(pipe, rows=2) as engine:
         engine.add(long)
-        assert [(event.stage, event.done, event.total) for event in engine.step()] == [("acoustic", 1, 200)]
+        assert [(event.stage, event.done, event.total) for _, event in engine.step()] == [("acoustic", 1, 200)]
         engine.add(short)
         while not short.finished:
             engine.step()
@@ -115,30 +115,30 @@ def test_a_short_request_does_not_wait_for_a_long_flow(pipe):
 
 def test_a_finished_stage_is_reported_before_the_next_one_begins(pipe):
     with SongEngine(pipe, rows=1) as engine:
-        engine.add(SongTask(Song(request())))
+        engine.add(SongTask(pipe, Song(request())))
         while engine.busy:
-            assert len({event.stage for event in engine.step() if isinstance(event, Progress | StageDone)}) == 1
+            assert len({event.stage for _, event in engine.step() if isinstance(event, Progress | StageDone)}) == 1
 
 
 def test_few_acoustic_prefixes_exist_at_once(pipe, monkeypatch):
-    tasks = [SongTask(with_codes(pipe, *size)) for size in ((90, 5), (80, 3), (70, 3), (2, 1))]
+    tasks = [SongTask(pipe, with_codes(pipe, *size)) for size in ((90, 5), (80, 3), (70, 3), (2, 1))]
     context = len(tasks[0].song.prompt_ids) + 2 * 90 + 3
     monkeypatch.setattr(pipe.model.config, "max_position_embeddings", context)
     with SongEngine(pipe, rows=2) as engine:
         ended = []
-        for event in engine.run(tasks):
+        for its_task, event in engine.run(tasks):
             solving = [task for task in tasks if task.stage == "acoustic" and task.done]
             assert len([task for task in solving if task is not tasks[3]]) <= 1
-            ended += [event.task] if isinstance(event, Done) else []
+            ended += [its_task] if isinstance(event, Done) else []
     assert ended[0] is tasks[3] and len(ended) == 4
 
 
 def test_run_reports_a_song_that_cannot_fit_and_warnings_as_events(pipe, caplog):
-    tasks = [SongTask(Song(Request(STYLE, "la " * 30000))), SongTask(Song(request()), last="semantic")]
+    tasks = [SongTask(pipe, Song(Request(STYLE, "la " * 30000))), SongTask(pipe, Song(request()), last="semantic")]
     with SongEngine.for_tasks(pipe, tasks) as engine:
         with pytest.raises(ValueError, match="cannot fit"):
             engine.add(tasks[0])
-        events = list(engine.run(tasks))
+        events = [event for _, event in engine.run(tasks)]
     assert isinstance(events[0], Failed) and isinstance(events[-1], Done) and events[-1].song.latents is None
     assert any("music was truncated" in one.message for one in events if isinstance(one, Warned)) and not caplog.text
 
@@ -147,21 +147,21 @@ def test_a_stream_beside_another_song_is_the_stream_alone(pipe, monkeypatch):
     for name, frames in {"FIRST_WINDOW": 20, "WINDOW": 8, "FRAMES_AHEAD": 2}.items():
         monkeypatch.setattr(streaming, name, frames)
     *chunks, alone = pipe.stream(Song(request(34, 2)))
-    tasks = [SongTask(Song(request(34, 2)), streaming.Streaming(pipe)), SongTask(Song(request(30, seed=2)))]
+    tasks = [streaming.StreamTask(pipe, Song(request(34, 2))), SongTask(pipe, Song(request(30, seed=2)))]
     with SongEngine.for_tasks(pipe, tasks) as engine:
-        heard = [event.audio for event in engine.run(tasks) if isinstance(event, Chunk)]
+        heard = [event.audio for _, event in engine.run(tasks) if isinstance(event, Chunk)]
     assert [one.shape for one in heard] == [one.shape for one in chunks] and len(heard) == 3
     assert_same_song(tasks[0].song, alone)
 
 
 def test_a_thread_serves_until_it_is_stopped(pipe):
     engine, events, begun = SongEngine(pipe, rows=1), [], threading.Event()
-    running, waiting = (SongTask(Song(request(9000))) for _ in range(2))
+    running, waiting = (SongTask(pipe, Song(request(9000))) for _ in range(2))
     running.song = replace(running.song, request=replace(running.song.request, semantic_sampling={"min_tokens": 9000}))
 
     def serve():
         while engine.wait():
-            events.extend(engine.step())
+            events.extend(event for _, event in engine.step())
             if any(isinstance(one, Progress) for one in events):
                 begun.set()
 

@@ -8,6 +8,7 @@ from score_support import EXAMPLE, MODEL_SCORES, random_music
 from support import LYRICS, QUICK, STYLE, assert_refused, assert_same_song
 
 from yue2_hf import Score, Song
+from yue2_hf.common.errors import RequestError
 from yue2_hf.protocol_yue2 import ABC_END, SCORE
 from yue2_hf.score.grammar import Cursor, Goal, Grammar
 from yue2_hf.score.music import Meter
@@ -183,7 +184,7 @@ def test_a_supplied_score_reaches_any_duration_at_a_given_tempo():
     ],
 )
 def test_contradictions(fields, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(RequestError, match=message):
         request(**fields)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import gradio as gr
 
+from ....common.errors import RequestError
 from ....score.score import Score
 from ....song.changes import section_names
 from ..downloads import Downloads
@@ -124,7 +125,7 @@ class ScorePanel:
 
     def on_hum(self, values: Values) -> Answer:
         if not values[self.hum]:
-            raise ValueError("record or upload a hum first")
+            raise RequestError("record or upload a hum first")
         return self._imported(values, values[self.hum], values[self.hum_bpm] or "")
 
     def on_file(self, values: Values) -> Answer:

@@ -11,9 +11,10 @@ from yue2_hf.engine.drafting import Drafter, Guesser
 from yue2_hf.engine.graphs import Graphs
 from yue2_hf.engine.int8 import quantize
 from yue2_hf.engine.model_runner import ModelRunner
+from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.loaders.synthetic.models import synthetic_model
-from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE, TokenJob
+from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py checks the compiled kernels")
@@ -78,7 +79,7 @@ def test_guided_songs_on_the_kernels_are_the_plain_ones(shallow, tokenizer):
 def test_drafting_never_changes_the_score(shallow, monkeypatch):
     def job(seed=1, most=22):
         settings = {"max_tokens": most, "min_tokens": most, "repetition_penalty": 1.5, "penalty_window": 3}
-        return TokenJob(SCORE, [EOD, 5, 6, ABC_START], SCORE.sampling(settings), seed)
+        return TokenSequence(SCORE, [EOD, 5, 6, ABC_START], SCORE.sampling(settings), seed)
 
     with TokenEngine(shallow, 1, tuned=False) as loop:
         loop.add(expected := job())
@@ -88,7 +89,7 @@ def test_drafting_never_changes_the_score(shallow, monkeypatch):
         def guess(self, tokens):
             return [0 if at in (3, 13) else token for at, token in enumerate(expected.tokens)][len(tokens) :][:7]
 
-    assert TokenEngine(shallow, 1).path == TRITON
+    assert TokenEngine(shallow, 1).backend == TRITON
     passes, advance = [], Drafter.step
     monkeypatch.setattr(Drafter, "step", lambda *args: (advance(*args), passes.append(len(args[2].tokens))))
     with TokenEngine(shallow, 2, draft=PartlyRight) as loop:

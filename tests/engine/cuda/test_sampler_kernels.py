@@ -6,7 +6,8 @@ import torch
 from yue2_hf import Yue2ForCausalLM
 from yue2_hf.engine.batch_state import BatchState, Hooks, Kind
 from yue2_hf.engine.cuda import sampler
-from yue2_hf.protocol_yue2 import MUSIC, SCORE, TokenJob
+from yue2_hf.engine.sequence import TokenSequence
+from yue2_hf.protocol_yue2 import MUSIC, SCORE
 
 pytest.importorskip("triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -33,7 +34,9 @@ def both_samplers(phase, settings, logits_at, steps):
     results, start = [], phase.tokens.start
     for fused in (False, True):
         jobs = [
-            TokenJob(phase, [1], phase.sampling(one), seed, [2], 1.0 if seed else 1.5, tokens=[start, start + 1, start])
+            TokenSequence(
+                phase, [1], phase.sampling(one), seed, [2], 1.0 if seed else 1.5, tokens=[start, start + 1, start]
+            )
             for seed, one in enumerate(settings)
         ]
         state = BatchState(len(jobs) + 1, VOCABULARY, DEVICE, DTYPE, Yue2ForCausalLM._song_processors)
