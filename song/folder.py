@@ -6,14 +6,15 @@ import json
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
-from ..common.audio import SAMPLING_RATE, encode_audio
+from ..common.audio import SAMPLING_RATE, Floats, encode_audio
 from ..common.files import (
     STAGING_PREFIX,
     check_writable,
@@ -24,10 +25,7 @@ from ..common.files import (
     staged_folder,
 )
 from ..protocol_yue2 import CONTEXT
-from .request import STEERING_FIELDS
-
-if TYPE_CHECKING:
-    from .song import Song
+from .request import STEERING_FIELDS, Request
 
 FORMAT_VERSION = 1
 MAX_ARTIFACT_BYTES = 512 * 2**20
@@ -48,6 +46,22 @@ LOCK = ".yue2-generate.lock"
 TAKE_SUFFIX = ".take"
 OWN_RECORDS = ("execution", "ranking", "origin")
 OFFICIAL_TIMINGS = {"acoustic": "nar_seconds", "vae": "vae_seconds"}
+
+
+@dataclass(frozen=True)
+class SongFields(Protocol):
+    """What a folder stores of a `Song`, beside its `OWN_RECORDS`."""
+
+    request: Request
+    abc: str | None
+    abc_ids: list[int] | None
+    prompt_ids: list[int] | None
+    codes: npt.NDArray[np.int32] | None
+    latents: Floats | None
+    audio: Floats | None
+    truncated: tuple[str, ...]
+    timings: dict[str, float]
+    weights: dict[str, Any]
 
 
 def take_folder(file: Path) -> Path:
@@ -96,11 +110,11 @@ def _npy(values: npt.ArrayLike, dtype: type) -> bytes:
     return buffer.getvalue()
 
 
-def _timing(song: "Song", stage: str) -> dict[str, float]:
+def _timing(song: SongFields, stage: str) -> dict[str, float]:
     return {"seconds": song.timings[stage]} if stage in song.timings else {}
 
 
-def _plan_files(song: "Song") -> dict[str, bytes]:
+def _plan_files(song: SongFields) -> dict[str, bytes]:
     assert song.abc_ids is not None and song.prompt_ids is not None
     plan = {
         "request": song.request.official_fields(),
@@ -120,7 +134,7 @@ def _plan_files(song: "Song") -> dict[str, bytes]:
     return files | {"plan_manifest.json": json_bytes({name: sha256(data) for name, data in files.items()})}
 
 
-def _files(song: "Song") -> dict[str, bytes]:
+def _files(song: SongFields) -> dict[str, bytes]:
     request = song.request
     generation = {
         "abc": request.abc_sampling.as_dict(),
@@ -164,7 +178,7 @@ def _files(song: "Song") -> dict[str, bytes]:
     return files | {"result.json": json_bytes(result)}
 
 
-def holds_another_song(folder: Path, song: "Song") -> bool:
+def holds_another_song(folder: Path, song: SongFields) -> bool:
     """Whether `folder` is a finished song that has other latents than `song`."""
     try:
         saved = read_json(current(folder, "result.json"))["artifacts"]["latent.npy"]["sha256"]
@@ -173,7 +187,7 @@ def holds_another_song(folder: Path, song: "Song") -> bool:
     return song.latents is None or saved != sha256(_npy(song.latents, np.float32))
 
 
-def write_folder(song: "Song", folder: Path, overwrite: bool) -> None:
+def write_folder(song: SongFields, folder: Path, overwrite: bool) -> None:
     """Files that are not the song's stay. After a kill the folder opens as the old song or the new one, whole."""
     check_folder_target(folder, overwrite)
     files = _files(song)

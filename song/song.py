@@ -44,7 +44,7 @@ class Song:
     audio: Floats | None = field(default=None, repr=False)  # [2, samples]
     truncated: tuple[str, ...] = ()  # The phases that reached their token limit before the model ended them.
     timings: dict[str, float] = field(default_factory=dict)  # Seconds, by stage.
-    execution: dict[str, str] = field(default_factory=dict)  # The path that ran, by stage.
+    execution: dict[str, str] = field(default_factory=dict)  # The backend that ran, by stage.
     weights: dict[str, Any] = field(default_factory=dict)
     ranking: dict[str, Any] = field(default_factory=dict)  # Its place and score among the takes of `best_of`.
     origin: dict[str, Any] = field(default_factory=dict)  # What it was extended, retaken or streamed from.
