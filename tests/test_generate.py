@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support import LYRICS, ROOT, SHORT, STYLE
-from transformers import GenerationConfig, SuppressTokensLogitsProcessor, set_seed
+from transformers import GenerationConfig, MinPLogitsWarper, SuppressTokensLogitsProcessor, set_seed
 
 from yue2_hf import protocol_yue2
 from yue2_hf.common.errors import RequestError
@@ -273,3 +273,19 @@ def test_transition_scores_line_up_with_the_sequences(model, generate):
         step[0].log_softmax(-1)[CODEC_OFFSET + code] for step, code in zip(alone.scores, alone.codes[0], strict=True)
     ]
     torch.testing.assert_close(scores[1, :12], torch.stack(expected), atol=1e-4, rtol=0)
+
+
+def test_min_p_is_that_of_transformers(generate):
+    options = {"cot": "melody", "abc": "X:1", "semantic_sampling": {"max_tokens": 1}, "output_scores": True}
+    usual, cut = (generate(**options, temperature=0.8, min_p=min_p).scores[0] for min_p in (None, 0.3))
+    assert torch.equal(cut, MinPLogitsWarper(0.3)(None, usual)) and cut.isfinite().sum() < usual.isfinite().sum()
+    assert generate(min_p=1.0).codes == generate(top_k=1).codes
+
+
+def test_the_base_model_takes_ids_and_keeps_a_cache(model):
+    ids = torch.tensor([[5, 6, 7, 8]])
+    whole = model.model(input_ids=ids).last_hidden_state
+    assert torch.equal(model.lm_head(whole), model(ids).logits)
+    assert torch.equal(model.model(inputs_embeds=model.model.embed_tokens(ids))[0], whole)
+    cache = model.model(ids[:, :3])[1]
+    torch.testing.assert_close(model.model(ids[:, 3:], past_key_values=cache).last_hidden_state, whole[:, 3:])

@@ -298,3 +298,41 @@ def test_bad_arguments_are_refused_before_any_work(pipe, monkeypatch, options, m
     monkeypatch.setattr(pipe.model, "generate", None)
     with pytest.raises(RequestError, match=message):
         pipe(**{"prompt": STYLE, "lyrics": LYRICS} | options)
+
+
+@pytest.mark.parametrize("callback", ["callback_on_tokens", "callback_on_step_end"])
+def test_a_callbacks_exception_is_raised(pipe, song, tuned, callback):
+    pipe.tuned = tuned
+    with pytest.raises(ZeroDivisionError):
+        pipe(Song(song.request), **{callback: lambda *_: 1 / 0})
+
+
+def test_a_callbacks_exception_in_a_batch_fails_its_song(pipe, song):
+    out = pipe([Song(song.request)] * 2, callback_on_tokens=lambda pipe, index, *_: 1 / index)
+    assert [type(error) for error in out.errors] == [ZeroDivisionError, type(None)]
+    assert_same_song(out.songs[1], song)
+
+
+def test_a_song_without_audio_says_why(pipe, song):
+    out = pipe(Song(song.request), callback_on_step_end=lambda *_: setattr(pipe, "interrupt", True))
+    assert isinstance(out.errors[0], InterruptedError) and "acoustic" in str(out.errors[0])
+    assert pipe(Song(song.request), stop_after="abc").errors == [None]
+
+
+@pytest.mark.parametrize("callback", ["callback_on_tokens", "callback_on_step_end"])
+def test_an_interrupted_edit_gives_the_song_back(pipe, song, callback, caplog):
+    stop = {callback: lambda *_: setattr(pipe, "interrupt", True)}
+    assert pipe.retake(song, 0.1, 0.48, **stop) is song and pipe.extend(song, 1, **stop) is song
+    assert caplog.text.count("returned as it was") == 2
+
+
+def test_tuned_and_the_backend_are_one_setting(pipe):
+    pipe.set_backend("plain")
+    assert not pipe.tuned
+    pipe.tuned = True
+    assert (pipe.model.backend, pipe.vae.backend) == ("auto", "auto")
+    pipe.set_backend("tuned")
+    pipe.tuned = True
+    assert pipe.model.backend == "tuned"
+    pipe.tuned = False
+    assert (pipe.model.backend, pipe.vae.backend) == ("plain", "plain")

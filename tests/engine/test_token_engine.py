@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support import ROOT, run_python
 
 from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.model_runner import ModelRunner
@@ -68,3 +69,17 @@ def test_a_batch_whose_cache_does_not_fit_starts_again_with_fewer_rows(model, mo
     monkeypatch.setattr(SlotCache, "grow", has_room_for_two_rows)
     jobs = finish(TokenEngine(model, 8), *(job(seed, 2) for seed in range(5)))
     assert [one.outcome for one in jobs] == ["truncated"] * 5 and jobs[4].tokens == expected.tokens
+
+
+def test_a_model_needs_only_transformers(checkpoint, tmp_path):
+    script = """
+    import sys
+    sys.modules.update(dict.fromkeys(["accelerate", "diffusers", "numba", "psutil", "soundfile"]))
+    import torch
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True, weights_repo=sys.argv[2])
+    prompts = torch.tensor([[151643, 5, 151847]] * 3)
+    print(list(model.generate(prompts, abc_sampling={"max_tokens": 1}, max_new_tokens=1).shape))
+    """
+    assert run_python(script, ROOT, checkpoint() / "YuE2-3B", cwd=tmp_path, HF_HUB_OFFLINE="1") == "[3, 7]\n"
