@@ -17,7 +17,7 @@ from transformers import LogitsProcessor
 
 from .common.audio import Floats
 from .common.audio_input import AudioSource, read_audio
-from .common.backends import AUTO, PLAIN, chosen_backend
+from .common.backends import AUTO, PLAIN, resolve_backend
 from .common.checks import check_keys
 from .common.errors import RequestError, warn
 from .engine import offload
@@ -152,7 +152,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
     @property
     def tuned(self) -> bool:
         """Whether the backend is another than "plain". Setting it chooses "plain", or goes back to "auto"."""
-        return chosen_backend(self.model.backend) != PLAIN
+        return resolve_backend(self.model.backend) != PLAIN
 
     @tuned.setter
     def tuned(self, value: bool) -> None:

@@ -59,7 +59,7 @@ class Sampling:
         """As it is stored. Without a `min_p`, these are the settings that the official code reads."""
         return {name: value for name, value in asdict(self).items() if value or name != "min_p"}
 
-    def updated(self, name: str, overrides: object) -> "Sampling":
+    def override(self, name: str, overrides: object) -> "Sampling":
         """These settings with some replaced. `name` is what errors call the overrides."""
         if overrides is None:
             return self
@@ -97,7 +97,7 @@ class Phase:
         return range(min(self.tokens.start, self.end), max(self.tokens.stop, self.end + 1))
 
     def sampling(self, overrides: object) -> Sampling:
-        return self.defaults.updated(f"{self.name}_sampling", overrides)
+        return self.defaults.override(f"{self.name}_sampling", overrides)
 
 
 SCORE = Phase("abc", range(EOD), ABC_END, Sampling(0.7, 0.9, 30, 1.005, 100, 32, 4096))

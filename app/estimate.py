@@ -21,7 +21,7 @@ from ..scheduling_yue2 import evaluations
 from ..score.music import ScoreError
 from ..song.song import Song
 from ..song.spans import Extension, Retake
-from ..song.steering import parsed
+from ..song.steering import parse_score
 from ..workflows.prompts import token_budget
 from ..workflows.song_task import SongTask
 from .bench.workloads import WORKLOADS, Workload, floor_seconds
@@ -41,7 +41,7 @@ def expected_work(pipe: Yue2Pipeline, song: Song) -> Workload:
     frames = TYPICAL.codes if request.audio_duration is None else budget.music
     with suppress(ScoreError):
         if abc := song.abc or request.abc:
-            frames = round(parsed(abc).seconds * FRAMES_PER_SECOND)
+            frames = round(parse_score(abc).seconds * FRAMES_PER_SECOND)
     frames = min(frames, budget.music) if song.codes is None else len(song.codes)
     score = min(budget.score, frames * TYPICAL.score // TYPICAL.codes)
     return Workload(budget.prompt, score, frames, request.num_inference_steps)

@@ -14,7 +14,7 @@ import soundfile
 from .audio_tags import TAG_WRITERS, Tags
 from .errors import RequestError
 from .extras import require
-from .interrupts import deferred_interrupts
+from .interrupts import defer_interrupts
 
 Floats = npt.NDArray[np.float32]
 
@@ -81,7 +81,7 @@ def _encode_with_soundfile(audio: Floats, name: str, rate: int, bitrate: int | N
     buffer, (container, subtype) = io.BytesIO(), SOUNDFILE_FORMATS[name]
     settings = {"format": container, "subtype": subtype, **_compression(name, bitrate)}
     try:
-        with deferred_interrupts() as raised, soundfile.SoundFile(buffer, "w", rate, len(audio), **settings) as file:
+        with defer_interrupts() as raised, soundfile.SoundFile(buffer, "w", rate, len(audio), **settings) as file:
             for start in range(0, audio.shape[1], BLOCK_SAMPLES):
                 if raised:
                     break
@@ -95,8 +95,8 @@ def _encode_aac(audio: Floats, name: str, rate: int, bitrate: int, tags: Tags) -
     av, buffer, layout = require("av", "audio"), io.BytesIO(), "mono" if len(audio) == 1 else "stereo"
     # An M4A states its length in the movie's time scale, whose default of milliseconds would round it.
     options = {"movie_timescale": str(rate)} if name == "m4a" else {}
-    with deferred_interrupts() as raised, av.open(buffer, "w", AAC_FORMATS[name], options=options) as container:
-        container.metadata.update(tags.given())
+    with defer_interrupts() as raised, av.open(buffer, "w", AAC_FORMATS[name], options=options) as container:
+        container.metadata.update(tags.as_dict())
         stream = container.add_stream("aac", rate, layout=layout, bit_rate=1000 * bitrate)
         for start in range(0, audio.shape[1], BLOCK_SAMPLES):
             if raised:

@@ -15,7 +15,7 @@ from .audio import SAMPLING_RATE, Floats
 from .checks import check_integer
 from .errors import RequestError
 from .extras import require
-from .interrupts import deferred_interrupts
+from .interrupts import defer_interrupts
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -47,7 +47,7 @@ def _check_size(name: object, channels: int, samples: int, rate: int) -> None:
         raise RequestError(f"{name} has more than the limit of {MAX_VALUES} samples; lower its sampling rate")
 
 
-def _resampled(audio: Floats, found: int, rate: int) -> Floats:
+def _resample(audio: Floats, found: int, rate: int) -> Floats:
     if found == rate or not audio.size:
         return audio
     return require("soxr", "audio").resample(np.ascontiguousarray(audio.T), found, rate).T
@@ -88,7 +88,7 @@ def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
                 raise
 
 
-def _joined(frames: Iterator["AudioFrame"], name: object) -> tuple[Floats, int]:
+def _join_frames(frames: Iterator["AudioFrame"], name: object) -> tuple[Floats, int]:
     """The frames at the first one's rate. Joined files may differ in their rates and channels."""
     av, parts, seconds, rate = require("av", "audio"), [], 0.0, 0
     for (found, channels), run in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.nb_channels)):
@@ -98,7 +98,7 @@ def _joined(frames: Iterator["AudioFrame"], name: object) -> tuple[Floats, int]:
             seconds += frame.samples / found
             _check_size(name, channels, round(seconds * rate), rate)
             blocks += [converted.to_ndarray() for converted in to_floats.resample(frame)]
-        parts.append(_resampled(np.concatenate(blocks, axis=1), found, rate))
+        parts.append(_resample(np.concatenate(blocks, axis=1), found, rate))
     if not parts:
         raise RequestError(f"{name} has no samples")
     channels = max(len(part) for part in parts)
@@ -115,13 +115,13 @@ def _decode_with_ffmpeg(stream: BinaryIO, name: object) -> tuple[Floats, int]:
         with av.open(stream, "r", container_options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no sound track")
-            return _joined(_frames(container), name)
+            return _join_frames(_frames(container), name)
     except av.FFmpegError as error:
         raise RequestError(f"cannot read {name} as audio ({error.strerror}); {HINT}") from None
 
 
 def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
-    with deferred_interrupts():
+    with defer_interrupts():
         if decoded := _decode_with_soundfile(stream, name):
             return decoded
         stream.seek(0)
@@ -169,7 +169,7 @@ def read_audio(source: AudioSource, rate: int = SAMPLING_RATE, channels: int = 2
         raise RequestError(f"{name} holds NaN or infinite samples")
     if audio.size and len(audio) > channels:
         audio = audio.mean(axis=0, keepdims=True)
-    audio = _resampled(audio, found, rate)
+    audio = _resample(audio, found, rate)
     if not audio.size:
         raise RequestError(f"{name} has no samples")
     return np.ascontiguousarray(np.repeat(audio, channels // len(audio), axis=0))

@@ -27,7 +27,7 @@ class Tags:
     comment: str | None = None
     lyrics: str | None = None
 
-    def given(self) -> dict[str, str]:
+    def as_dict(self) -> dict[str, str]:
         """The fields that have text, without NUL, at which every format would cut it."""
         return {name: clean for name, text in asdict(self).items() if text and (clean := text.replace("\0", ""))}
 
@@ -39,7 +39,7 @@ def _utf16(text: str) -> bytes:
 def _id3(tags: Tags) -> bytes:
     """A tag of version 2.3, which more players read than 2.4."""
     frames = b""
-    for name, text in tags.given().items():
+    for name, text in tags.as_dict().items():
         # These two frames have a language and a description before their text.
         opening = b"und" + _utf16("") if name in ("comment", "lyrics") else b""
         body = b"\x01" + opening + _utf16(text)
@@ -61,7 +61,7 @@ def wav_with_tags(data: bytes, tags: Tags) -> bytes:
 
 def _vorbis_comments(tags: Tags) -> bytes:
     """The tags of FLAC and of Ogg: the writer's name, and a list of NAME=text."""
-    comments = [f"{name.upper()}={text}".encode() for name, text in tags.given().items()]
+    comments = [f"{name.upper()}={text}".encode() for name, text in tags.as_dict().items()]
     writer, *counted = (struct.pack("<I", len(text)) + text for text in (b"yue2-hf", *comments))
     return writer + struct.pack("<I", len(counted)) + b"".join(counted)
 

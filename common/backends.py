@@ -22,7 +22,7 @@ def check_backend(name: str, where: str = "backend") -> str:
     return name
 
 
-def chosen_backend(name: str) -> str:
+def resolve_backend(name: str) -> str:
     """`name`, or if that is "auto", what the environment asks for."""
     return check_backend(os.environ.get(YUE2_BACKEND) or AUTO, YUE2_BACKEND) if name == AUTO else name
 

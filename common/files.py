@@ -102,7 +102,7 @@ class LockedError(OSError):
 
 
 @contextmanager
-def exclusive(lock: Path, message: str) -> Iterator[None]:
+def hold_lock(lock: Path, message: str) -> Iterator[None]:
     """Hold the file `lock`, or raise `LockedError(message)` at once. The system frees it if its holder dies.
 
     Afterwards the file is removed, and so are the folders that were made for it, if they are empty.
@@ -126,7 +126,7 @@ def exclusive(lock: Path, message: str) -> Iterator[None]:
                 folder.rmdir()
 
 
-def occupied(path: Path) -> FileExistsError:
+def make_exists_error(path: Path) -> FileExistsError:
     return FileExistsError(f"{path} already exists; choose another path, or overwrite it (--overwrite)")
 
 
@@ -134,7 +134,7 @@ def check_file_target(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder")
     if os.path.lexists(path) and not overwrite:
-        raise occupied(path)
+        raise make_exists_error(path)
     check_writable(path.parent)
 
 
@@ -170,11 +170,11 @@ def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
 
 
 @contextmanager
-def staged_folder(folder: Path, entries: Sequence[str] | None = None, within: Path | None = None) -> Iterator[Path]:
+def stage_folder(folder: Path, entries: Sequence[str] | None = None, within: Path | None = None) -> Iterator[Path]:
     """Yield an empty folder to write into. Its contents reach `folder` only if the block raises nothing.
 
     It replaces what is there, so the caller checks that this is allowed: before the block, and again at its end.
-    If one move fails, the others are undone. After a kill among the moves, `current` finds all the new entries.
+    If one move fails, the others are undone. After a kill among the moves, `locate_entry` finds all the new entries.
 
     Args:
         folder: Where the contents belong. It is made if it does not exist.
@@ -205,8 +205,8 @@ def staged_folder(folder: Path, entries: Sequence[str] | None = None, within: Pa
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def current(folder: Path, name: str) -> Path:
-    """Where the entry `name` of a folder that `staged_folder` writes is, even if a kill stopped its moves."""
+def locate_entry(folder: Path, name: str) -> Path:
+    """Where the entry `name` of a folder that `stage_folder` writes is, even if a kill stopped its moves."""
     waiting = folder / COMMITTED / name
     return waiting if waiting.exists() else folder / name
 

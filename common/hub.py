@@ -36,7 +36,7 @@ class NotCachedError(FileNotFoundError):
     """A file is not in the cache, and the Hub is switched off or out of reach."""
 
 
-def advice(error: errors.HfHubHTTPError, repo: str) -> str:
+def describe_refusal(error: errors.HfHubHTTPError, repo: str) -> str:
     status = error.response.status_code
     if isinstance(error, errors.GatedRepoError):
         return f"{repo} is gated: accept its terms at {constants.ENDPOINT}/{repo}, then {LOG_IN}"
@@ -52,12 +52,12 @@ def advice(error: errors.HfHubHTTPError, repo: str) -> str:
 
 
 @contextmanager
-def hub_refusals(repo: str) -> Iterator[None]:
+def explain_refusals(repo: str) -> Iterator[None]:
     """Turn the Hub's refusals into a `HubError` that says what to do."""
     try:
         yield
     except errors.HfHubHTTPError as error:
-        refusal = HubError(f"the Hub answered {error.response.status_code}: {advice(error, repo)}")
+        refusal = HubError(f"the Hub answered {error.response.status_code}: {describe_refusal(error, repo)}")
         refusal.status = error.response.status_code
         raise refusal from error
 
@@ -136,7 +136,7 @@ class Place(NamedTuple):
                     return Path(cached) if isinstance(cached, str) else None
             if self.is_offline:
                 raise NotCachedError(f"{path} of {self.source} is not in the cache, and downloads are switched off")
-            with hub_refusals(self.source):
+            with explain_refusals(self.source):
                 try:
                     return Path(hf_hub_download(self.source, path, revision=revision, **self.access))
                 except errors.RemoteEntryNotFoundError:

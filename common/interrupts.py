@@ -8,7 +8,7 @@ from types import FrameType
 
 
 @contextmanager
-def deferred_interrupts() -> Iterator[list[BaseException]]:
+def defer_interrupts() -> Iterator[list[BaseException]]:
     """What the handlers of SIGINT and SIGTERM raise during the block is raised at its end.
 
     libsndfile reads and writes a Python file through callbacks. An exception in one is printed and dropped, and the

@@ -20,7 +20,7 @@ from ..common.backends import (
     TRITON,
     allows,
     check_backend,
-    chosen_backend,
+    resolve_backend,
 )
 from .cpu.support import can_run_step, fits_kernels, has_numba, wants_layer_kernels
 from .cuda.decode import BLOCK_ROWS, can_fuse
@@ -165,7 +165,7 @@ def default_dtype(device: torch.device | str) -> torch.dtype:
 def token_backends(model: Model) -> list[str]:
     """The tuned backends that can run this model's token phases and that the user's choice allows."""
     usable = choose_token_backends(DeviceFacts.of(execution_device(model)), ModelFacts.of(model))
-    chosen = chosen_backend(model.backend)
+    chosen = resolve_backend(model.backend)
     if chosen in TOKEN_BACKENDS and chosen not in usable:
         logger.warning(f"The backend {chosen} cannot run this model on this device, so a slower one is used.")
     return model.allowed_backends(usable)
@@ -220,4 +220,4 @@ class BackendMixin:
 
     def allowed_backends(self, backends: Sequence[str]) -> list[str]:
         """Those of `backends` that the user's choice leaves."""
-        return [name for name in backends if allows(chosen_backend(self.backend), name)]
+        return [name for name in backends if allows(resolve_backend(self.backend), name)]

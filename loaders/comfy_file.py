@@ -15,7 +15,7 @@ from torch import Tensor
 from ..common.errors import RequestError
 from ..common.hub import Place
 from ..configuration_yue2 import Yue2Config
-from ..modeling.checkpoint import Shapes, check_not_zeroed, check_tensors, remember_place, stored_shapes, tensor_shapes
+from ..modeling.checkpoint import Shapes, check_not_zeroed, check_tensors, read_shapes, remember_place, tensor_shapes
 from ..modeling_vae import Yue2Vae, Yue2VaeConfig
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -109,7 +109,7 @@ class ComfyFile:
     """Opening it reads only the header. The sizes come from the tensors' shapes."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.shapes = path, stored_shapes(path)
+        self.path, self.shapes = path, read_shapes(path)
         if not any(key.startswith(TOKENS) for key in self.shapes) or f"{ACOUSTIC}vae2llm.weight" not in self.shapes:
             found = f"it holds tensors such as {min(self.shapes)}" if self.shapes else "it is empty"
             hint = "; for the release's layout, give the file's folder" if "vae2llm.weight" in self.shapes else ""

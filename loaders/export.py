@@ -10,9 +10,9 @@ import torch
 
 from .. import __version__
 from ..common.errors import RequestError
-from ..common.files import check_writable, json_bytes, occupied, staged_folder
+from ..common.files import check_writable, json_bytes, make_exists_error, stage_folder
 from ..common.hub import Place
-from ..modeling.checkpoint import loaded_from, release_files
+from ..modeling.checkpoint import get_place, release_files
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -152,7 +152,7 @@ def check_export_target(folder: Path, overwrite: bool) -> None:
     if not (folder / CODE_LICENCE).is_file():
         raise FileExistsError(f"{folder} holds other files and is not an export; choose another path")
     if not overwrite:
-        raise occupied(folder)
+        raise make_exists_error(folder)
     for path in (*folder.iterdir(), *folder.glob("vae/*")):
         if not any(path.match(pattern) for pattern in WRITTEN):
             raise FileExistsError(f"{path} is not part of an export and would be lost; move it, or choose another path")
@@ -165,10 +165,10 @@ def export(pipe: Exportable, folder: Path, overwrite: bool = False) -> None:
     if not all(adapter["fused"] for adapter in adapters):
         pipe.fuse_lora()
     pipe.unload_lora_weights()
-    with staged_folder(folder) as new:
+    with stage_folder(folder) as new:
         for part, target in ((pipe.model, new), (pipe.vae, new / "vae")):
             part.save_pretrained(target)
-            if (place := loaded_from(part)) and not Path(place.source).is_file():
+            if (place := get_place(part)) and not Path(place.source).is_file():
                 copy_notices(place, target)
             release_files(part, folder)
         pipe.tokenizer.save_pretrained(new)

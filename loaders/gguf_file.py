@@ -70,7 +70,7 @@ class GgufFile:
         for name, tensor in self.tensors.items():
             check_not_zeroed(self.path, name, self.shapes[name], torch.from_numpy(tensor.data))
             try:
-                self._dequantized(name, slice(0, 1))
+                self._dequantize(name, slice(0, 1))
             except NotImplementedError:
                 kind = tensor.tensor_type.name
                 raise RequestError(f"{name} in {self.path} is {kind}, which the gguf package cannot read") from None
@@ -81,7 +81,7 @@ class GgufFile:
             rows = target.view(-1, target.shape[-1])
             for start in range(0, len(rows), BLOCK_ROWS):
                 block = slice(start, start + BLOCK_ROWS)
-                rows[block] = self._dequantized(name, block)
+                rows[block] = self._dequantize(name, block)
         if POSITIONS not in tensors:
             # yue2.cpp leaves out this table and computes it. The release stores it in bfloat16.
             frames, width = self.config.max_latent_frames, self.config.hidden_size
@@ -89,6 +89,6 @@ class GgufFile:
             tensors[POSITIONS] = table.bfloat16().to(dtype)
         return tensors
 
-    def _dequantized(self, name: str, rows: slice) -> Tensor:
+    def _dequantize(self, name: str, rows: slice) -> Tensor:
         tensor = self.tensors[name]
         return torch.from_numpy(self.gguf.dequantize(np.atleast_2d(tensor.data)[rows], tensor.tensor_type))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..common.checks import check_keys
 from ..common.errors import RequestError
-from ..common.files import check_writable, json_bytes, occupied, staged_folder
+from ..common.files import check_writable, json_bytes, make_exists_error, stage_folder
 from ..engine.int8 import int8_paths
 from ..modeling.checkpoint import release_files
 from ..remote.entry import save_code
@@ -21,7 +21,7 @@ def check_save_target(folder: Path, overwrite: bool) -> None:
         if not ((folder / INDEX).is_file() and (folder / "model").is_dir()):
             raise FileExistsError(f"{folder} holds other files and is not a saved pipeline; choose another path")
         if not overwrite:
-            raise occupied(folder)
+            raise make_exists_error(folder)
 
 
 def save_components(parts: Components, folder: Path, overwrite: bool, options: dict[str, object]) -> None:
@@ -34,7 +34,7 @@ def save_components(parts: Components, folder: Path, overwrite: bool, options: d
             "8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading"
         )
     check_save_target(folder, overwrite)
-    with staged_folder(folder, ENTRIES) as staging:
+    with stage_folder(folder, ENTRIES) as staging:
         sharding = {name: value for name, value in options.items() if name == "max_shard_size"}
         for name, model in (("model", parts["model"]), ("vae", parts["vae"])):
             model.save_pretrained(staging / name, **sharding)

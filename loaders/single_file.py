@@ -34,7 +34,7 @@ from .sources import DEFAULT_MODEL, DEFAULT_VAE
 READERS: dict[str, type[ComfyFile | GgufFile]] = {".safetensors": ComfyFile, ".sft": ComfyFile, ".gguf": GgufFile}
 
 
-def checked_path(source: Source) -> Path:
+def check_path(source: Source) -> Path:
     path = Path(source).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
@@ -44,13 +44,13 @@ def checked_path(source: Source) -> Path:
 
 
 def open_single_file(source: Source) -> ComfyFile | GgufFile:
-    path = checked_path(source)
+    path = check_path(source)
     return READERS[path.suffix.lower()](path)
 
 
 def single_file_tokenizer(source: Source, **access: object) -> Yue2Tokenizer:
     """ComfyUI's file has the vocabulary. For a GGUF it is the release's, which `access` says how to download."""
-    path = checked_path(source)
+    path = check_path(source)
     if READERS[path.suffix.lower()] is ComfyFile:
         return ComfyFile(path).tokenizer()
     return load_tokenizer(Place.of(DEFAULT_MODEL, access))

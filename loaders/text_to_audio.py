@@ -10,7 +10,7 @@ from transformers import Pipeline
 
 from ..common.errors import RequestError
 from ..engine.offload import execution_device
-from ..modeling.checkpoint import loaded_from
+from ..modeling.checkpoint import get_place
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -51,7 +51,7 @@ class Yue2TextToAudioPipeline(Pipeline):
         **options: object,
     ) -> None:
         refuse_unusable(options)
-        place = loaded_from(model)
+        place = get_place(model)
         access = (place.access if place else {}) | ({"local_files_only": True} if local_files_only else {})
         source = ((place and own_vae(place)) or DEFAULT_VAE) if vae is None else vae
         loaded_vae = vae_from(source, vae_revision, access)

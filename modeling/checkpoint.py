@@ -36,7 +36,7 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
-def loaded_from(model: nn.Module) -> Place | None:
+def get_place(model: nn.Module) -> Place | None:
     """Where `from_pretrained` found this model's weights."""
     return _places.get(model)
 
@@ -75,7 +75,7 @@ def weight_files(place: Place, variant: str | None = None) -> list[Path]:
     return [place.require(shard) for shard in sorted(set(read_json(index)["weight_map"].values()))]
 
 
-def stored_shapes(path: Path) -> Shapes:
+def read_shapes(path: Path) -> Shapes:
     try:
         with safe_open(path, framework="pt") as file:
             return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -189,7 +189,7 @@ class CheckedPreTrainedModel(PreTrainedModel):
             options["generation_config"] = read_generation_config(path)
 
         files = weight_files(place, options.get("variant"))
-        stored = {name: shape for path in files for name, shape in stored_shapes(path).items()}
+        stored = {name: shape for path in files for name, shape in read_shapes(path).items()}
         if getattr(config, "quantization_config", None) is None:
             check_tensors(place.source, stored, tensor_shapes(cls, config))
         for path in files:
@@ -211,6 +211,6 @@ class CheckedPreTrainedModel(PreTrainedModel):
 
 def release_files(model: nn.Module, folder: Path) -> None:
     """Before `folder` is written over: where mapped files are locked, copy weights loaded from it into memory."""
-    place = loaded_from(model)
+    place = get_place(model)
     if MAPPED_FILES_ARE_LOCKED and place is not None and Path(place.source).resolve().is_relative_to(folder.resolve()):
         model._apply(lambda tensor: tensor.clone() if tensor.device.type == "cpu" else tensor)

@@ -40,7 +40,7 @@ def _joint_attention() -> Attend:
     return attend
 
 
-def _one_song(model: Model, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
+def _run_song(model: Model, tokens: Tensor, state: Tensor, time: float) -> tuple[Tensor, Tensor]:
     """The token path's last hidden states, before the norm, and the velocity at `state`."""
     rows = model._latent_rows(state, raw_time(time))
     positions = torch.arange(len(tokens) + len(rows), device=tokens.device)[None]
@@ -56,7 +56,7 @@ def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise RequestError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
 
 
-def _kept(name: str, mask: Tensor | None, padded: Tensor) -> Tensor:
+def _check_mask(name: str, mask: Tensor | None, padded: Tensor) -> Tensor:
     kept = padded.new_ones(padded.shape[:2], dtype=torch.bool) if mask is None else mask.to(padded.device).bool()
     _check_shape(name, kept, padded.shape[:2])
     if not kept.any(dim=1).all():
@@ -80,8 +80,8 @@ def training_losses(
     if latents.ndim != 3 or latents.shape[::2] != (batch, width) or not latents.shape[1]:
         raise RequestError(f"latents must be [{batch}, frames, {width}], not {list(latents.shape)}")
     latents = latents.to(embeddings.device, torch.float32)
-    real_tokens = _kept("attention_mask", attention_mask, embeddings)
-    real_frames = _kept("latents_mask", latents_mask, latents)
+    real_tokens = _check_mask("attention_mask", attention_mask, embeddings)
+    real_frames = _check_mask("latents_mask", latents_mask, latents)
     noise = torch.randn_like(latents) if noise is None else noise.to(latents)
     _check_shape("noise", noise, latents.shape)
     times = torch.rand(batch) if time is None else torch.as_tensor(time, dtype=torch.float64, device="cpu")
@@ -96,7 +96,7 @@ def training_losses(
     results = []
     for song, at in enumerate(times.tolist()):
         state = ((1 - at) * latents[song] + at * noise[song])[real_frames[song]].to(model.dtype)
-        results.append(_one_song(model, embeddings[song, real_tokens[song]], state, at))
+        results.append(_run_song(model, embeddings[song, real_tokens[song]], state, at))
     hidden, predicted = (torch.cat(parts).to(latents.device) for parts in zip(*results, strict=True))
     flow_loss = F.mse_loss(predicted.float(), (noise - latents)[real_frames])
     velocity = predicted.new_zeros(latents.shape).index_put((real_frames,), predicted)

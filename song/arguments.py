@@ -16,7 +16,7 @@ from ..protocol_yue2 import MUSIC, Sampling
 from ..score.formats.reading import READABLE
 from ..score.score import Score
 from .request import NO_LYRICS, Request
-from .steering import SCORE_FIELDS, request_warnings, steered, with_scores_as_text
+from .steering import SCORE_FIELDS, apply_steering, request_warnings, with_scores_as_text
 
 if TYPE_CHECKING:
     import torch
@@ -68,7 +68,7 @@ def make_request(
 
     `defaults` are the settings of the model's generation config.
     """
-    given = with_scores_as_text(_merged(fields, defaults or {}))
+    given = with_scores_as_text(_merge_defaults(fields, defaults or {}))
     if "seed" not in given:
         given["seed"] = draw_seed()
     implied = "instrumental" not in given
@@ -77,7 +77,7 @@ def make_request(
         raise RequestError("a song that is not instrumental needs lyrics")
     if request.instrumental and not implied and request.cot == "off":
         raise RequestError("instrumental works through the score, and cot='off' writes none")
-    request = steered(request, implied)
+    request = apply_steering(request, implied)
     misread = [] if request.instrumental else check_lyrics(request.lyrics[:MAX_CHARACTERS])
     if misread:
         misread.append("the lyrics are used as they are; --tidy, or tidy_lyrics() in Python, cleans them")
@@ -107,7 +107,7 @@ def _with_files(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {name: read(fields[name]) for name, read in readers.items() if name in fields}
 
 
-def _merged(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _merge_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """`fields` over `defaults`. The two dicts of sampling settings are merged key by key."""
     fields = {name: value for name, value in fields.items() if value is not None}
     merged = {RENAMED.get(name, name): value for name, value in defaults.items()} | fields
@@ -124,7 +124,7 @@ def _merged(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str,
 
 def with_defaults(request: Request, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
     """For a request that was made from `fields` before the model was known: what it would be with `defaults`."""
-    merged = _merged(fields, defaults)
+    merged = _merge_defaults(fields, defaults)
     return replace(request, **{field: merged[field] for field in (RENAMED.get(name, name) for name in defaults)})
 
 

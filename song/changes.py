@@ -30,7 +30,7 @@ class Change(NamedTuple):
         return self.start < end and start < self.end
 
 
-def _numbered(labels: list[str]) -> list[str]:
+def _number_labels(labels: list[str]) -> list[str]:
     """Names as `Score.find` reads them: "chorus 2" where a label occurs more than once."""
     totals, seen, names = Counter(labels), Counter[str](), []
     for label in labels:
@@ -70,7 +70,7 @@ def _words_by_section(lyrics: str, score: Score) -> tuple[list[str], dict[str, s
     """The words of each section; and by name, those of the stanzas that have no section."""
     sung = stanzas(lyrics)
     words, places = [" ".join(stanza.words.split()) for stanza in sung], _stanzas_of_each_section(sung, score)
-    names, placed = _numbered([stanza.label for stanza in sung]), {index for own in places for index in own}
+    names, placed = _number_labels([stanza.label for stanza in sung]), {index for own in places for index in own}
     unplaced = {name: words[index] for index, name in enumerate(names) if index not in placed}
     return [" ".join(words[index] for index in own) for own in places], unplaced
 
@@ -94,7 +94,7 @@ def _phrase_start(score: Score, index: int) -> float:
     return music.seconds_at(start)
 
 
-def changed_sections(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -> list[Change]:
+def find_changes(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -> list[Change]:
     """The changes in order. Raises a ValueError if words change that the score has no sung section for."""
     (old_words, old_unplaced), (new_words, unplaced) = (
         _words_by_section(old_lyrics, old),
@@ -131,7 +131,7 @@ def changed_sections(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -
 
 
 def section_names(score: Score) -> list[str]:
-    return _numbered([section.label for section in score.sections])
+    return _number_labels([section.label for section in score.sections])
 
 
 def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:

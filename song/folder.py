@@ -18,11 +18,11 @@ from ..common.audio import SAMPLING_RATE, Floats, encode_audio
 from ..common.files import (
     STAGING_PREFIX,
     check_writable,
-    current,
     json_bytes,
-    occupied,
+    locate_entry,
+    make_exists_error,
     read_json,
-    staged_folder,
+    stage_folder,
 )
 from ..protocol_yue2 import CONTEXT
 from .request import STEERING_FIELDS, Request
@@ -78,7 +78,7 @@ def is_song_folder(folder: Path) -> bool:
     )
     for name, beside, key in marks:
         with suppress(OSError, ValueError):
-            if current(folder, beside).is_file() and key in read_json(current(folder, name)):
+            if locate_entry(folder, beside).is_file() and key in read_json(locate_entry(folder, name)):
                 return True
     return False
 
@@ -97,7 +97,7 @@ def check_folder_target(folder: Path, overwrite: bool) -> None:
     if not is_song_folder(folder):
         raise FileExistsError(f"{folder} holds other files and is not a song folder; choose another path")
     if not overwrite:
-        raise occupied(folder)
+        raise make_exists_error(folder)
 
 
 def sha256(data: bytes) -> str:
@@ -181,7 +181,7 @@ def _files(song: SongFields) -> dict[str, bytes]:
 def holds_another_song(folder: Path, song: SongFields) -> bool:
     """Whether `folder` is a finished song that has other latents than `song`."""
     try:
-        saved = read_json(current(folder, "result.json"))["artifacts"]["latent.npy"]["sha256"]
+        saved = read_json(locate_entry(folder, "result.json"))["artifacts"]["latent.npy"]["sha256"]
     except (KeyError, OSError, TypeError, ValueError):
         return False
     return song.latents is None or saved != sha256(_npy(song.latents, np.float32))
@@ -191,7 +191,7 @@ def write_folder(song: SongFields, folder: Path, overwrite: bool) -> None:
     """Files that are not the song's stay. After a kill the folder opens as the old song or the new one, whole."""
     check_folder_target(folder, overwrite)
     files = _files(song)
-    with staged_folder(folder, FILE_NAMES) as staging:
+    with stage_folder(folder, FILE_NAMES) as staging:
         for name, data in files.items():
             (staging / name).write_bytes(data)
         check_folder_target(folder, overwrite)

@@ -10,8 +10,8 @@ import soundfile
 
 from ..common.audio import SAMPLING_RATE, Floats
 from ..common.errors import RequestError, warn
-from ..common.files import STAGING_PREFIX, current, read_bytes, read_json, read_text
-from ..common.interrupts import deferred_interrupts
+from ..common.files import STAGING_PREFIX, locate_entry, read_bytes, read_json, read_text
+from ..common.interrupts import defer_interrupts
 from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC_START
 from .folder import (
     FORMAT_VERSION,
@@ -26,7 +26,7 @@ from .request import OFFICIAL_FIELDS, Request
 
 
 def _artifact(folder: Path, name: str, record: dict[str, Any]) -> io.BytesIO:
-    data = read_bytes(current(folder, name), MAX_ARTIFACT_BYTES)
+    data = read_bytes(locate_entry(folder, name), MAX_ARTIFACT_BYTES)
     if sha256(data) != record["sha256"]:
         raise RequestError(f"{name} is not the file that was saved: it was changed or cut off")
     return io.BytesIO(data)
@@ -41,7 +41,7 @@ def _ids(name: str, values: object, stop: int) -> list[int]:
 def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str, Any]:
     if Request(**plan["request"]).official_fields() != request.official_fields():
         raise RequestError("request.json was edited after the score was planned; generate it into a new folder")
-    score = current(folder, "score.abc")
+    score = locate_entry(folder, "score.abc")
     if plan["abc"] is not None and score.exists() and score.read_bytes() != plan["abc"].encode():  # noqa: SIM102
         # An editor or git may have changed only the encoding, the line ends or the last newline.
         if read_text(score).rstrip() != plan["abc"].replace("\r\n", "\n").rstrip():
@@ -58,9 +58,9 @@ def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str
 
 def read_stored_audio(folder: Path, result: dict[str, Any]) -> Floats | None:
     """The samples of audio.flac, or None if it is damaged or has another length. Tags may have been added to it."""
-    data = read_bytes(current(folder, "audio.flac"), MAX_ARTIFACT_BYTES)
+    data = read_bytes(locate_entry(folder, "audio.flac"), MAX_ARTIFACT_BYTES)
     try:
-        with deferred_interrupts(), soundfile.SoundFile(io.BytesIO(data)) as file:
+        with defer_interrupts(), soundfile.SoundFile(io.BytesIO(data)) as file:
             if sha256(data) == result["artifacts"]["audio.flac"]["sha256"]:
                 samples = file.frames
             else:
@@ -83,7 +83,7 @@ def _read_arrays(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
         fields["latents"] = np.load(_artifact(folder, "latent.npy", record), allow_pickle=False).astype(np.float32)
         if fields["latents"].ndim != 2:
             raise RequestError("latent.npy must be [frames, channels]")
-    if "audio.flac" in artifacts and current(folder, "audio.flac").exists():
+    if "audio.flac" in artifacts and locate_entry(folder, "audio.flac").exists():
         fields["audio"] = read_stored_audio(folder, result)
         if fields["audio"] is None:
             if "latents" not in fields:
@@ -94,7 +94,7 @@ def _read_arrays(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
 
 def _read(folder: Path) -> dict[str, Any]:
     def optional(name: str) -> dict[str, Any]:
-        return read_json(path) if (path := current(folder, name)).exists() else {}
+        return read_json(path) if (path := locate_entry(folder, name)).exists() else {}
 
     # The official package writes no version, and for a plan alone no result.json either.
     result = optional("result.json")
@@ -104,7 +104,7 @@ def _read(folder: Path) -> dict[str, Any]:
         raise RequestError("result.json is missing, so its arrays cannot be checked")
     artifacts = result.get("artifacts", {})
     if result:
-        plan = read_json(current(folder, "plan.json")) if "plan.json" in artifacts else {}
+        plan = read_json(locate_entry(folder, "plan.json")) if "plan.json" in artifacts else {}
     else:
         plan = optional("plan.json")
     config, asked = optional("config.json"), optional("request.json") or plan["request"]

@@ -14,7 +14,7 @@ TRUE_PEAK_LIMIT = -1.0
 LOUDNESS_BLOCK_SECONDS = 0.4
 
 
-def faded_out(audio: Floats, seconds: float) -> Floats:
+def fade_out(audio: Floats, seconds: float) -> Floats:
     """A copy whose end falls to silence along half a cosine."""
     length, samples = audio.shape[1], round(seconds * SAMPLING_RATE)
     if samples > length:
@@ -32,7 +32,7 @@ def true_peak(audio: Floats) -> float:
     return 20 * math.log10(max(between, np.abs(audio).max()))
 
 
-def at_loudness(audio: Floats, loudness: float) -> Floats:
+def set_loudness(audio: Floats, loudness: float) -> Floats:
     """`audio` under one gain, which is held back if the peaks would pass `TRUE_PEAK_LIMIT`."""
     meter = require("pyloudnorm", "audio").Meter(SAMPLING_RATE)
     is_long_enough = audio.shape[1] > LOUDNESS_BLOCK_SECONDS * SAMPLING_RATE

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ..common.errors import one_line, warn
-from ..common.files import current, read_json
+from ..common.files import locate_entry, read_json
 from .folder import TAKE_SUFFIX, is_song_folder
 
 # Enough for runs/album/song, or runs/one.mp3.takes/seed-7, seen from the folder above runs.
@@ -47,7 +47,9 @@ def _origin(record: dict[str, dict[str, str]]) -> str:
 
 def _summary(folder: Path) -> SongSummary:
     # The official package writes only plan.json for a song that is just planned.
-    result_file, request_file, plan_file = (current(folder, f"{name}.json") for name in ("result", "request", "plan"))
+    result_file, request_file, plan_file = (
+        locate_entry(folder, f"{name}.json") for name in ("result", "request", "plan")
+    )
     result = read_json(result_file) if result_file.exists() else {}
     request = read_json(request_file) if request_file.exists() else read_json(plan_file)["request"]
     if "saved_at" in result:
@@ -68,7 +70,7 @@ def _summary(folder: Path) -> SongSummary:
     )
 
 
-def _folded(text: str) -> str:
+def _fold_case(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
@@ -84,7 +86,7 @@ def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None
         newest = Song.load(list_songs("runs", "ferry folk")[0].path)
         ```
     """
-    root, wanted, songs = Path(folder).expanduser(), _folded(words or "").split(), []
+    root, wanted, songs = Path(folder).expanduser(), _fold_case(words or "").split(), []
     if not root.is_dir():
         raise NotADirectoryError(f"there is no folder {root}")
     for found in _folders(root, MAX_DEPTH):
@@ -93,7 +95,7 @@ def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None
         except (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError) as error:
             warn(f"{found} is left out, since its files are damaged ({one_line(error)}).")
             continue
-        text = _folded("\n".join([song.path.name, song.title or "", song.style, song.lyrics]))
+        text = _fold_case("\n".join([song.path.name, song.title or "", song.style, song.lyrics]))
         if all(word in text for word in wanted):
             songs.append(song)
     return sorted(songs, key=lambda song: (song.saved, song.path), reverse=True)

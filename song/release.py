@@ -43,10 +43,10 @@ class Release:
     bitrate: int | None = None
 
     def __post_init__(self) -> None:
-        for name in self.given():
+        for name in self.list_options():
             object.__setattr__(self, name, OPTIONS[name].check(name, getattr(self, name)))
 
-    def given(self) -> list[str]:
+    def list_options(self) -> list[str]:
         return [field.name for field in fields(self) if getattr(self, field.name) is not None]
 
     def check(self, path: Path) -> None:
@@ -54,7 +54,7 @@ class Release:
         from ..common.audio import MP3_BITRATES, VORBIS_BITRATES, audio_format
 
         name = audio_format(path)
-        if name is None and (unused := [option for option in self.given() if option != "title"]):
+        if name is None and (unused := [option for option in self.list_options() if option != "title"]):
             raise RequestError(f"{unused[0]} is for an audio file such as song.mp3, and {path} is not one")
         if self.loudness is not None:
             require("pyloudnorm", "audio")
@@ -70,12 +70,12 @@ class Release:
     def encode(self, audio: "Floats", request: Request, name: str) -> bytes:
         """The bytes of the file, in the format `name`."""
         from ..common.audio import encode_audio
-        from .levels import at_loudness, faded_out
+        from .levels import fade_out, set_loudness
 
         if self.fade_out:
-            audio = faded_out(audio, self.fade_out)
+            audio = fade_out(audio, self.fade_out)
         if self.loudness is not None:
-            audio = at_loudness(audio, self.loudness)
+            audio = set_loudness(audio, self.loudness)
         lyrics = request.lyrics.strip() if stanzas(request.lyrics) and not request.instrumental else None
         tags = Tags(self.title or request.title, self.artist, self.album, f"YuE2, seed {request.seed}", lyrics)
         return encode_audio(audio, name, bitrate=self.bitrate, tags=tags)

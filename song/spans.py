@@ -15,10 +15,10 @@ from ..score.music import ScoreError
 from ..score.score import Score
 from ..tokenizer.prompts_yue2 import check_text
 from .arguments import LyricsSource, ScoreSource, lyrics_text, random_seed, score_source
-from .changes import Change, changed_sections, with_section_words
+from .changes import Change, find_changes, with_section_words
 from .request import Request
 from .song import Song
-from .steering import parsed, request_warnings, steered, with_scores_as_text
+from .steering import apply_steering, parse_score, request_warnings, with_scores_as_text
 
 # Frames. Less than this between two spans would not survive their margins and cross-fades.
 LEAST_GAP = 50
@@ -73,14 +73,14 @@ def _request(song: Song, seed: int | None, steps: int | None, **changes: Any) ->
     return replace(song.request, seed=seed, num_inference_steps=steps, audio_duration=None, **changes)
 
 
-def _sung_by(song: Song, seconds: float) -> str:
+def _find_sung_lines(song: Song, seconds: float) -> str:
     """The lines of the lyrics that have probably been sung after `seconds`.
 
     Their share of the syllables is taken to be the share of the score's sung notes that have begun by then.
     """
     share = seconds * FRAMES_PER_SECOND / editable_frames(song)
     with suppress(ScoreError, ZeroDivisionError):
-        music = parsed(song.abc or "")._music
+        music = parse_score(song.abc or "")._music
         share = sum(music.seconds_at(note.start) < seconds for note in music.vocal) / len(music.vocal)
     lines = song.request.lyrics.split("\n")
     counts = [count_syllables(TAG.sub("", line)) for line in lines]
@@ -101,7 +101,7 @@ def extension(
         kept = max(1, round(keep * FRAMES_PER_SECOND))
     words, lyrics = song.request.lyrics, None if lyrics is None else lyrics_text(lyrics)
     if lyrics is not None and check_text("lyrics", lyrics):
-        words = words if keep is None else _sung_by(song, keep)
+        words = words if keep is None else _find_sung_lines(song, keep)
         words = lyrics if song.request.instrumental or not words.strip() else f"{words.rstrip()}\n\n{lyrics}"
     instrumental = song.request.instrumental and not lyrics
     request = _request(song, seed, steps, lyrics=words, instrumental=instrumental, abc=None, abc_prefix=None)
@@ -112,7 +112,7 @@ def _score_of(abc: str | None) -> Score:
     if abc is None:
         raise RequestError("this song has no score, and so no sections; give start and end in seconds")
     try:
-        return parsed(abc)
+        return parse_score(abc)
     except ScoreError as error:
         raise RequestError(f"the score cannot be read ({error}); give start and end in seconds") from None
 
@@ -124,7 +124,7 @@ def _section_index(score: Score, section: str | int) -> int:
     return found[0]
 
 
-def _asked_span(song: Song, start: float | None, end: float | None, section: str | int | None) -> Span:
+def _check_span(song: Song, start: float | None, end: float | None, section: str | int | None) -> Span:
     frames = editable_frames(song)
     length = frames / FRAMES_PER_SECOND
     if section is not None:
@@ -179,7 +179,7 @@ def _span_around(asked: Span, changes: list[Change], frames: int) -> Span:
     return asked._replace(frames=max(0, asked.frames + growth))
 
 
-def _changed_request(
+def _change_request(
     song: Song, request: Request, lyrics: LyricsSource | None, abc: ScoreSource | None, section: str | int | None
 ) -> Request:
     """`request` with the new lyrics and score."""
@@ -199,7 +199,7 @@ def _changed_request(
             score = _score_of(song.abc)
             words = with_section_words(request.lyrics, words, score, _section_index(score, section))
         request = replace(request, lyrics=words, instrumental=False)
-    return request if abc is None else steered(request, instrumental_implied=True)
+    return request if abc is None else apply_steering(request, instrumental_implied=True)
 
 
 def _warn_of_new_faults(old: Request, old_abc: str | None, new: Request, new_abc: str | None) -> None:
@@ -225,8 +225,8 @@ def retake(
     frames, sung = editable_frames(song), song.sung_request
     if abc is None and song.request.abc != sung.abc:  # Replacing the request also asks for the change.
         abc = song.request.abc
-    asked = None if (start, end, section) == (None, None, None) else _asked_span(song, start, end, section)
-    request = _changed_request(song, _request(song, seed, steps), lyrics, abc, section)
+    asked = None if (start, end, section) == (None, None, None) else _check_span(song, start, end, section)
+    request = _change_request(song, _request(song, seed, steps), lyrics, abc, section)
     score = song.abc if abc is None else request.abc
     if (request.lyrics, score) == (sung.lyrics, song.abc):
         if asked is None and lyrics is None and abc is None:
@@ -238,7 +238,7 @@ def retake(
         return Retake(request, score, [asked])
 
     try:
-        changes = changed_sections(sung.lyrics, _score_of(song.abc), request.lyrics, _score_of(score))
+        changes = find_changes(sung.lyrics, _score_of(song.abc), request.lyrics, _score_of(score))
     except ValueError:
         if asked is None or section is not None:
             raise

@@ -19,12 +19,12 @@ CONVERT = "`yue2-hf score convert` turns ordinary ABC into the dialect"
 SCORE_FIELDS = ("abc", "abc_prefix")
 
 
-def parsed(text: str) -> Score:
+def parse_score(text: str) -> Score:
     """Like `Score.from_abc`, but without logging its warnings, for a score that is read more than once."""
     return Score._parsed(text)
 
 
-def _loaded(path: os.PathLike[str], bpm: object) -> Score:
+def _load_score(path: os.PathLike[str], bpm: object) -> Score:
     """Like `Score.load`, but it leaves the spelling of keys to `request_warnings`, since steering may change it.
 
     The request's `bpm` helps to find the rhythm of a recording.
@@ -46,14 +46,14 @@ def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
     fields = dict(fields)
     for name in SCORE_FIELDS:
         score = fields.get(name)
-        score = _loaded(score, fields.get("bpm")) if isinstance(score, os.PathLike) else score
+        score = _load_score(score, fields.get("bpm")) if isinstance(score, os.PathLike) else score
         if isinstance(score, Score):
             fields[name] = score.to_abc()
             fields.setdefault("cot", "full" if score.has_chords else "melody")
     return fields
 
 
-def _edited(score: Score, request: Request) -> Score:
+def _set_key_and_tempo(score: Score, request: Request) -> Score:
     """The score in the key and at the tempo that the request asks for."""
     if request.meter not in (None, score.meter):
         raise RequestError(f"the score is in {score.meter}, and an existing score cannot be put into {request.meter}")
@@ -61,7 +61,7 @@ def _edited(score: Score, request: Request) -> Score:
     return score if request.bpm is None else score.with_tempo(request.bpm)
 
 
-def _fitted(score: Score, request: Request) -> Score:
+def _fit_duration(score: Score, request: Request) -> Score:
     """The score at the length that the request asks for."""
     seconds = request.audio_duration
     if seconds is None:
@@ -77,14 +77,14 @@ def _fitted(score: Score, request: Request) -> Score:
     return fitted
 
 
-def steered(request: Request, instrumental_implied: bool) -> Request:
+def apply_steering(request: Request, instrumental_implied: bool) -> Request:
     """`request` with its supplied score or opening edited as it asks. Without steering, nothing changes."""
     name = "abc" if request.abc_prefix is None else "abc_prefix"
     text = getattr(request, name)
     if text is None or not request.is_steered:
         return request
     try:
-        score = parsed(text)
+        score = parse_score(text)
     except ScoreError as error:
         if instrumental_implied and not replace(request, instrumental=False).is_steered:
             return request
@@ -93,9 +93,9 @@ def steered(request: Request, instrumental_implied: bool) -> Request:
         ) from None
     if score.to_abc() != with_plain_line_ends(text):
         warn(f"Score: {score.warnings[-1]}.")
-    score = _edited(score, request)
+    score = _set_key_and_tempo(score, request)
     if name == "abc":
-        score = _fitted(score, request)
+        score = _fit_duration(score, request)
         return replace(request, abc=(score.instrumental() if request.instrumental else score).to_abc())
     if request.audio_duration is not None and score.seconds >= request.audio_duration:
         raise RequestError(f"abc_prefix already lasts {score.seconds:.1f} s, so audio_duration leaves nothing to add")
@@ -107,7 +107,7 @@ def request_warnings(request: Request) -> list[str]:
     warnings, bpm, sung = [], request.bpm, not request.instrumental
     if request.abc is not None:
         try:
-            score = parsed(request.abc)
+            score = parse_score(request.abc)
         except ScoreError as error:
             return [f"the score is outside the model's dialect ({error}) and is used as it is; {CONVERT}"]
         if score.to_abc() != request.abc:

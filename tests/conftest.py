@@ -27,7 +27,7 @@ from yue2_hf.app.bench.workloads import WORKLOADS, Workload
 from yue2_hf.engine.cuda import decode
 from yue2_hf.loaders import pretrained
 from yue2_hf.loaders.synthetic.files import make_checkpoint
-from yue2_hf.modeling.checkpoint import loaded_from, remember_place
+from yue2_hf.modeling.checkpoint import get_place, remember_place
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -105,7 +105,7 @@ def load(checkpoint, tokenizer):
     def copied(kind, folder, **options):
         """A copy takes a sixth of the time of loading."""
         part = copy.deepcopy(first := original(kind, folder, **options))
-        remember_place(part, loaded_from(first))
+        remember_place(part, get_place(first))
         return part
 
     def pipeline(name="tiny", dtype="float32", **options):

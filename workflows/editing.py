@@ -27,7 +27,7 @@ from ..score.music import ScoreError
 from ..score.score import Score
 from ..song.song import STAGES, Song
 from ..song.spans import Extension, Retake, parent_record
-from ..song.steering import parsed
+from ..song.steering import parse_score
 from .decoding import HOP, decode_span
 from .events import Warned
 from .flow import Held, Steps
@@ -135,7 +135,7 @@ class ExtendTask(EditTask):
 
     def _opening(self) -> tuple[Score, float]:
         """The score to go on from, and the written time that it has to reach."""
-        score, position = parsed(self.old.abc or ""), self.head / FRAMES_PER_SECOND
+        score, position = parse_score(self.old.abc or ""), self.head / FRAMES_PER_SECOND
         music = score._music
         if self.head < len(self.codes):
             bars = max(1, sum(music.seconds_at(start) < position for start in music.bar_starts[:-1]))

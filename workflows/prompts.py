@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC, SCORE, chunk_ranges, room_for
 from ..score.music import ScoreError
 from ..song.request import Request
-from ..song.steering import parsed
+from ..song.steering import parse_score
 from .steering import music_sampling, music_texts, score_sampling
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def length_warnings(request: Request, abc: str | None, prompt_length: int, conte
     length_is_known = request.audio_duration is not None
     with suppress(ScoreError):
         if abc is not None and not length_is_known:
-            written = math.ceil(parsed(abc).seconds * FRAMES_PER_SECOND)
+            written = math.ceil(parse_score(abc).seconds * FRAMES_PER_SECOND)
             frames, length_is_known = min(written, cap), True
             if written > cap:
                 remedy = f", or raise semantic_sampling max_tokens to {written}" if written <= room else ""

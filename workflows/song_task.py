@@ -15,7 +15,7 @@ from ..engine.sequence import Processor, TokenSequence, warn_of_truncation
 from ..protocol_yue2 import CODEC_OFFSET, MUSIC, SCORE, Sampling
 from ..score.music import ScoreError
 from ..song.song import STAGES, Song
-from ..song.steering import parsed
+from ..song.steering import parse_score
 from .decoding import decode_song
 from .events import Cancelled, Done, Event, Failed, Progress, StageDone, Tokens, Warned
 from .flow import Flow, Held, Step, Steps, song_noise
@@ -225,7 +225,7 @@ class SongTask:
         """Warn of what the plan shows, before the slow stages begin."""
         if was_drawn and SCORE.name not in song.truncated:
             try:
-                parsed(song.abc or "")
+                parse_score(song.abc or "")
             except ScoreError as error:
                 warn(
                     f"The model ended its plan with no readable score ({error}), and will sing from it all the same. "

@@ -24,7 +24,7 @@ from ..score.theory import QUALITIES
 from ..score.writer import VOICE_LINES
 from ..song.request import Request
 from ..song.song import Song
-from ..song.steering import parsed
+from ..song.steering import parse_score
 
 if TYPE_CHECKING:
     from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -147,7 +147,7 @@ class ScoreSteering(LogitsProcessor):
 def grammar_for(request: Request) -> Grammar:
     meter = None if request.meter is None else Meter.parse(request.meter)
     goal = Goal(request.audio_duration, request.bpm, request.key, meter, chords=request.cot == "full")
-    return Grammar(goal, None if request.abc_prefix is None else parsed(request.abc_prefix)._music)
+    return Grammar(goal, None if request.abc_prefix is None else parse_score(request.abc_prefix)._music)
 
 
 def score_sampling(request: Request) -> Sampling:
@@ -168,7 +168,7 @@ def music_sampling(request: Request) -> Sampling:
 
 def finished_score(request: Request, abc: str) -> str:
     """A steered plan after its last edits."""
-    score = parsed(abc)
+    score = parse_score(abc)
     if request.audio_duration is not None and grammar_for(request).tempo_is_free:
         score = retimed(score, request.audio_duration)
     return (score.instrumental() if request.instrumental else score).to_abc()
@@ -179,7 +179,7 @@ def music_texts(request: Request, abc: str | None) -> tuple[str, str]:
     if not request.instrumental:
         return request.style, request.lyrics
     try:
-        lyrics = request.lyrics if abc is None else instrumental_lyrics(parsed(abc))
+        lyrics = request.lyrics if abc is None else instrumental_lyrics(parse_score(abc))
     except ScoreError:
         lyrics = request.lyrics
     return INSTRUMENTAL_STYLE.format(request.style), lyrics

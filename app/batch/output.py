@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import RequestError
-from ...common.files import atomic_file, check_writable, exclusive, folder_name, read_bytes, read_json, staged_folder
+from ...common.files import atomic_file, check_writable, folder_name, hold_lock, read_bytes, read_json, stage_folder
 from ...protocol_yue2 import Sampling
 from ...song.folder import MAX_ARTIFACT_BYTES, check_folder_target, is_unused, write_folder
 from ...song.folder_reader import read_stored_audio
@@ -93,7 +93,7 @@ class Output:
         if folder.exists():
             write_folder(song, folder, self.overwrite)
             return
-        with staged_folder(folder, within=self.folder / STAGING) as staged:
+        with stage_folder(folder, within=self.folder / STAGING) as staged:
             write_folder(song, staged, overwrite=False)
             check_folder_target(folder, overwrite=False)
 
@@ -126,7 +126,7 @@ def open_output(folder: Path, overwrite: bool) -> Iterator[Output]:
     check_writable(folder)
     _check_summary(folder / SUMMARY)
     busy = f"another batch is writing to {folder}; wait for it, or choose another output"
-    with exclusive(folder / LOCK, busy), closing(sqlite3.connect("")) as database:
+    with hold_lock(folder / LOCK, busy), closing(sqlite3.connect("")) as database:
         shutil.rmtree(folder / STAGING, ignore_errors=True)
         try:
             yield Output(folder, overwrite, database)

@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from ...configuration_yue2 import Yue2Config
     from ...loaders.lora.files import CONFIG, WEIGHTS
-    from ...loaders.lora.layouts import announce, fitted, parameter_shapes, read_adapter
+    from ...loaders.lora.layouts import announce, fit_adapter, parameter_shapes, read_adapter
     from ...loaders.lora.peft_layers import save_as_peft
     from ...loaders.pretrained import explained, load_model, locate
     from ...loaders.single_file import open_single_file, single_file_model
@@ -47,6 +47,6 @@ def run(args: Namespace) -> None:
         return model.get_parameter(name).detach()
 
     shapes = parameter_shapes(Yue2Config() if model is None else model.config)
-    save_as_peft(fitted(adapter, shapes), shapes, original, target, args.overwrite)
+    save_as_peft(fit_adapter(adapter, shapes), shapes, original, target, args.overwrite)
     announce(Path(args.source).name, adapter, args.model or "")
     print(target)

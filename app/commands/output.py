@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...common.errors import RequestError
-from ...common.files import check_file_target, check_writable, exclusive, folder_name, write_bytes
+from ...common.files import check_file_target, check_writable, folder_name, hold_lock, write_bytes
 from .release_flags import release_of
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def locked(output: Path) -> AbstractContextManager[None]:
 
     lock = output.with_name(f".{output.name}.lock") if is_file_output(output) else output / LOCK
     check_writable(lock.parent)
-    return exclusive(lock, f"another run is writing to {output}; wait for it, or choose another output")
+    return hold_lock(lock, f"another run is writing to {output}; wait for it, or choose another output")
 
 
 @contextmanager

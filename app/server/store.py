@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import RequestError
-from ...common.files import check_writable, exclusive, json_bytes, read_json, write_bytes
+from ...common.files import check_writable, hold_lock, json_bytes, read_json, write_bytes
 from ...song.folder import FILE_NAMES, remove_folder
 from ...song.song import Song
 
@@ -54,7 +54,7 @@ class JobStore:
         self.root, self.most_bytes = root, most_bytes
         busy = f"another server keeps its jobs in {root}; choose another --output"
         self._lock = ExitStack()
-        self._lock.enter_context(exclusive(root / ".yue2-serve.lock", busy))
+        self._lock.enter_context(hold_lock(root / ".yue2-serve.lock", busy))
         self.jobs = {job.id: job for job in sorted(self._found(), key=lambda job: job.created_at)}
         # Only jobs that have ended may be removed. The next to go comes first.
         self._sizes = {job.id: self._size(job) for job in self.jobs.values() if job.status != "queued"}

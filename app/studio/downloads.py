@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import RequestError
-from ...common.files import current, write_bytes
+from ...common.files import locate_entry, write_bytes
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.folder import take_folder
 from ...song.song import Song
-from ...song.steering import parsed
+from ...song.steering import parse_score
 
 # In LUFS: the level to which most streaming services turn a song.
 STREAMING_LOUDNESS = -14
@@ -46,11 +46,11 @@ class Downloads:
     def take(self, name: str, source: Path) -> Take:
         song, score, audio, files = Song.load(source), None, None, []
         if song.audio is not None:
-            stored = current(source if source.is_dir() else take_folder(source), "audio.flac")
+            stored = locate_entry(source if source.is_dir() else take_folder(source), "audio.flac")
             files.append(audio := self.path(name, song, ".flac"))
             write_bytes(audio, stored.read_bytes(), overwrite=True)
         with suppress(ScoreError):
-            score = parsed(song.abc or "")
+            score = parse_score(song.abc or "")
             files += [score.save(self.path(name, song, suffix), overwrite=True) for suffix in (".mid", ".musicxml")]
         return Take(name, song, score, audio, files)
 

@@ -13,7 +13,7 @@ from ...score.score import Score
 from ...song.arguments import make_request
 from ...song.request import FIELDS, NO_LYRICS, Request
 from ...song.song import Song
-from ...song.steering import parsed
+from ...song.steering import parse_score
 
 NO_SCORE = "there is no score yet: plan one, hum one, or open a file"
 
@@ -101,7 +101,7 @@ class Form(NamedTuple):
             if not any(fault in warning.lower() for fault in shown):
                 warn(warning)
         if score is not None and request.abc is not None:
-            written, sung = score, parsed(request.abc)
+            written, sung = score, parse_score(request.abc)
             if (written.key, written.bpm, written.seconds) != (sung.key, sung.bpm, sung.seconds):
                 warn(
                     f"The score's text is in {written.key} at {written.bpm} bpm and lasts {clock(written.seconds)}. "
@@ -113,4 +113,4 @@ class Form(NamedTuple):
         """The score as Render would sing it."""
         if not self.score.strip():
             raise RequestError(NO_SCORE)
-        return parsed(self._replace(title="", seed="").request({}).abc or "")
+        return parse_score(self._replace(title="", seed="").request({}).abc or "")

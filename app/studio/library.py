@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...common.errors import RequestError, collect_warnings
-from ...common.files import current, json_bytes, read_json, write_bytes
+from ...common.files import json_bytes, locate_entry, read_json, write_bytes
 from ...song.folder import take_folder
 from ...song.listing import SongSummary, list_songs
 from ...song.request import check_title
@@ -80,7 +80,7 @@ class Library:
 
     def set_title(self, name: str | None, title: str) -> None:
         """An empty title removes the old one. Saving the song anew would also change its date."""
-        result = current(_entries(self.path(name))[0], "result.json")
+        result = locate_entry(_entries(self.path(name))[0], "result.json")
         if not result.exists():
             raise RequestError("this take is only a plan: open it in the editor and render it with a title")
         titled = read_json(result) | {"title": check_title(title, "the title") if title.strip() else None}

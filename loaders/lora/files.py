@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...common.errors import RequestError
 from ...common.files import read_json
-from ...common.hub import HubOptions, Place, hub_refusals
+from ...common.hub import HubOptions, Place, explain_refusals
 
 logger = logging.getLogger("yue2_hf")
 
@@ -59,7 +59,7 @@ def _on_hub(repo: str, name: str | None, hub: HubOptions) -> tuple[Path | None, 
         if place.is_offline:
             return None, None
         inside = f"{hub['subfolder']}/" if hub.get("subfolder") else ""
-        with hub_refusals(repo):
+        with explain_refusals(repo):
             listed = list_repo_files(repo, revision=hub.get("revision"), token=hub.get("token"))
         name = _only_adapter(repo, [one.removeprefix(inside) for one in listed if one.startswith(inside)])
     return place.find(name), place.find(Path(name).with_name(CONFIG).as_posix())

@@ -162,7 +162,7 @@ def _note(value: object) -> str:
 
 
 def read_adapter(source: str | os.PathLike[str], weight_name: str | None = None, **hub: object) -> Adapter:
-    """Makes every check that needs no model. Fused projections stay fused until `fitted`."""
+    """Makes every check that needs no model. Fused projections stay fused until `fit_adapter`."""
     check_keys("load_lora_weights()", hub, (*ACCESS_OPTIONS, *LOCATION_OPTIONS))
     file = read_adapter_file(source, weight_name, {name: value for name, value in hub.items() if value is not None})
     for key in file.tensors:
@@ -233,7 +233,7 @@ def _split(change: Change, source: str, shapes: Shapes) -> list[Change]:
     return parts
 
 
-def fitted(adapter: Adapter, shapes: Shapes) -> Adapter:
+def fit_adapter(adapter: Adapter, shapes: Shapes) -> Adapter:
     """The adapter with its fused projections split, and every change checked against the model's shapes."""
     layers = sum(name.endswith(".input_layernorm.weight") for name in shapes)
     if adapter.layers not in (None, layers):
@@ -247,7 +247,7 @@ def fitted(adapter: Adapter, shapes: Shapes) -> Adapter:
     return replace(adapter, changes=list(changes.values()))
 
 
-def changed(original: Tensor, changes: list[tuple[Change, float]]) -> Tensor:
+def apply_changes(original: Tensor, changes: list[tuple[Change, float]]) -> Tensor:
     """`original` with each change at its strength, in float32. A replacement at 1 gives its own value exactly."""
     replaced = sum(strength for change, strength in changes if change.kind == "replacement")
     value = original.float() * (1 - replaced)

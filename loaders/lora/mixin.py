@@ -16,7 +16,7 @@ from ...common.checks import check_keys
 from ...common.errors import RequestError
 from ...common.extras import require
 from ...modeling_yue2 import Yue2ForCausalLM
-from .layouts import Adapter, Change, announce, changed, fitted, parameter_shapes, read_adapter
+from .layouts import Adapter, Change, announce, apply_changes, fit_adapter, parameter_shapes, read_adapter
 from .names import ACOUSTIC, TOKEN
 from .peft_layers import is_wrapper, unwrap, wrap, wrappers
 
@@ -49,7 +49,7 @@ class LoraState:
         """The adapters that have PEFT layers. Without any, the model is back on its tuned path."""
         return [] if self.fused or self.disabled else list(self.loaded)
 
-    def applied(self) -> list[tuple[str, Change, float]]:
+    def list_changes(self) -> list[tuple[str, Change, float]]:
         return [
             (name, change, strengths[change.path])
             for name, strengths in self.in_use.items()
@@ -112,7 +112,7 @@ def _check_changeable(model: Yue2ForCausalLM, targets: Iterable[str]) -> None:
 
 def _write_weights(model: Yue2ForCausalLM, state: LoraState) -> None:
     changes = defaultdict(list)
-    for _, change, strength in state.applied():
+    for _, change, strength in state.list_changes():
         if state.fused or change.kind != "low rank":
             changes[change.target].append((change, strength))
     for target in [target for target in state.originals if target not in changes]:
@@ -122,7 +122,7 @@ def _write_weights(model: Yue2ForCausalLM, state: LoraState) -> None:
         weight = _parameter(model, target)
         if target not in state.originals:
             state.originals[target] = weight.detach().to("cpu", copy=True)
-        weight.copy_(changed(state.originals[target], own).to(weight.dtype))
+        weight.copy_(apply_changes(state.originals[target], own).to(weight.dtype))
 
 
 def _set_layers(model: Yue2ForCausalLM, state: LoraState, present: list[str]) -> None:
@@ -136,7 +136,7 @@ def _set_layers(model: Yue2ForCausalLM, state: LoraState, present: list[str]) ->
     for name in [name for name in slots if name not in present]:
         wrap(model, slots[name], state.loaded[name].low_rank)
     scalings: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, change, strength in state.applied():
+    for name, change, strength in state.list_changes():
         if change.kind == "low rank":
             scalings[change.module][slots[name]] = strength * change.scale
     for module, layer in wrappers(model).items():
@@ -219,7 +219,7 @@ class LoraMixin:
         if name in state.loaded:
             raise RequestError(f"an adapter named {name!r} is already loaded; choose another adapter_name")
         require("peft", "lora")
-        adapter = fitted(read_adapter(source, weight_name, **hub), parameter_shapes(self.model.config))
+        adapter = fit_adapter(read_adapter(source, weight_name, **hub), parameter_shapes(self.model.config))
         active = state.active | {name: strengths_of(1)}
         _apply_state(self.model, replace(state, loaded=state.loaded | {name: adapter}, active=active))
         announce(name, adapter, self.model.name_or_path)

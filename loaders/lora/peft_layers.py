@@ -13,7 +13,7 @@ from ...common.extras import require
 from ...common.files import atomic_file, json_bytes
 from ...modeling.checkpoint import Shapes
 from .files import CONFIG, WEIGHTS
-from .layouts import Adapter, Change, changed
+from .layouts import Adapter, Change, apply_changes
 
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
@@ -79,7 +79,7 @@ def save_as_peft(
     for name in (name for name in shapes if name.rpartition(".")[0] in whole):
         own = [(change, 1.0) for change in adapter.changes if change.target == name]
         replaced = any(change.kind == "replacement" for change, _ in own)
-        tensors[name] = changed(torch.zeros(shapes[name]) if replaced else original(name), own)
+        tensors[name] = apply_changes(torch.zeros(shapes[name]) if replaced else original(name), own)
     if not low_rank:  # PEFT refuses an adapter without a low-rank layer, so it gets one that adds nothing.
         module = next(name[:-7] for name in shapes if name.endswith("_proj.weight") and name[:-7] not in whole)
         rows, columns = shapes[f"{module}.weight"]

@@ -41,7 +41,7 @@ def synthetic_tokenizer() -> Yue2Tokenizer:
     return Yue2Tokenizer(tokenizer_object=build_backend(byte_vocabulary()))
 
 
-def _filled(
+def _build_model(
     kind: type[Model], config: PreTrainedConfig, recipes: Mapping[str, Recipe], dtype: torch.dtype, device: Device
 ) -> Model:
     config.name_or_path, config.dtype = SYNTHETIC, dtype
@@ -69,7 +69,7 @@ def synthetic_model(
     size: str = "tiny", dtype: torch.dtype = torch.bfloat16, device: Device = "cpu", **settings: object
 ) -> Yue2ForCausalLM:
     config = Yue2Config(**SIZES[size][0] | settings)
-    return _filled(Yue2ForCausalLM, config, model_tensors(config.to_dict()), dtype, device)
+    return _build_model(Yue2ForCausalLM, config, model_tensors(config.to_dict()), dtype, device)
 
 
 def synthetic_vae(size: str = "tiny", device: Device = "cpu") -> Yue2Vae:
@@ -78,7 +78,7 @@ def synthetic_vae(size: str = "tiny", device: Device = "cpu") -> Yue2Vae:
         encoder_config=stack | {"in_channels": 2, "latent_dim": 128},
         decoder_config=stack | {"out_channels": 2, "latent_dim": 64},
     )
-    return _filled(Yue2Vae, config, vae_tensors(config.to_dict()), torch.float32, device)
+    return _build_model(Yue2Vae, config, vae_tensors(config.to_dict()), torch.float32, device)
 
 
 def is_synthetic(part: Yue2ForCausalLM | Yue2Vae) -> bool:
