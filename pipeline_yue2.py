@@ -285,7 +285,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         # 3. Choose among the takes of each prompt.
         groups = [tasks[at : at + (best_of or 1)] for at in range(0, len(tasks), best_of or 1)]
         takes = [[task.song for task in group] for group in groups]
-        takes = [judge.ranked(group) for group in takes] if judge else takes
+        takes = [judge.rank(group) for group in takes] if judge else takes
         songs = [group[0] for group in takes]
         errors = [group[0].why_unfinished if all(task.why_unfinished for task in group) else None for group in groups]
         audios = self._arrays(songs, output_type)

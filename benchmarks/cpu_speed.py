@@ -1,4 +1,4 @@
-"""Times our CPU path beside llama.cpp, the engine of YuE2's C++ ports, and prints the tables of docs/speed.md.
+"""Times our CPU backend beside llama.cpp, the engine of YuE2's C++ ports, and prints the tables of docs/speed.md.
 
     pip install ".[cpu,gguf]" llama-cpp-python matplotlib  # compiles llama.cpp for this processor
     python benchmarks/cpu_speed.py MODEL WORK --chart docs/cpu-speed.svg

@@ -55,7 +55,7 @@ def write_gguf(model: "Yue2ForCausalLM", columns: range, kind: str, path: Path) 
 
 
 @contextmanager
-def opened(path: Path, threads: int, flash: bool) -> Iterator[llama_cpp.llama_context_p]:
+def open_context(path: Path, threads: int, flash: bool) -> Iterator[llama_cpp.llama_context_p]:
     llama_cpp.llama_log_set(log_errors, None)
     llama_cpp.llama_backend_init()
     settings = llama_cpp.llama_context_default_params()
@@ -83,7 +83,7 @@ def feed(context: llama_cpp.llama_context_p, count: int) -> None:
 
 def save_keys(narrow: Path, count: int, threads: int, flash: bool, path: Path) -> None:
     """Save a cache of `count` keys. A narrow model with the same heads fills one in a fraction of the time."""
-    with opened(narrow, threads, flash) as context:
+    with open_context(narrow, threads, flash) as context:
         feed(context, count)
         state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(context, 0))()
         llama_cpp.llama_state_seq_get_data(context, state, len(state), 0)
@@ -103,7 +103,7 @@ def median_seconds(run: Callable[[], object], repeats: int) -> float:
 def time_peer(path: Path, keys: Path, threads: int, flash: bool, passes: Sequence[tuple[int, int, int]]) -> list[float]:
     """The seconds of each (keys, rows, repeats). A pass of several rows is not causal, like a flow evaluation."""
     state, seconds = bytearray(keys.read_bytes()), []
-    with opened(path, threads, flash) as context:
+    with open_context(path, threads, flash) as context:
         memory = llama_cpp.llama_get_memory(context)
         for length, rows, repeats in passes:
             buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)

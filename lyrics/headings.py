@@ -76,7 +76,7 @@ def split_repeats(text: str) -> tuple[str, int]:
     return text[: count.start()] + text[count.end() :], int(count[1] or count[2] or 2)
 
 
-def _named(name: str, form: Form) -> Heading | None:
+def _read_name(name: str, form: Form) -> Heading | None:
     plain, repeats = split_repeats(unicodedata.normalize("NFKC", name).lower())
     if not (found := NAME.fullmatch(" ".join(plain.split()).strip(" ,-*"))):
         return None
@@ -97,7 +97,7 @@ def _has_player(found: re.Match[str]) -> bool:
 
 def tag_heading(name: str) -> Heading:
     """The section that the text inside a tag's brackets names. One that we do not know keeps its own name."""
-    if heading := _named(name, IN_BRACKETS):
+    if heading := _read_name(name, IN_BRACKETS):
         return heading
     name, repeats = split_repeats(name)
     return Heading(re.split(r":| [-–—] ", name)[0].lower().rstrip("0123456789 ").strip(), repeats=repeats)
@@ -106,7 +106,7 @@ def tag_heading(name: str) -> Heading:
 def split_heading(line: str) -> tuple[Heading, str] | None:
     """The heading that a line begins with, and the rest of the line; or None."""
     for form in FORMS:
-        if (found := form.pattern.fullmatch(line)) and (heading := _named(found["name"], form)):
+        if (found := form.pattern.fullmatch(line)) and (heading := _read_name(found["name"], form)):
             rest = found.groupdict().get("rest", "").strip()
             bare, repeats = split_repeats(rest)
             return (heading._replace(repeats=repeats), "") if rest and not bare else (heading, rest)

@@ -92,13 +92,13 @@ class Line:
                 self.faults.append(fault)
 
 
-def _chordpro_heading(words: str) -> str:
+def _read_chordpro(words: str) -> str:
     found = CHORDPRO_START.fullmatch(words)
     name = found and (found[1] or CHORDPRO_SECTIONS.get(found[2]) or found[3])
     return f"[{name}]" if name and split_heading(f"[{name}]") else words
 
 
-def _without_final_count(words: str) -> tuple[str, int]:
+def _split_final_count(words: str) -> tuple[str, int]:
     """Only "x2" or a count in brackets is one: a line may well end in "twice" or "3 times"."""
     for count in REPEATS.finditer(words):
         if count.end() == len(words) and re.fullmatch(r"(?i)[(\[（].*[)\]）]|[x×] ?\d|\d ?[x×]", count[0]):
@@ -109,7 +109,7 @@ def _without_final_count(words: str) -> tuple[str, int]:
 def _take_off_one_layer(line: Line) -> None:
     line.change(TIME_MARK.sub("", line.words), Fault.TIME)
     line.change(re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), HTML_TAG.sub("", line.words)), Fault.MARKUP)
-    line.change(_chordpro_heading(line.words), Fault.HEADING)
+    line.change(_read_chordpro(line.words), Fault.HEADING)
     if found := split_heading(line.words):
         line.headings.append(found[0])
         if not line.words.startswith("["):
@@ -121,7 +121,7 @@ def _take_off_one_layer(line: Line) -> None:
         line.change(INLINE_CHORD.sub("", line.words), Fault.CHORDS)
     line.change(EMPHASIS.sub(r"\2", MARKDOWN.sub("", line.words)), Fault.MARKUP)
     if not CHORD_LINE.fullmatch(line.words):
-        words, repeats = _without_final_count(line.words)
+        words, repeats = _split_final_count(line.words)
         line.repeats = max(line.repeats, repeats)
         line.change(words, Fault.COUNT)
 

@@ -32,7 +32,7 @@ class Section:
         return re.sub("\n{3,}", "\n\n", "\n".join(self.words)).strip()
 
 
-def _checked(lyrics: object) -> str:
+def _check_text(lyrics: object) -> str:
     if not isinstance(lyrics, str):
         raise RequestError(f"lyrics must be a string, not {lyrics!r:.60}")
     if len(lyrics) > MAX_CHARACTERS:
@@ -44,7 +44,7 @@ def _is_rtf(lyrics: str) -> bool:
     return lyrics.lstrip("\ufeff \n").startswith("{\\rtf")
 
 
-def _lines(lyrics: str) -> list[Line]:
+def _read_in_order(lyrics: str) -> list[Line]:
     if _is_rtf(lyrics):
         from striprtf.striprtf import rtf_to_text  # Not among the packages that remote code can rely on.
 
@@ -61,7 +61,7 @@ def _lines(lyrics: str) -> list[Line]:
     return lines
 
 
-def _sections(lines: list[Line]) -> list[Section]:
+def _group_sections(lines: list[Line]) -> list[Section]:
     sections = [Section(None)]
     for line in lines:
         sections += [Section(heading, heading.tag, line, repeats=heading.repeats) for heading in line.headings]
@@ -100,7 +100,7 @@ def _fill_repeats(sections: list[Section]) -> list[Line]:
     return lacking
 
 
-def _tagged(section: Section, counts: Counter[str]) -> list[Section]:
+def _tag_stanzas(section: Section, counts: Counter[str]) -> list[Section]:
     """Words under no tag become a section for each stanza. One that comes more than once is taken for the chorus."""
     if section.tag:
         return [section]
@@ -129,13 +129,13 @@ def tidy_lyrics(lyrics: str) -> str:
         Hold the last ferry
         Hold the last ferry
     """
-    if FILE_NAME.fullmatch(_checked(lyrics).strip()):
-        raise RequestError(_file_name_message(lyrics))
-    sections = _sections(_lines(lyrics))
+    if FILE_NAME.fullmatch(_check_text(lyrics).strip()):
+        raise RequestError(_describe_file_name(lyrics))
+    sections = _group_sections(_read_in_order(lyrics))
     _fill_repeats(sections)
     counts = Counter(stanza for one in sections if not one.tag for stanza in one.text.casefold().split("\n\n"))
     blocks, size = [], 0
-    for section in (one for whole in sections for one in _tagged(whole, counts)):
+    for section in (one for whole in sections for one in _tag_stanzas(whole, counts)):
         text = section.text
         blocks += [f"{section.tag}\n{text}\n"] * section.repeats if text else [f"{section.tag}\n"]
         if (size := size + len(text) * section.repeats) > MAX_CHARACTERS:
@@ -145,14 +145,14 @@ def tidy_lyrics(lyrics: str) -> str:
     return "\n".join(blocks)
 
 
-def _file_name_message(lyrics: str) -> str:
+def _describe_file_name(lyrics: str) -> str:
     return (
         f"the lyrics are the file name {lyrics.strip()!r:.80}, which the model would sing; "
         "use --lyrics-file, or in Python a Path"
     )
 
 
-def _messages(lines: list[Line]) -> list[str]:
+def _describe_faults(lines: list[Line]) -> list[str]:
     by_fault: dict[Fault, dict[int, str]] = {}
     for line in lines:
         for fault in line.faults:
@@ -164,11 +164,11 @@ def _messages(lines: list[Line]) -> list[str]:
             quoted = sources[number] if len(sources[number]) <= 50 else f"{sources[number][:47]}..."
             numbered.append((number, f"line {number} of the lyrics, {quoted!r}, {fault.value}"))
         if rest := numbers[QUOTED_LINES:]:
-            numbered.append((rest[0], f"each of the lyrics' lines {_ranges(rest)} {fault.value}"))
+            numbered.append((rest[0], f"each of the lyrics' lines {_join_ranges(rest)} {fault.value}"))
     return [message for _, message in sorted(numbered, key=lambda pair: pair[0])]
 
 
-def _ranges(numbers: list[int]) -> str:
+def _join_ranges(numbers: list[int]) -> str:
     """Such as "4, 6-9"."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     listed = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
@@ -185,22 +185,22 @@ def check_lyrics(lyrics: str) -> list[str]:
         >>> check_lyrics("[Verse]\\n[00:10.00]The kettle hums")[0].split(", which")[0]
         "line 2 of the lyrics, '[00:10.00]The kettle hums', has timing marks"
     """
-    if FILE_NAME.fullmatch(_checked(lyrics).strip()):
-        return [_file_name_message(lyrics)]
+    if FILE_NAME.fullmatch(_check_text(lyrics).strip()):
+        return [_describe_file_name(lyrics)]
     if _is_rtf(lyrics):
         return ["the lyrics are an RTF document, whose formatting the model would read as words; use plain text"]
     lines = read_lines(lyrics)
-    sections = _sections(lines)
+    sections = _group_sections(lines)
     for line in _fill_repeats(sections):
         line.faults = [Fault.NO_WORDS]
     if not sections[0].text:
-        return _messages(lines)
+        return _describe_faults(lines)
     if not any(section.tag for section in sections):
-        return [*_messages(lines), "the lyrics have no tags such as [Verse], by which the model lays out a song"]
+        return [*_describe_faults(lines), "the lyrics have no tags such as [Verse], by which the model lays out a song"]
     next(line for line in lines if line.words).faults.append(Fault.UNTAGGED)
-    return _messages(lines)
+    return _describe_faults(lines)
 
 
-def sung_lines(lyrics: str) -> list[str]:
+def extract_words(lyrics: str) -> list[str]:
     """The words of each line that has any, without headings and the like. Repeats are not written out."""
-    return [line.words for line in _lines(lyrics) if line.words and not line.is_other_tag]
+    return [line.words for line in _read_in_order(lyrics) if line.words and not line.is_other_tag]

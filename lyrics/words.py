@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import TYPE_CHECKING
 
-from .tidying import sung_lines
+from .tidying import extract_words
 
 if TYPE_CHECKING:
     from opencc import OpenCC
@@ -21,29 +21,29 @@ HIRAGANA = {code: code - 0x60 for code in range(0x30A1, 0x30F7)}
 
 
 @functools.cache
-def _simplifier() -> "OpenCC":
+def _load_simplifier() -> "OpenCC":
     import opencc
 
     return opencc.OpenCC("t2s")
 
 
-def units(text: str) -> list[str]:
+def split_units(text: str) -> list[str]:
     """Without case and punctuation. Whisper picks freely between the two Chinese scripts, and the two kana."""
     text = re.sub("['’‘ʼ`´\u00ad]", "", text)
     text = unicodedata.normalize("NFKC", text).casefold().translate(HIRAGANA)
     text = "".join(one if unicodedata.category(one)[0] in "LMN" else " " for one in text)
-    return UNIT.findall(_simplifier().convert(text) if re.search(f"[{HAN}]", text) else text)
+    return UNIT.findall(_load_simplifier().convert(text) if re.search(f"[{HAN}]", text) else text)
 
 
 def lyric_lines(lyrics: str) -> list[str]:
     """The lines that have something to sing, without tags, headings, chords and times."""
-    lines = (" ".join(TAG.sub(" ", line).split()) for line in sung_lines(lyrics))
-    return [line for line in lines if units(line)]
+    lines = (" ".join(TAG.sub(" ", line).split()) for line in extract_words(lyrics))
+    return [line for line in lines if split_units(line)]
 
 
 def languages_by_script(lyrics: str) -> tuple[str, ...]:
     """The Whisper languages that the lyrics' script allows; empty if it says nothing."""
-    found = units(" ".join(lyric_lines(lyrics)))
+    found = split_units(" ".join(lyric_lines(lyrics)))
     han, kana, hangul = (sum(bool(re.match(f"[{script}]", one)) for one in found) for script in (HAN, KANA, HANGUL))
     if 2 * (han + kana + hangul) <= len(found):
         return ()

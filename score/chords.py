@@ -33,7 +33,7 @@ def is_no_chord(text: str) -> bool:
     return re.sub(r"[. /()]", "", text).lower() in ("nc", "nochord", "tacet")
 
 
-def _quality(triad: str, major: str, degree: str, more: str) -> str:
+def _choose_quality(triad: str, major: str, degree: str, more: str) -> str:
     """The dialect's nearest chord quality, given the groups of `SUFFIX`."""
     seventh = degree in ("7", "9", "11", "13") or (major == "Δ" and not degree)
     sixth = degree.startswith("6")
@@ -54,7 +54,7 @@ def _quality(triad: str, major: str, degree: str, more: str) -> str:
     return "6" if sixth else "aug" if re.search("[#+]5", more) else ""
 
 
-def reduced_chord(text: str) -> str | None:
+def reduce_chord(text: str) -> str | None:
     """The nearest chord symbol that the dialect has, or None if the text is not a chord."""
     if CHORD.fullmatch(text):
         return text
@@ -62,10 +62,10 @@ def reduced_chord(text: str) -> str | None:
     suffix = SUFFIX.fullmatch(symbol[2]) if symbol else None
     if symbol is None or suffix is None:
         return None
-    return symbol[1] + _quality(**suffix.groupdict("")) + (f"/{symbol[3].capitalize()}" if symbol[3] else "")
+    return symbol[1] + _choose_quality(**suffix.groupdict("")) + (f"/{symbol[3].capitalize()}" if symbol[3] else "")
 
 
-def chord_beats(count: int, beats: int) -> list[int]:
+def place_chords(count: int, beats: int) -> list[int]:
     """The beat, from 0, on which each of the chords that share a bar begins. Of three in 4/4, the first is long."""
     return [min(math.ceil(number * beats / count), beats - 1) for number in range(count)]
 

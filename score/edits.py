@@ -6,33 +6,33 @@ from dataclasses import replace
 from itertools import pairwise
 
 from .music import MAX_BARS, Bar, Music, Note, ScoreError
-from .theory import SIGNATURES, is_minor, shifted_chord, tonic, transposed_key
+from .theory import SIGNATURES, is_minor, shift_chord, tonic, transpose_key
 
 # The MIDI pitches between which the median of a sung line lies when the model writes it.
 VOCAL_RANGE = range(60, 83)
 
 
-def _transposed_bar(bar: Bar, semitones: int) -> Bar:
-    def chord(offset: int, symbol: str) -> tuple[int, str]:
+def _transpose_bar(bar: Bar, semitones: int) -> Bar:
+    def move_chord(offset: int, symbol: str) -> tuple[int, str]:
         key = bar.key_at(offset)
-        return offset, shifted_chord(symbol, SIGNATURES[transposed_key(key, semitones)] - SIGNATURES[key])
+        return offset, shift_chord(symbol, SIGNATURES[transpose_key(key, semitones)] - SIGNATURES[key])
 
     return replace(
         bar,
-        key=transposed_key(bar.key, semitones),
-        chords=tuple(chord(*one) for one in bar.chords),
-        key_changes=tuple((offset, transposed_key(key, semitones)) for offset, key in bar.key_changes),
+        key=transpose_key(bar.key, semitones),
+        chords=tuple(move_chord(*one) for one in bar.chords),
+        key_changes=tuple((offset, transpose_key(key, semitones)) for offset, key in bar.key_changes),
     )
 
 
-def transposed(music: Music, semitones: int) -> Music:
-    def moved(notes: Sequence[Note]) -> tuple[Note, ...]:
+def transpose(music: Music, semitones: int) -> Music:
+    def move(notes: Sequence[Note]) -> tuple[Note, ...]:
         if not all(0 <= note.pitch + semitones <= 127 for note in notes):
             raise ScoreError(f"{semitones:+} semitones would take a note outside the MIDI range")
         return tuple(note._replace(pitch=note.pitch + semitones) for note in notes)
 
-    bars = tuple(_transposed_bar(bar, semitones) for bar in music.bars)
-    return replace(music, bars=bars, vocal=moved(music.vocal), ins=moved(music.ins))
+    bars = tuple(_transpose_bar(bar, semitones) for bar in music.bars)
+    return replace(music, bars=bars, vocal=move(music.vocal), ins=move(music.ins))
 
 
 def middle_pitch(notes: Sequence[Note]) -> int:
@@ -40,7 +40,7 @@ def middle_pitch(notes: Sequence[Note]) -> int:
     return sorted(note.pitch for note in notes)[len(notes) // 2]
 
 
-def interval_to(music: Music, key: str) -> int:
+def find_interval(music: Music, key: str) -> int:
     """The semitones from the opening key to `key`.
 
     It is the smaller interval, unless only the larger one keeps the voice in its range.
@@ -48,7 +48,7 @@ def interval_to(music: Music, key: str) -> int:
     now = music.bars[0].key
     if is_minor(now) != is_minor(key):
         mode = "minor" if is_minor(now) else "major"
-        relative = transposed_key(f"{key}m", -3) if is_minor(now) else transposed_key(key.removesuffix("m"), 3)
+        relative = transpose_key(f"{key}m", -3) if is_minor(now) else transpose_key(key.removesuffix("m"), 3)
         raise ScoreError(
             f"the score is in {now}, and transposing keeps it {mode}, so it cannot be put in {key}; "
             f"{relative} has the same signature"
@@ -62,7 +62,7 @@ def without_chords(music: Music) -> Music:
     return replace(music, bars=tuple(replace(bar, chords=()) for bar in music.bars))
 
 
-def instrumental(music: Music) -> Music:
+def make_instrumental(music: Music) -> Music:
     """Move the sung line to the instrument. Where the two overlap, the instrument's own notes are cut."""
     kept, ends = [], [note.end for note in music.vocal]
     for note in music.ins:
@@ -81,7 +81,7 @@ def section_bars(music: Music) -> list[range]:
     return [range(*pair) for pair in pairwise([*starts, len(music.bars)])]
 
 
-def joined(music: Music, spans: Iterable[range]) -> Music:
+def join_bars(music: Music, spans: Iterable[range]) -> Music:
     """The music of these ranges of bars, one after another.
 
     A note is cut at the end of its range, unless the next range continues from there.
@@ -92,7 +92,7 @@ def joined(music: Music, spans: Iterable[range]) -> Music:
     if sum(map(len, runs)) > MAX_BARS:
         raise ScoreError(f"a score may have at most {MAX_BARS:,} bars")
 
-    def notes_of(voice: Sequence[Note]) -> tuple[Note, ...]:
+    def join_notes(voice: Sequence[Note]) -> tuple[Note, ...]:
         notes, time = [], 0
         for run in runs:
             begin, end = music.bar_starts[run.start], music.bar_starts[run.stop]
@@ -104,4 +104,4 @@ def joined(music: Music, spans: Iterable[range]) -> Music:
         return tuple(notes)
 
     bars = tuple(music.bars[index] for run in runs for index in run)
-    return replace(music, bars=bars, vocal=notes_of(music.vocal), ins=notes_of(music.ins))
+    return replace(music, bars=bars, vocal=join_notes(music.vocal), ins=join_notes(music.ins))

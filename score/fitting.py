@@ -15,7 +15,7 @@ def is_on_time(score: Score, seconds: float) -> bool:
     return abs(score.seconds - seconds) <= max(0.02 * seconds, music.seconds_at(music.bars[-1].meter.ticks) / 2)
 
 
-def retimed(score: Score, seconds: float) -> Score:
+def fit_tempo(score: Score, seconds: float) -> Score:
     """The score at the tempo that makes it last `seconds`.
 
     It is unchanged if it is on time already, or if the tempo would change too much.
@@ -25,7 +25,7 @@ def retimed(score: Score, seconds: float) -> Score:
     return score.with_tempo(bpm) if small and not is_on_time(score, seconds) else score
 
 
-def resized(score: Score, seconds: float) -> Score:
+def fit_length(score: Score, seconds: float) -> Score:
     """The score brought to `seconds` by leaving out or repeating bars before its outro."""
     music, sections = score._music, score.sections
     starts, left = music.bar_starts, seconds * score.bpm / 60 * QUARTER
@@ -43,4 +43,4 @@ def resized(score: Score, seconds: float) -> Score:
             break
         spans.append(range(bar, bar + 1))
         left -= music.bars[bar].meter.ticks
-    return Score(edits.joined(music, [*spans, outro]))
+    return Score(edits.join_bars(music, [*spans, outro]))

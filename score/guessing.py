@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from .music import QUARTER, Note
-from .theory import MAJOR_KEYS, MINOR_KEYS, SIGNATURES, chord_tones, is_minor, key_with, tonic, transposed_key
+from .theory import MAJOR_KEYS, MINOR_KEYS, SIGNATURES, chord_tones, is_minor, key_with, tonic, transpose_key
 
 # The evidence for a key of each semitone above its tonic: most for the triad, then for the scale.
 MAJOR_WEIGHTS = (6, 0, 3, 0, 4, 3, 0, 5, 0, 3, 0, 3)
@@ -16,7 +16,7 @@ LAST_NOTE, FIRST_CHORD, LAST_CHORD = 0.4, 0.2, 0.4
 MARGIN, MIN_NOTES = 0.25, 8
 
 
-def _shares(notes: Iterable[Note], chords: Sequence[str]) -> list[float]:
+def _weigh_pitches(notes: Iterable[Note], chords: Sequence[str]) -> list[float]:
     """Each pitch class's share of what sounds. Chords, if there are any, count half as much as the notes."""
     lengths, shares = Counter[int](), [0.0] * 12
     for note in notes:
@@ -27,8 +27,8 @@ def _shares(notes: Iterable[Note], chords: Sequence[str]) -> list[float]:
     return [share / (sum(shares) or 1) for share in shares]
 
 
-def _key_fits(notes: Sequence[Note], chords: Sequence[str]) -> dict[str, float]:
-    shares, fits = _shares(notes, chords), {}
+def _rate_keys(notes: Sequence[Note], chords: Sequence[str]) -> dict[str, float]:
+    shares, fits = _weigh_pitches(notes, chords), {}
     for keys, weights, third in ((MAJOR_KEYS, MAJOR_WEIGHTS, 4), (MINOR_KEYS, MINOR_WEIGHTS, 3)):
         for root, key in enumerate(keys):
             fits[key] = sum(weight * shares[(root + step) % 12] for step, weight in enumerate(weights))
@@ -40,27 +40,27 @@ def _key_fits(notes: Sequence[Note], chords: Sequence[str]) -> dict[str, float]:
     return fits
 
 
-def guessed_key(notes: Sequence[Note], chords: Sequence[str] = ()) -> str:
+def guess_key(notes: Sequence[Note], chords: Sequence[str] = ()) -> str:
     """The key that best fits these notes and chord symbols, both in the order in which they are played."""
-    fits = _key_fits(notes, chords)
+    fits = _rate_keys(notes, chords)
     return max(fits, key=fits.__getitem__)
 
 
-def checked_key(stated: str, notes: Sequence[Note], chords: Sequence[str], may_be_default: bool) -> str:
+def correct_key(stated: str, notes: Sequence[Note], chords: Sequence[str], may_be_default: bool) -> str:
     """The key of a file that may have only its signature right, or with `may_be_default` not even that.
 
     Programs write a major key for any signature, and C major when nobody has set one.
     """
     if len(notes) + 2 * len(chords) < MIN_NOTES:
         return stated
-    fits, shares = _key_fits(notes, chords), _shares(notes, chords)
+    fits, shares = _rate_keys(notes, chords), _weigh_pitches(notes, chords)
 
     def outside(key: str) -> float:
         scale = {(7 * SIGNATURES[key] + step) % 12 for step in MAJOR_SCALE}
         scale |= {(tonic(key) - 1) % 12} if is_minor(key) else set()  # The raised seventh.
         return sum(share for tone, share in enumerate(shares) if tone not in scale)
 
-    best, relative = max(fits, key=fits.__getitem__), transposed_key(key_with(SIGNATURES[stated], True), 0)
+    best, relative = max(fits, key=fits.__getitem__), transpose_key(key_with(SIGNATURES[stated], True), 0)
     # A signature that somebody chose is overruled only where it is plainly wrong.
     is_wrong = outside(stated) > 0.25 and outside(best) < 0.05
     is_unset = may_be_default and stated == "C" and outside(best) <= outside(stated) / 2
@@ -70,7 +70,7 @@ def checked_key(stated: str, notes: Sequence[Note], chords: Sequence[str], may_b
     return relative if fits[relative] > fits[stated] + (MARGIN if ends_there else 2 * MARGIN) else stated
 
 
-def guessed_bar(notes: Iterable[Note], chord_starts: Iterable[int]) -> tuple[int, int]:
+def guess_bar(notes: Iterable[Note], chord_starts: Iterable[int]) -> tuple[int, int]:
     """Whether a bar has 4 quarter notes or 3, and how many come before the first barline.
 
     Long notes and new chords tend to begin a bar. Without such evidence, the music is in 4/4 from its start.

@@ -8,7 +8,7 @@ from itertools import cycle
 from typing import NamedTuple
 
 from ..common.errors import RequestError, warn
-from .chords import chord_beats, is_no_chord, reduced_chord
+from .chords import is_no_chord, place_chords, reduce_chord
 from .music import WHOLE, Bar, Music, ScoreError
 from .theory import Spelling, chord_tones, fifths_of, is_minor
 
@@ -25,7 +25,7 @@ MINOR_CHORDS = (
 CHANGE_INSIDE_BAR, SAME_IN_NEXT_BAR, FALLING_FIFTH, OPENING_OFF_TONIC, CLOSING_OFF_TONIC = 0.22, 0.05, -0.05, 0.15, 0.4
 
 
-def _symbols(text: str) -> list[str]:
+def _split_symbols(text: str) -> list[str]:
     return [word for word in BETWEEN_CHORDS.split(text) if word]
 
 
@@ -36,7 +36,7 @@ def parse_progression(chords: str | Sequence[str]) -> list[list[str]]:
     if sum(map(len, chords)) > MAX_PROGRESSION_CHARACTERS:
         raise ScoreError(f"the chords may have at most {MAX_PROGRESSION_CHARACTERS:,} characters")
     if isinstance(chords, str):
-        chords = [bar for bar in re.split(r"[|\n]", chords) if bar.strip()] if "|" in chords else _symbols(chords)
+        chords = [bar for bar in re.split(r"[|\n]", chords) if bar.strip()] if "|" in chords else _split_symbols(chords)
     bars: list[list[str]] = []
     rewritten: dict[str, None] = {}
     for text in chords:
@@ -44,8 +44,8 @@ def parse_progression(chords: str | Sequence[str]) -> list[list[str]]:
             bars.append(bars[-1])
             continue
         bars.append([])
-        for word in _symbols(text) or ["N.C."]:
-            symbol = "" if is_no_chord(word) else reduced_chord(word)
+        for word in _split_symbols(text) or ["N.C."]:
+            symbol = "" if is_no_chord(word) else reduce_chord(word)
             if symbol is None:
                 raise ScoreError(f"{word!r:.30} is not a chord such as C, F#m, Bb7 or G/B")
             if not symbol and any(bars[-1]):
@@ -60,7 +60,7 @@ def parse_progression(chords: str | Sequence[str]) -> list[list[str]]:
     return bars
 
 
-def _with_bars(music: Music, bars: Sequence[Bar]) -> Music:
+def _set_bars(music: Music, bars: Sequence[Bar]) -> Music:
     """The music with these bars, and with a unit fine enough for their chords."""
     unit = music.unit
     for bar in bars:
@@ -69,7 +69,7 @@ def _with_bars(music: Music, bars: Sequence[Bar]) -> Music:
     return replace(music, bars=tuple(bars), unit=unit)
 
 
-def with_progression(music: Music, progression: Sequence[Sequence[str]], spans: Iterable[range]) -> Music:
+def set_progression(music: Music, progression: Sequence[Sequence[str]], spans: Iterable[range]) -> Music:
     """Replace the chords in each range of bars by the progression, repeated as often as it takes."""
     bars = list(music.bars)
     for span in spans:
@@ -82,10 +82,10 @@ def with_progression(music: Music, progression: Sequence[Sequence[str]], spans: 
             beats, denominator = bars[index].meter
             if len(symbols) > beats:
                 raise ScoreError(f"bar {index + 1} has {beats} beats, which is too few for {len(symbols)} chords")
-            starts = [beat * WHOLE // denominator for beat in chord_beats(len(symbols), beats)]
+            starts = [beat * WHOLE // denominator for beat in place_chords(len(symbols), beats)]
             chords = tuple((start, symbol) for start, symbol in zip(starts, symbols, strict=True) if symbol)
             bars[index] = replace(bars[index], chords=chords)
-    return _with_bars(music, bars)
+    return _set_bars(music, bars)
 
 
 class Slot(NamedTuple):
@@ -96,7 +96,7 @@ class Slot(NamedTuple):
     costs: dict[str, float]  # For each chord that it could have, the tonic first.
 
 
-def _chord_costs(music: Music, index: int, offset: int, length: int) -> dict[str, float]:
+def _rate_chords(music: Music, index: int, offset: int, length: int) -> dict[str, float]:
     """How badly each usual chord of the key fits the melody in this part of a bar."""
     bar, start = music.bars[index], music.bar_starts[index] + offset
     weights = [0.0] * 12
@@ -119,12 +119,12 @@ def _chord_costs(music: Music, index: int, offset: int, length: int) -> dict[str
     return costs
 
 
-def _slots(music: Music, span: range) -> list[Slot]:
+def _make_slots(music: Music, span: range) -> list[Slot]:
     slots = []
     for index in span:
         meter = music.bars[index].meter
         length = meter.ticks // 2 if meter.beats % 2 == 0 and meter.ticks >= WHOLE * 3 // 4 else meter.ticks
-        slots += [Slot(index, at, _chord_costs(music, index, at, length)) for at in range(0, meter.ticks, length)]
+        slots += [Slot(index, at, _rate_chords(music, index, at, length)) for at in range(0, meter.ticks, length)]
     closing = CLOSING_OFF_TONIC if span.stop == len(music.bars) else 0.0
     for slot, cost in ((slots[0], OPENING_OFF_TONIC), (slots[-1], closing)):
         for symbol in list(slot.costs)[1:]:
@@ -132,40 +132,40 @@ def _slots(music: Music, span: range) -> list[Slot]:
     return slots
 
 
-def _step_cost(before: str, symbol: str, inside_bar: bool) -> float:
+def _rate_step(before: str, symbol: str, inside_bar: bool) -> float:
     if before == symbol:
         return 0.0 if inside_bar else SAME_IN_NEXT_BAR
     falls = bool(before) and (chord_tones(before)[0] - chord_tones(symbol)[0]) % 12 == 7
     return (CHANGE_INSIDE_BAR if inside_bar else 0.0) + (FALLING_FIFTH if falls else 0.0)
 
 
-def _cheapest_chords(slots: Sequence[Slot]) -> list[str]:
+def _choose_chords(slots: Sequence[Slot]) -> list[str]:
     """One chord for each slot, by the Viterbi algorithm."""
     totals, origins = {"": 0.0}, []
     for slot in slots:
         best = {
-            symbol: min((total + _step_cost(last, symbol, slot.offset > 0), last) for last, total in totals.items())
+            symbol: min((total + _rate_step(last, symbol, slot.offset > 0), last) for last, total in totals.items())
             for symbol in slot.costs
         }
         totals = {symbol: total + slot.costs[symbol] for symbol, (total, _) in best.items()}
         origins.append({symbol: last for symbol, (_, last) in best.items()})
-    path = [min(totals, key=totals.__getitem__)]
+    chain = [min(totals, key=totals.__getitem__)]
     for origin in reversed(origins[1:]):
-        path.append(origin[path[-1]])
-    return path[::-1]
+        chain.append(origin[chain[-1]])
+    return chain[::-1]
 
 
-def harmonized(music: Music, spans: Iterable[range]) -> Music:
+def harmonize(music: Music, spans: Iterable[range]) -> Music:
     """Give triads of the key to the bars in these ranges that have no chords."""
     if not music.vocal and not music.ins:
         raise ScoreError("the score has no notes to find chords for; give chords with with_chords (--chords)")
     bars = list(music.bars)
     for span in spans:
-        slots = _slots(music, span)
-        for slot, symbol in zip(slots, _cheapest_chords(slots), strict=True):
+        slots = _make_slots(music, span)
+        for slot, symbol in zip(slots, _choose_chords(slots), strict=True):
             bar = bars[slot.bar]
             if not music.bars[slot.bar].chords and symbol not in dict(bar.chords).values():
                 bars[slot.bar] = replace(bar, chords=(*bar.chords, (slot.offset, symbol)))
     if tuple(bars) == music.bars:
         warn("Score: these bars have chords already. To find new ones, remove them: without_chords (--strip-chords).")
-    return _with_bars(music, bars)
+    return _set_bars(music, bars)

@@ -19,7 +19,7 @@ def instrumental_lyrics(score: Score) -> str:
     return "\n\n".join(f"[{(section.label or 'instrumental').title()}]" for section in score.sections) + "\n"
 
 
-def _mismatch(what: str, syllables: int, repeated: int, notes: int) -> list[str]:
+def _describe_mismatch(what: str, syllables: int, repeated: int, notes: int) -> list[str]:
     """`repeated` counts "[Chorus x2]" twice. A score may have that chorus once or twice."""
     fewest, most = NOTES_PER_SYLLABLE
     if syllables < ENOUGH_SYLLABLES or fewest * syllables <= notes <= most * repeated:
@@ -36,14 +36,14 @@ def fit_warnings(lyrics: str, score: Score) -> list[str]:
         repeated[stanza.label] += count * stanza.repeats
     for section in score.sections:
         notes[tag_heading(section.label).label] += section.vocal_notes
-    if whole := _mismatch("the lyrics have", syllables.total(), repeated.total(), notes.total()):
+    if whole := _describe_mismatch("the lyrics have", syllables.total(), repeated.total(), notes.total()):
         return whole
     if not any(notes) or not any(syllables):
         return []
     warnings = []
     for label, count in syllables.items():
         if label in notes:
-            warnings += _mismatch(f"the lyrics' {label} has", count, repeated[label], notes[label])
+            warnings += _describe_mismatch(f"the lyrics' {label} has", count, repeated[label], notes[label])
         elif label:
             warnings.append(f"the lyrics have a section {label!r}, and the score has none")
     # An upbeat belongs to the section before its phrase, so a few notes without words are usual.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..lyrics.labels import LABELS
 from .music import MAX_BARS, MAX_BPM, MAX_NOTES, VOICES, WHOLE, Bar, LineError, Meter, Music, Note, ScoreError
-from .theory import CHORD, NATURALS, SIGNATURES, key_alteration, transposed_key
+from .theory import CHORD, NATURALS, SIGNATURES, key_alteration, transpose_key
 from .writer import ACCIDENTALS, BARS_PER_GROUP, LENGTHS, VOICE_LINES
 
 MAX_CHARACTERS = 2_000_000
@@ -244,9 +244,9 @@ def spelling_warnings(music: Music) -> list[str]:
     keys = dict.fromkeys(key for bar in music.bars for _, key in ((0, bar.key), *bar.key_changes))
     warnings = []
     for key in keys:
-        if (usual := transposed_key(key, 0)) != key:
+        if (usual := transpose_key(key, 0)) != key:
             risk = ", and a key of seven sharps is reported to be sung flat" if SIGNATURES[key] == 7 else ""
-            opening = transposed_key(music.bars[0].key, 0)
+            opening = transpose_key(music.bars[0].key, 0)
             warnings.append(
                 f"the model writes the key {key} as {usual}{risk}; with_key({opening!r}) or --key {opening} "
                 "respells the score, with the same notes"
@@ -259,7 +259,7 @@ def check_size(text: str) -> None:
         raise ScoreError(f"the score has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
 
 
-def with_plain_line_ends(text: str) -> str:
+def normalize_line_ends(text: str) -> str:
     """The text without the line ends and the byte-order mark that an editor may have given it."""
     return re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff"))
 

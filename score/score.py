@@ -11,7 +11,7 @@ from ..common.checks import check_integer
 from ..common.errors import RequestError, warn
 from . import edits, harmony
 from .music import MAX_BARS, MAX_BPM, Music, ScoreError
-from .reader import read_abc, with_plain_line_ends
+from .reader import normalize_line_ends, read_abc
 from .theory import parse_key
 from .writer import write_abc
 
@@ -62,11 +62,11 @@ class Score:
         """
         if not isinstance(text, str):
             raise RequestError(f"from_abc takes a score's text, not {type(text).__name__}; a file goes to Score.load")
-        return cls._parsed(text)._logged()
+        return cls._parse(text)._log_warnings()
 
     @classmethod
-    def _parsed(cls, text: str) -> "Score":
-        music, warnings, repaired = read_abc(text := with_plain_line_ends(text))
+    def _parse(cls, text: str) -> "Score":
+        music, warnings, repaired = read_abc(text := normalize_line_ends(text))
         return cls(music, None if repaired else text, tuple(warnings))
 
     @classmethod
@@ -85,7 +85,7 @@ class Score:
         from .formats.reading import read_score
 
         music, text, warnings = read_score(Path(path), track)
-        return cls(music, text, tuple(warnings))._logged()
+        return cls(music, text, tuple(warnings))._log_warnings()
 
     @classmethod
     def from_audio(cls, path: str | os.PathLike[str], bpm: int | None = None) -> "Score":
@@ -104,9 +104,9 @@ class Score:
         from .formats.reading import read_recording
 
         music, text, warnings = read_recording(Path(path), bpm)
-        return cls(music, text, tuple(warnings))._logged()
+        return cls(music, text, tuple(warnings))._log_warnings()
 
-    def _logged(self) -> "Score":
+    def _log_warnings(self) -> "Score":
         for warning in self.warnings:
             warn(f"Score: {warning}.")
         return self
@@ -199,7 +199,7 @@ class Score:
             sections.append(Section(label, bars, music.seconds_at(start), music.seconds_at(end), sung - before))
         return tuple(sections)
 
-    def _edited(self, music: Music) -> "Score":
+    def _apply(self, music: Music) -> "Score":
         return self if music == self._music else Score(music)
 
     def transpose(self, semitones: int) -> "Score":
@@ -213,7 +213,7 @@ class Score:
             'A'
         """
         semitones = check_integer("semitones", semitones, -127, 127)
-        return self._edited(edits.transposed(self._music, semitones)) if semitones else self
+        return self._apply(edits.transpose(self._music, semitones)) if semitones else self
 
     def with_key(self, key: str) -> "Score":
         """Return the score transposed to open in another key.
@@ -227,7 +227,7 @@ class Score:
             >>> score.with_key("B flat").key
             'Bb'
         """
-        return self._edited(edits.transposed(self._music, edits.interval_to(self._music, parse_key(key))))
+        return self._apply(edits.transpose(self._music, edits.find_interval(self._music, parse_key(key))))
 
     def with_tempo(self, bpm: int) -> "Score":
         """Return the score at another tempo.
@@ -239,7 +239,7 @@ class Score:
             >>> score.with_tempo(120).seconds
             32.0
         """
-        return self._edited(replace(self._music, bpm=check_integer("bpm", bpm, 1, MAX_BPM)))
+        return self._apply(replace(self._music, bpm=check_integer("bpm", bpm, 1, MAX_BPM)))
 
     def without_chords(self) -> "Score":
         """Return the score without chord symbols, which leaves the harmony to the model.
@@ -248,9 +248,9 @@ class Score:
             >>> score.without_chords().has_chords
             False
         """
-        return self._edited(edits.without_chords(self._music))
+        return self._apply(edits.without_chords(self._music))
 
-    def _bars_of(self, section: int | str | None) -> list[range]:
+    def _find_bars(self, section: int | str | None) -> list[range]:
         if section is None:
             return [range(len(self._music.bars))]
         spans = edits.section_bars(self._music)
@@ -269,7 +269,7 @@ class Score:
             True
         """
         progression = harmony.parse_progression(chords)
-        return self._edited(harmony.with_progression(self._music, progression, self._bars_of(section)))
+        return self._apply(harmony.set_progression(self._music, progression, self._find_bars(section)))
 
     def harmonize(self, section: int | str | None = None) -> "Score":
         """Return the score with chords that fit the melody in each bar that has none. They are triads of the key.
@@ -281,7 +281,7 @@ class Score:
             >>> score.without_chords().harmonize().has_chords
             True
         """
-        return self._edited(harmony.harmonized(self._music, self._bars_of(section)))
+        return self._apply(harmony.harmonize(self._music, self._find_bars(section)))
 
     def instrumental(self) -> "Score":
         """Return the score with the sung line played by the instrument, in place of its notes at those times.
@@ -290,7 +290,7 @@ class Score:
             >>> sum(section.vocal_notes for section in score.instrumental().sections)
             0
         """
-        return self._edited(edits.instrumental(self._music))
+        return self._apply(edits.make_instrumental(self._music))
 
     def find(self, section: int | str) -> list[int]:
         """Return the indices in `sections` that a name stands for. An unknown name raises a `ValueError`.
@@ -336,7 +336,7 @@ class Score:
                 indices += found[one]
             else:
                 indices.append(check_integer("section", one, -len(spans), len(spans) - 1))
-        return self._edited(edits.joined(self._music, (spans[index] for index in indices)))
+        return self._apply(edits.join_bars(self._music, (spans[index] for index in indices)))
 
     def cut(self, section: int | str) -> "Score":
         """Return the score without a section.

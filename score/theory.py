@@ -57,7 +57,7 @@ def tonic(key: str) -> int:
     return 7 * fifths_of(key.removesuffix("m")) % 12
 
 
-def transposed_key(key: str, semitones: int) -> str:
+def transpose_key(key: str, semitones: int) -> str:
     """The key moved by `semitones`, in the spelling that the model uses."""
     return (MINOR_KEYS if is_minor(key) else MAJOR_KEYS)[(tonic(key) + semitones) % 12]
 
@@ -83,7 +83,7 @@ def parse_key(text: object) -> str:
     if match[3] == "M":
         raise RequestError(f"the key {text!r} is ambiguous: write major or minor")
     mode = "m" if match[3].lower() in ("m", "min", "minor") else ""
-    return transposed_key(match[1].upper() + sign + mode, 0)
+    return transpose_key(match[1].upper() + sign + mode, 0)
 
 
 @lru_cache(1024)
@@ -99,13 +99,13 @@ def chord_bass(symbol: str) -> int:
     return tonic(symbol.partition("/")[2]) if "/" in symbol else chord_tones(symbol)[0]
 
 
-def shifted_chord(symbol: str, fifths: int) -> str:
+def shift_chord(symbol: str, fifths: int) -> str:
     """The chord moved along the line of fifths. Its spelling then suits a key that has moved as far."""
 
-    def moved(name: re.Match[str]) -> str:
+    def move(name: re.Match[str]) -> str:
         place = fifths_of(name[0]) + fifths
         while abs(Spelling.at(place).alteration) > 2:
             place -= 12 if place > 0 else -12
         return str(Spelling.at(place))
 
-    return re.sub(NAME, moved, symbol)
+    return re.sub(NAME, move, symbol)

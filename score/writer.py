@@ -16,7 +16,7 @@ VOICE_LINES = (
 )
 
 
-def written_lengths(units: int) -> Iterator[str]:
+def write_lengths(units: int) -> Iterator[str]:
     """The lengths, longest first, of the tied pieces that add up to `units`."""
     while units:
         length = max(one for one in LENGTHS if one <= units)
@@ -24,7 +24,7 @@ def written_lengths(units: int) -> Iterator[str]:
         units -= length
 
 
-def written_pitch(pitch: int, key: str, accidentals: dict[str, int]) -> str:
+def write_pitch(pitch: int, key: str, accidentals: dict[str, int]) -> str:
     """The text of a pitch. `accidentals` holds those of the bar so far, by letter, and is updated."""
     letter, alteration = spell(pitch, key)
     sign = "" if accidentals.get(letter, key_alteration(key, letter)) == alteration else ACCIDENTALS[alteration]
@@ -33,7 +33,7 @@ def written_pitch(pitch: int, key: str, accidentals: dict[str, int]) -> str:
     return sign + (letter.lower() + "'" * (octave - 1) if octave > 0 else letter + "," * -octave)
 
 
-def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, unit: int, z: bool) -> str:
+def write_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, unit: int, z: bool) -> str:
     """The text of one bar of one voice. `notes` are those that sound in it. `z` allows Z for a silent bar."""
     chords, keys, size = dict(bar.chords if with_chords else ()), dict(bar.key_changes), bar.meter.ticks
     if not (notes or chords or keys) and (z or size % (WHOLE // unit)):
@@ -54,14 +54,14 @@ def written_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, 
         if note is not None and note.end <= start + begin:
             note = next(upcoming, None)
         if note is None or note.start > start + begin:
-            parts += [f"z{length}" for length in written_lengths(units)]
+            parts += [f"z{length}" for length in write_lengths(units)]
         else:
-            pieces = [written_pitch(note.pitch, key, accidentals) + length for length in written_lengths(units)]
+            pieces = [write_pitch(note.pitch, key, accidentals) + length for length in write_lengths(units)]
             parts.append("-".join(pieces) + ("-" if note.end > start + end else ""))
     return "".join(parts)
 
 
-def written_voice(music: Music, notes: Sequence[Note], with_chords: bool) -> list[str]:
+def write_voice(music: Music, notes: Sequence[Note], with_chords: bool) -> list[str]:
     sounding: list[list[Note]] = [[] for _ in music.bars]
     for note in notes:
         first, last = (bisect_right(music.bar_starts, tick) - 1 for tick in (note.start, note.end - 1))
@@ -70,10 +70,10 @@ def written_voice(music: Music, notes: Sequence[Note], with_chords: bool) -> lis
     columns = zip(music.bars, music.bar_starts, sounding, strict=False)
     # In a score that has no notes at all, the model is reported to lose count of the bars over a rest such as Z4.
     has_notes = bool(music.vocal or music.ins)
-    return [written_bar(bar, start, own, with_chords, music.unit, has_notes) for bar, start, own in columns]
+    return [write_bar(bar, start, own, with_chords, music.unit, has_notes) for bar, start, own in columns]
 
 
-def music_line(bars: Sequence[str]) -> str:
+def write_line(bars: Sequence[str]) -> str:
     """Join bars into a line. A run of silent bars becomes one rest, such as Z3."""
     merged = []
     for silent, run in groupby(bars, lambda bar: bar == "Z"):
@@ -82,7 +82,7 @@ def music_line(bars: Sequence[str]) -> str:
     return "|".join(merged) + "|"
 
 
-def changes_before(music: Music, index: int) -> list[str]:
+def write_changes(music: Music, index: int) -> list[str]:
     """The M: and K: lines that must come before this bar."""
     bar, before = music.bars[index], music.bars[max(index - 1, 0)]
     key = before.key_at(before.meter.ticks) if index else bar.key
@@ -97,13 +97,13 @@ def changes_before(music: Music, index: int) -> list[str]:
 def write_abc(music: Music) -> str:
     first = music.bars[0]
     lines = ["X:1", "T:", f"M:{first.meter}", f"L:1/{music.unit}", f"Q:1/4={music.bpm}", *VOICE_LINES, f"K:{first.key}"]
-    voices = written_voice(music, music.vocal, True), written_voice(music, music.ins, False)
+    voices = write_voice(music, music.vocal, True), write_voice(music, music.ins, False)
     starts = [0]
     for index, bar in enumerate(music.bars[1:], 1):
-        if bar.labels or changes_before(music, index) or index - starts[-1] == BARS_PER_GROUP:
+        if bar.labels or write_changes(music, index) or index - starts[-1] == BARS_PER_GROUP:
             starts.append(index)
     for start, stop in pairwise([*starts, len(music.bars)]):
         lines += [f"% {label}" for label in music.bars[start].labels]
         for name, bars in zip(VOICES, voices, strict=True):
-            lines += [f"V: {name}", *changes_before(music, start), music_line(bars[start:stop])]
+            lines += [f"V: {name}", *write_changes(music, start), write_line(bars[start:stop])]
     return "\n".join(lines) + "\n"

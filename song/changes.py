@@ -78,7 +78,7 @@ def _words_by_section(lyrics: str, score: Score) -> tuple[list[str], dict[str, s
 def _music_by_section(score: Score) -> list[Music]:
     """Each section alone, in a form in which the unit that it was written in does not count."""
     music = score._music
-    return [replace(edits.joined(music, [bars]), unit=1) for bars in edits.section_bars(music)]
+    return [replace(edits.join_bars(music, [bars]), unit=1) for bars in edits.section_bars(music)]
 
 
 def _phrase_start(score: Score, index: int) -> float:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import RequestError, collect_warnings, warn
-from ..score.fitting import is_on_time, resized, retimed
+from ..score.fitting import fit_length, fit_tempo, is_on_time
 from ..score.formats.reading import AUDIO_SUFFIXES
 from ..score.lyrics_fit import fit_warnings, pace_warnings
 from ..score.music import ScoreError
-from ..score.reader import spelling_warnings, with_plain_line_ends
+from ..score.reader import normalize_line_ends, spelling_warnings
 from ..score.score import Score
 from .request import FIELDS, Request
 
@@ -21,7 +21,7 @@ SCORE_FIELDS = ("abc", "abc_prefix")
 
 def parse_score(text: str) -> Score:
     """Like `Score.from_abc`, but without logging its warnings, for a score that is read more than once."""
-    return Score._parsed(text)
+    return Score._parse(text)
 
 
 def _load_score(path: os.PathLike[str], bpm: object) -> Score:
@@ -35,7 +35,7 @@ def _load_score(path: os.PathLike[str], bpm: object) -> Score:
         else:
             score = Score.load(path)
     later = spelling_warnings(score._music)
-    return replace(score, warnings=tuple(one for one in score.warnings if one not in later))._logged()
+    return replace(score, warnings=tuple(one for one in score.warnings if one not in later))._log_warnings()
 
 
 def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
@@ -66,10 +66,10 @@ def _fit_duration(score: Score, request: Request) -> Score:
     seconds = request.audio_duration
     if seconds is None:
         return score
-    fitted = retimed(score, seconds) if request.bpm is None else score
+    fitted = fit_tempo(score, seconds) if request.bpm is None else score
     if is_on_time(fitted, seconds):
         return fitted
-    if (fitted := resized(score, seconds)) != score:
+    if (fitted := fit_length(score, seconds)) != score:
         warn(
             f"The score lasts {score.seconds:.0f} s, so bars are {'cut' if score.seconds > seconds else 'repeated'} "
             f"to reach {seconds:g} s. To choose which, edit the score (Score.cut, Score.repeat)."
@@ -91,7 +91,7 @@ def apply_steering(request: Request, instrumental_implied: bool) -> Request:
         raise ScoreError(
             f"{name} cannot be steered, as it is outside the model's dialect: {error}. {CONVERT}"
         ) from None
-    if score.to_abc() != with_plain_line_ends(text):
+    if score.to_abc() != normalize_line_ends(text):
         warn(f"Score: {score.warnings[-1]}.")
     score = _set_key_and_tempo(score, request)
     if name == "abc":
@@ -111,7 +111,7 @@ def request_warnings(request: Request) -> list[str]:
         except ScoreError as error:
             return [f"the score is outside the model's dialect ({error}) and is used as it is; {CONVERT}"]
         if score.to_abc() != request.abc:
-            is_whole = score.to_abc() == with_plain_line_ends(request.abc)
+            is_whole = score.to_abc() == normalize_line_ends(request.abc)
             fault = "has line ends or a byte-order mark that the model does not write" if is_whole else "is cut off"
             warnings.append(f"the score {fault} and is used as it is; `yue2-hf score convert` mends it")
         warnings += spelling_warnings(score._music)

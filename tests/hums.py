@@ -22,7 +22,7 @@ from yue2_hf import Score
 from yue2_hf.common.errors import collect_warnings
 from yue2_hf.score.formats.reading import read_any_abc
 from yue2_hf.score.music import QUARTER
-from yue2_hf.score.theory import transposed_key
+from yue2_hf.score.theory import transpose_key
 
 RATE = 16000
 FAULTS = ("vibrato", "drift", "legato", "noise", "silence")
@@ -125,7 +125,7 @@ def measure(seeds, faults, path):
         counts["pitch"] += len(music.vocal) - note_errors(music, shift, guessed)[0]
         counts["rhythm"] += len(music.vocal) - note_errors(music, shift, told)[1]
         counts["tempo"] += abs(guessed.bpm / music.bpm - 1) <= 0.04
-        counts["key"] += guessed.bars[0].key == transposed_key(music.bars[0].key, shift)
+        counts["key"] += guessed.bars[0].key == transpose_key(music.bars[0].key, shift)
         # A song in 2/4 is right in 4/4 too, with either of its barlines.
         bar, same_meter = music.bars[0].meter.ticks, told.bars[0].meter.ticks % music.bars[0].meter.ticks == 0
         counts["barlines"] += same_meter and (told.vocal[0].start - music.vocal[0].start) % bar < QUARTER / 8

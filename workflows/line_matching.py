@@ -24,7 +24,7 @@ class Match(NamedTuple):
     last: int
 
 
-def _in_order(lines: list[list[str]], heard: list[str], needed: float) -> list[Match]:
+def _match_in_order(lines: list[list[str]], heard: list[str], needed: float) -> list[Match]:
     from rapidfuzz import fuzz, process
 
     slope = MISS * np.arange(len(heard) + 1)
@@ -38,11 +38,11 @@ def _in_order(lines: list[list[str]], heard: list[str], needed: float) -> list[M
         for gain in gains:
             paired, missed = np.r_[-np.inf, score[:-1] + gain], score - MISS
             score, first = np.maximum(paired, missed), np.where(paired >= missed, np.r_[0, first[:-1]], first)
-            source = _best_so_far(score + slope)
+            source = _locate_maxima(score + slope)
             score, first = score[source] - slope + slope[source], first[source]
         sung = score > best + 1e-6
         score = np.where(sung, score, best)
-        end = _best_so_far(score)
+        end = _locate_maxima(score)
         best = score[end]
         history.append((end, np.where(sung, first, -1)))
     matches, at = [], len(heard)
@@ -54,7 +54,7 @@ def _in_order(lines: list[list[str]], heard: list[str], needed: float) -> list[M
     return matches[::-1]
 
 
-def _best_so_far(values: np.ndarray) -> np.ndarray:
+def _locate_maxima(values: np.ndarray) -> np.ndarray:
     """For each index, where the largest value up to it first occurs."""
     rises = values > np.r_[-np.inf, np.maximum.accumulate(values)[:-1]] + 1e-6
     return np.maximum.accumulate(np.where(rises, np.arange(len(values)), 0))
@@ -68,7 +68,7 @@ def match_lines(lines: list[list[str]], heard: list[str]) -> list[Match]:
     gaps = [(0, len(heard), IN_PLACE)]
     while gaps:
         start, stop, needed = gaps.pop()
-        if start < stop and (found := _in_order(lines, heard[start:stop], needed)):
+        if start < stop and (found := _match_in_order(lines, heard[start:stop], needed)):
             found = [Match(line, first + start, last + start) for line, first, last in found]
             matches += found
             edges = zip([start, *(one.last + 1 for one in found)], [*(one.first for one in found), stop], strict=True)

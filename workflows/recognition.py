@@ -116,7 +116,7 @@ class Recognizer:
         return self.tokenizer.decode(words, clean_up_tokenization_spaces=False)
 
     @torch.inference_mode()
-    def language_of(self, recordings: Sequence[Floats], lyrics: str = "") -> str:
+    def detect_language(self, recordings: Sequence[Floats], lyrics: str = "") -> str:
         """One language for all. Whisper's own detection hears only the first 30 s, which may be all intro."""
         if self.language or not self.language_ids:
             return self.language or "en"

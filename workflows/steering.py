@@ -16,7 +16,7 @@ from transformers import LogitsProcessor
 from ..common.audio import SAMPLING_RATE, Floats
 from ..lyrics.labels import LABELS
 from ..protocol_yue2 import ABC_END, EOD, FRAMES_PER_SECOND, Sampling
-from ..score.fitting import retimed
+from ..score.fitting import fit_tempo
 from ..score.grammar import EARLIEST_END, NAMES, Cursor, Goal, Grammar
 from ..score.lyrics_fit import instrumental_lyrics
 from ..score.music import Meter, ScoreError
@@ -170,7 +170,7 @@ def finished_score(request: Request, abc: str) -> str:
     """A steered plan after its last edits."""
     score = parse_score(abc)
     if request.audio_duration is not None and grammar_for(request).tempo_is_free:
-        score = retimed(score, request.audio_duration)
+        score = fit_tempo(score, request.audio_duration)
     return (score.instrumental() if request.instrumental else score).to_abc()
 
 

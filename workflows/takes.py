@@ -11,7 +11,7 @@ import torch
 from ..common.audio_input import read_audio
 from ..common.checks import check_integer
 from ..common.errors import RequestError
-from ..lyrics.words import UNSPACED, lyric_lines, units
+from ..lyrics.words import UNSPACED, lyric_lines, split_units
 from ..protocol_yue2 import MAX_TAKES
 from ..song.song import Song
 from .recognition import RATE, Recognizer, RecognizerSource, is_silent
@@ -23,13 +23,13 @@ FILLERS = (
 )
 
 
-def _without_fillers(transcript: str, wanted: list[str]) -> list[str]:
+def _drop_fillers(transcript: str, wanted: list[str]) -> list[str]:
     """The transcript's units, less each sentence that only repeats a filler which the lyrics do not have."""
     lyrics = f" {' '.join(wanted)} "
-    fillers = [filler for filler in map(units, FILLERS) if f" {' '.join(filler)} " not in lyrics]
+    fillers = [filler for filler in map(split_units, FILLERS) if f" {' '.join(filler)} " not in lyrics]
     return [
         unit
-        for sentence in map(units, re.split("[.!?。！？♪]", transcript))
+        for sentence in map(split_units, re.split("[.!?。！？♪]", transcript))
         if not any(sentence == filler * (len(sentence) // len(filler)) for filler in fillers)
         for unit in sentence
     ]
@@ -39,8 +39,8 @@ def lyric_error(lyrics: str, transcript: str) -> dict[str, Any]:
     """Edits for each word or character of the lyrics; without lyrics, the number of words that were heard."""
     from rapidfuzz.distance import Levenshtein
 
-    wanted = units(" ".join(lyric_lines(lyrics)))
-    heard = _without_fillers(transcript, wanted)
+    wanted = split_units(" ".join(lyric_lines(lyrics)))
+    heard = _drop_fillers(transcript, wanted)
     if not wanted:
         return {"score": len(heard)}
     characters = sum(bool(re.match(f"[{UNSPACED}]", one)) for one in wanted)
@@ -48,7 +48,7 @@ def lyric_error(lyrics: str, transcript: str) -> dict[str, Any]:
     return {"error": Levenshtein.distance(wanted, heard) / len(wanted), "unit": unit}
 
 
-def _flaw(song: Song) -> str | None:
+def _find_flaw(song: Song) -> str | None:
     if song.audio is None:
         return "unfinished"
     return "silent" if is_silent(song.audio) else "truncated" if song.truncated else None
@@ -71,14 +71,14 @@ class Judge:
             raise RequestError("rank replaces speech recognition, so recognizer and language cannot go with it")
         self.measure = Recognizer(recognizer, language, device, offline) if rank is None else rank
 
-    def ranked(self, takes: list[Song]) -> list[Song]:
+    def rank(self, takes: list[Song]) -> list[Song]:
         """Copies with `ranking` filled, best first. Equal takes keep their order."""
         finished = {index: song for index, song in enumerate(takes) if song.audio is not None and song.audio.size}
         if isinstance(self.measure, Recognizer):
-            found = _recognized(self.measure, finished)
+            found = _recognize(self.measure, finished)
         else:
-            found = {index: {"score": _score(self.measure(song))} for index, song in finished.items()}
-        records = [{**found.get(index, {}), "last_because": _flaw(song)} for index, song in enumerate(takes)]
+            found = {index: {"score": _check_score(self.measure(song))} for index, song in finished.items()}
+        records = [{**found.get(index, {}), "last_because": _find_flaw(song)} for index, song in enumerate(takes)]
 
         def badness(index: int) -> tuple[int, float]:
             record = records[index]
@@ -110,7 +110,7 @@ def make_judge(
     return Judge(recognizer, language, rank, device, offline)
 
 
-def _score(value: SupportsFloat) -> float:
+def _check_score(value: SupportsFloat) -> float:
     try:
         score = math.fsum([value])  # Takes numpy's and torch's numbers, and unlike float() no string.
     except (TypeError, ValueError):
@@ -120,7 +120,7 @@ def _score(value: SupportsFloat) -> float:
     return score
 
 
-def _recognized(recognizer: Recognizer, songs: dict[int, Song]) -> dict[int, dict[str, Any]]:
+def _recognize(recognizer: Recognizer, songs: dict[int, Song]) -> dict[int, dict[str, Any]]:
     if not songs:
         return {}
     request = next(iter(songs.values())).request
@@ -130,6 +130,6 @@ def _recognized(recognizer: Recognizer, songs: dict[int, Song]) -> dict[int, dic
         for index, song in songs.items()
         if song.audio is not None
     }
-    language = recognizer.language_of(list(audios.values()), lyrics)
+    language = recognizer.detect_language(list(audios.values()), lyrics)
     texts = {index: recognizer.text(audio, language) for index, audio in audios.items()}
     return {at: {**lyric_error(lyrics, text), "transcript": text, "language": language} for at, text in texts.items()}

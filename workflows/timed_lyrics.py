@@ -10,7 +10,7 @@ import torch
 from ..common.audio_input import AudioSource, read_audio
 from ..common.errors import RequestError
 from ..common.files import check_file_target, read_text, write_bytes
-from ..lyrics.words import lyric_lines, units
+from ..lyrics.words import lyric_lines, split_units
 from ..song.song import Song
 from .line_matching import match_lines
 from .recognition import RATE, Recognizer, RecognizerSource, Word
@@ -33,12 +33,12 @@ def check_lyrics_target(path: Path, overwrite: bool) -> None:
     check_file_target(path, overwrite)
 
 
-def _lrc_time(seconds: float) -> str:
+def _format_lrc(seconds: float) -> str:
     minutes, rest = divmod(round(seconds * 100), 6000)
     return f"[{minutes:02}:{rest // 100:02}.{rest % 100:02}]"
 
 
-def _srt_time(seconds: float) -> str:
+def _format_srt(seconds: float) -> str:
     minutes, rest = divmod(round(seconds * 1000), 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02},{rest % 1000:03}"
 
@@ -52,17 +52,18 @@ class TimedLyrics:
     def _lrc(self) -> str:
         rows = []
         for line, following in zip(self.lines, [*self.lines[1:], None], strict=False):
-            rows.append(f"{_lrc_time(line.start)}{line.text}\n")
+            rows.append(f"{_format_lrc(line.start)}{line.text}\n")
             if following is None or following.start - line.end > PAUSE_SECONDS:
-                rows.append(f"{_lrc_time(line.end)}\n")
+                rows.append(f"{_format_lrc(line.end)}\n")
         return "".join(rows)
 
     def _srt(self) -> str:
-        # Players read "<" as the start of markup, and "-->" as a time line.
-        return "".join(
-            f"{number}\n{_srt_time(start)} --> {_srt_time(end)}\n{text.replace('-->', '→').replace('<', '‹')}\n\n"
-            for number, (text, start, end) in enumerate(self.lines, 1)
-        )
+        rows = []
+        for number, (text, start, end) in enumerate(self.lines, 1):
+            # Players read "<" as the start of markup, and "-->" as a time line.
+            text = text.replace("-->", "→").replace("<", "‹")
+            rows.append(f"{number}\n{_format_srt(start)} --> {_format_srt(end)}\n{text}\n\n")
+        return "".join(rows)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write an .lrc or .srt file, in UTF-8, and return its path. `overwrite` replaces a file that exists."""
@@ -72,7 +73,7 @@ class TimedLyrics:
         return path
 
 
-def _without_strays(heard: list[Word], first: int, last: int, line: list[str]) -> tuple[int, int]:
+def _drop_strays(heard: list[Word], first: int, last: int, line: list[str]) -> tuple[int, int]:
     """A wrong word at a line's edge is the line's own, misheard, unless a pause sets it apart."""
     own = [at for at in range(first, last + 1) if heard[at].text in line] or [first, last]
     pauses = [at for at in range(first, last) if heard[at + 1].start - heard[at].start > PAUSE_SECONDS]
@@ -82,13 +83,13 @@ def _without_strays(heard: list[Word], first: int, last: int, line: list[str]) -
     )
 
 
-def timed(texts: list[str], words: list[Word], language: str, seconds: float) -> TimedLyrics:
-    heard = [Word(unit, word.start, word.end) for word in words for unit in units(word.text)]
-    matches = match_lines([units(text) for text in texts], [word.text for word in heard])
+def time_lines(texts: list[str], words: list[Word], language: str, seconds: float) -> TimedLyrics:
+    heard = [Word(unit, word.start, word.end) for word in words for unit in split_units(word.text)]
+    matches = match_lines([split_units(text) for text in texts], [word.text for word in heard])
     lines: list[Line] = []
     limit = seconds
     for number, first, last in reversed(matches):
-        first, last = _without_strays(heard, first, last, units(texts[number]))
+        first, last = _drop_strays(heard, first, last, split_units(texts[number]))
         start = max(0.0, min(heard[first].start, limit - 0.01))
         end = min(max(heard[last].end, start + SHORTEST_LINE_SECONDS), limit)
         lines.append(Line(texts[number], round(start, 2), round(end, 2)))
@@ -138,5 +139,5 @@ def align(
     listener = (
         recognizer if isinstance(recognizer, Recognizer) else Recognizer(recognizer, language, device, local_files_only)
     )
-    language = listener.language_of([samples], lyrics)
-    return timed(texts, listener.words(samples, language), language, len(samples) / RATE)
+    language = listener.detect_language([samples], lyrics)
+    return time_lines(texts, listener.words(samples, language), language, len(samples) / RATE)

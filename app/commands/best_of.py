@@ -64,7 +64,7 @@ def run_best_of(request: Request, fields: dict[str, Any], output: Path, args: Na
         for song, error in zip(made.songs, made.errors, strict=True):
             if error is not None:
                 logger.warning(f"The take with seed {song.request.seed} failed: {describe(error, args)}")
-        ranked = judge.ranked(made.songs)
+        ranked = judge.rank(made.songs)
     for song in ranked:
         song.save(folders[song.request.seed], overwrite=True)
         measure, flaw = song.ranking.get("error", song.ranking.get("score", 0)), song.ranking["last_because"]

@@ -34,7 +34,7 @@ def read_score(text: str) -> Score:
         music, clean, warnings = read_any_abc(text)
     except ScoreError as error:
         raise ScoreError(f"the score cannot be read: {error}") from None
-    return Score(music, clean, tuple(warnings))._logged()
+    return Score(music, clean, tuple(warnings))._log_warnings()
 
 
 def import_score(upload: Path, bpm: str = "") -> str:

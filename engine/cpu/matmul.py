@@ -21,18 +21,18 @@ FEW_ROWS = 3
 _onednn_flag = threading.Lock()
 
 
-def row_by_row(rows: Tensor, weight: Tensor) -> Tensor:
+def multiply_rows(rows: Tensor, weight: Tensor) -> Tensor:
     """Without bfloat16 units, `torch.mv` reads the weight at the memory's speed, and `F.linear` at about half that."""
     return torch.stack([torch.mv(weight, row) for row in rows])
 
 
-def row_by_row_in_torch(rows: Tensor, weight: Tensor) -> Tensor:
+def multiply_rows_in_torch(rows: Tensor, weight: Tensor) -> Tensor:
     """With those units oneDNN picks another kernel, which takes twice as long as torch's own."""
     onednn: Any = torch.backends.mkldnn
     with _onednn_flag:
         enabled, onednn.enabled = onednn.enabled, False
         try:
-            return row_by_row(rows, weight)
+            return multiply_rows(rows, weight)
         finally:
             onednn.enabled = enabled
 
@@ -42,7 +42,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
 
 
-def widened(rows: Tensor, weight: Tensor) -> Tensor:
+def multiply_widened(rows: Tensor, weight: Tensor) -> Tensor:
     linear = onednn_linear if is_x86() and torch.backends.mkldnn.is_available() else F.linear
     size, rows = max(1, BLOCK_VALUES // weight.shape[1]), rows.float().contiguous()
     output, wide = weight.new_empty(len(weight), len(rows)), rows.new_empty(size, weight.shape[1])
@@ -71,8 +71,8 @@ class CpuProducts(TorchFunctionMode):
 
     def _product(self, rows: int, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
         if rows > (FEW_ROWS if self.widen else 1):
-            return widened if self.widen else None
-        return row_by_row if self.widen and dtype == torch.bfloat16 else row_by_row_in_torch
+            return multiply_widened if self.widen else None
+        return multiply_rows if self.widen and dtype == torch.bfloat16 else multiply_rows_in_torch
 
 
 def widens(device: torch.device, dtype: torch.dtype) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..chords import chord_beats, is_no_chord, label_of, reduced_chord
+from ..chords import is_no_chord, label_of, place_chords, reduce_chord
 from ..music import MAX_BARS, MAX_NOTES, LineError, ScoreError
 from ..reader import ALTERATIONS
 from ..theory import NATURALS
@@ -112,7 +112,7 @@ class Tune(NamedTuple):
     losses: list[str]
 
 
-def _multiple(text: str) -> Fraction:
+def _read_length(text: str) -> Fraction:
     """The factor that a length such as "3/2" or "//" applies to the unit."""
     top, _, bottom = text.partition("/")
     divisor = int(bottom) if bottom.isdigit() else 2 ** text.count("/")
@@ -121,7 +121,7 @@ def _multiple(text: str) -> Fraction:
     return Fraction(int(top or 1), divisor)
 
 
-def _tokens(line: str) -> tuple[list[re.Match[str]], str]:
+def _tokenize(line: str) -> tuple[list[re.Match[str]], str]:
     """The tokens with which a line begins, and the rest of the line, which is not ABC."""
     tokens, at, has_bars = [], 0, "|" in line
     while token := TOKEN.match(line, at) or (OWN_SYMBOL.match(line, at) if has_bars else None):
@@ -132,7 +132,7 @@ def _tokens(line: str) -> tuple[list[re.Match[str]], str]:
 
 def _looks_like_music(text: str) -> bool:
     """Whether text that stands where a name or a remark belongs is notes instead."""
-    tokens, rest = _tokens(text)
+    tokens, rest = _tokenize(text)
     kinds = Counter(token.lastgroup for token in tokens)
     sounds = kinds["note"] + kinds["rest"] + kinds["silence"] + kinds["stack"]
     if rest or kinds["decoration"] > sounds:
@@ -296,7 +296,7 @@ class TuneReader:
         spans = (range(int(span[0]), int(span[-1]) + 1) for span in text.split(","))
         self.staff.measure.passes = frozenset(number for span in spans for number in span)
 
-    def quoted(self, text: str) -> None:
+    def read_quotes(self, text: str) -> None:
         """Read text in quotes, which is a section's name, a chord symbol or an annotation."""
         staff, words = self.staff, text.lstrip("^_<>@")
         chord = text.split(";")[0].strip()
@@ -304,7 +304,7 @@ class TuneReader:
             staff.measure.markers.append((staff.offset, words))
         elif JUMP.search(words):
             self.report_loss("da capo and dal segno jumps are not followed")
-        elif is_no_chord(words) or (words == text and (reduced_chord(chord) or re.fullmatch(r"\S{1,12}", chord))):
+        elif is_no_chord(words) or (words == text and (reduce_chord(chord) or re.fullmatch(r"\S{1,12}", chord))):
             staff.measure.chords.append((staff.offset, words if is_no_chord(words) else chord))
         elif words.strip():
             self.report_loss("annotations are left out")
@@ -320,10 +320,10 @@ class TuneReader:
                     raise ScoreError(f"{text[:20]!r} is not ABC")
                 self.markers = [text]
                 return
-            length = _multiple(notes[0][4]) * _multiple(outside) * staff.note_length()
+            length = _read_length(notes[0][4]) * _read_length(outside) * staff.note_length()
             self.add(length, [self.head(note) for note in notes])
         elif kind == "rest":
-            self.add(_multiple(text[1:]) * staff.note_length(), [])
+            self.add(_read_length(text[1:]) * staff.note_length(), [])
         elif kind == "silence":
             for index in range(int(text[1:] or 1)):
                 if index:
@@ -336,7 +336,7 @@ class TuneReader:
         elif kind == "ending":
             self.ending(text[1:])
         elif kind == "text":
-            self.quoted(text[1:-1][:MAX_FIELD])
+            self.read_quotes(text[1:-1][:MAX_FIELD])
         elif kind == "grace":
             self.report_loss("grace notes are left out")
         elif kind == "decoration" and text != "!":
@@ -361,7 +361,7 @@ class TuneReader:
     def music(self, line: str, after_gap: bool) -> None:
         """Read a line of music. A line without barlines may turn out to be prose, or a section's name."""
         line = re.sub(r"(?:^|\| +):(?![|:])", "|:", line)
-        tokens, rest = _tokens(line)
+        tokens, rest = _tokenize(line)
         if "|" not in line and (rest or (after_gap and not line.startswith("["))):
             if label_of(line):
                 self.markers = [line]
@@ -385,7 +385,7 @@ class TuneReader:
         """Fill a bar that has chords and nothing else with a rest. The chords share its beats."""
         measure, (beats, denominator) = self.staff.measure, self.staff.meter or (4, 4)
         if measure.chords and not measure.events:
-            starts = chord_beats(len(measure.chords), beats)
+            starts = place_chords(len(measure.chords), beats)
             measure.chords = [
                 (Fraction(start, denominator), text) for start, (_, text) in zip(starts, measure.chords, strict=True)
             ]

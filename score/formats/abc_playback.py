@@ -6,12 +6,12 @@ from fractions import Fraction
 from itertools import accumulate, pairwise
 
 from ..music import MAX_BARS, MAX_NOTES, LineError, ScoreError
-from ..theory import transposed_key
+from ..theory import transpose_key
 from .abc_parser import Measure, Staff, Tune
-from .reduction import ImportedNote, ImportedScore, Part, listed, meter_for
+from .reduction import ImportedNote, ImportedScore, Part, join_names, meter_for
 
 
-def _repeated_passage(measures: Sequence[Measure], start: int, stop: int) -> tuple[range, list[range]]:
+def _find_passage(measures: Sequence[Measure], start: int, stop: int) -> tuple[range, list[range]]:
     """The bars from `start` up to the next repeat's beginning or end, and the numbered endings that follow them."""
     index = start
     while index < stop and not measures[index].passes and (index == start or not measures[index].opens_repeat):
@@ -39,7 +39,7 @@ def _with_repeats(measures: Sequence[Measure], span: range) -> Iterator[int]:
     """The indices of the measures in `span`, in the order in which they are played."""
     start = span.start
     while start < span.stop:
-        body, endings = _repeated_passage(measures, start, span.stop)
+        body, endings = _find_passage(measures, start, span.stop)
         start = (endings or [body])[-1].stop
         by_pass = {number: ending for ending in reversed(endings) for number in measures[ending.start].passes}
         # A first ending with no second is simply skipped the second time.
@@ -49,7 +49,7 @@ def _with_repeats(measures: Sequence[Measure], span: range) -> Iterator[int]:
             yield from by_pass.get(number, ())
 
 
-def _played(staff: Staff, order: str, allowance: int) -> tuple[list[int], int]:
+def _unroll_staff(staff: Staff, order: str, allowance: int) -> tuple[list[int], int]:
     """The indices of a voice's measures as played, and what is left of `allowance`, a limit on notes and marks."""
     measures, played = staff.measures, list[int]()
     starts = [index for index, measure in enumerate(measures) if measure.part]
@@ -71,12 +71,12 @@ def _has_repeats(staff: Staff) -> bool:
     return any(measure.repeats for measure in staff.measures)
 
 
-def _fault(staff: Staff, index: int, problem: str = "its lengths do not add up to one bar") -> LineError:
+def _make_error(staff: Staff, index: int, problem: str = "its lengths do not add up to one bar") -> LineError:
     voice = f", voice {staff.name[:40]}" if staff.name else ""
     return LineError(staff.measures[index].line, f"{voice}, bar {index + 1}", problem)
 
 
-def _tones(
+def _join_ties(
     staff: Staff, played: Sequence[int], starts: Sequence[Fraction], faults: list[ScoreError]
 ) -> list[ImportedNote]:
     """A voice's notes with their ties joined. A tie that leads nowhere is added to `faults`."""
@@ -86,7 +86,7 @@ def _tones(
         for event in staff.measures[index].events:
             time, held, tied = start + event.offset, tied, {}
             if held and not any(head.pitch in held for head in event.heads):
-                faults.append(_fault(staff, index, "a tie leads into a rest or another pitch"))
+                faults.append(_make_error(staff, index, "a tie leads into a rest or another pitch"))
             for head in event.heads:
                 at = held.get(head.pitch, len(tones))
                 if at < len(tones) and tones[at].start < time:
@@ -130,7 +130,7 @@ def play_tune(tune: Tune) -> tuple[ImportedScore, list[ScoreError]]:
         raise ScoreError("there are no pitched notes")
     plays, allowance = [], MAX_NOTES
     for staff in staves:
-        played, allowance = _played(staff, tune.order, allowance)
+        played, allowance = _unroll_staff(staff, tune.order, allowance)
         plays.append(played)
     lengths = [[staff.measures[index].length for index in played] for staff, played in zip(staves, plays, strict=True)]
     if not all(lengths):
@@ -146,19 +146,19 @@ def play_tune(tune: Tune) -> tuple[ImportedScore, list[ScoreError]]:
         misfits = _assign_meters(measures, own, trial)
         if misfits or (trial.pickup and not _has_repeats(staff)):
             position = misfits[0] if misfits else 0
-            faults.append(_fault(staff, played[position]))
-        imported.parts.append(Part(staff.name, _tones(staff, played, starts, faults), staff.has_words))
+            faults.append(_make_error(staff, played[position]))
+        imported.parts.append(Part(staff.name, _join_ties(staff, played, starts, faults), staff.has_words))
         imported.end = max(imported.end, starts[-1])
         for measure, start in zip(measures, starts, strict=False):
             imported.chords += [(start + offset, text) for offset, text in measure.chords]
             imported.markers += [(start + offset, text) for offset, text in measure.markers]
             if number == leader:
                 for at, key in measure.keys:
-                    imported.keys.append((start + at, transposed_key(key, staff.transpose) if staff.transpose else key))
+                    imported.keys.append((start + at, transpose_key(key, staff.transpose) if staff.transpose else key))
             if number == leader or not any(one.tempos for one in staves[leader].measures[-1:]):
                 imported.tempos += [(start + offset, bpm) for offset, bpm in measure.tempos]
         if number == leader and (odd := _assign_meters(measures, spans, imported)):
-            bars = listed(str(played[position] + 1) for position in odd)
+            bars = join_names(str(played[position] + 1) for position in odd)
             imported.losses.append(f"bars that do not fit the meter get one of their own: {bars}")
     if not in_step:
         imported.losses.append("the voices have different numbers of bars")
@@ -168,5 +168,5 @@ def play_tune(tune: Tune) -> tuple[ImportedScore, list[ScoreError]]:
     if not _has_repeats(staves[leader]):
         for staff, played, own in zip(staves, plays, lengths, strict=True):
             if (meter := staff.measures[played[-1]].meter) and own[-1] != Fraction(*meter):
-                faults.append(_fault(staff, played[-1]))
+                faults.append(_make_error(staff, played[-1]))
     return imported, faults

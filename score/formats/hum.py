@@ -40,7 +40,7 @@ TUNING_STEPS, PITCH_SPREAD = 10, 0.2
 CHROMATIC_COST, DRIFT_COST, NEW_KEY_COST = 3.0, 1.0, 10.0
 # A silence shorter than this before the next note is articulation or a breath, not a rest.
 BREATH_SECONDS = 0.2
-# Above the first `_unsteadiness` a recording is speech. Above the second it is too, unless it is a fast run whose
+# Above the first `_measure_slides` a recording is speech. Above the second it is too, unless it is a fast run whose
 # rhythm costs less than the third number for each note. All three lie between generated hums and espeak-ng's speech.
 SPEECH_UNSTEADINESS, DOUBTFUL_UNSTEADINESS, IN_TIME_COST = 10.0, 4.0, 2.0
 
@@ -53,13 +53,13 @@ class SungNote(NamedTuple):
     slide: float  # The semitones between the pitch of its first half and that of its second.
 
 
-def _swift_f0() -> ModuleType:
+def _import_swift_f0() -> ModuleType:
     # SwiftF0 runs on ONNX Runtime, which reports its use to Microsoft unless this is set before it starts.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return require("swift_f0", "audio")
 
 
-def _dips(loudness: Floats) -> list[int]:
+def _find_dips(loudness: Floats) -> list[int]:
     """The frames at which a note is struck again without a change of pitch."""
     dips = [0]
     for at in range(SHORTEST_FRAMES, len(loudness) - SHORTEST_FRAMES):
@@ -72,7 +72,7 @@ def _dips(loudness: Floats) -> list[int]:
     return dips[1:]
 
 
-def _harmonic_number(samples: "Samples", hertz: float) -> int:
+def _find_harmonic(samples: "Samples", hertz: float) -> int:
     """Which harmonic of the note `hertz` is. It should be the first, but SwiftF0 errs on some very steady tones."""
     size = max(len(samples), RATE // 4)
     spectrum = np.abs(np.fft.rfft(samples * np.hanning(len(samples)), size))
@@ -82,13 +82,13 @@ def _harmonic_number(samples: "Samples", hertz: float) -> int:
     return strongest if peaks[strongest] > spectrum.max() / 2 else 1
 
 
-def _held_pitches(track: "PitchResult", samples: "Samples") -> tuple[Floats, list[slice]]:
+def _find_runs(track: "PitchResult", samples: "Samples") -> tuple[Floats, list[slice]]:
     """The pitch of each frame as a MIDI note number, and the runs of frames that hold one pitch."""
     pitch, runs = 69 + 12 * np.log2(np.maximum(track.pitch_hz, 1) / 440), list[slice]()
-    for found in _swift_f0().segment_notes(track, pitch_hold_ms=HOLD_MILLISECONDS):
+    for found in _import_swift_f0().segment_notes(track, pitch_hold_ms=HOLD_MILLISECONDS):
         run = slice(round(found.start / FRAME_SECONDS), round(found.end / FRAME_SECONDS))
         own = samples[int(found.start * RATE) : int(found.end * RATE)]
-        pitch[run] -= 12 * np.log2(_harmonic_number(own, found.pitch_hz))
+        pitch[run] -= 12 * np.log2(_find_harmonic(own, found.pitch_hz))
         touches = bool(runs) and run.start == runs[-1].stop
         if touches and abs(np.median(pitch[run]) - np.median(pitch[runs[-1]])) < SAME_NOTE_SEMITONES:
             run = slice(runs.pop().start, run.stop)
@@ -96,10 +96,12 @@ def _held_pitches(track: "PitchResult", samples: "Samples") -> tuple[Floats, lis
     return pitch, runs
 
 
-def _sung_notes(track: "PitchResult", samples: "Samples") -> list[SungNote]:
-    (pitch, runs), notes = _held_pitches(track, samples), []
+def _find_notes(track: "PitchResult", samples: "Samples") -> list[SungNote]:
+    (pitch, runs), notes = _find_runs(track, samples), []
     for run in runs:
-        for start, end in pairwise([run.start, *(run.start + at for at in _dips(track.loudness_db[run])), run.stop]):
+        for start, end in pairwise(
+            [run.start, *(run.start + at for at in _find_dips(track.loudness_db[run])), run.stop]
+        ):
             if end - start < SHORTEST_FRAMES:
                 continue
             # The mean evens out vibrato. It leaves out stray frames, and the slides at both ends.
@@ -113,14 +115,14 @@ def _sung_notes(track: "PitchResult", samples: "Samples") -> list[SungNote]:
     return [note for note in notes if note.decibels > floor]
 
 
-def _unsteadiness(notes: list[SungNote]) -> float:
+def _measure_slides(notes: list[SungNote]) -> float:
     """How fast the pitch slides within notes, over their typical length. Speech slides through short syllables."""
     seconds = np.array([note.end - note.start for note in notes])
     return float(sum(note.slide for note in notes) / seconds.sum() / np.average(seconds, weights=seconds))
 
 
 def _is_speech(notes: list[SungNote]) -> bool:
-    unsteadiness = _unsteadiness(notes)
+    unsteadiness = _measure_slides(notes)
     if DOUBTFUL_UNSTEADINESS < unsteadiness <= SPEECH_UNSTEADINESS and len(notes) >= 3 * MIN_NOTES:
         return find_rhythm(np.array([note.start for note in notes])).cost > IN_TIME_COST * len(notes)
     return unsteadiness > DOUBTFUL_UNSTEADINESS
@@ -139,7 +141,7 @@ def _check_is_melody(track: "PitchResult", notes: list[SungNote]) -> None:
         raise ScoreError(f"a melody needs at least {MIN_NOTES} notes, and it has {len(notes)}")
 
 
-def _in_tune(sung: Floats) -> tuple[list[int], Floats]:
+def _correct_tuning(sung: Floats) -> tuple[list[int], Floats]:
     """The notes that were meant, and the singer's tuning at each, in semitones above A = 440 Hz.
 
     A hidden Markov model follows the tonic of the singer's scale, which may lie between semitones and may drift.
@@ -155,16 +157,16 @@ def _in_tune(sung: Floats) -> tuple[list[int], Floats]:
     for cost in costs[1:].min(axis=2):
         origins.append((totals + moves).argmin(axis=1))
         totals = (totals + moves).min(axis=1) + cost
-    path = [totals.argmin()]
+    chain = [totals.argmin()]
     for origin in reversed(origins):
-        path.append(origin[path[-1]])
-    each, states = np.arange(len(sung)), np.array(path[::-1])
+        chain.append(origin[chain[-1]])
+    each, states = np.arange(len(sung)), np.array(chain[::-1])
     meant = tonics[states] + degrees[each, states, costs[each, states].argmin(axis=1)]
     tuning = np.unwrap((tonics[states] + 0.5) % 1 - 0.5, period=1)
     return np.round(meant - tuning).astype(int).tolist(), tuning
 
 
-def _written(notes: list[SungNote], pitches: list[int], rhythm: Rhythm) -> list[ImportedNote]:
+def _place_notes(notes: list[SungNote], pitches: list[int], rhythm: Rhythm) -> list[ImportedNote]:
     """The notes on the grid. Each lasts until the next, unless a real rest follows it."""
     step_seconds, whole, written = 60 / STEPS_PER_BEAT / rhythm.bpm, 4 * STEPS_PER_BEAT, []
     for index, (note, pitch, start) in enumerate(zip(notes, pitches, rhythm.starts, strict=True)):
@@ -177,7 +179,7 @@ def _written(notes: list[SungNote], pitches: list[int], rhythm: Rhythm) -> list[
     return written
 
 
-def _guesses(rhythm: Rhythm, bpm: int | None, tuning: Floats) -> list[str]:
+def _describe_guesses(rhythm: Rhythm, bpm: int | None, tuning: Floats) -> list[str]:
     """What the user should check, beside the key."""
     guesses = [f"{len(rhythm.starts)} notes are heard, and rounded to sixteenths"]
     if bpm is None:
@@ -194,7 +196,7 @@ def _guesses(rhythm: Rhythm, bpm: int | None, tuning: Floats) -> list[str]:
 
 def read_hum(path: Path, bpm: int | None = None) -> ImportedScore:
     """The melody of a recording. Its `losses` say what was guessed."""
-    detector = _swift_f0().SwiftF0(threads=1, spin=False)
+    detector = _import_swift_f0().SwiftF0(threads=1, spin=False)
     samples = read_audio(path, RATE, 1)[0]
     if len(samples) > MAX_SECONDS * RATE:
         raise ScoreError(f"it is longer than the limit of {MAX_SECONDS // 60} minutes for a melody")
@@ -205,13 +207,13 @@ def read_hum(path: Path, bpm: int | None = None) -> ImportedScore:
     samples = np.clip(samples * (0.5 / max(np.quantile(np.abs(samples), 0.999), peak / 100)), -1, 1)
     # It also misses tones as pure as a flute's. Bending the wave adds harmonics, and keeps the pitch.
     track = detector.detect(samples + 0.4 * np.abs(samples), RATE)
-    notes = _sung_notes(track, samples)
+    notes = _find_notes(track, samples)
     _check_is_melody(track, notes)
-    pitches, tuning = _in_tune(np.array([note.pitch for note in notes]))
+    pitches, tuning = _correct_tuning(np.array([note.pitch for note in notes]))
     rhythm = find_rhythm(np.array([note.start for note in notes]), bpm)
     return ImportedScore(
-        parts=[Part("Vocal", _written(notes, pitches, rhythm))],
+        parts=[Part("Vocal", _place_notes(notes, pitches, rhythm))],
         meters=[(Fraction(0), (rhythm.beats, 4))],
         tempos=[(Fraction(0), Fraction(bpm or round(rhythm.bpm)))],
-        losses=_guesses(rhythm, bpm, tuning),
+        losses=_describe_guesses(rhythm, bpm, tuning),
     )

@@ -92,7 +92,7 @@ def _decode(onsets: Floats, beats: int, tempos: Floats, tempo_costs: Floats) -> 
     return Rhythm(float(bpm), beats, np.cumsum([position, *counted]).tolist(), float(totals.min()))
 
 
-def _repetition(rhythm: Rhythm) -> float:
+def _measure_repetition(rhythm: Rhythm) -> float:
     """The share of notes that return with the same length two bars later, or one bar later if that is more."""
     notes = {(start, after - start) for start, after in pairwise(rhythm.starts)}
     shares = [0.0]
@@ -102,19 +102,19 @@ def _repetition(rhythm: Rhythm) -> float:
     return max(shares)
 
 
-def _best(onsets: Floats, tempos: Floats, tempo_costs: Floats) -> Rhythm:
+def _choose_meter(onsets: Floats, tempos: Floats, tempo_costs: Floats) -> Rhythm:
     """The rhythm in the likelier meter. The Markov model sees one note at a time, so it misses that bars repeat."""
     rhythms = [_decode(onsets, beats, tempos, tempo_costs) for beats in METER_COSTS]
-    return min(rhythms, key=lambda rhythm: rhythm.cost - REPETITION_GAIN * len(onsets) * _repetition(rhythm))
+    return min(rhythms, key=lambda rhythm: rhythm.cost - REPETITION_GAIN * len(onsets) * _measure_repetition(rhythm))
 
 
 def find_rhythm(onsets: Floats, bpm: float | None = None) -> Rhythm:
     """The likeliest rhythm of notes that begin at these seconds. It is at about `bpm`, unless they do not fit that."""
     # Twice or half the tempo may fit each note a little better, so the more notes, the more the usual tempo counts.
     weight = 1 + len(onsets) / NOTES_PER_TEMPO_VOTE
-    free = _best(onsets, TEMPOS, weight * (np.log(TEMPOS / USUAL_BPM) / TEMPO_SPREAD) ** 2 / 2)
+    free = _choose_meter(onsets, TEMPOS, weight * (np.log(TEMPOS / USUAL_BPM) / TEMPO_SPREAD) ** 2 / 2)
     if bpm is None:
         return free
-    given = _best(onsets, bpm * NEAR_GIVEN_TEMPO, (np.log(NEAR_GIVEN_TEMPO) / GIVEN_TEMPO_SPREAD) ** 2 / 2)
+    given = _choose_meter(onsets, bpm * NEAR_GIVEN_TEMPO, (np.log(NEAR_GIVEN_TEMPO) / GIVEN_TEMPO_SPREAD) ** 2 / 2)
     is_same_pulse = abs((np.log2(free.bpm / bpm) + 0.5) % 1 - 0.5) < 0.1
     return given if is_same_pulse or given.cost < free.cost + MISFIT_COST * len(onsets) else free

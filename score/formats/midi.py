@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from ...common.extras import require
-from ..chords import NO_CHORD, is_no_chord, reduced_chord
+from ..chords import NO_CHORD, is_no_chord, reduce_chord
 from ..music import MAX_BARS, MAX_NOTES, QUARTER, VOICES, Music, ScoreError
 from .reduction import ImportedNote, ImportedScore, Part
 
@@ -26,18 +26,18 @@ UNIT_NOTE = "YuE2 score, L:1/"
 UNITS = {f"{UNIT_NOTE}{2**power}": 2**power for power in range(11)}
 
 
-def _decoded(text: str) -> str:
+def _decode_text(text: str) -> str:
     """MIDI names no encoding. mido takes text as Latin-1, and most programs now write UTF-8."""
     with suppress(UnicodeError):
         text = text.encode("latin-1").decode()
     return text.strip("\0")
 
 
-def _encoded(text: str) -> str:
+def _encode_text(text: str) -> str:
     return text.encode().decode("latin-1")
 
 
-def _standard_chunks(data: bytes) -> bytes:
+def _keep_standard_chunks(data: bytes) -> bytes:
     """The header and the tracks alone. The standard says to skip other chunks, and mido refuses them."""
     at = data.find(b"MThd", 0, 256)  # RIFF and MacBinary put a header of their own first.
     if at < 0:
@@ -57,8 +57,8 @@ def _standard_chunks(data: bytes) -> bytes:
     return b"".join([header[:10], len(tracks).to_bytes(2), header[12:], *tracks])
 
 
-def _parsed(data: bytes) -> "MidiFile":
-    mido, data = require("mido", "score"), _standard_chunks(data)
+def _parse_file(data: bytes) -> "MidiFile":
+    mido, data = require("mido", "score"), _keep_standard_chunks(data)
     # mido would read such a run as one number, in quadratic time.
     if re.search(rb"(?<![\x80-\xff])[\x80-\xff]{2048}", data):
         raise ScoreError("it is a damaged MIDI file: it has a number that never ends")
@@ -83,9 +83,9 @@ def _read_meta(message: "MetaMessage", time: Fraction, imported: ImportedScore) 
     elif message.type == "key_signature":
         imported.keys.append((time, message.key))
     elif message.type == "marker":
-        imported.markers.append((time, _decoded(message.text)))
+        imported.markers.append((time, _decode_text(message.text)))
     elif message.type == "text":
-        text = _decoded(message.text)
+        text = _decode_text(message.text)
         if text in UNITS:
             imported.unit = UNITS[text]
         else:
@@ -123,7 +123,7 @@ def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> tupl
         while starts:
             losses["notes that are never released end with their track"] = True
             release(*place)
-    name = _decoded(track.name).strip()
+    name = _decode_text(track.name).strip()
     for channel in sorted(tones):
         imported.parts.append(
             Part(name if len(tones) == 1 else f"{name} channel {channel + 1}".strip(), tones[channel])
@@ -138,7 +138,7 @@ def _normalize_other_programs(imported: ImportedScore) -> None:
     """Interpret the text events, markers and upbeat of a file that another program wrote."""
 
     def is_chord(text: str) -> bool:
-        return is_no_chord(text) or reduced_chord(text.strip()) is not None
+        return is_no_chord(text) or reduce_chord(text.strip()) is not None
 
     chords = [event for event in imported.chords if is_chord(event[1])]
     # In a karaoke file the text events are syllables, and a few of them look like chords.
@@ -154,7 +154,7 @@ def _normalize_other_programs(imported: ImportedScore) -> None:
 
 
 def read_midi(data: bytes) -> ImportedScore:
-    file, imported = _parsed(data), ImportedScore(keys_are_signatures=True)
+    file, imported = _parse_file(data), ImportedScore(keys_are_signatures=True)
     tracks = [_read_track(track, 4 * file.ticks_per_beat, imported) for track in file.tracks]
     if sum(len(part.tones) for part in imported.parts) > MAX_NOTES:
         raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
@@ -194,7 +194,7 @@ def write_midi(music: Music) -> bytes:
         if chord_sounds and 0 not in dict(chords):
             chords.insert(0, (0, NO_CHORD))
         conductor += [(start + offset, meta("key_signature", key=one)) for offset, one in keys]
-        conductor += [(start, meta("marker", text=_encoded(label))) for label in bar.labels]
+        conductor += [(start, meta("marker", text=_encode_text(label))) for label in bar.labels]
         conductor += [(start + offset, meta("text", text=symbol)) for offset, symbol in chords]
         meter, key, chord_sounds = bar.meter, bar.key_at(bar.meter.ticks), bool(bar.chords)
     tracks = [conductor]

@@ -12,7 +12,7 @@ from ...lyrics.labels import LABELS
 from ..music import MAX_BARS, MAX_NOTES, WHOLE, ScoreError
 from ..theory import NATURALS, Spelling, fifths_of, key_with
 from .musicxml_file import open_musicxml
-from .musicxml_repeats import playing_order, signs_of
+from .musicxml_repeats import order_measures, read_signs
 from .musicxml_writer import KINDS, PLAIN, SOFTWARE, UNIT_FIELD
 from .reduction import ImportedNote, ImportedScore, Part
 
@@ -63,7 +63,7 @@ class Measure:
     markers: list[tuple[int, str]] = field(default_factory=list)
 
 
-def number(text: str | None, what: str, default: int | None = None) -> Fraction:
+def read_number(text: str | None, what: str, default: int | None = None) -> Fraction:
     if text is None and default is not None:
         return Fraction(default)
     if text is None or not NUMBER.fullmatch(text.strip()):
@@ -71,23 +71,23 @@ def number(text: str | None, what: str, default: int | None = None) -> Fraction:
     return Fraction(int(text)) if text.isdecimal() else Fraction(text.strip())
 
 
-def whole(element: Element, tag: str, default: int | None = None) -> int:
-    return round(number(element.findtext(tag), tag, default))
+def read_integer(element: Element, tag: str, default: int | None = None) -> int:
+    return round(read_number(element.findtext(tag), tag, default))
 
 
-def letter_of(element: Element, tag: str) -> str:
+def read_letter(element: Element, tag: str) -> str:
     letter = element.findtext(tag, "").strip().upper()
     if letter not in NATURALS:
         raise ScoreError(f"<{tag}> must be a letter from A to G, not {letter!r:.30}")
     return letter
 
 
-def meter_of(time: Element) -> tuple[int, int] | None:
+def read_meter(time: Element) -> tuple[int, int] | None:
     """Read a time signature as (beats, denominator). Composite ones, such as 3+2/8, are summed."""
     terms = [
         (
-            sum(round(number(term, "beats")) for term in (beats.text or "").split("+")),
-            round(number(kind.text, kind.tag)),
+            sum(round(read_number(term, "beats")) for term in (beats.text or "").split("+")),
+            round(read_number(kind.text, kind.tag)),
         )
         for beats, kind in zip(time.findall("beats"), time.findall("beat-type"), strict=False)
     ]
@@ -108,7 +108,7 @@ class PartReader:
 
     def span(self, element: Element, tag: str = "duration", default: int | None = None) -> int:
         """A duration or an offset, converted from the file's divisions to the grid."""
-        span = round(number(element.findtext(tag), tag, default) * (GRID // 4) / self.divisions)
+        span = round(read_number(element.findtext(tag), tag, default) * (GRID // 4) / self.divisions)
         if (span < 0 and tag == "duration") or abs(span) > 1000 * GRID:
             raise ScoreError(f"<{tag}> is negative or too long")
         return span
@@ -133,20 +133,20 @@ class PartReader:
         return measure
 
     def attributes(self, element: Element) -> None:
-        self.divisions = number(element.findtext("divisions"), "divisions", 0) or self.divisions
+        self.divisions = read_number(element.findtext("divisions"), "divisions", 0) or self.divisions
         if self.divisions < 0:
             raise ScoreError("<divisions> is negative")
         if (time := element.find("time")) is not None:
-            self.measure.meter = meter_of(time)
+            self.measure.meter = read_meter(time)
         if (sign := element.findtext("clef/sign")) is not None:
             self.is_percussion = sign.strip() == "percussion"
         if (transpose := element.find("transpose")) is not None:
-            chromatic = whole(transpose, "chromatic")
-            self.semitones = chromatic + 12 * whole(transpose, "octave-change", 0)
+            chromatic = read_integer(transpose, "chromatic")
+            self.semitones = chromatic + 12 * read_integer(transpose, "octave-change", 0)
             self.fifths = (7 * chromatic + 6) % 12 - 6
         if (key := element.find("key[fifths]")) is not None:
             minor, sharps = MODES.get(key.findtext("mode", "").strip().lower(), (False, 0))
-            self.signature = whole(key, "fifths") + sharps, minor
+            self.signature = read_integer(key, "fifths") + sharps, minor
         if self.signature and (key is not None or transpose is not None):
             sharps = self.signature[0] + self.fifths
             sharps = sharps if abs(sharps) <= 7 else (sharps + 6) % 12 - 6
@@ -166,9 +166,9 @@ class PartReader:
         if pitch is None or self.is_percussion or element.find("cue") is not None:
             self.lost["percussion notes" if element.find("cue") is None else "cue notes"] += 1
             return
-        alteration = number(pitch.findtext("alter"), "alter", 0)
+        alteration = read_number(pitch.findtext("alter"), "alter", 0)
         self.lost["microtonal accidentals"] += alteration.denominator > 1
-        midi = 12 * (whole(pitch, "octave") + 1) + NATURALS[letter_of(pitch, "step")] + round(alteration)
+        midi = 12 * (read_integer(pitch, "octave") + 1) + NATURALS[read_letter(pitch, "step")] + round(alteration)
         if not 0 <= midi + self.semitones <= 127:
             raise ScoreError("a note is outside the MIDI range")
         self.has_words |= element.find("lyric") is not None
@@ -178,8 +178,8 @@ class PartReader:
 
     def chord(self, harmony: Element) -> str | None:
         def name(tag: str) -> str:
-            alteration = max(-2, min(whole(harmony, f"{tag}/{tag}-alter", 0), 2))
-            place = fifths_of(letter_of(harmony, f"{tag}/{tag}-step")) + 7 * alteration + self.fifths
+            alteration = max(-2, min(read_integer(harmony, f"{tag}/{tag}-alter", 0), 2))
+            place = fifths_of(read_letter(harmony, f"{tag}/{tag}-step")) + 7 * alteration + self.fifths
             return str(Spelling.at(place if -15 <= place <= 19 else place % 12))
 
         kind = harmony.find("kind")
@@ -191,8 +191,8 @@ class PartReader:
             return None
         suffix = SUFFIXES.get(named, kind.get("text", named) if kind is not None else "")
         for degree in harmony.findall("degree")[:8]:
-            value, action = whole(degree, "degree-value"), degree.findtext("degree-type", "").strip()
-            sign = {-1: "b", 1: "#"}.get(whole(degree, "degree-alter", 0), "")
+            value, action = read_integer(degree, "degree-value"), degree.findtext("degree-type", "").strip()
+            sign = {-1: "b", 1: "#"}.get(read_integer(degree, "degree-alter", 0), "")
             if (suffix, value, action) in (("sus4", 7, "add"), ("7", 4, "add")):
                 suffix = "7sus4"
             elif action != "subtract":
@@ -200,7 +200,7 @@ class PartReader:
         return name("root") + suffix + (f"/{name('bass')}" if harmony.find("bass") is not None else "")
 
     def direction(self, element: Element) -> None:
-        tempos = [number(sound.get("tempo"), "sound tempo", 0) for sound in element.iter("sound")]
+        tempos = [read_number(sound.get("tempo"), "sound tempo", 0) for sound in element.iter("sound")]
         for mark in element.iter("metronome"):
             count, unit = NUMBER.search(mark.findtext("per-minute", "")), mark.findtext("beat-unit", "").strip()
             if count and unit in BEAT_UNITS:
@@ -213,7 +213,7 @@ class PartReader:
                 self.measure.markers.append((self.time, words.text or ""))
 
 
-def measures_by_part(root: Element) -> dict[str, list[Element]]:
+def group_measures(root: Element) -> dict[str, list[Element]]:
     parts = defaultdict(list)
     for outer in root.findall("part" if root.tag == "score-partwise" else "measure"):
         for inner in outer.findall("measure" if outer.tag == "part" else "part"):
@@ -247,7 +247,7 @@ def assign_meters(imported: ImportedScore, parts: Sequence[Sequence[Measure]], o
     return starts
 
 
-def staves_of(played: Sequence[tuple[int, Measure]]) -> dict[str, list[ImportedNote]]:
+def join_ties(played: Sequence[tuple[int, Measure]]) -> dict[str, list[ImportedNote]]:
     """The notes of each staff with their ties joined. `played` has each measure with its start."""
     staves: dict[str, list[ImportedNote]] = defaultdict(list)
     held: dict[tuple[str, int, int], int] = {}  # Where a tie leads (staff, pitch, time), to the tone that it prolongs.
@@ -265,8 +265,8 @@ def staves_of(played: Sequence[tuple[int, Measure]]) -> dict[str, list[ImportedN
 
 
 def import_score(root: Element) -> ImportedScore:
-    elements, imported, lost = measures_by_part(root), ImportedScore(keys_are_signatures=True), Counter[str]()
-    order = playing_order(signs_of(list(elements.values())))
+    elements, imported, lost = group_measures(root), ImportedScore(keys_are_signatures=True), Counter[str]()
+    order = order_measures(read_signs(list(elements.values())))
     if sum(len(part[index]) + 1 for part in elements.values() for index in order if index < len(part)) > MAX_EVENTS:
         raise ScoreError(f"with its repeats it has more than the limit of {MAX_EVENTS:,} notes, rests and marks")
     names = {one.get("id"): " ".join(one.findtext("part-name", "").split()) for one in root.iter("score-part")}
@@ -284,7 +284,7 @@ def import_score(root: Element) -> ImportedScore:
     for identifier, measures in parts.items():
         played = [(starts[at], measures[index]) for at, index in enumerate(order) if index < len(measures)]
         name, reader = names.get(identifier, ""), readers[identifier]
-        staves = sorted(staves_of(played).items()) or [("1", [])]
+        staves = sorted(join_ties(played).items()) or [("1", [])]
         for count, (staff, tones) in enumerate(staves):
             imported.parts.append(
                 Part(f"{name} staff {staff}" if count else name, tones, reader.has_words and not count)

@@ -46,7 +46,7 @@ def parse_xml(data: bytes) -> Element:
     return builder.close()
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     entry = archive.getinfo(name)
     if entry.file_size > MAX_XML_BYTES:
         raise ScoreError(TOO_LARGE)
@@ -57,7 +57,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
         return file.read(MAX_XML_BYTES + 1)
 
 
-def unpacked(data: bytes) -> bytes:
+def unpack(data: bytes) -> bytes:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             names = archive.namelist()
@@ -65,11 +65,11 @@ def unpacked(data: bytes) -> bytes:
             scores = [name for name in scores if not name.upper().startswith(("__MACOSX/", "META-INF/"))]
             # The container is read only when there is a choice, since many are not well-formed or misspell the name.
             if len(scores) != 1 and CONTAINER in names:
-                listed = parse_xml(_member(archive, CONTAINER)).iter("rootfile")
+                listed = parse_xml(_read_member(archive, CONTAINER)).iter("rootfile")
                 scores = [entry.get("full-path", "") for entry in listed][:1]
             if len(scores) != 1 or scores[0] not in names:
                 raise ScoreError("the archive does not hold one MusicXML score")
-            return _member(archive, scores[0])
+            return _read_member(archive, scores[0])
     except ScoreError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError) as error:
@@ -77,7 +77,7 @@ def unpacked(data: bytes) -> bytes:
 
 
 def open_musicxml(data: bytes) -> Element:
-    root = parse_xml(unpacked(data) if data.startswith(b"PK") else data)
+    root = parse_xml(unpack(data) if data.startswith(b"PK") else data)
     if root.tag not in ("score-partwise", "score-timewise"):
         raise ScoreError(f"it is XML, but not a MusicXML score: it begins with {root.tag!r:.40}")
     return root

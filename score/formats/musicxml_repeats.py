@@ -31,7 +31,7 @@ class Signs:
     jumps: set[str] = field(default_factory=set)
 
 
-def _passes(text: str) -> set[int]:
+def _read_passes(text: str) -> set[int]:
     """The numbers in an ending's "1", "1, 2" or "1.-3."."""
     spans = re.findall(r"([0-9]{1,2})(?:\.? ?[-\u2013] ?([0-9]{1,2}))?", text[:100])
     return {number for first, last in spans for number in range(int(first), int(last or first) + 1)}
@@ -60,7 +60,7 @@ def _mend_endings(signs: Sequence[Signs]) -> None:
                 sign.ending_stops = False
 
 
-def signs_of(parts: Sequence[Sequence[Element]]) -> list[Signs]:
+def read_signs(parts: Sequence[Sequence[Element]]) -> list[Signs]:
     signs = [Signs() for _ in range(max(map(len, parts)) + 1)]
     for measures in parts:
         for index, measure in enumerate(measures):
@@ -75,7 +75,7 @@ def signs_of(parts: Sequence[Sequence[Element]]) -> list[Signs]:
                         closed.closes, closed.times = True, int(times[0]) if times else closed.times
                 for ending in barline.findall("ending"):
                     if ending.get("type") == "start":
-                        own.ending |= _passes(ending.get("number", "")) or _passes(ending.text or "")
+                        own.ending |= _read_passes(ending.get("number", "")) or _read_passes(ending.text or "")
                     else:
                         own.ending_stops = True
             own.jumps |= {jump for sound in measure.iter("sound") for jump in JUMPS if sound.get(jump, "no") != "no"}
@@ -87,7 +87,7 @@ def signs_of(parts: Sequence[Sequence[Element]]) -> list[Signs]:
     return signs[:-1]
 
 
-def _with_repeats(signs: Sequence[Signs]) -> list[tuple[int, bool]]:
+def _unroll_repeats(signs: Sequence[Signs]) -> list[tuple[int, bool]]:
     """Measures in order, each with whether this is the last pass through its passage."""
     endings: list[set[int]] = []
     passes: set[int] = set()
@@ -116,24 +116,24 @@ def _with_repeats(signs: Sequence[Signs]) -> list[tuple[int, bool]]:
     return order
 
 
-def playing_order(signs: Sequence[Signs]) -> list[int]:
+def order_measures(signs: Sequence[Signs]) -> list[int]:
     """The measures' indices as played.
 
     One jump back is followed. After it, by custom, repeats are skipped and only last endings are played.
     """
-    order = _with_repeats(signs)
+    order = _unroll_repeats(signs)
     played, once = [index for index, _ in order], [index for index, last in order if last]
 
-    def having(*jumps: str) -> list[int]:
+    def find(*jumps: str) -> list[int]:
         return [index for index, sign in enumerate(signs) if sign.jumps.intersection(jumps)]
 
-    back = next((index for index in having("dacapo", "dalsegno") if index in played), None)
+    back = next((index for index in find("dacapo", "dalsegno") if index in played), None)
     if back is None:
         return played
-    target = next(iter(having("segno")), 0) if "dalsegno" in signs[back].jumps else 0
-    coda = next((index for index in having("coda") if index > back), back + 1)
+    target = next(iter(find("segno")), 0) if "dalsegno" in signs[back].jumps else 0
+    coda = next((index for index in find("coda") if index > back), back + 1)
     # The coda sign itself may stand for "to coda".
-    exits = having("tocoda", "fine") or having("coda")
+    exits = find("tocoda", "fine") or find("coda")
     leave = next((index for index in exits if target <= index <= back), back)
     first = played[: len(played) - played[::-1].index(back)]
     again = [index for index in once if target <= index <= leave]

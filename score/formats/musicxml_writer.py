@@ -51,7 +51,7 @@ def beat_of(meter: Meter) -> int:
     return max(WHOLE // meter.denominator, QUARTER)
 
 
-def values(begin: int, end: int, beat: int, is_rest: bool) -> Iterator[tuple[int, int]]:
+def split_span(begin: int, end: int, beat: int, is_rest: bool) -> Iterator[tuple[int, int]]:
     """Split a span into written note values, with their offsets, so that a reader can see the beats."""
     while begin < end:
         room = end - begin
@@ -65,7 +65,7 @@ def values(begin: int, end: int, beat: int, is_rest: bool) -> Iterator[tuple[int
         begin += max(fitting)
 
 
-def pieces_of(bar: Bar, start: int, notes: Sequence[Note], cuts: set[int]) -> list[Piece]:
+def split_bar(bar: Bar, start: int, notes: Sequence[Note], cuts: set[int]) -> list[Piece]:
     """The written notes and rests of a bar. `cuts` are further offsets at which a note must be split."""
     index = last = bisect_right(notes, start, key=lambda note: note.end)
     size, pieces = bar.meter.ticks, []
@@ -78,11 +78,11 @@ def pieces_of(bar: Bar, start: int, notes: Sequence[Note], cuts: set[int]) -> li
         note = notes[index] if index < last and notes[index].start <= start + begin else None
         if note is None and end - begin == size:
             return [Piece(0, size, None)]
-        pieces += [Piece(*value, note) for value in values(begin, end, beat_of(bar.meter), note is None)]
+        pieces += [Piece(*value, note) for value in split_span(begin, end, beat_of(bar.meter), note is None)]
     return pieces
 
 
-def beams_of(pieces: Sequence[Piece], beat: int) -> dict[int, str]:
+def beam_pieces(pieces: Sequence[Piece], beat: int) -> dict[int, str]:
     """The beam marks by offset. Notes shorter than a quarter are joined within a beat."""
     beams: dict[int, str] = {}
     for group, run in groupby(pieces, lambda one: one.offset // beat if one.note and one.ticks < QUARTER else None):
@@ -169,8 +169,8 @@ class PartWriter:
         keys, chords = dict(bar.key_changes), dict[int, str | None](bar.chords if self.leads else ())
         if self.leads and index and self.music.bars[index - 1].chords:
             chords.setdefault(0, None)
-        pieces = pieces_of(bar, start, self.notes, {*keys, *chords})
-        beams = beams_of(pieces, beat_of(bar.meter))
+        pieces = split_bar(bar, start, self.notes, {*keys, *chords})
+        beams = beam_pieces(pieces, beat_of(bar.meter))
         for piece in pieces:
             if piece.offset in keys:
                 self.key, self.shown = keys[piece.offset], {}
@@ -222,7 +222,7 @@ class PartWriter:
             add(element, "notations").extend(Element("tied", type=tie) for tie in ties)
 
 
-def musicxml_tree(music: Music) -> Element:
+def build_musicxml(music: Music) -> Element:
     root = Element("score-partwise", version="4.0")
     identification = add(root, "identification")
     add(add(identification, "encoding"), "software", SOFTWARE)
@@ -237,6 +237,6 @@ def musicxml_tree(music: Music) -> Element:
 
 
 def write_musicxml(music: Music) -> bytes:
-    root = musicxml_tree(music)
+    root = build_musicxml(music)
     indent(root, " ")
     return f"{PROLOGUE}{tostring(root, encoding='unicode')}\n".encode()

@@ -29,7 +29,7 @@ def _tone(pitch: int, samples: int, harmonics: tuple[float, ...], decay: float) 
     return (wave * fades * np.exp(np.log1p(-decay) / RATE * steps)).astype(np.float32)
 
 
-def _chord_notes(music: Music) -> Iterator[Note]:
+def _voice_chords(music: Music) -> Iterator[Note]:
     """Each chord in the octave below middle C, over its bass."""
     for start, bar in zip(music.bar_starts, music.bars, strict=False):
         for (offset, symbol), (end, _) in pairwise([*sorted(bar.chords), (bar.meter.ticks, "")]):
@@ -43,7 +43,7 @@ def synthesize(music: Music) -> npt.NDArray[np.float32]:
     if seconds > MAX_SECONDS:
         raise ScoreError(f"the score lasts {seconds / 60:.0f} minutes, and a preview at most {MAX_SECONDS // 60}")
     audio, tone = np.zeros(round(seconds * RATE) + 1, np.float32), lru_cache(256)(_tone)
-    for notes, sound in ((music.vocal, VOICE), (music.ins, INSTRUMENT), (_chord_notes(music), CHORDS)):
+    for notes, sound in ((music.vocal, VOICE), (music.ins, INSTRUMENT), (_voice_chords(music), CHORDS)):
         for note in notes:
             start, samples = int(music.seconds_at(note.start) * RATE), int(music.seconds_at(note.length) * RATE)
             audio[start : start + samples] += tone(note.pitch, samples, *sound)

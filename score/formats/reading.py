@@ -11,7 +11,7 @@ from pathlib import Path
 from ...common import files
 from ...common.checks import check_integer
 from ..music import MAX_BPM, VOICES, LineError, Music, ScoreError
-from ..reader import VoicesDifferError, check_size, read_abc, with_plain_line_ends
+from ..reader import VoicesDifferError, check_size, normalize_line_ends, read_abc
 from .abc_parser import read_tune
 from .abc_playback import play_tune
 from .reduction import Part, find_track, reduce
@@ -30,13 +30,13 @@ Loaded = tuple[Music, str | None, list[str]]
 Lines = list[tuple[int, str]]  # With their numbers in the file.
 
 
-def _suffix(path: Path, known: tuple[str, ...], verb: str) -> str:
+def _check_suffix(path: Path, known: tuple[str, ...], verb: str) -> str:
     if path.suffix.lower() not in known:
         raise ScoreError(f"cannot {verb} {path} as a score: its suffix must be one of {', '.join(known)}")
     return path.suffix.lower()
 
 
-def _unfenced(lines: Lines) -> Lines:
+def _strip_fences(lines: Lines) -> Lines:
     """The lines of the first Markdown code block that holds a tune, or all lines if there is none."""
     fences = [index for index, (_, line) in enumerate(lines) if line.startswith(("```", "~~~"))]
     blocks = [lines[start + 1 : stop] for start, stop in zip(fences[::2], [*fences[1::2], len(lines)], strict=False)]
@@ -87,8 +87,8 @@ def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreErr
 def read_any_abc(text: str, track: int | str | None = None) -> Loaded:
     """Read the model's dialect or ordinary ABC, which may be inside a Markdown code block."""
     check_size(text)
-    every = [(number, line.strip()) for number, line in enumerate(with_plain_line_ends(text).split("\n"), 1)]
-    lines = _unfenced(every)
+    every = [(number, line.strip()) for number, line in enumerate(normalize_line_ends(text).split("\n"), 1)]
+    lines = _strip_fences(every)
     if not all(any(re.match(rf"V:\s*{name}\s+clef=", line) for _, line in lines) for name in VOICES):
         return _read_ordinary(lines, track)
     try:
@@ -110,13 +110,13 @@ def read_recording(path: Path, bpm: int | None = None, track: int | str | None =
     from .hum import read_hum
 
     bpm = None if bpm is None else check_integer("bpm", bpm, 1, MAX_BPM)
-    with _named(path):
+    with _name_errors(path):
         music, report = reduce(read_hum(path, bpm), track)
     return music, None, report
 
 
 @contextmanager
-def _named(path: Path) -> Iterator[None]:
+def _name_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except ScoreError as error:
@@ -124,10 +124,10 @@ def _named(path: Path) -> Iterator[None]:
 
 
 def read_score(path: Path, track: int | str | None = None) -> Loaded:
-    suffix = _suffix(path, READABLE, "read")
+    suffix = _check_suffix(path, READABLE, "read")
     if suffix in AUDIO_SUFFIXES:
         return read_recording(path, track=track)
-    with _named(path):
+    with _name_errors(path):
         if suffix in ABC_SUFFIXES:
             return read_any_abc(files.read_text(path), track)
         if suffix in (*MIDI_SUFFIXES, *KARAOKE_SUFFIXES):
@@ -142,7 +142,7 @@ def read_score(path: Path, track: int | str | None = None) -> Loaded:
     return music, None, report
 
 
-def _compressed(musicxml: bytes) -> bytes:
+def _compress(musicxml: bytes) -> bytes:
     """A MusicXML document as an .mxl archive."""
     container = '<container><rootfiles><rootfile full-path="score.musicxml"/></rootfiles></container>'
     buffer = io.BytesIO()
@@ -154,7 +154,7 @@ def _compressed(musicxml: bytes) -> bytes:
 
 
 def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> None:
-    suffix = _suffix(path, WRITABLE, "write")
+    suffix = _check_suffix(path, WRITABLE, "write")
     files.check_file_target(path, overwrite)
     if suffix in ABC_SUFFIXES:
         data = abc_text.encode()
@@ -165,7 +165,7 @@ def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> Non
     elif suffix in MUSICXML_SUFFIXES:
         from .musicxml_writer import write_musicxml
 
-        data = _compressed(write_musicxml(music)) if suffix == ".mxl" else write_musicxml(music)
+        data = _compress(write_musicxml(music)) if suffix == ".mxl" else write_musicxml(music)
     elif suffix in PREVIEW_SUFFIXES:
         from ...common.audio import encode_audio
         from .preview import RATE, synthesize

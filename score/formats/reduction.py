@@ -9,11 +9,11 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ...common.errors import RequestError
-from ..chords import is_no_chord, label_of, reduced_chord
+from ..chords import is_no_chord, label_of, reduce_chord
 from ..edits import VOCAL_RANGE, middle_pitch
-from ..guessing import checked_key, guessed_bar, guessed_key
+from ..guessing import correct_key, guess_bar, guess_key
 from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, QUARTER, WHOLE, Bar, Meter, Music, Note, ScoreError
-from ..theory import transposed_key
+from ..theory import transpose_key
 
 COMMON_TIME = Meter(4, 4)
 DEFAULT_BPM = 120
@@ -61,7 +61,7 @@ class ImportedScore:
     losses: list[str] = field(default_factory=list)  # Short lower-case phrases without a full stop.
 
 
-def listed(names: Iterable[str]) -> str:
+def join_names(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     shown = ", ".join(distinct[:24])
     return f"{shown} and {len(distinct) - 24} more" if len(distinct) > 24 else shown
@@ -75,7 +75,7 @@ def meter_for(length: Fraction, denominator: int) -> Meter | None:
     return None
 
 
-def _title(parts: Sequence[Part], index: int) -> str:
+def _name_track(parts: Sequence[Part], index: int) -> str:
     return f"{index + 1} {parts[index].name[:40]!r}" if parts[index].name else str(index + 1)
 
 
@@ -86,13 +86,13 @@ def find_track(parts: Sequence[Part], track: int | str) -> int:
     found = [index for index in range(len(parts)) if str(index + 1) == wanted]
     found = found or [index for index, part in enumerate(parts) if part.name.strip().casefold() == wanted]
     if len(found) != 1:
-        tracks = listed(_title(parts, index) for index in range(len(parts)))
+        tracks = join_names(_name_track(parts, index) for index in range(len(parts)))
         problem = "more than one track is named" if found else "there is no track"
         raise ScoreError(f"{problem} {track!r:.40}; the tracks are {tracks}")
     return found[0]
 
 
-def _melody_rank(part: Part, most_attacks: int) -> tuple[bool, bool, float]:
+def _rank_melody(part: Part, most_attacks: int) -> tuple[bool, bool, float]:
     """A sort key that is highest for the part most likely to be the melody."""
     name, attacks = part.name.casefold(), len({tone.start for tone in part.tones})
     named = any(word in name for word in MELODY_WORDS) and not any(word in name for word in BACKING_WORDS)
@@ -101,7 +101,7 @@ def _melody_rank(part: Part, most_attacks: int) -> tuple[bool, bool, float]:
     return part.has_words, named, attacks / len(part.tones) + height + 2 * min(4 * attacks / most_attacks, 1)
 
 
-def _voices(
+def _choose_voices(
     parts: Sequence[Part], track: int | str | None, report: list[str]
 ) -> tuple[list[ImportedNote], list[ImportedNote]]:
     """Choose the notes of the sung line and of the instrumental line."""
@@ -111,18 +111,20 @@ def _voices(
     if track is not None:
         vocal = find_track(parts, track)
         if not parts[vocal].tones:
-            raise ScoreError(f"track {_title(parts, vocal)} has no notes")
+            raise ScoreError(f"track {_name_track(parts, vocal)} has no notes")
     elif others and (vocal is None or (ins is None and vocal not in others)):
         most_attacks = max(len({tone.start for tone in parts[index].tones}) for index in others)
-        vocal = max(others, key=lambda index: _melody_rank(parts[index], most_attacks))
+        vocal = max(others, key=lambda index: _rank_melody(parts[index], most_attacks))
         if len(others) > 1:
-            report.append(f"track {_title(parts, vocal)} is taken as the melody; choose another with track (--track)")
-    if left_out := [_title(parts, index) for index in others if index != vocal]:
-        report.append(f"tracks left out: {listed(left_out)}")
+            report.append(
+                f"track {_name_track(parts, vocal)} is taken as the melody; choose another with track (--track)"
+            )
+    if left_out := [_name_track(parts, index) for index in others if index != vocal]:
+        report.append(f"tracks left out: {join_names(left_out)}")
     return [] if vocal is None else parts[vocal].tones, [] if ins is None or ins == vocal else parts[ins].tones
 
 
-def _unit(imported: ImportedScore, voices: Sequence[Sequence[ImportedNote]], denominator: int) -> int:
+def _choose_unit(imported: ImportedScore, voices: Sequence[Sequence[ImportedNote]], denominator: int) -> int:
     """The grid to round the notes to, as the n of 1/n of a whole note."""
     tones = [tone for voice in voices for tone in voice]
     grids = {time.denominator for tone in tones for time in (tone.start, tone.length)}
@@ -143,7 +145,7 @@ def _unit(imported: ImportedScore, voices: Sequence[Sequence[ImportedNote]], den
     return max(usual, 32) if finer or crowded else usual
 
 
-def _top_line(tones: Sequence[ImportedNote], ticks: Callable[[Fraction], int], step: int) -> list[Note]:
+def _keep_top_line(tones: Sequence[ImportedNote], ticks: Callable[[Fraction], int], step: int) -> list[Note]:
     """Keep the highest note at each time. A note shorter than `step` stays only if no longer one begins with it."""
     rounded = [(ticks(tone.start), ticks(tone.start + tone.length), tone.pitch) for tone in tones]
     notes: list[Note] = []
@@ -156,7 +158,7 @@ def _top_line(tones: Sequence[ImportedNote], ticks: Callable[[Fraction], int], s
     return notes
 
 
-def _in_vocal_range(notes: list[Note], report: list[str]) -> list[Note]:
+def _fit_vocal_range(notes: list[Note], report: list[str]) -> list[Note]:
     """Move the melody by whole octaves into the range in which the model writes a voice."""
     middle = middle_pitch(notes) if notes else VOCAL_RANGE[0]
     octaves = min(range(-6, 7), key=lambda one: (middle + 12 * one not in VOCAL_RANGE, abs(one)))
@@ -167,7 +169,7 @@ def _in_vocal_range(notes: list[Note], report: list[str]) -> list[Note]:
     return [note._replace(pitch=note.pitch + 12 * octaves) for note in notes]
 
 
-def _meters(imported: ImportedScore, report: list[str]) -> dict[Fraction, Meter]:
+def _reduce_meters(imported: ImportedScore, report: list[str]) -> dict[Fraction, Meter]:
     meters, refused = {Fraction(0): COMMON_TIME}, []
     for time, (beats, denominator) in sorted(imported.meters, key=lambda event: event[0]):
         meter = meter_for(Fraction(beats, denominator), denominator) if denominator > 0 else None
@@ -175,11 +177,11 @@ def _meters(imported: ImportedScore, report: list[str]) -> dict[Fraction, Meter]
             refused.append(f"{beats}/{denominator}"[:12])
         meters[time] = meter or COMMON_TIME
     if refused:
-        report.append(f"meters written as 4/4: {listed(refused)}")
+        report.append(f"meters written as 4/4: {join_names(refused)}")
     return meters
 
 
-def _bar_meters(changes: dict[int, Meter], end: int) -> list[Meter]:
+def _lay_out_bars(changes: dict[int, Meter], end: int) -> list[Meter]:
     """The meter of each bar up to the tick `end`. A bar that a change cuts short gets a meter of its own."""
     bars: list[Meter] = []
     for start, stop in pairwise([*(time for time in changes if time < end), end]):
@@ -197,7 +199,7 @@ def _bar_meters(changes: dict[int, Meter], end: int) -> list[Meter]:
     return bars
 
 
-def _bpm(tempos: Sequence[tuple[Fraction, Fraction]], end: Fraction, report: list[str]) -> int:
+def _reduce_tempos(tempos: Sequence[tuple[Fraction, Fraction]], end: Fraction, report: list[str]) -> int:
     """The one tempo at which the piece keeps its length."""
     changes = dict(sorted((one for one in tempos if one[1] > 0 and one[0] < end), key=lambda event: event[0]))
     if not changes:
@@ -215,36 +217,38 @@ def _bpm(tempos: Sequence[tuple[Fraction, Fraction]], end: Fraction, report: lis
     return bpm
 
 
-def _keys(
+def _reduce_keys(
     imported: ImportedScore, stated: dict[int, str], notes: Sequence[Note], chords: dict[int, str], report: list[str]
 ) -> dict[int, str]:
     """The keys of a file that another program wrote, by tick, in the model's spelling. `notes` are in order."""
     symbols = [(time, symbol) for time, symbol in chords.items() if symbol]
     if not stated:
-        key = guessed_key(notes, [symbol for _, symbol in symbols])
+        key = guess_key(notes, [symbol for _, symbol in symbols])
         report.append(f"no key is given; the {'notes' if notes else 'chords'} suggest {key}")
         return {0: key}
-    if respelled := [f"{key} as {usual}" for key in stated.values() if (usual := transposed_key(key, 0)) != key]:
-        report.append(f"keys are spelled as the model spells them: {listed(respelled)}")
-    keys = _changes({time: transposed_key(key, 0) for time, key in {0: next(iter(stated.values())), **stated}.items()})
+    if respelled := [f"{key} as {usual}" for key in stated.values() if (usual := transpose_key(key, 0)) != key]:
+        report.append(f"keys are spelled as the model spells them: {join_names(respelled)}")
+    keys = _keep_changes(
+        {time: transpose_key(key, 0) for time, key in {0: next(iter(stated.values())), **stated}.items()}
+    )
     corrected = []
     for start, stop in pairwise([*keys, math.inf] if imported.keys_are_signatures else []):
         own_notes = notes[bisect_left(notes, (start,)) : bisect_left(notes, (stop,))]
         own_chords = [symbol for _, symbol in symbols[bisect_left(symbols, (start,)) : bisect_left(symbols, (stop,))]]
-        key = checked_key(keys[int(start)], own_notes, own_chords, may_be_default=len(keys) == 1)
+        key = correct_key(keys[int(start)], own_notes, own_chords, may_be_default=len(keys) == 1)
         if key != keys[int(start)]:
             corrected.append(f"{key}, not {keys[int(start)]} as the file says")
             keys[int(start)] = key
     if corrected:
-        report.append(f"the key is taken from the notes: {listed(corrected)}")
-    return _changes(keys)
+        report.append(f"the key is taken from the notes: {join_names(corrected)}")
+    return _keep_changes(keys)
 
 
-def _changes(keys: dict[int, str]) -> dict[int, str]:
+def _keep_changes(keys: dict[int, str]) -> dict[int, str]:
     return {time: key for (_, before), (time, key) in pairwise([(0, ""), *keys.items()]) if key != before}
 
 
-def _with_usual_meter(imported: ImportedScore, end: Fraction, report: list[str]) -> ImportedScore:
+def _guess_meter(imported: ImportedScore, end: Fraction, report: list[str]) -> ImportedScore:
     """Guess the bars of a piece that is mostly in bars of one beat, which is how some programs say "unknown"."""
     meters = sorted(dict(imported.meters).items())
     spans = ((meter, min(stop, end) - min(start, end)) for (start, meter), (stop, _) in pairwise([*meters, (end, ())]))
@@ -253,16 +257,16 @@ def _with_usual_meter(imported: ImportedScore, end: Fraction, report: list[str])
         return imported
     tones = (tone for part in imported.parts for tone in part.tones)
     notes = (Note(round(tone.start * WHOLE), round(tone.length * WHOLE), tone.pitch) for tone in tones)
-    beats, upbeat = guessed_bar(notes, (round(time * WHOLE) for time, _ in imported.chords))
+    beats, upbeat = guess_bar(notes, (round(time * WHOLE) for time, _ in imported.chords))
     report.append(f"the file's meter of 1/{single[0][0][-1]} marks only the beats; the notes suggest {beats}/4")
     return replace(imported, meters=[(Fraction(0), (beats, 4))], pickup=Fraction(upbeat * QUARTER, WHOLE))
 
 
-def _chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, str]:
+def _reduce_chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, str]:
     """The dialect's chord symbols by tick. An empty symbol ends the chord before it."""
     chords, changed, unknown = {}, [], []
     for time, text in events:
-        symbol = "" if is_no_chord(text) else reduced_chord(text.strip())
+        symbol = "" if is_no_chord(text) else reduce_chord(text.strip())
         if symbol is None:
             unknown.append(f"{text[:24]!r}")
             continue
@@ -270,13 +274,13 @@ def _chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, s
         if symbol not in ("", text.strip()):
             changed.append(f"{text.strip()} as {symbol}")
     if changed:
-        report.append(f"chords rewritten: {listed(changed)}")
+        report.append(f"chords rewritten: {join_names(changed)}")
     if unknown:
-        report.append(f"chords not understood, and left out: {listed(unknown)}")
+        report.append(f"chords not understood, and left out: {join_names(unknown)}")
     return chords
 
 
-def _labels(
+def _reduce_markers(
     events: Sequence[tuple[int, str]], starts: Sequence[int], as_given: bool, report: list[str]
 ) -> dict[int, list[str]]:
     """The section labels by bar index. With `as_given`, the markers' text is taken as it is."""
@@ -297,13 +301,13 @@ def _labels(
                 guessed.append(f"{text.strip()} as {label}")
             last = label
     if guessed:
-        report.append(f"lettered parts are named by guess: {listed(guessed)}")
+        report.append(f"lettered parts are named by guess: {join_names(guessed)}")
     if unknown:
-        report.append(f"markers that name no known section are left out: {listed(unknown)}")
+        report.append(f"markers that name no known section are left out: {join_names(unknown)}")
     return labels
 
 
-def _by_bar(changes: dict[int, str], starts: Sequence[int]) -> Iterable[dict[int, str]]:
+def _group_by_bar(changes: dict[int, str], starts: Sequence[int]) -> Iterable[dict[int, str]]:
     """For each bar, the value in force at its start and the changes within it, by offset."""
     times = list(changes)
     for start, stop in pairwise(starts):
@@ -315,7 +319,7 @@ def _by_bar(changes: dict[int, str], starts: Sequence[int]) -> Iterable[dict[int
 def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Music, list[str]]:
     """The music, and a report of what was lost or chosen. `track` is the melody's number from 1, or its name."""
     report, ours = list(dict.fromkeys(imported.losses)), imported.unit is not None
-    voices = _voices(imported.parts, track, report)
+    voices = _choose_voices(imported.parts, track, report)
     if sum(map(len, voices)) > MAX_NOTES:
         raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
     if not all(0 <= tone.pitch <= 127 for voice in voices for tone in voice):
@@ -323,17 +327,17 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Mus
     end = max([imported.end, *(tone.start + tone.length for voice in voices for tone in voice)])
     if not any(voices):
         # A chord sheet lasts into the bar of its last chord.
-        chord_times = [time for time, text in imported.chords if reduced_chord(text.strip())]
+        chord_times = [time for time, text in imported.chords if reduce_chord(text.strip())]
         has_our_voices = any(part.name.strip().casefold().removesuffix(" melody") == "ins" for part in imported.parts)
         end = max([end, *(time + Fraction(1, 16) for time in chord_times if time >= end)])
         if end <= 0 or not (chord_times or has_our_voices):
             raise ScoreError("there are no pitched notes")
     if end > 32 * MAX_BARS:
         raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
-    imported = imported if ours else _with_usual_meter(imported, end, report)
-    meters = _meters(imported, report)
+    imported = imported if ours else _guess_meter(imported, end, report)
+    meters = _reduce_meters(imported, report)
     padding = -imported.pickup % Fraction(*meters[Fraction(0)])
-    unit = _unit(imported, voices, max(meter.denominator for time, meter in meters.items() if time < end))
+    unit = _choose_unit(imported, voices, max(meter.denominator for time, meter in meters.items() if time < end))
     unit = max(unit, min(padding.denominator, 32) if 32 % padding.denominator == 0 else 1)
 
     def ticks(time: Fraction, grid: int = 0) -> int:
@@ -341,32 +345,32 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Mus
         grid, time = grid or unit, max(time + padding, Fraction(0))
         return (2 * time.numerator * grid + time.denominator) // (2 * time.denominator) * (WHOLE // grid)
 
-    def timed(events: Sequence[tuple[Fraction, str]], from_start: bool) -> list[tuple[int, str]]:
+    def to_ticks(events: Sequence[tuple[Fraction, str]], from_start: bool) -> list[tuple[int, str]]:
         ordered = sorted(events, key=lambda event: event[0])
         return [(0 if from_start and time <= 0 else ticks(time), value) for time, value in ordered]
 
-    vocal, ins = (_top_line(voice, ticks, WHOLE // unit) for voice in voices)
+    vocal, ins = (_keep_top_line(voice, ticks, WHOLE // unit) for voice in voices)
     if dropped := sum(map(len, voices)) - len(vocal) - len(ins):
         report.append(f"only the top line is kept; notes under others or too short to write: {dropped}")
     edges = (((tone.start + padding) * unit, tone.length * unit) for voice in voices for tone in voice)
     if moved := sum(start.denominator > 1 or length.denominator > 1 for start, length in edges):
         report.append(f"notes rounded to the nearest 1/{unit}: {moved}")
-    vocal = vocal if ours else _in_vocal_range(vocal, report)
+    vocal = vocal if ours else _fit_vocal_range(vocal, report)
 
     changes = {ticks(time, 32) if time > 0 else 0: meter for time, meter in meters.items()}
-    bar_meters = _bar_meters(changes, max(1, ticks(end), *(note.end for note in vocal[-1:] + ins[-1:])))
+    bar_meters = _lay_out_bars(changes, max(1, ticks(end), *(note.end for note in vocal[-1:] + ins[-1:])))
     starts = list(accumulate((meter.ticks for meter in bar_meters), initial=0))
-    keys, chords = dict(timed(imported.keys, True)), _chords(timed(imported.chords, False), report)
+    keys, chords = dict(to_ticks(imported.keys, True)), _reduce_chords(to_ticks(imported.chords, False), report)
     if ours and keys:
         keys = {0: next(iter(keys.values())), **keys}
     else:
-        keys = _keys(imported, keys, vocal or ins, chords, report)
-    labels = _labels(timed(imported.markers, True), starts, ours, report)
+        keys = _reduce_keys(imported, keys, vocal or ins, chords, report)
+    labels = _reduce_markers(to_ticks(imported.markers, True), starts, ours, report)
     bars = []
-    columns = zip(bar_meters, _by_bar(keys, starts), _by_bar(chords, starts), strict=True)
+    columns = zip(bar_meters, _group_by_bar(keys, starts), _group_by_bar(chords, starts), strict=True)
     for index, (meter, own_keys, own_chords) in enumerate(columns):
         symbols = tuple(chord for chord in own_chords.items() if chord[1])
         bars.append(Bar(meter, own_keys.pop(0), tuple(labels.get(index, ())), symbols, tuple(own_keys.items())))
     finest = max(meter.denominator for meter in bar_meters)
     unit = max(unit, finest) if ours else max(unit, 4 * finest)
-    return Music(_bpm(imported.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins)), report
+    return Music(_reduce_tempos(imported.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins)), report

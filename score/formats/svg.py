@@ -7,7 +7,7 @@ from xml.etree.ElementTree import tostring
 
 from ...common.extras import require
 from ..music import Music, ScoreError
-from .musicxml_writer import musicxml_tree
+from .musicxml_writer import build_musicxml
 
 # Ten times a long song.
 MAX_ENGRAVED_BARS = 2_500
@@ -24,7 +24,7 @@ SIGNS = {
 MUSIC_TEXT = re.compile(r'<tspan font-family="Leipzig" font-size="(\d+)px"[^>]*>([^<]*)')
 
 
-def _in_text_font(match: re.Match[str]) -> str:
+def _use_text_font(match: re.Match[str]) -> str:
     # The music font draws its signs small, and is set larger to make up for it.
     return f'<tspan font-size="{int(match[1]) * 9 // 16}px">{match[2]}'
 
@@ -34,7 +34,7 @@ def engrave(music: Music, page_width: int = 2100) -> bytes:
         raise ScoreError(f"at most {MAX_ENGRAVED_BARS:,} bars and {MAX_ENGRAVED_NOTES:,} notes can be engraved")
     verovio = require("verovio", "score")
     # Verovio ignores a key change inside a bar, so it waits for the barline and accidentals serve until then.
-    tree = musicxml_tree(replace(music, bars=tuple(replace(bar, key_changes=()) for bar in music.bars)))
+    tree = build_musicxml(replace(music, bars=tuple(replace(bar, key_changes=()) for bar in music.bars)))
     for harmony in tree.iter("harmony"):  # Verovio would print the hidden degrees after the chord's name.
         harmony[:] = [child for child in harmony if child.tag != "degree"]
     source = tostring(tree, encoding="unicode")
@@ -54,7 +54,7 @@ def engrave(music: Music, page_width: int = 2100) -> bytes:
         size = re.search(r'<svg width="(\d+)px" height="(\d+)px"', page)
         if size is None:
             raise ScoreError("Verovio could not engrave this score")
-        plain = MUSIC_TEXT.sub(_in_text_font, page).translate(str.maketrans(SIGNS))
+        plain = MUSIC_TEXT.sub(_use_text_font, page).translate(str.maketrans(SIGNS))
         stacked.append(f'<g transform="translate(0 {height})">{plain}</g>')
         width, height = int(size[1]), height + int(size[2])
     return (

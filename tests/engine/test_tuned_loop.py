@@ -48,9 +48,9 @@ def test_cpu_products_round_once(rows, widen, monkeypatch):
 
 
 def test_a_cpu_without_bfloat16_units_widens_only_when_tuned(load, monkeypatch):
-    calls, widened = [], products_yue2.widened
+    calls, widened = [], products_yue2.multiply_widened
     monkeypatch.setattr(products_yue2, "has_bfloat16_units", lambda: False)
-    monkeypatch.setattr(products_yue2, "widened", lambda *args: (calls.append(1), widened(*args))[1])
+    monkeypatch.setattr(products_yue2, "multiply_widened", lambda *args: (calls.append(1), widened(*args))[1])
     pipe = load(dtype="bfloat16")
     assert set(pipe(STYLE, LYRICS, **QUICK).songs[0].execution.values()) == {"tuned"} and calls
     calls.clear()

@@ -135,7 +135,7 @@ def test_what_is_not_a_melody_is_refused(tmp_path, make, message):
 def test_onnx_runtimes_telemetry_is_off_before_it_is_imported(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     monkeypatch.setattr(hum, "require", lambda *_: os.environ.get("ORT_DISABLE_TELEMETRY"))
-    assert hum._swift_f0() == "1"
+    assert hum._import_swift_f0() == "1"
 
 
 def test_limits_of_a_recording(tmp_path):

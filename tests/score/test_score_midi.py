@@ -6,7 +6,7 @@ import pytest
 import symusic
 from score_support import random_music
 
-from yue2_hf.score.chords import label_of, reduced_chord
+from yue2_hf.score.chords import label_of, reduce_chord
 from yue2_hf.score.formats.midi import read_midi, write_midi
 from yue2_hf.score.formats.reading import read_score, write_score
 from yue2_hf.score.formats.reduction import ImportedNote, ImportedScore, Part, reduce
@@ -144,8 +144,8 @@ def test_any_material_reduces_to_a_valid_score():
 def test_chords_and_labels_are_put_in_the_models_words():
     pairs = "C9=C7 Cadd9=C Cm11=Cm7 CM7=Cmaj7 B♭Δ=Bbmaj7 F#ø7=F#m7b5 C-7=Cm7 C6/9=C6 G7(b9)/b=G7/B Dsus=Dsus4 E5=E"
     for pair in (pairs + " CmM7=Cm(maj7) C+=Caug Co7=Cdim7 A9sus4=A7sus4 Amin=Am Cmadd9=Cm Cmaj9=Cmaj7").split():
-        assert reduced_chord(pair.split("=")[0]) == pair.split("=")[1]
-    assert [reduced_chord(text) for text in ("Chorus", "Fine", "Bass", "")] == [None] * 4
+        assert reduce_chord(pair.split("=")[0]) == pair.split("=")[1]
+    assert [reduce_chord(text) for text in ("Chorus", "Fine", "Bass", "")] == [None] * 4
     texts = ("[Verse 2]", "Pre Chorus", "2nd verse", "Chorus (x2)", "Universe")
     assert list(map(label_of, texts)) == ["verse", "pre-chorus", "verse", "chorus", None]
 

@@ -187,7 +187,7 @@ def test_bad_files_are_refused(make, message):
 
 
 def test_damage_gives_a_score_or_a_one_line_error():
-    rng, clean, outcomes = random.Random(0), write_musicxml(edits.joined(EXAMPLE, [range(4)])), set()
+    rng, clean, outcomes = random.Random(0), write_musicxml(edits.join_bars(EXAMPLE, [range(4)])), set()
     values = list(re.finditer(rb"(?<=>)[^<\s]+(?=<)", clean))
     for turn in range(300):
         if turn % 2:
@@ -213,7 +213,7 @@ def texts(svg, name):
 
 def test_the_engraving_has_every_bar_note_chord_and_label(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    music = edits.joined(EXAMPLE, [range(len(EXAMPLE.bars))] * 6)
+    music = edits.join_bars(EXAMPLE, [range(len(EXAMPLE.bars))] * 6)
     svg = engrave(music)
     assert len(classes(svg, "definition-scale")) > 1, "the test needs more than one page"
     assert len(classes(svg, "measure")) == len(music.bars)

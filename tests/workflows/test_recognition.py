@@ -22,7 +22,7 @@ from yue2_hf.song.request import Request
 from yue2_hf.workflows import recognition
 from yue2_hf.workflows.recognition import Recognizer, Word, language_code
 from yue2_hf.workflows.takes import Judge, lyric_error
-from yue2_hf.workflows.timed_lyrics import Line, TimedLyrics, align, timed
+from yue2_hf.workflows.timed_lyrics import Line, TimedLyrics, align, time_lines
 
 TINY = "openai/whisper-tiny"
 VERSE = ["The morning light is on the water", "I walk along the empty street"]
@@ -77,7 +77,7 @@ def test_the_take_that_sings_the_lyrics_wins(whisper):
     whole = recording(SUNG, 44)
     early = recording({at: line for at, line in SUNG.items() if at < 30}, 44)  # The same in the first window.
     takes = [take(0 * whole, 0), take(whole[:, : 8 * RATE], 1, truncated=("semantic",)), take(early, 2), take(whole, 3)]
-    ranked = Judge(whisper).ranked(takes)
+    ranked = Judge(whisper).rank(takes)
     assert [song.request.seed for song in ranked] == [3, 2, 1, 0]
     assert [song.ranking["last_because"] for song in ranked] == [None, None, "truncated", "silent"]
     assert ranked[0].ranking["error"] < 0.25 < ranked[1].ranking["error"]
@@ -88,7 +88,7 @@ def test_the_take_that_sings_the_lyrics_wins(whisper):
 @needs_speech
 def test_an_instrumental_is_better_without_words(whisper):
     takes = [take(recording(lines, 6), seed, "[Intro]") for seed, lines in enumerate([{1: VERSE[0]}, {}])]
-    assert [song.request.seed for song in Judge(whisper, "English").ranked(takes)] == [1, 0]
+    assert [song.request.seed for song in Judge(whisper, "English").rank(takes)] == [1, 0]
 
 
 @needs_speech
@@ -134,12 +134,12 @@ def test_what_whisper_says_over_voiceless_music_does_not_count():
 def test_a_users_function_ranks_and_the_ranking_is_saved(tmp_path):
     takes = [take(np.full((2, 99), level, np.float32), seed) for seed, level in enumerate([0.5, 0, 0.25, 0.125])]
     takes[3] = replace(takes[3], truncated=("semantic",))
-    ranked = Judge(rank=lambda song: song.audio.max()).ranked([take(None, 4), *takes])
+    ranked = Judge(rank=lambda song: song.audio.max()).rank([take(None, 4), *takes])
     assert [song.request.seed for song in ranked] == [2, 0, 3, 1, 4]
     assert Song.load(ranked[0].save(tmp_path)).ranking == {"place": 1, "score": 0.25, "last_because": None}
     for value in (None, "1", float("nan")):
         with pytest.raises(RequestError, match="rank must return"):
-            Judge(rank=lambda song, value=value: value).ranked(takes)
+            Judge(rank=lambda song, value=value: value).rank(takes)
 
 
 def test_bad_settings_are_refused_at_once(checkpoint, tmp_path):
@@ -190,7 +190,7 @@ def test_characters_are_put_together_from_their_bytes(whisper):
     segment = {"start": 0, "tokens": torch.tensor(tokens), "token_timestamps": torch.arange(len(tokens)) + 1.0}
     words = Recognizer(whisper)._words_of(segment)
     assert "".join(word.text for word in words) == "鬱蒼的森林 hello"
-    assert timed(["郁苍", "的森林"], words, "zh", 99).lines[1].start == words[2].start > 2
+    assert time_lines(["郁苍", "的森林"], words, "zh", 99).lines[1].start == words[2].start > 2
 
 
 @pytest.mark.parametrize(
@@ -205,21 +205,23 @@ def test_characters_are_put_together_from_their_bytes(whisper):
     ],
 )
 def test_repeated_moved_and_dropped_lines(written, sung, unsung):
-    result = timed(written, heard(*sung), "en", 999)
+    result = time_lines(written, heard(*sung), "en", 999)
     assert [(line.text, line.start) for line in result.lines] == [(line, 10 * n) for n, line in enumerate(sung)]
     assert result.unsung == unsung
 
 
 def test_other_words_are_not_taken_for_a_line():
-    assert timed(VERSE, heard(BRIDGE, DROPPED, *CHORUS), "en", 99).lines == []
-    assert timed(VERSE[:1], heard("thanks", "morning light is on the water"), "en", 99).lines[0].start == 10
+    assert time_lines(VERSE, heard(BRIDGE, DROPPED, *CHORUS), "en", 99).lines == []
+    assert time_lines(VERSE[:1], heard("thanks", "morning light is on the water"), "en", 99).lines[0].start == 10
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_lines_may_be_dropped_and_any_word_misheard(seed):
     draw, written = random.Random(seed), [*VERSE, *CHORUS, DROPPED, BRIDGE, *CHORUS]
     sung = [line for line in written if draw.random() < 0.7]
-    result = timed(written, heard(*(line.replace(draw.choice(line.split()), "zzz", 1) for line in sung)), "en", 999)
+    result = time_lines(
+        written, heard(*(line.replace(draw.choice(line.split()), "zzz", 1) for line in sung)), "en", 999
+    )
     assert [(line.text, line.start) for line in result.lines] == [(line, 10 * n) for n, line in enumerate(sung)]
     assert sorted(result.unsung + sung) == sorted(written)
 
