@@ -4,31 +4,25 @@ The processors have fixed shapes and read each row's settings from tensors, so o
 whose songs come and go. Where the official code has a Python number, they round as torch rounds such a number.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, StoppingCriteria
+from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
 from .common.errors import RequestError
 from .engine.batch_state import SamplingBatch
 from .engine.callbacks import BatchCallbacks, TokenCallback
-from .engine.generate_options import GenerateOptions, is_per_prompt, model_options, unpadded
+from .engine.drafting import Guesser
+from .engine.generate_options import GenerateOptions, is_per_prompt, model_options, remove_padding
 from .engine.offload import execution_device
 from .engine.phases import PhaseRunner
-from .engine.sequence import Processor, TokenSequence, left_padded, tokens_of
+from .engine.sequence import Processor, TokenSequence, pad_left, tokens_of
 from .protocol_yue2 import CODEC_OFFSET, EOD, MAX_PENALTY_WINDOW, MUSIC, SCORE, Sampling
-
-if TYPE_CHECKING:
-    from transformers import StoppingCriteria
-    from transformers.generation import BaseStreamer
-
-    from .engine.drafting import Guesser
 
 SamplingSettings = Mapping[str, float] | Sampling | None
 
@@ -261,12 +255,12 @@ class Yue2GenerationMixin(GenerationMixin):
         shared, own = ([], processors) if is_per_prompt(processors) else (processors, None)
         if isinstance(input_ids, list) and input_ids and all(isinstance(one, TokenSequence) for one in input_ids):
             first = options.given_sequences(input_ids, own)
-            prompt_ids = left_padded([sequence.ids for sequence in first], "cpu")[0]
+            prompt_ids = pad_left([sequence.ids for sequence in first], "cpu")[0]
         else:
-            prompts, negatives = unpadded("input_ids", input_ids, attention_mask, vocab_size), None
+            prompts, negatives = remove_padding("input_ids", input_ids, attention_mask, vocab_size), None
             if negative_prompt_ids is not None:
                 mask = negative_prompt_attention_mask
-                negatives = unpadded("negative_prompt_ids", negative_prompt_ids, mask, vocab_size)
+                negatives = remove_padding("negative_prompt_ids", negative_prompt_ids, mask, vocab_size)
             first = options.sequences(prompts, negatives, own)
             prompt_ids = cast(Tensor, input_ids).repeat_interleave(options.takes, dim=0)
 

@@ -32,7 +32,7 @@ from .loaders.sources import DEFAULT_MODEL
 from .modeling_vae import Yue2Vae
 from .modeling_yue2 import Yue2ForCausalLM
 from .protocol_yue2 import check_seed, raw_time
-from .scheduling_yue2 import evaluations, step_options
+from .scheduling_yue2 import list_evaluations, step_options
 from .song import spans
 from .song.arguments import LyricsSource, PerSong, RequestArguments, SamplingSettings, ScoreSource
 from .song.song import STAGES, Song
@@ -323,7 +323,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             offload.activate(model, "layers")
             prefix = model.acoustic_prefix(chunk.ids, len(chunk.noise))
             latents = chunk.noise.to(model.dtype)
-            for timestep, sigma, is_last in evaluations(scheduler, flow.steps):
+            for timestep, sigma, is_last in list_evaluations(scheduler, flow.steps):
                 offload.activate(model, "acoustic")
                 latents = chunk.with_held_frames(latents, sigma)
                 velocity = model.velocity(latents, raw_time(sigma), prefix)
@@ -525,15 +525,12 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         self, stage: str, given: Songs, prepare: Callable[[Song], Song] = lambda song: song, **options: Any
     ) -> Songs:
         """Run one stage through `__call__`, again if a song has had it. Any song's error is raised."""
-        songs = list(given) if isinstance(given, list | tuple) else [given]
+        songs, method = list(given) if isinstance(given, list | tuple) else [given], STAGE_METHODS[stage]
         for song in songs:
             if not isinstance(song, Song):
-                raise RequestError(
-                    f"{STAGE_METHODS[stage]}() takes a Song or a list of them, not {type(song).__name__}"
-                )
+                raise RequestError(f"{method}() takes a Song or a list of them, not {type(song).__name__}")
             if stage != STAGES[0] and not song.has(before := STAGES[STAGES.index(stage) - 1]):
-                method, earlier = STAGE_METHODS[stage], STAGE_METHODS[before]
-                raise RequestError(f"this song is not ready for {method}(): run {earlier}() first")
+                raise RequestError(f"this song is not ready for {method}(): run {STAGE_METHODS[before]}() first")
             if stage in TOKEN_STAGES:
                 token_budget(self.tokenizer, song.request, self.model.config.max_position_embeddings)
         if not songs:

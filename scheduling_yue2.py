@@ -81,7 +81,7 @@ class Evaluation(NamedTuple):
     is_last: bool
 
 
-def evaluations(scheduler: SchedulerMixin, num_inference_steps: int) -> list[Evaluation]:
+def list_evaluations(scheduler: SchedulerMixin, num_inference_steps: int) -> list[Evaluation]:
     """Start the scheduler anew, and list the evaluations that it wants."""
     scheduler.set_timesteps(num_inference_steps)
     timesteps = scheduler.timesteps
@@ -106,7 +106,7 @@ def check_scheduler(scheduler: SchedulerMixin) -> None:
         "prediction_type='flow_prediction' and use_flow_sigmas=True"
     )
     try:
-        schedule, options = evaluations(trial, 8), step_options(trial, 0)
+        schedule, options = list_evaluations(trial, 8), step_options(trial, 0)
         for timestep, sigma, _ in schedule:
             sample = trial.step((sample - end) / sigma, timestep, sample, **options).prev_sample
     except Exception as error:

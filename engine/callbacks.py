@@ -1,19 +1,15 @@
 """Serves the callbacks of `generate()` on either loop: those for each song, and transformers' own for the batch."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+from transformers.generation import BaseStreamer
 
 from ..protocol_yue2 import ABC_END, EOD, MUSIC_END, MUSIC_START, SCORE
 from .batch_state import Hooks
-from .sequence import Processor, TokenSequence, left_padded
-
-if TYPE_CHECKING:
-    from transformers import StoppingCriteria
-    from transformers.generation import BaseStreamer
+from .sequence import Processor, TokenSequence, pad_left
 
 # Gets the index of a sequence, the name of the phase and the ids that are new.
 TokenCallback = Callable[[int, str, list[int]], object]
@@ -57,8 +53,8 @@ class BatchCallbacks:
         vocab_size: int,
         device: torch.device,
         processors: Sequence[Processor],
-        criteria: Sequence["StoppingCriteria"],
-        streamer: "BaseStreamer | None",
+        criteria: Sequence[StoppingCriteria],
+        streamer: BaseStreamer | None,
         output_scores: bool,
     ) -> None:
         self.batch_size, self.vocab_size, self.device, self.streamer = batch_size, vocab_size, device, streamer
@@ -81,7 +77,7 @@ class BatchCallbacks:
             return Hooks(check=then)
         self.sequences, self.steps = sequences, 0
         self.given = {row: len(sequence.tokens) for row, sequence in sequences.items()}
-        self.ids = left_padded([sequence.prompt + sequence.tokens for sequence in sequences.values()], self.device)[0]
+        self.ids = pad_left([sequence.prompt + sequence.tokens for sequence in sequences.values()], self.device)[0]
 
         def check() -> None:
             self._replay_steps()

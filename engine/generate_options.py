@@ -1,7 +1,5 @@
 """Reads and checks the arguments of `generate()`, and merges them with the generation configs."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -61,7 +59,7 @@ def draw_seed() -> int:
     return int(torch.randint(2**32, (), device="cpu"))
 
 
-def _in_effect(options: Options) -> Options:
+def _drop_unset(options: Options) -> Options:
     return {
         name: value
         for name, value in options.items()
@@ -72,8 +70,8 @@ def _in_effect(options: Options) -> Options:
     }
 
 
-def _checked(where: str, options: Options) -> Options:
-    kept = _in_effect(options)
+def _check_options(where: str, options: Options) -> Options:
+    kept = _drop_unset(options)
     for name in kept.keys() & FIXED_OPTIONS.keys():
         raise RequestError(f"{name} in {where} can only be {FIXED_OPTIONS[name][0]}, not {kept[name]!r:.60}")
     check_keys(where, kept, KNOWN_OPTIONS)
@@ -83,7 +81,7 @@ def _checked(where: str, options: Options) -> Options:
 def changed_options(config: GenerationConfig) -> Options:
     """What a model's generation config changes. The released checkpoint's file only repeats the defaults."""
     usual = default_generation_config().to_diff_dict()
-    return _in_effect({name: value for name, value in config.to_diff_dict().items() if value != usual.get(name)})
+    return _drop_unset({name: value for name, value in config.to_diff_dict().items() if value != usual.get(name)})
 
 
 def model_options(model: Model) -> Options:
@@ -92,7 +90,7 @@ def model_options(model: Model) -> Options:
     # transformers copies `use_cache` from the model's config, where training often leaves it off.
     if options.get("use_cache") == model.config.use_cache:
         options.pop("use_cache", None)
-    return _checked("model.generation_config", options)
+    return _check_options("model.generation_config", options)
 
 
 def per_prompt(name: str, value: Any, count: int) -> list[Any]:
@@ -105,7 +103,7 @@ def per_prompt(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def unpadded(name: str, ids: object, mask: Tensor | None, vocab_size: int) -> list[list[int]]:
+def remove_padding(name: str, ids: object, mask: Tensor | None, vocab_size: int) -> list[list[int]]:
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
         raise RequestError(f"{name} must be a [batch, length] tensor of ids, as tokenizer.encode_song() gives")
     ids = ids.cpu()
@@ -131,8 +129,8 @@ class GenerateOptions:
     """The settings of one call. Its arguments override its `generation_config`, and that overrides the model's."""
 
     def __init__(self, of_model: Options, config: GenerationConfig | None, arguments: Options) -> None:
-        passed = _checked("generation_config", config.to_diff_dict() if config is not None else {})
-        self.sources = [of_model, passed, _checked("generate()", arguments)]
+        passed = _check_options("generation_config", config.to_diff_dict() if config is not None else {})
+        self.sources = [of_model, passed, _check_options("generate()", arguments)]
         self.merged = {name: value for source in self.sources for name, value in source.items()}
         if self.merged.get("use_cache"):
             del self.merged["use_cache"]

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, St
 from ..protocol_yue2 import EOD, MUSIC_END
 from .batch_state import RUNNING, BatchState, Hooks, Kind
 from .protocols import Model
-from .sequence import TokenSequence, left_padded
+from .sequence import TokenSequence, pad_left
 
 # Spelled out, or transformers would apply the model's generation config on top of our processors.
 GREEDY_SEARCH: dict[str, object] = {
@@ -48,7 +48,7 @@ def run_plain(model: Model, sequences: Sequence[TokenSequence], hooks: Hooks, op
     """Run sequences of one kind to their end, as a padded batch in a greedy search over what our processors return."""
     prompts = [prompt + sequence.tokens for sequence in sequences for prompt in sequence.prompts]
     state = BatchState.for_model(model, len(prompts))
-    ids, mask = left_padded(prompts, state.device)
+    ids, mask = pad_left(prompts, state.device)
     for sequence in sequences:
         state.add(sequence)
     state.draw_noise()

@@ -27,7 +27,7 @@ from ..protocol_yue2 import (
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
-def left_padded(rows: Sequence[Sequence[int]], device: torch.device | str) -> tuple[Tensor, Tensor]:
+def pad_left(rows: Sequence[Sequence[int]], device: torch.device | str) -> tuple[Tensor, Tensor]:
     """The rows as one batch of ids, and its attention mask."""
     width = max(map(len, rows))
     ids = torch.tensor([[EOD] * (width - len(row)) + list(row) for row in rows], device=device)

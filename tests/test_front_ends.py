@@ -117,7 +117,8 @@ def test_every_front_end_makes_the_same_song(case, release, cli, tokenizer, tmp_
     assert expected.request.guidance == config.get("guidance_scale", 1)
     assert expected.request.semantic_sampling.min_p == config.get("min_p", 0)
     for name, folder in results.items():
-        assert record_of(song := Song.load(folder)) == record_of(expected), name
+        song = Song.load(folder)
+        assert record_of(song) == record_of(expected), name
         assert_same_song(song, expected)
 
 

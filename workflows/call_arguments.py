@@ -85,10 +85,8 @@ def make_tasks(
     latents: Tensor | Sequence[Tensor] | None,
     processors: Sequence[LogitsProcessor] | None,
 ) -> list[SongTask]:
-    noises, processors = (
-        _noise_per_song(latents, len(songs), pipe.model.config.latent_dim),
-        check_processors(processors),
-    )
+    noises = _noise_per_song(latents, len(songs), pipe.model.config.latent_dim)
+    processors = check_processors(processors)
     tasks = [SongTask(pipe, song, last, noise, processors) for song, noise in zip(songs, noises, strict=True)]
     if latents is not None and any(song.has("acoustic") for song in songs):
         raise RequestError("latents is noise to start from, and this song is already solved; use synthesize()")

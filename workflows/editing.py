@@ -30,7 +30,7 @@ from ..song.spans import Extension, Retake, parent_record
 from ..song.steering import parse_score
 from .decoding import HOP, decode_span
 from .events import Warned
-from .flow import Held, Steps
+from .flow import FixedLatents, Steps
 from .prompts import SEAM_ADVICE, score_prompt
 from .protocols import Pipeline
 from .records import weights_record, with_stage
@@ -83,7 +83,7 @@ class EditTask(SongTask):
     def synthesize(self) -> Steps[Song]:
         assert self.song.codes is not None
         old = torch.tensor(self.latents, device="cpu")
-        flow = self.flow(self.song.codes.tolist(), Held(old[: self.head], old[len(old) - self.tail :]))
+        flow = self.flow(self.song.codes.tolist(), FixedLatents(old[: self.head], old[len(old) - self.tail :]))
         if len(flow.windows) > 1 and not self.song.request.seamless:
             warn(f"The new part lies in two acoustic chunks, and so has a seam; {SEAM_ADVICE}.")
         yield from self.pipe._denoise(flow)

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -41,15 +40,13 @@ Result = TypeVar("Result")
 Steps = Generator[Step, None, Result]
 
 
-def run_steps(steps: Steps[Result], on_step: Callable[[Step], object] = lambda step: None) -> Result:
+def run_steps(steps: Steps[Result]) -> Result:
     """Take all the steps, and return the result."""
-    with closing(steps):
-        while True:
-            try:
-                step = next(steps)
-            except StopIteration as stop:
-                return stop.value
-            on_step(step)
+    while True:
+        try:
+            next(steps)
+        except StopIteration as stop:
+            return stop.value
 
 
 def song_noise(seed: int, frames: int, channels: int) -> Tensor:
@@ -58,7 +55,7 @@ def song_noise(seed: int, frames: int, channels: int) -> Tensor:
     return torch.randn((frames, channels), generator=generator, dtype=torch.float32, device="cpu")
 
 
-class Held(NamedTuple):
+class FixedLatents(NamedTuple):
     """Latents for the first and the last frames, which come out as they go in. The frames between are solved."""
 
     before: Tensor
@@ -110,7 +107,7 @@ class Flow:
         noise: Tensor,
         steps: int,
         context: int,
-        held: Held | None = None,
+        held: FixedLatents | None = None,
         seamless: bool = False,
         seed: int = 0,  # Only for a scheduler that adds noise as it goes.
     ) -> None:

@@ -3,16 +3,14 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC, SCORE, chunk_ranges, room_for
 from ..score.music import ScoreError
 from ..song.request import Request
 from ..song.steering import parse_score
+from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .steering import music_sampling, music_texts, score_sampling
-
-if TYPE_CHECKING:
-    from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 
 # Room for a steered score's last edits, and for an instrumental's longer texts.
 EDIT_TOKENS = 512
@@ -27,15 +25,15 @@ class Budget(NamedTuple):
     music: int
 
 
-def score_prompt(tokenizer: "Yue2Tokenizer", request: Request) -> list[int]:
+def score_prompt(tokenizer: Yue2Tokenizer, request: Request) -> list[int]:
     return tokenizer.song_prompts(request.style, request.lyrics, request.cot).ids
 
 
-def music_prompt(tokenizer: "Yue2Tokenizer", request: Request, abc: str | None, abc_ids: list[int]) -> list[int]:
+def music_prompt(tokenizer: Yue2Tokenizer, request: Request, abc: str | None, abc_ids: list[int]) -> list[int]:
     return tokenizer.song_prompts(*music_texts(request, abc), request.cot, abc_ids).ids
 
 
-def token_budget(tokenizer: "Yue2Tokenizer", request: Request, context: int) -> Budget:
+def token_budget(tokenizer: Yue2Tokenizer, request: Request, context: int) -> Budget:
     """Needs no weights, and refuses a request that cannot fit."""
     music, given = music_sampling(request), tokenizer.text_ids(request.abc or request.abc_prefix or "")
     if not request.needs_score:

@@ -18,11 +18,11 @@ from ..song.song import STAGES, Song
 from ..song.steering import parse_score
 from .decoding import decode_song
 from .events import Cancelled, Done, Event, Failed, Progress, StageDone, Tokens, Warned
-from .flow import Flow, Held, Step, Steps, song_noise
+from .flow import FixedLatents, Flow, Step, Steps, song_noise
 from .prompts import length_warnings, music_prompt, score_prompt, token_budget
 from .protocols import Pipeline
 from .records import with_stage
-from .steering import ScoreSteering, finished_score, grammar_for, music_sampling
+from .steering import ScoreSteering, finish_score, grammar_for, music_sampling
 
 Status = Literal["waiting", "running", "done", "failed", "cancelled"]
 TOKEN_STAGES = STAGES[:2]
@@ -213,7 +213,7 @@ class SongTask:
         abc = self.pipe.tokenizer.decode(abc_ids)
         if self.steering is not None:
             truncated = truncated or self.steering.cut_short
-            if (edited := finished_score(self.song.request, abc)) != abc:
+            if (edited := finish_score(self.song.request, abc)) != abc:
                 abc, abc_ids = edited, self.pipe.tokenizer.text_ids(edited)
         if truncated:
             warn_of_truncation(SCORE, len(sequence.tokens))
@@ -288,7 +288,7 @@ class SongTask:
     def noise_seed(self) -> int:
         return self.song.origin.get("noise_seed", self.song.request.seed)
 
-    def flow(self, codes: Sequence[int], held: Held | None = None, first: int = 0) -> Flow:
+    def flow(self, codes: Sequence[int], held: FixedLatents | None = None, first: int = 0) -> Flow:
         """The flow over the codes from frame `first` on."""
         request, prompt, seed = self.song.request, self.song.prompt_ids or [], self.noise_seed
         noise = song_noise(seed, len(codes), self.pipe.model.config.latent_dim) if self.noise is None else self.noise

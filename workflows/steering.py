@@ -4,7 +4,7 @@ import math
 import re
 from collections import deque
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,9 +25,7 @@ from ..score.writer import VOICE_LINES
 from ..song.request import Request
 from ..song.song import Song
 from ..song.steering import parse_score
-
-if TYPE_CHECKING:
-    from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
+from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 
 # The model writes 7 to 18 tokens a second; the rest is room for dense scores and for a byte-level vocabulary.
 TOKENS_PER_SECOND, LEAST_TOKENS = 40, 512
@@ -54,7 +52,7 @@ class Candidates(NamedTuple):
     alphabet: list[str]
 
 
-_candidates: WeakKeyDictionary["Yue2Tokenizer", Candidates] = WeakKeyDictionary()
+_candidates: WeakKeyDictionary[Yue2Tokenizer, Candidates] = WeakKeyDictionary()
 
 
 def could_occur(text: str) -> bool:
@@ -63,7 +61,7 @@ def could_occur(text: str) -> bool:
     return all(run in WORD_PIECES or not run.strip("ABCDEFGabcdefgzZ") for run in re.findall("[A-Za-z]+", text))
 
 
-def candidates_of(tokenizer: "Yue2Tokenizer") -> Candidates:
+def candidates_of(tokenizer: Yue2Tokenizer) -> Candidates:
     if tokenizer not in _candidates:
         # The dialect is ASCII, which byte-level BPE writes as it is but for these two.
         spelled = {name.replace("Ġ", " ").replace("Ċ", "\n"): token for name, token in tokenizer.get_vocab().items()}
@@ -89,7 +87,7 @@ class ScoreSteering(LogitsProcessor):
     cpu_input_ids = True
 
     def __init__(
-        self, tokenizer: "Yue2Tokenizer", grammar: Grammar, sampling: Sampling, given: int = 0, prompt_length: int = 0
+        self, tokenizer: Yue2Tokenizer, grammar: Grammar, sampling: Sampling, given: int = 0, prompt_length: int = 0
     ) -> None:
         self.tokenizer, self.sampling, self.prompt_length = tokenizer, sampling, prompt_length
         self.seen = given  # The score's tokens that the cursor has read.
@@ -166,7 +164,7 @@ def music_sampling(request: Request) -> Sampling:
     return replace(request.semantic_sampling, min_tokens=round(EARLIEST_END * frames), max_tokens=frames)
 
 
-def finished_score(request: Request, abc: str) -> str:
+def finish_score(request: Request, abc: str) -> str:
     """A steered plan after its last edits."""
     score = parse_score(abc)
     if request.audio_duration is not None and grammar_for(request).tempo_is_free:

@@ -13,7 +13,7 @@ from ..protocol_yue2 import CODEC_OFFSET, MUSIC
 from ..song.song import Song
 from .decoding import HOP, decode_span
 from .events import Chunk
-from .flow import FRAMES_AHEAD, HELD_FRAMES, Held, Steps
+from .flow import FRAMES_AHEAD, HELD_FRAMES, FixedLatents, Steps
 from .protocols import Pipeline
 from .records import with_stage, without_results
 from .song_task import SongTask
@@ -51,7 +51,7 @@ class StreamTask(SongTask):
     def _solve(self, codes: Sequence[int], end: int) -> Steps[None]:
         done = len(self.latents)
         first = max(0, done - HELD_FRAMES)
-        flow = self.flow(codes, Held(self.latents[first:], self.latents[:0]), first)
+        flow = self.flow(codes, FixedLatents(self.latents[first:], self.latents[:0]), first)
         yield from self.pipe._denoise(flow)
         self.latents, self.backend = torch.cat([self.latents, flow.latents[done - first : end - first]]), flow.backend
         self.seconds["acoustic"] += flow.seconds

@@ -15,7 +15,7 @@ from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.protocol_yue2 import CODEC_OFFSET, MUSIC
 from yue2_hf.song import spans
 from yue2_hf.workflows import editing, streaming
-from yue2_hf.workflows.flow import Flow, Held, run_steps, song_noise
+from yue2_hf.workflows.flow import FixedLatents, Flow, run_steps, song_noise
 
 HOP = 1920
 SHORT_SCORE = Score.from_abc(EXAMPLE).with_tempo(400)  # 4.5 s, with the verse from 1.2 s to 3.3 s.
@@ -49,7 +49,7 @@ def assert_seamless(pipe, edited, old):
 def test_held_frames_follow_their_line_and_come_out_unchanged(pipe, song, monkeypatch):
     old, noise, seen, velocity = torch.tensor(song.latents[:20]), song_noise(5, 20, 64), [], pipe.model.velocity
     monkeypatch.setattr(pipe.model, "velocity", lambda state, *rest: (seen.append(state), velocity(state, *rest))[1])
-    flow = Flow(song.prompt_ids, song.codes[:20], noise, 2, 24576, Held(old[:6], old[15:]))
+    flow = Flow(song.prompt_ids, song.codes[:20], noise, 2, 24576, FixedLatents(old[:6], old[15:]))
     run_steps(pipe._denoise(flow))
     new = flow.latents
     assert torch.equal(new[:6], old[:6]) and torch.equal(new[15:], old[15:]) and (new[6:15] != old[6:15]).all()
