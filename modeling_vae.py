@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -17,9 +17,9 @@ from .common.errors import RequestError
 from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
 from .engine.backends import BackendMixin, vae_backends
-from .engine.cuda.vae import fused_decode
+from .engine.cuda.vae import run_decoder
 from .engine.offload import execution_device
-from .engine.selfcheck import Float32Products, first_working, require_close
+from .engine.selfcheck import Float32Products, require_close, select_backend
 from .modeling.checkpoint import CheckedPreTrainedModel
 
 DILATIONS = (1, 3, 9)
@@ -188,18 +188,22 @@ def convolutions(stack: Stack) -> list[Conv]:
     return [module for module in stack.modules() if isinstance(module, Conv)]
 
 
+def input_reach(stack: Stack, outputs: int) -> int:
+    """How far from its first input lie those that the first `outputs` outputs of `stack` depend on."""
+    first, last = 0, outputs - 1
+    for conv in reversed(convolutions(stack)):
+        first, last = conv.sources(first, last)
+    return max(-first, last)
+
+
 @contextmanager
 def exact_convolutions(device: torch.device) -> Iterator[None]:
     """No autocast and, on CUDA, no TF32 and repeatable kernels. The caller's settings come back afterwards."""
     cudnn: Any = torch.backends.cudnn
-    if device.type != "cuda":
-        with torch.autocast(device.type, enabled=False):
-            yield
-        return
     before = cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark
     cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = "ieee", True, False
     try:
-        with torch.autocast("cuda", enabled=False):
+        with torch.autocast(device.type, enabled=False):
             yield
     finally:
         cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = before
@@ -233,7 +237,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             options["dtype"] = torch.float32
         return super().from_pretrained(pretrained_model_name_or_path, *args, **options)
 
-    def decoded_samples(self, frames: int) -> int:
+    def count_samples(self, frames: int) -> int:
         """How many samples `decode` gives for this many frames."""
         for conv in convolutions(self.decoder):
             frames = conv.output_length(frames)
@@ -242,10 +246,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
     @property
     def least_halo(self) -> int:
         """How many frames on either side a frame's samples depend on."""
-        first, last = 0, self.config.downsampling_ratio - 1
-        for conv in reversed(convolutions(self.decoder)):
-            first, last = conv.sources(first, last)
-        return max(-first, last)
+        return input_reach(self.decoder, self.config.downsampling_ratio)
 
     def posterior(self, audio: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the standard deviation of the latents of `audio`, [batch, 2, samples]."""
@@ -277,11 +278,9 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
     @torch.no_grad()
     def encode_tiled(self, audio: Tensor, core_frames: int = TUNED_CORE_FRAMES) -> Tensor:
         """The mean that `encode` gives, computed `core_frames` frames at a time and put on the device of `audio`."""
-        hop, first, last = self.config.downsampling_ratio, 0, 0
+        hop, tiles = self.config.downsampling_ratio, []
         self._check_shape("audio", audio, self.config.audio_channels, hop)
-        for conv in reversed(convolutions(self.encoder)):
-            first, last = conv.sources(first, last)
-        halo, core, tiles = max(-first, last) // hop + 1, check_integer("core_frames", core_frames, 1, 2**31), []
+        halo, core = input_reach(self.encoder, 1) // hop + 1, check_integer("core_frames", core_frames, 1, 2**31)
         for start in range(0, audio.shape[2] // hop + 1, core):
             lead = min(start, halo)
             tile = self.encode(audio[:, :, (start - lead) * hop : (start + core + halo) * hop])
@@ -308,19 +307,14 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         latents = latents.to(device, self.dtype)
         with exact_convolutions(device):
             if fused:
-                return fused_decode(self.decoder, latents)
+                return run_decoder(self.decoder, latents)
             if not channels_last:
                 return self.decoder(latents)
             return self.decoder(latents[:, :, None].contiguous(memory_format=torch.channels_last))[:, :, 0]
 
     @torch.no_grad()
     def decode_tiled(
-        self,
-        latents: Tensor,
-        core_frames: int | None = None,
-        halo_frames: int | None = None,
-        tuned: bool = True,
-        on_tile: Callable[[int], object] | None = None,
+        self, latents: Tensor, core_frames: int | None = None, halo_frames: int | None = None, tuned: bool = True
     ) -> Tensor:
         """What `decode` gives, up to rounding, computed a tile at a time and put on the device of `latents`.
 
@@ -329,19 +323,16 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             core_frames: How many frames a tile decodes. Memory grows with it.
             halo_frames: How many more it reads on each side. At least 12.
             tuned: False runs the plain backend.
-            on_tile: Called after each tile with the number of frames that it finished.
 
         Example:
             >>> audio = vae.decode_tiled(torch.zeros(1, 64, 5400), core_frames=256)
         """
         self._check_shape("latents", latents, self.config.latent_dim, 1)
-        shape = (len(latents), self.config.audio_channels, self.decoded_samples(latents.shape[2]))
+        shape = (len(latents), self.config.audio_channels, self.count_samples(latents.shape[2]))
         audio, done = latents.new_empty(shape, dtype=self.dtype), 0
         for tile in self.decode_tiles(latents, core_frames, halo_frames, tuned):
             audio[:, :, done : done + tile.shape[2]] = tile
             done += tile.shape[2]
-            if on_tile is not None:
-                on_tile(math.ceil(tile.shape[2] / self.config.downsampling_ratio))
         return audio
 
     @torch.no_grad()
@@ -368,23 +359,23 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
             tile = min(self.config.decode_core_frames, TUNED_CORE_FRAMES) + 2 * self.config.decode_halo_frames
             size = min(tile, 1 << frames.bit_length())
         backends = vae_backends(self) if tuned else []
-        return first_working(self, "VAE", backends, lambda backend: self._check_backend(backend, size), size)
+        return select_backend(self, "VAE", backends, lambda backend: self._check_backend(backend, size), size)
 
     def _check_backend(self, backend: str, frames: int) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
         latents = torch.randn(1, self.config.latent_dim, frames, generator=generator, device="cpu")
         latents = latents.to(execution_device(self), self.dtype)
 
-        def by_frame(audio: Tensor) -> Tensor:
+        def split_frames(audio: Tensor) -> Tensor:
             hop = self.config.downsampling_ratio
             return F.pad(audio, (0, -audio.shape[2] % hop)).unflatten(2, (-1, hop))
 
-        def exact() -> Tensor:
+        def run_in_float32() -> Tensor:
             with exact_convolutions(latents.device), Float32Products():
-                return by_frame(self.decoder(latents.float()))
+                return split_frames(self.decoder(latents.float()))
 
-        tuned = by_frame(self(latents, channels_last=True, fused=backend == TRITON))
-        require_close(tuned, by_frame(self(latents)), self.dtype, exact)
+        tuned = split_frames(self(latents, channels_last=True, fused=backend == TRITON))
+        require_close(tuned, split_frames(self(latents)), self.dtype, run_in_float32)
 
     @staticmethod
     def _check_shape(name: str, tensor: Tensor, channels: int, least: int) -> None:

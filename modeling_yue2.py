@@ -21,14 +21,14 @@ from transformers.utils.output_capturing import capture_outputs
 from .common.errors import RequestError
 from .configuration_yue2 import Yue2Config
 from .engine.acoustic_check import check_acoustic_backend
-from .engine.attention import AcousticPrefix, configured_attention
+from .engine.attention import AcousticPrefix, attend_as_configured
 from .engine.backends import BackendMixin, flow_backends
 from .engine.cpu.matmul import tuned_products
-from .engine.cuda.layers import fused_layer
+from .engine.cuda.layers import run_layer
 from .engine.generate_options import default_generation_config
 from .engine.offload import execution_device
-from .engine.protocols import Attend, Attended, Attention, Rotary
-from .engine.selfcheck import first_working
+from .engine.protocols import Attend, Attention, AttentionOutput, Rotary
+from .engine.selfcheck import select_backend
 from .generation_yue2 import Yue2GenerationMixin
 from .modeling.checkpoint import CheckedPreTrainedModel
 from .modeling.flow_loss import Yue2TrainingOutput, training_losses
@@ -97,7 +97,7 @@ class Yue2Attention(nn.Module):
         self.q_norm = Yue2RMSNorm(size, config.rms_norm_eps)
         self.k_norm = Yue2RMSNorm(size, config.rms_norm_eps)
 
-    def forward(self, hidden: Tensor, rotary: Rotary, attend: Attend) -> Attended:
+    def forward(self, hidden: Tensor, rotary: Rotary, attend: Attend) -> AttentionOutput:
         heads = (*hidden.shape[:2], -1, self.config.head_dim)
         query = rotate(self.q_norm(self.q_proj(hidden).view(heads)).transpose(1, 2), rotary)
         key = rotate(self.k_norm(self.k_proj(hidden).view(heads)).transpose(1, 2), rotary)
@@ -135,7 +135,7 @@ class Yue2DecoderLayer(GradientCheckpointingLayer):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Training adds the latent rows and their rotary tables, so that both paths are checkpointed as one."""
         if fused:
-            return fused_layer(self.parts(acoustic), hidden, rotary, attend)
+            return run_layer(self.parts(acoustic), hidden, rotary, attend)
         hidden = self._path(hidden, rotary, attend, acoustic)
         if latent_hidden is None or latent_rotary is None:
             return hidden
@@ -266,10 +266,10 @@ class Yue2Model(Yue2PreTrainedModel):
         if not in_blocks:
             mask = create_causal_mask(self.config, hidden, attention_mask, position_ids=position_ids, **{CACHE: cache})
 
-        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> AttentionOutput:
             if cache is not None:
                 key, value = cache.update(key, value, module.layer_idx)
-            return configured_attention(module, query, key, value, mask, causal=True, position_ids=position_ids)
+            return attend_as_configured(module, query, key, value, mask, causal=True, position_ids=position_ids)
 
         return BaseModelOutputWithPast(last_hidden_state=self.run(hidden, position_ids, attend), **{CACHE: cache})
 
@@ -368,7 +368,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             >>> model.velocity(torch.randn(len(codec_ids), 64).to(model.device, model.dtype), 20.0, prefix)
         """
         usable = flow_backends(self) if tuned else []
-        backend = first_working(self, "acoustic path", usable, lambda name: check_acoustic_backend(self, name))
+        backend = select_backend(self, "acoustic path", usable, lambda name: check_acoustic_backend(self, name))
         prefix = AcousticPrefix(len(ids), frames, backend)
         with tuned_products(execution_device(self), self.dtype, prefix.backend):
             self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record, prefix.fused)

@@ -122,7 +122,7 @@ def roughly(seconds: float) -> str:
 def remedies(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> list[str]:
     """What would shorten this run."""
     stages, model = {stage for task in tasks for stage in task.remaining}, pipe.model
-    numba_would_run = model.dtype == torch.bfloat16 and model.allowed_backends([NUMBA])
+    numba_would_run = model.dtype == torch.bfloat16 and model.filter_backends([NUMBA])
     helps = {
         "`pip install numba`": numba_would_run and not has_numba(),
         "--fast": not pipe._fast,

@@ -1,7 +1,5 @@
 """The first-use check of a tuned backend of the acoustic path."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -22,7 +20,7 @@ def check_acoustic_backend(model: Model, backend: str) -> None:
     noise = torch.randn(1, length + rows, model.config.hidden_size, generator=generator, device="cpu")
     noise = noise.to(device, model.dtype)
 
-    def added_by_layer(backend: str, dtype: torch.dtype) -> Tensor:
+    def run_layer(backend: str, dtype: torch.dtype) -> Tensor:
         prefix, hidden = AcousticPrefix(length, rows - 2, backend), noise.to(dtype)
         positions = torch.arange(length + rows, device=device)[None]
         rotaries = [model.model.rotary(part, dtype) for part in positions.split([length, rows], dim=1)]
@@ -31,8 +29,8 @@ def check_acoustic_backend(model: Model, backend: str) -> None:
             latents = layer(hidden[:, length:], rotaries[1], prefix.attend, True, fused=prefix.fused)
         return torch.cat([tokens, latents], dim=1).to(device).float() - noise
 
-    def exact() -> Tensor:
+    def run_in_float32() -> Tensor:
         with Float32Products():
-            return added_by_layer(PLAIN, torch.float32)
+            return run_layer(PLAIN, torch.float32)
 
-    require_close(added_by_layer(backend, model.dtype), added_by_layer(PLAIN, model.dtype), model.dtype, exact)
+    require_close(run_layer(backend, model.dtype), run_layer(PLAIN, model.dtype), model.dtype, run_in_float32)

@@ -1,7 +1,5 @@
 """How a layer attends. The layer makes queries, keys and values; an `Attend` function does the rest."""
 
-from __future__ import annotations
-
 import functools
 
 import torch
@@ -12,7 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
 
 from ..common.backends import PLAIN, TRITON
-from .protocols import Attended, Attention
+from .protocols import Attention, AttentionOutput
 
 QUERY_BLOCK = 256
 # Over many rows, cuDNN is reported to take half the time of the flash kernel on Hopper, and longer elsewhere.
@@ -30,7 +28,7 @@ def cuda_kernels(device: torch.device, dtype: torch.dtype, size: int) -> tuple[b
     return flash, flash or torch.backends.cuda.can_use_efficient_attention(params)
 
 
-def _blockwise(module: Attention, query: Tensor, shares_keys: bool) -> bool:
+def _needs_blocks(module: Attention, query: Tensor, shares_keys: bool) -> bool:
     """Whether attention would build the whole score matrix. Only the flash kernel takes heads that share keys."""
     backend = module.config._attn_implementation
     if backend == "sdpa" and query.is_cuda and query.shape[2] > QUERY_BLOCK:
@@ -38,22 +36,16 @@ def _blockwise(module: Attention, query: Tensor, shares_keys: bool) -> bool:
     return backend == "eager" or query.device.type in BLOCKWISE_DEVICES
 
 
-def configured_attention(
-    module: Attention,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    **kwargs: object,
-) -> Attended:
+def attend_as_configured(
+    module: Attention, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, **kwargs: object
+) -> AttentionOutput:
     """Attention through the model's `attn_implementation`."""
     name = module.config._attn_implementation
     if "flash" in name and query.dtype == torch.float32 and module.q_norm.weight.dtype != torch.float32:
         name = "sdpa"  # This is a first-use check's float32 reference, and flash attention takes only 16 bits.
     backend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention_forward)
     kwargs |= {"scaling": module.scaling, "dropout": 0.0}
-    if mask is not None or not _blockwise(module, query, shares_keys=True):
+    if mask is not None or not _needs_blocks(module, query, shares_keys=True):
         mask = None if mask is None else mask.to(query.device)
         return backend(module, query, key, value, mask, is_causal=causal, **kwargs)
 
@@ -66,17 +58,17 @@ def configured_attention(
     return torch.cat(outputs, dim=1), None
 
 
-def folded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+def attend_folded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """Non-causal attention with the heads that share keys folded into query rows, so keys are read once."""
     batch, heads, rows, size = query.shape
     folded = F.scaled_dot_product_attention(query.reshape(batch, key.shape[1], -1, size), key, value, mask)
     return folded.reshape(batch, heads, rows, size).transpose(1, 2)
 
 
-def tuned_attention(module: Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Attended:
+def attend_tuned(module: Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> AttentionOutput:
     """The same result on the fastest kernel. Without flash, `enable_gqa` is slow or quadratic in memory."""
-    if module.config._attn_implementation != "sdpa" or _blockwise(module, query, shares_keys=False):
-        return configured_attention(module, query, key, value, None, causal)
+    if module.config._attn_implementation != "sdpa" or _needs_blocks(module, query, shares_keys=False):
+        return attend_as_configured(module, query, key, value, None, causal)
     if query.is_cuda and query.shape[2] > QUERY_BLOCK and cuda_kernels(query.device, query.dtype, query.shape[3])[0]:
         # cuDNN builds a plan for each shape, which pays only for the flow's many evaluations.
         use_cudnn = not causal and torch.cuda.get_device_capability(query.device)[0] == 9
@@ -84,7 +76,7 @@ def tuned_attention(module: Attention, query: Tensor, key: Tensor, value: Tensor
             attended = F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True)
         return attended.transpose(1, 2), None
     if not causal:
-        return folded_attention(query, key, value), None
+        return attend_folded(query, key, value), None
     key, value = (part.repeat_interleave(module.num_key_value_groups, dim=1) for part in (key, value))
     return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2), None
 
@@ -99,13 +91,13 @@ class AcousticPrefix:
         self.room_comes_first: set[int] = set()
         self._second_halves: dict[str, Tensor] = {}
 
-    def record(self, module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def record(self, module: Attention, query: Tensor, key: Tensor, value: Tensor) -> AttentionOutput:
         if not self.tuned:
             self.layers[module.layer_idx] = key, value
-            return configured_attention(module, query, key, value, None, causal=True)
+            return attend_as_configured(module, query, key, value, None, causal=True)
         layer = module.layer_idx
         self.layers[layer] = self._keep(layer, key, "keys"), self._keep(layer, value, "values")
-        return tuned_attention(module, query, key, value, causal=True)
+        return attend_tuned(module, query, key, value, causal=True)
 
     def _keep(self, layer: int, heads: Tensor, name: str) -> Tensor:
         """`heads` with room beside them for the latent rows, so that no evaluation has to copy the prefix.
@@ -124,13 +116,13 @@ class AcousticPrefix:
         self._second_halves[name] = pair[:, :, self.length :]
         return pair[:, :, :own]
 
-    def attend(self, module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def attend(self, module: Attention, query: Tensor, key: Tensor, value: Tensor) -> AttentionOutput:
         keys, values = self.layers[module.layer_idx]
         if not self.tuned:
             keys, values = torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
-            return configured_attention(module, query, keys, values, None, causal=False)
+            return attend_as_configured(module, query, keys, values, None, causal=False)
         if torch.is_grad_enabled():  # Backward needs these keys after the next layer has written into the buffer.
             keys, values = keys.clone(), values.clone()
         room = slice(0, self.frames + 2) if module.layer_idx in self.room_comes_first else slice(self.length, None)
         keys[:, :, room], values[:, :, room] = key, value
-        return tuned_attention(module, query, keys, values, causal=False)
+        return attend_tuned(module, query, keys, values, causal=False)

@@ -168,13 +168,13 @@ def token_backends(model: Model) -> list[str]:
     chosen = resolve_backend(model.backend)
     if chosen in TOKEN_BACKENDS and chosen not in usable:
         logger.warning(f"The backend {chosen} cannot run this model on this device, so a slower one is used.")
-    return model.allowed_backends(usable)
+    return model.filter_backends(usable)
 
 
-def int8_is_faster(model: Model, device: torch.device) -> bool:
+def is_int8_faster(model: Model, device: torch.device) -> bool:
     """Whether the token path would read 8-bit weights as they are. torch's own products widen them at every step."""
     usable = choose_token_backends(DeviceFacts.of(device), ModelFacts.of(model))
-    return any(name in (TRITON, NUMBA) for name in model.allowed_backends(usable))
+    return any(name in (TRITON, NUMBA) for name in model.filter_backends(usable))
 
 
 def _can_replace_inside(blocks: Iterable[Module]) -> bool:
@@ -190,14 +190,14 @@ def flow_backends(model: Model) -> list[str]:
         NUMBA: device.has_numba and fits_kernels(model.config) and wants_layer_kernels(model.dtype),
         EAGER: True,
     }
-    return model.allowed_backends([name for name, can_run in usable.items() if can_run])
+    return model.filter_backends([name for name, can_run in usable.items() if can_run])
 
 
 def vae_backends(vae: Module) -> list[str]:
     """The tuned backends for the decoder. Its kernels are for float32 too, since no product is among them."""
     device = DeviceFacts.of(execution_device(vae))
     fusable = device.has_triton and device.is_ampere_or_later and _can_replace_inside([vae.decoder])
-    return vae.allowed_backends([TRITON, EAGER] if fusable else [EAGER])
+    return vae.filter_backends([TRITON, EAGER] if fusable else [EAGER])
 
 
 class BackendMixin:
@@ -218,6 +218,6 @@ class BackendMixin:
         """
         self.backend = check_backend(backend)
 
-    def allowed_backends(self, backends: Sequence[str]) -> list[str]:
+    def filter_backends(self, backends: Sequence[str]) -> list[str]:
         """Those of `backends` that the user's choice leaves."""
         return [name for name in backends if allows(resolve_backend(self.backend), name)]

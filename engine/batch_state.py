@@ -206,6 +206,9 @@ class BatchState:
         """What decides the processors and their shapes, and so which graph can draw for these sequences."""
         return self.guided, self.largest_top_k, self.uses_min_p
 
+    def draws_on_host(self, hooks: Hooks) -> bool:
+        return bool(hooks.adjust or hooks.observe) or any(sequence.processors for sequence in self.slots)
+
     def free_rows(self) -> list[int]:
         taken = {row for slot in self.slots.values() for row in slot.rows}
         return [row for row in range(len(self.rows.status)) if row not in taken]

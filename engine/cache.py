@@ -1,20 +1,15 @@
 """The tuned loop's preallocated keys and values, and three ways to read them up to their live length."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import cuda_kernels, tuned_attention
-from .protocols import Attend, Attended, Attention
-
-if TYPE_CHECKING:
-    from ..configuration_yue2 import Yue2Config
+from ..configuration_yue2 import Yue2Config
+from .attention import attend_tuned, cuda_kernels
+from .protocols import Attend, Attention, AttentionOutput
 
 # (queries [rows, heads, size], and one layer's cache) -> [rows, heads * size]
 AttendCache = Callable[[Tensor, Tensor], Tensor]
@@ -54,9 +49,9 @@ class SlotCache:
             layer[:, row].zero_()
 
     def prefill(self, row: int) -> Attend:
-        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> AttentionOutput:
             self.layers[module.layer_idx][:, row, : key.shape[2]] = torch.cat([key, value]).transpose(1, 2)
-            return tuned_attention(module, query, key, value, causal=True)
+            return attend_tuned(module, query, key, value, causal=True)
 
         return attend
 
@@ -67,20 +62,20 @@ class SlotCache:
         values.index_put_((self.row_index[:rows], positions), value[:, :, 0])
         return keys, values
 
-    def sliced(self, positions: Tensor, lengths: Sequence[int]) -> Attend:
+    def read_sliced(self, positions: Tensor, lengths: Sequence[int]) -> Attend:
         """Each row alone, over exactly its length. The lengths come from the host, so no graph can hold it."""
 
-        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+        def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> AttentionOutput:
             keys, values = (part.transpose(1, 2) for part in self._append(module.layer_idx, positions, key, value))
             outputs = [
-                tuned_attention(module, one[None], keys[None, row, :, :n], values[None, row, :, :n], False)[0]
+                attend_tuned(module, one[None], keys[None, row, :, :n], values[None, row, :, :n], False)[0]
                 for row, (one, n) in enumerate(zip(query, lengths, strict=True))
             ]
             return torch.cat(outputs), None
 
         return attend
 
-    def masked(self, positions: Tensor, width: int) -> AttendCache:
+    def read_masked(self, positions: Tensor, width: int) -> AttendCache:
         """All rows over the first `width` positions, with each row's future masked.
 
         With a mask, torch has only its memory-efficient kernel, which gives each head to one of the GPU's many cores.
@@ -108,7 +103,7 @@ class SlotCache:
 
         return attend
 
-    def flash(self, positions: Tensor, width: int) -> AttendCache:
+    def read_flash(self, positions: Tensor, width: int) -> AttendCache:
         """torch's flash kernel, which reads the lengths on the device, but only in its 3-D varlen form."""
         starts = self.row_index[: len(positions) + 1].int()
         key_starts, lengths = starts * self.capacity, (positions + 1).int()

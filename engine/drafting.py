@@ -4,19 +4,15 @@ Position i is drawn with the i-th row of noise and the history that the draft im
 far as those draws agree with it. So the score is the undrafted one, on kernels whose sums ignore the number of rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..common.backends import TRITON
 from ..protocol_yue2 import MAX_PENALTY_WINDOW, SCORE
 from .backends import DRAFT_TOKENS, Backend
-from .batch_state import BatchState, Hooks, Kind
-from .cuda import sampler
+from .batch_state import BatchState, Hooks
 from .protocols import Model
 from .sequence import TokenSequence
 
@@ -41,7 +37,7 @@ class Guesser:
                 return (list(tokens[start : start + DRAFT_TOKENS]) * DRAFT_TOKENS)[:DRAFT_TOKENS]
         return []
 
-    def drawn(self, tokens: Sequence[int], draws: list[int]) -> list[int]:
+    def take_draws(self, tokens: Sequence[int], draws: list[int]) -> list[int]:
         """What the pass drew after `tokens`. The benchmark overrides this to force a real score."""
         return draws
 
@@ -59,7 +55,7 @@ class Runner(Protocol):
     def attention_width(self, length: int) -> int: ...
     def run_captured(self, key: Hashable, step: Callable[[], None]) -> None: ...
     def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None: ...
-    def draw(self, rows: int, hooks: Hooks) -> None: ...
+    def draw(self, state: BatchState, logits: Tensor, tokens: Tensor, hooks: Hooks) -> None: ...
 
 
 class Drafter:
@@ -110,7 +106,7 @@ class Drafter:
         for at, logits in enumerate(self.logits):
             runner.logits[row] = logits
             runner.state.draw_noise()
-            runner.draw(row + 1, Hooks())
+            runner.draw(runner.state, runner.logits[: row + 1], runner.tokens[: row + 1], Hooks())
             runner.state.collect()
             if sequence.outcome or draft[at : at + 1] != sequence.tokens[-1:]:
                 break
@@ -124,7 +120,7 @@ class Drafter:
             states.append(generator.get_state())
         runner.run_captured(("draft", width, self.state.sampler_key), lambda: self._forward_and_draw(runner, width))
 
-        for at, token in enumerate(self.guesser.drawn(sequence.tokens, self.draws.tolist())):
+        for at, token in enumerate(self.guesser.take_draws(sequence.tokens, self.draws.tolist())):
             generator.set_state(states[at])  # The noise of positions that were not reached is drawn again.
             if token == -1:
                 sequence.fail()
@@ -143,15 +139,9 @@ class Drafter:
 
     def _forward_and_draw(self, runner: Runner, width: int) -> None:
         """Fill `draws` with each position's token, or with -1 where none can be drawn."""
-        rows, columns = self.state.rows, SCORE.columns
+        rows = self.state.rows
         rows.count.copy_(self.inputs[3, :, None])
         rows.recent.copy_(self.inputs[4:].T)
         self._forward(runner, width)
-        if runner.backend.name == TRITON and sampler.can_draw(self.state, Hooks()):
-            sampler.draw(self.logits, rows, SCORE, False, self.draws)
-        else:
-            scores = self.logits[:, columns.start : columns.stop]
-            for processor in self.state.processors(Kind(SCORE, False), len(scores), columns, Hooks()):
-                scores = processor(None, scores)
-            self.draws.copy_(scores.argmax(-1) + columns.start)
+        runner.draw(self.state, self.logits, self.draws[:, None], Hooks())
         self.draws.masked_fill_(rows.drawable[:, 0] == 0, -1)

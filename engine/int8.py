@@ -1,7 +1,5 @@
 """8-bit weights with a scale for each output row. Activations and sums keep their precision."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import sys
@@ -21,7 +19,7 @@ MADV_PAGEOUT = 21
 # A CPU quantizes this many rows at a time, which stay in its cache.
 CPU_BLOCK_ROWS = 128
 
-# (inputs, levels, scale) -> outputs. A path that has a kernel for 8-bit weights sets it while it runs.
+# (inputs, levels, scale) -> outputs. A backend that has a kernel for 8-bit weights sets it while it runs.
 int8_kernel: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None] = ContextVar("int8_kernel", default=None)
 
 

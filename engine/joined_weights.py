@@ -3,8 +3,6 @@
 The layers keep their own parameters, which become slices of one tensor. Saving, loading and adapters see no change.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 
@@ -35,7 +33,7 @@ def _are_adjacent(weights: Sequence[Tensor]) -> bool:
     return all(weight.is_contiguous() for weight in weights)
 
 
-def joined_weight(layers: Sequence[nn.Module]) -> Tensor | None:
+def join_weights(layers: Sequence[nn.Module]) -> Tensor | None:
     """The layers' weights as one matrix, or None if any layer has an adapter or is quantized.
 
     The first call moves the weights side by side, so it must come before a CUDA graph records their addresses.
@@ -54,15 +52,15 @@ def joined_weight(layers: Sequence[nn.Module]) -> Tensor | None:
     return weights[0].detach().as_strided((sum(sizes), weights[0].shape[1]), weights[0].stride())
 
 
-def joint_output(layers: Sequence[nn.Module], inputs: Tensor) -> Tensor:
+def project_jointly(layers: Sequence[nn.Module], inputs: Tensor) -> Tensor:
     """The layers' outputs side by side."""
-    weight = joined_weight(layers)
+    weight = join_weights(layers)
     return torch.cat([layer(inputs) for layer in layers], dim=-1) if weight is None else F.linear(inputs, weight)
 
 
-def outputs_of(layers: Sequence[nn.Module], inputs: Tensor) -> Sequence[Tensor]:
+def project_each(layers: Sequence[nn.Module], inputs: Tensor) -> Sequence[Tensor]:
     """Each layer's output. Where one product gives them all, they are slices of its result."""
-    weight = joined_weight(layers)
+    weight = join_weights(layers)
     if weight is None:
         return [layer(inputs) for layer in layers]
     return F.linear(inputs, weight).split([layer.out_features for layer in layers], dim=-1)

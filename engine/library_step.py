@@ -4,19 +4,13 @@ A step is too small to keep a GPU busy, so its time follows the number of kernel
 layers compute, in 24 kernels a layer where they take 55.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .joined_weights import attention_inputs, joint_output, mlp_inputs, outputs_of
+from .cache import AttendCache, SlotCache
+from .joined_weights import attention_inputs, mlp_inputs, project_each, project_jointly
 from .protocols import Body, Norm
-
-if TYPE_CHECKING:
-    from .cache import AttendCache, SlotCache
 
 
 def inverse_root(hidden: Tensor, eps: float) -> Tensor:
@@ -24,7 +18,7 @@ def inverse_root(hidden: Tensor, eps: float) -> Tensor:
     return torch._fused_rms_norm(hidden, hidden.shape[-1:], None, eps)[1].to(hidden.dtype)
 
 
-def normed(hidden: Tensor, norm: Norm) -> Tensor:
+def apply_norm(hidden: Tensor, norm: Norm) -> Tensor:
     return hidden * inverse_root(hidden, norm.eps) * norm.weight
 
 
@@ -51,7 +45,7 @@ class LibraryStep:
         head_gains = torch.stack(tuple(gains)).unflatten(0, (-1, 2)).index_select(1, self.norm_of_head)
         for layer, cached, gain in zip(body.layers, self.cache.layers, head_gains, strict=True):
             attention, mlp = layer.self_attn, layer.mlp
-            heads = joint_output(attention_inputs(attention), normed(hidden, layer.input_layernorm))
+            heads = project_jointly(attention_inputs(attention), apply_norm(hidden, layer.input_layernorm))
             heads = heads.view(rows, -1, config.head_dim)  # The queries' heads, the keys', then the values'.
             scaled = heads[:, :rotated] * inverse_root(heads, attention.q_norm.eps)[:, :rotated] * gain
             terms = scaled.view(rows, rotated, 2, 1, -1) * rotations
@@ -59,6 +53,6 @@ class LibraryStep:
             keys_and_values = heads[:, queries:].unflatten(1, (2, -1)).transpose(0, 1)
             cached[:, self.cache.row_index[:rows], positions] = keys_and_values
             hidden = hidden + attention.o_proj(attend(heads[:, :queries], cached))
-            gate, up = outputs_of(mlp_inputs(mlp), normed(hidden, layer.post_attention_layernorm))
+            gate, up = project_each(mlp_inputs(mlp), apply_norm(hidden, layer.post_attention_layernorm))
             hidden = hidden + mlp.down_proj(F.silu(gate) * up)
-        return normed(hidden, body.norm)
+        return apply_norm(hidden, body.norm)

@@ -20,7 +20,7 @@ from .cuda import sampler
 from .cuda.decode import run_head, run_layers
 from .drafting import Drafter, Guesser
 from .graphs import Graphs
-from .joined_weights import attention_inputs, joined_weight, mlp_inputs
+from .joined_weights import attention_inputs, join_weights, mlp_inputs
 from .library_step import LibraryStep
 from .offload import execution_device, offload_of
 from .protocols import Model
@@ -110,7 +110,7 @@ class ModelRunner:
         self._follow_offload()
         if self._draft(None if hooks.adjust or hooks.observe else guesser):
             return
-        on_host = self._draws_on_host(hooks)
+        on_host = self.state.draws_on_host(hooks)
         left = max(sequence.sampling.max_tokens - len(sequence.tokens) for sequence in slots)
         # On a CPU there is no device to run ahead of, and a step after a song's end would be wasted.
         steps = 1 if on_host or (self.device.type == "cpu" and not self.backend.uses_graphs) else min(most_steps, left)
@@ -125,18 +125,19 @@ class ModelRunner:
         width = self.attention_width(max(lengths))
         steps = min(steps, width - max(lengths) + 1)
         sampling = None if on_host else self.state.sampler_key
+        draw = partial(self.draw, self.state, self.logits[:rows], self.tokens[:rows], hooks)
 
         def one_step() -> None:
             self._forward(lengths, width)
             if not on_host:
-                self.draw(rows, hooks)
+                draw()
 
         for _ in range(steps):
             self.state.draw_noise()
             self.run_captured((rows, self.state.kinds, width, sampling), one_step)
             lengths = [length + 1 for length in lengths]
             if on_host:
-                self.draw(rows, hooks)
+                draw()
         self.state.collect()
 
     def attention_width(self, length: int) -> int:
@@ -155,8 +156,8 @@ class ModelRunner:
         if not self.graphs.captured:
             # A later prefill would join the weights, and so move them from under the graph.
             for layer in self.model.model.layers:
-                joined_weight(attention_inputs(layer.self_attn))
-                joined_weight(mlp_inputs(layer.mlp))
+                join_weights(attention_inputs(layer.self_attn))
+                join_weights(mlp_inputs(layer.mlp))
         self.graphs.run(key, step)
 
     def _draft(self, guesser: type[Guesser] | None) -> bool:
@@ -173,7 +174,7 @@ class ModelRunner:
 
     def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None:
         """Feed row i its token at `positions[i]` of cache row `slots[i]`, and fill `logits`. Rows may share a slot."""
-        body, embedded = self.model.model, self._embedded(tokens)[:, 0]
+        body, embedded = self.model.model, self._embed(tokens)[:, 0]
         if self.backend.name == NUMBA:
             from .cpu.decode import NumbaStep
 
@@ -185,19 +186,15 @@ class ModelRunner:
             part = slice(phase.columns.start, phase.columns.stop)
             head(self.tables[phase].head if self.tables else self.model.lm_head.weight[part], logits[:, part])
 
-    def draw(self, rows: int, hooks: Hooks) -> None:
-        """Draw a token for each of the first `rows` rows from `logits`, and record it on the device."""
-        state, tokens = self.state.rows.first(rows), self.tokens[:rows]
-        if self.backend.name == TRITON and sampler.can_draw(self.state, hooks):
+    def draw(self, state: BatchState, logits: Tensor, tokens: Tensor, hooks: Hooks) -> None:
+        """Draw into `tokens` from the logits of the first rows of `state`, and record the draws on the device."""
+        rows, on_host = state.rows.first(len(logits)), state.draws_on_host(hooks)
+        if self.backend.name == TRITON and not on_host and sampler.can_draw(state):
             for phase in self._phases:
-                sampler.draw(self.logits[:rows], state, phase, self.state.guided, tokens)
-            sampler.record(state, tokens)
-            return
-        in_stretches = self.backend.uses_graphs and self._draws_on_host(hooks)
-        self.state.draw(self.logits[:rows], tokens, hooks, self.run_captured if in_stretches else None)
-
-    def _draws_on_host(self, hooks: Hooks) -> bool:
-        return bool(hooks.adjust or hooks.observe) or any(sequence.processors for sequence in self.state.slots)
+                sampler.draw(logits, rows, phase, state.guided, tokens)
+            sampler.record(rows, tokens)
+        else:
+            state.draw(logits, tokens, hooks, self.run_captured if on_host and self.backend.uses_graphs else None)
 
     @property
     def _phases(self) -> set[Phase]:
@@ -212,7 +209,7 @@ class ModelRunner:
             self.tables = {phase: OffloadedTables(self.model, phase, self.device) for phase in self._phases}
             self.offload_moves = self.offload.moves
 
-    def _embedded(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor) -> Tensor:
         hidden = None
         for tables in self.tables.values():
             hidden = tables.embed(tokens, hidden)
@@ -228,11 +225,11 @@ class ModelRunner:
             self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], width, self.logits[:rows])
             return
         with tuned_products(self.device, self.dtype):
-            hidden = self._embedded(self.tokens[:rows])
+            hidden = self._embed(self.tokens[:rows])
             if self.library_step is None:
-                hidden = body.run(hidden, positions, self.cache.sliced(positions[:, 0], lengths))[:, 0]
+                hidden = body.run(hidden, positions, self.cache.read_sliced(positions[:, 0], lengths))[:, 0]
             else:
-                attention = self.cache.flash if self.backend.name == GRAPH_FLASH else self.cache.masked
+                attention = self.cache.read_flash if self.backend.name == GRAPH_FLASH else self.cache.read_masked
                 hidden = self.library_step(hidden[:, 0], positions[:, 0], attention(positions[:, 0], width))
             for phase in self._phases:
                 if self.tables:

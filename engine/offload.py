@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
 from .protocols import Layer, Model, Module
-
-if TYPE_CHECKING:
-    from torch.utils.hooks import RemovableHandle
-    from transformers import PreTrainedModel
-
 
 # "layers" brings each layer over for its own forward, which suits a single pass.
 Part = Literal["tokens", "plain tokens", "layers", "acoustic", "vae"]

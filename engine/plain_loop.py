@@ -1,7 +1,5 @@
 """Runs token sequences on transformers' own generation loop. This is the reference for the tuned backends."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..configuration_yue2 import Yue2Config
 
 Rotary = tuple[Tensor, Tensor]  # Cosines and signed sines.
-Attended = tuple[Tensor, Tensor | None]  # The output, [batch, rows, heads, size], and the weights if asked for.
+AttentionOutput = tuple[Tensor, Tensor | None]  # The output, [batch, rows, heads, size], and the weights if asked for.
 
 
 class Module(Protocol):
@@ -41,7 +41,7 @@ class Attention(Module, Protocol):
 
 
 # Gets the module, and its queries, keys and values, each [batch, heads, rows, size].
-Attend = Callable[[Attention, Tensor, Tensor, Tensor], Attended]
+Attend = Callable[[Attention, Tensor, Tensor, Tensor], AttentionOutput]
 
 
 class Layer(Module, Protocol):

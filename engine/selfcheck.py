@@ -33,9 +33,7 @@ def raise_if_faulted(device: torch.device, error: BaseException, backend: str | 
     try:
         torch.cuda.synchronize(device)
     except RuntimeError as fault:
-        safer = {None: GRAPH_MASKED, TRITON: GRAPH_MASKED, GRAPH_FLASH: GRAPH_MASKED, GRAPH_MASKED: EAGER}.get(
-            backend, PLAIN
-        )
+        safer = GRAPH_MASKED if backend in (None, TRITON, GRAPH_FLASH) else EAGER if backend == GRAPH_MASKED else PLAIN
         where = f" on the backend {backend}" if backend else ""
         advice = f"backend={safer!r}, --backend {safer} or {YUE2_BACKEND}={safer}"
         raise DeviceFaultError(
@@ -80,7 +78,7 @@ def require_close(tuned: Tensor, plain: Tensor, dtype: torch.dtype, in_float32: 
         raise ArithmeticError(f"its relative error is {error:.2g}, where {allowed:.2g} is allowed")
 
 
-def first_working(
+def select_backend(
     model: PreTrainedModel, stage: str, backends: Sequence[str], check: Callable[[str], None], size: int = 0
 ) -> str:
     """The first of `backends` for which `check` raises nothing, else "plain".

@@ -4,8 +4,6 @@ A compiler makes other binaries for other numbers of rows, and a kernel takes ot
 GPU the check runs each size of batch and each phase, with one long row in each.
 """
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 
@@ -32,7 +30,7 @@ MANY_ROWS = 17
 HEAD_BLOCK = 16384
 
 
-def rows_to_check(device: torch.device, rows: int) -> int:
+def count_checked_rows(device: torch.device, rows: int) -> int:
     """The largest batch that the check runs for an engine of `rows` rows."""
     return MANY_ROWS if device.type == "cuda" and rows > 2 else 2
 
@@ -77,10 +75,8 @@ def check_token_backend(model: Model, backend: str, rows: int = MANY_ROWS) -> No
 def check_batch(runner: ModelRunner, sequences: list[TokenSequence]) -> Tensor:
     """Run the sequences together, and return their logits, [rows, steps, vocabulary]."""
     rows = sum(len(sequence.prompts) for sequence in sequences)
-    twins, reference = (
-        [replace(sequence, tokens=[]) for sequence in sequences],
-        BatchState.for_model(runner.model, rows),
-    )
+    twins = [replace(sequence, tokens=[]) for sequence in sequences]
+    reference = BatchState.for_model(runner.model, rows)
     for sequence, twin in zip(sequences, twins, strict=True):
         runner.add(sequence)
         reference.add(twin)
@@ -110,12 +106,12 @@ def check_drafting(runner: ModelRunner, undrafted: TokenSequence, logits: Tensor
     """A drafted pass must give the very bits of the steps that it replaces."""
     draft = (undrafted.tokens + list(range(DRAFT_TOKENS)))[: runner.backend.draft_tokens]
 
-    class Knowing(Guesser):
+    class KnownDraft(Guesser):
         def guess(self, tokens: object) -> list[int]:
             return draft
 
     runner.add(sequence := replace(undrafted, tokens=[], outcome=None, error=None))
-    runner.step(Hooks(), guesser=Knowing)
+    runner.step(Hooks(), guesser=KnownDraft)
     assert runner.drafter is not None
     drafted, columns = runner.drafter.logits[None], slice(SCORE.columns.start, SCORE.columns.stop)
     if undrafted.error is None and (
@@ -129,7 +125,7 @@ def check_logits(model: Model, logits: Tensor, prompts: list[list[int]], phase: 
     """`logits`, [rows, steps, vocabulary], belong to the last positions of `prompts`, which have one length."""
     body, head, columns = model.model, model.lm_head, slice(phase.columns.start, phase.columns.stop)
 
-    def plain(dtype: torch.dtype) -> Tensor:
+    def run_plain(dtype: torch.dtype) -> Tensor:
         hidden = body.embed_tokens(torch.tensor(prompts, device=logits.device)).to(dtype)
         hidden = body(inputs_embeds=hidden, use_cache=False).last_hidden_state[:, -logits.shape[1] :]
         if not can_slice(head):
@@ -137,8 +133,8 @@ def check_logits(model: Model, logits: Tensor, prompts: list[list[int]], phase: 
         # A block at a time, since the whole head in float32 would take more memory than a small card has.
         return torch.cat([F.linear(hidden, block.to(hidden)) for block in head.weight[columns].split(HEAD_BLOCK)], -1)
 
-    def exact() -> Tensor:
+    def run_in_float32() -> Tensor:
         with Float32Products():
-            return plain(torch.float32)
+            return run_plain(torch.float32)
 
-    require_close(logits[..., columns], plain(model.dtype), model.dtype, exact)
+    require_close(logits[..., columns], run_plain(model.dtype), model.dtype, run_in_float32)

@@ -1,7 +1,5 @@
 """A queue of token sequences that share one batch. Add them at any time, and call `step` until they have finished."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,9 +23,9 @@ from .int8 import int8_paths
 from .model_runner import ModelRunner
 from .plain_loop import run_plain
 from .protocols import Model
-from .selfcheck import first_working, raise_if_faulted
+from .selfcheck import raise_if_faulted, select_backend
 from .sequence import TokenSequence
-from .token_check import check_token_backend, rows_to_check
+from .token_check import check_token_backend, count_checked_rows
 
 MOST_ROWS = 32
 GUIDED_ROWS = 2
@@ -97,9 +95,9 @@ class TokenEngine:
         backends = token_backends(model) if tuned and not plain_options else []
         offload.activate(model, "tokens" if backends else "plain tokens")
         stage = "8-bit token loop" if "token" in int8_paths(model) else "token loop"
-        size = rows_to_check(self.device, rows)
+        size = count_checked_rows(self.device, rows)
         with decoding_modes(self.device):
-            self.backend = first_working(
+            self.backend = select_backend(
                 model, stage, backends, lambda backend: check_token_backend(model, backend, size), size
             )
 
@@ -147,11 +145,8 @@ class TokenEngine:
         except Exception as error:
             raise_if_faulted(self.device, error, self.backend)
             # Failing at least one sequence makes sure that a caller's loop ends.
-            for sequence in (
-                [sequence for sequence in self.running if sequence.outcome is None]
-                or self.running
-                or list(self.waiting)[:1]
-            ):
+            unfinished = [sequence for sequence in self.running if sequence.outcome is None]
+            for sequence in unfinished or self.running or list(self.waiting)[:1]:
                 sequence.fail(error)
             self.runner = None
         return self._pop_finished()
@@ -166,9 +161,7 @@ class TokenEngine:
         waiting = [sequence for sequence in self.waiting if sequence.outcome is None]
         if waiting:
             offload.activate(self.model, "plain tokens")
-            batch = self._start(
-                [sequence for sequence in waiting if Kind.of(sequence) == Kind.of(waiting[0])], self.rows
-            )
+            batch = self._start([one for one in waiting if Kind.of(one) == Kind.of(waiting[0])], self.rows)
             run_plain(self.model, batch, replace(self.hooks, check=self._check), self.plain_options)
 
     def _step_tuned(self) -> None:

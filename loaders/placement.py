@@ -8,7 +8,7 @@ from diffusers import SchedulerMixin
 
 from ..common.errors import RequestError
 from ..engine import offload
-from ..engine.backends import DeviceFacts, int8_is_faster
+from ..engine.backends import DeviceFacts, is_int8_faster
 from ..engine.int8 import quantize
 from ..engine.offload import StageOffload, execution_device
 from ..modeling_vae import Yue2Vae
@@ -98,7 +98,7 @@ class PlacementMixin:
         if not self._fast:
             return
         offload.release(self.model)
-        if all(int8_is_faster(self.model, place) for place in (device, next_device or device)):
+        if all(is_int8_faster(self.model, place) for place in (device, next_device or device)):
             self.enable_int8(acoustic=False)
         self.vae.to(torch.float16 if DeviceFacts.of(device).has_float16_units else torch.float32)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from ..common.errors import RequestError
-from ..engine.attention import tuned_attention
-from ..engine.protocols import Attend, Attended, Attention, Model
+from ..engine.attention import attend_tuned
+from ..engine.protocols import Attend, Attention, AttentionOutput, Model
 from ..protocol_yue2 import raw_time
 
 
@@ -30,12 +30,12 @@ def _joint_attention() -> Attend:
     """Hands keys and values from one path to the other within a layer's call, and so again when it is rerun."""
     prefix: dict[str, Tensor] = {}
 
-    def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> Attended:
+    def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> AttentionOutput:
         if module.is_causal:
             prefix.update(key=key, value=value)
         else:
             key, value = torch.cat([prefix.pop("key"), key], dim=2), torch.cat([prefix.pop("value"), value], dim=2)
-        return tuned_attention(module, query, key, value, module.is_causal)
+        return attend_tuned(module, query, key, value, module.is_causal)
 
     return attend
 

@@ -190,7 +190,7 @@ def test_rotary_survives_a_cast(case, load):
 @cases("lengths")
 def test_vae_lengths(case, vae):
     expect = case["expect"]
-    assert [vae.decoded_samples(frames) for frames in case["frames"]] == expect["decoded_samples"]
+    assert [vae.count_samples(frames) for frames in case["frames"]] == expect["decoded_samples"]
     assert [vae.encode(torch.zeros(1, 2, n)).shape[2] for n in case["samples"]] == expect["encoded_frames"]
     assert [vae.least_halo] * len(case["core_frames"]) == expect["required_halo"]
     with pytest.raises(ValueError, match="halo_frames must be from 12"):

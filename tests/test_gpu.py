@@ -42,13 +42,13 @@ def distance(first, second):
 
 
 @torch.no_grad()
-def test_every_path_is_as_near_float32_as_the_plain_one(full):
+def test_every_backend_is_as_near_float32_as_the_plain_one(full):
     song, exact = full(workload_song(WORK)).songs[0], synthetic_model("full", torch.float32, "cuda")
-    for path in token_backends(full.model):
-        check_token_backend(full.model, path)
+    for backend in token_backends(full.model):
+        check_token_backend(full.model, backend)
         job, runner, logits = (
             TokenSequence(MUSIC, song.prompt_ids, MUSIC.sampling({"max_tokens": 64}), 1),
-            ModelRunner(full.model, 1, path),
+            ModelRunner(full.model, 1, backend),
             [],
         )
         runner.add(job)
@@ -57,7 +57,7 @@ def test_every_path_is_as_near_float32_as_the_plain_one(full):
             logits.append(runner.logits[0, PART].clone())
         ids = torch.tensor([job.prompt + job.tokens[:-1]], device="cuda")
         plain, truth = (model(ids, logits_to_keep=64).logits[0, :, PART] for model in (full.model, exact))
-        assert distance(torch.stack(logits), truth) < 1.25 * distance(plain, truth), path
+        assert distance(torch.stack(logits), truth) < 1.25 * distance(plain, truth), backend
     others = [type(full)(**full.components | {"model": model}) for model in (full.model, exact)]
     for other in others:
         other.tuned = False
@@ -86,7 +86,7 @@ def test_drafting_and_the_batch_change_no_token_on_the_kernels(full):
     songs = [workload_song(WORK._replace(score=100 + 30 * seed, codes=60 + 9 * seed), seed) for seed in range(18)]
     batch = full(songs, output_type="latent").songs
     if batch[0].execution["abc"] != "tuned-triton":
-        pytest.skip("only the Triton path promises this")
+        pytest.skip("only the Triton backend promises this")
     for full.draft in (True, False):
         alone = full(songs[17], output_type="latent").songs[0]
         assert (alone.abc_ids, alone.codes.tolist()) == (batch[17].abc_ids, batch[17].codes.tolist())

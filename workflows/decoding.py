@@ -21,7 +21,7 @@ def decode_span(vae: Yue2Vae, latents: Floats, start: int, stop: int) -> Steps[F
     halo = vae.config.decode_halo_frames
     lead = min(start, halo)
     window = torch.tensor(latents[start - lead : stop + halo], device="cpu").T[None]
-    shape = (vae.config.audio_channels, vae.decoded_samples(window.shape[2]))
+    shape = (vae.config.audio_channels, vae.count_samples(window.shape[2]))
     audio, done = torch.empty(shape, dtype=torch.float32, device="cpu"), 0
     for tile in vae.decode_tiles(window):
         audio[:, done : done + tile.shape[2]] = tile[0].cpu()

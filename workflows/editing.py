@@ -102,7 +102,7 @@ class EditTask(SongTask):
         """The audio, and the samples of it that are not the stored ones. Both cross-fades lie within those."""
         stored = self.old.audio if self.old.audio is not None else np.zeros((2, 0), np.float32)
         # A fade is part of the stored audio and not of the latents, so no join may lie in it.
-        unfaded = min(stored.shape[1], self.pipe.vae.decoded_samples(len(self.latents)))
+        unfaded = min(stored.shape[1], self.pipe.vae.count_samples(len(self.latents)))
         if fades_out(self.old):
             unfaded = max(0, unfaded - round(FADE_SECONDS * SAMPLING_RATE))
         start = max(0, min(self.head * HOP - self.lead, unfaded - CROSSFADE))

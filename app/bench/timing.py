@@ -147,7 +147,7 @@ def time_drafting(pipe: Yue2Pipeline, work: Workload, score: list[int]) -> dict[
         return report
 
     class Forced(Guesser):
-        def drawn(self, tokens: Sequence[int], draws: list[int]) -> list[int]:
+        def take_draws(self, tokens: Sequence[int], draws: list[int]) -> list[int]:
             return score[len(tokens) : len(tokens) + len(draws)]
 
     for name, pipe.draft in (("drafted_s", Forced), ("undrafted_s", False)):

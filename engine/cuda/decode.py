@@ -1,16 +1,15 @@
 """The token path's decode step on the Triton kernels: six launches a layer, straight from the stored weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..cache import SlotCache
-from ..int8 import is_plain_linear
-from ..protocols import Body, Layer, Model, Norm
+from ..int8 import is_plain_linear, projections
+from ..joined_weights import attention_inputs, mlp_inputs
+from ..protocols import Body, Model, Module, Norm
 from .launch import blocks, launch, power_of_two
 
 
@@ -52,34 +51,17 @@ class Hidden(NamedTuple):
     squares: Tensor
 
 
-def projections(layer: Layer) -> list[nn.Module]:
-    attention, mlp = layer.self_attn, layer.mlp
-    return [
-        attention.q_proj,
-        attention.k_proj,
-        attention.v_proj,
-        attention.o_proj,
-        mlp.gate_proj,
-        mlp.up_proj,
-        mlp.down_proj,
-    ]
-
-
 def can_fuse(model: Model) -> bool:
     """The kernels read plain or 8-bit weights; an adapter that is not fused needs its own modules."""
-    found = [one for layer in model.model.layers for one in projections(layer)]
+    found = [getattr(block, name) for block, name in projections(model, "token")]
     plain = all(is_plain_linear(one) and one.weight.is_contiguous() for one in found)
-    return (
-        (plain or all(hasattr(one, "levels") for one in found))
-        and is_plain_linear(model.lm_head)
-        and model.config.head_dim in (16, 32, 64, 128)
-    )
+    readable = plain or all(hasattr(one, "levels") for one in found)
+    return readable and is_plain_linear(model.lm_head) and model.config.head_dim in (16, 32, 64, 128)
 
 
-def weight_and_scale(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
-    if hasattr(layer, "levels"):
-        return layer.get_parameter("levels"), layer.get_parameter("scale")
-    return layer.get_parameter("weight"), None
+def read_weights(layers: Sequence[Module]) -> list[tuple[Tensor, Tensor | None]]:
+    """Each layer's matrix, with its scale if it has 8 bits."""
+    return [(one.levels, one.scale) if hasattr(one, "levels") else (one.weight, None) for one in layers]
 
 
 def multiply(
@@ -128,11 +110,8 @@ def run_layers(body: Body, cache: SlotCache, embedded: Tensor, slots: Tensor, po
 
     launch(kernels.begin, (rows,), embedded.contiguous(), hidden, squares, hidden_size, squares.shape[1], part)
     for layer, (keys, values) in zip(body.layers, cache.layers, strict=True):
-        attention, (query, key, value, output, gate, up, down) = (
-            layer.self_attn,
-            map(weight_and_scale, projections(layer)),
-        )
-        multiply("qkv", hidden, [query, key, value], projected, squares, layer.input_layernorm)
+        attention, mlp = layer.self_attn, layer.mlp
+        multiply("qkv", hidden, read_weights(attention_inputs(attention)), projected, squares, layer.input_layernorm)
         launch(
             kernels.attend_split, (shared, splits, rows), projected, attention.q_norm.weight, attention.k_norm.weight,
             cos, sin, slots, positions, keys, values, partial, statistics,
@@ -145,9 +124,9 @@ def run_layers(body: Body, cache: SlotCache, embedded: Tensor, slots: Tensor, po
             kernels.combine, (blocks(size, COMBINE_PART), heads, rows), partial, statistics, positions, attended,
             splits, HEADS=heads, SIZE=size, SPLIT=SPLIT, BLOCK=COMBINE_BLOCK, PART=min(size, COMBINE_PART),
         )  # fmt: skip
-        multiply("output", attended, [output], hidden, squares)
-        multiply("gate_up", hidden, [gate, up], inner, squares, layer.post_attention_layernorm)
-        multiply("down", inner, [down], hidden, squares)
+        multiply("output", attended, read_weights([attention.o_proj]), hidden, squares)
+        multiply("gate_up", hidden, read_weights(mlp_inputs(mlp)), inner, squares, layer.post_attention_layernorm)
+        multiply("down", inner, read_weights([mlp.down_proj]), hidden, squares)
     return Hidden(hidden, squares)
 
 

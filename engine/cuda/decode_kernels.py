@@ -7,7 +7,7 @@ alone, in a batch and as a draft.
 import triton
 import triton.language as tl
 
-from .layer_kernels import gated, normed_and_rotated
+from .layer_kernels import apply_gate, norm_and_rotate
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def project(
             summed_other *= tl.load(second_scale + column[:, None]).to(tl.float32)
     result = summed.to(dtype)
     if GATED:
-        result = gated(result, summed_other.to(dtype))
+        result = apply_gate(result, summed_other.to(dtype))
     if RESIDUAL:
         result += before
         wide = tl.where(wanted, result.to(tl.float32), 0.0)
@@ -116,7 +116,7 @@ def attend_split(
         member, own = tl.arange(0, MEMBERS), tl.arange(0, SIZE)
         real = member < GROUP
         heads = projected + row * WIDTH + (head * GROUP + member[:, None]) * SIZE
-        query = normed_and_rotated(heads, real[:, None], query_gain, cos + row * SIZE, sin + row * SIZE, eps, SIZE)
+        query = norm_and_rotate(heads, real[:, None], query_gain, cos + row * SIZE, sin + row * SIZE, eps, SIZE)
 
         # A drafted row attends to the new keys of the rows before it, and programs cannot wait for each other. So each
         # program writes all the new keys that it will read; those that write one place write the same values.
@@ -126,7 +126,7 @@ def attend_split(
             new = (back <= row) & (tl.load(slots + source) == slot) & (place >= first) & (place < first + SPLIT)
             new_heads = projected + source * WIDTH + (GROUP * HEADS + head) * SIZE
             value = tl.load(new_heads + HEADS * SIZE + own[None, :], new, 0.0)
-            key = normed_and_rotated(new_heads, new, key_gain, cos + source * SIZE, sin + source * SIZE, eps, SIZE)
+            key = norm_and_rotate(new_heads, new, key_gain, cos + source * SIZE, sin + source * SIZE, eps, SIZE)
             tl.store(keys + place * (HEADS * SIZE) + own[None, :], key, new)
             tl.store(values + place * (HEADS * SIZE) + own[None, :], value, new)
             tl.debug_barrier()

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def normed_and_rotated(heads, real, gain, cos, sin, eps, SIZE: tl.constexpr):
+def norm_and_rotate(heads, real, gain, cos, sin, eps, SIZE: tl.constexpr):
     """The head norm and the rotation of the heads that begin at `heads`, [count, 1]."""
     own = tl.arange(0, SIZE)[None, :]
     swapped = tl.max_contiguous(tl.multiple_of(own ^ (SIZE // 2), (1, SIZE // 2)), (1, SIZE // 2))
@@ -18,7 +18,7 @@ def normed_and_rotated(heads, real, gain, cos, sin, eps, SIZE: tl.constexpr):
 
 
 @triton.jit
-def gated(gate, up):
+def apply_gate(gate, up):
     wide = gate.to(tl.float32)
     return (wide / (1 + tl.exp(-wide))).to(gate.dtype) * up
 
@@ -47,7 +47,7 @@ def _rotate(
     index = tl.arange(0, ROWS * BLOCK)[:, None]
     row, head = tl.program_id(0) * ROWS + index // BLOCK, index % BLOCK
     real, table = (row < rows) & (head < HEADS), tl.minimum(row, rows - 1) * SIZE
-    rotated = normed_and_rotated(source + row * stride + head * SIZE, real, gain, cos + table, sin + table, eps, SIZE)
+    rotated = norm_and_rotate(source + row * stride + head * SIZE, real, gain, cos + table, sin + table, eps, SIZE)
     tl.store(target + (row * HEADS + head) * SIZE + tl.arange(0, SIZE)[None, :], rotated, real)
 
 
@@ -67,5 +67,5 @@ def gate_rows(gate, up, outputs, rows, stride, SIZE: tl.constexpr, BLOCK: tl.con
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     own = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     places, inside = row * stride + own, (row < rows) & (own < SIZE)
-    result = gated(tl.load(gate + places, inside, 0.0), tl.load(up + places, inside, 0.0))
+    result = apply_gate(tl.load(gate + places, inside, 0.0), tl.load(up + places, inside, 0.0))
     tl.store(outputs + row * SIZE + own, result, inside)

@@ -1,10 +1,8 @@
 """A layer over many rows, with each stretch between two products as one Triton kernel."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from ..joined_weights import attention_inputs, mlp_inputs, outputs_of
+from ..joined_weights import attention_inputs, mlp_inputs, project_each
 from ..protocols import MLP, Attend, Attention, Norm, Rotary
 from .launch import blocks, launch, power_of_two
 
@@ -14,23 +12,21 @@ PROGRAM_VALUES = 2048
 MLP_ROWS = 6144
 
 
-def fused_layer(parts: tuple[Norm, Attention, Norm, MLP], hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+def run_layer(parts: tuple[Norm, Attention, Norm, MLP], hidden: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
     """One path of a layer for one sequence, [1, rows, size]. The products are the modules', so adapters apply."""
     attention_norm, attention, mlp_norm, mlp = parts
-    hidden = hidden[0].contiguous()
-    hidden, normed = add_and_norm(
-        hidden, self_attention(attention, norm(hidden, attention_norm), rotary, attend), mlp_norm
-    )
+    hidden, normed = add_and_norm(hidden[0].contiguous(), None, attention_norm)
+    hidden, normed = add_and_norm(hidden, run_attention(attention, normed, rotary, attend), mlp_norm)
     count = blocks(len(hidden), MLP_ROWS)
     for target, part in zip(hidden.chunk(count), normed.chunk(count), strict=True):
-        target.add_(mlp.down_proj(gate_rows(*outputs_of(mlp_inputs(mlp), part))))
+        target.add_(mlp.down_proj(gate_rows(*project_each(mlp_inputs(mlp), part))))
     return hidden[None]
 
 
-def self_attention(attention: Attention, normed: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+def run_attention(attention: Attention, normed: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
     from . import layer_kernels as kernels
 
-    query, key, value = outputs_of(attention_inputs(attention), normed)
+    query, key, value = project_each(attention_inputs(attention), normed)
     rows, size, step = len(normed), attention.config.head_dim, rows_per_program(query.shape[1])
     heads, shared = query.shape[1] // size, key.shape[1] // size
     queries, keys = query.new_empty(1, rows, heads, size), key.new_empty(1, rows, shared, size)
@@ -46,10 +42,6 @@ def self_attention(attention: Attention, normed: Tensor, rotary: Rotary, attend:
 
 def rows_per_program(width: int) -> int:
     return max(1, PROGRAM_VALUES // power_of_two(width))
-
-
-def norm(hidden: Tensor, module: Norm) -> Tensor:
-    return add_and_norm(hidden, None, module)[1]
 
 
 def add_and_norm(hidden: Tensor, added: Tensor | None, module: Norm) -> tuple[Tensor, Tensor]:

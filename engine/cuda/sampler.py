@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...protocol_yue2 import MAX_PENALTY_WINDOW, Phase
-from ..batch_state import ENDED, FAILED, RUNNING, TRUNCATED, USUAL_TOP_K, BatchState, Hooks, Rows
+from ..batch_state import ENDED, FAILED, RUNNING, TRUNCATED, USUAL_TOP_K, BatchState, Rows
 from .launch import blocks, launch, power_of_two
 
 # With a top_k above half of GROUPS there would be too many candidates, so the processors serve it.
@@ -13,11 +13,10 @@ GROUP_BLOCK, CANDIDATE_BLOCK = 16, 128
 WINDOW = {"WINDOW": MAX_PENALTY_WINDOW, "WINDOW_BLOCK": power_of_two(MAX_PENALTY_WINDOW)}
 
 
-def can_draw(state: BatchState, hooks: Hooks) -> bool:
-    """The kernels run no Python code, have no `min_p`, and do not round as the music of `cot="off"` has to."""
-    on_host = hooks.adjust or hooks.observe or any(sequence.processors for sequence in state.slots)
+def can_draw(state: BatchState) -> bool:
+    """The kernels have no `min_p`, and do not round as the music of `cot="off"` has to."""
     has_settings = state.largest_top_k <= GROUPS // 2 and not state.uses_min_p
-    return not on_host and has_settings and not any(kind.cot_off for kind in state.kinds)
+    return has_settings and not any(kind.cot_off for kind in state.kinds)
 
 
 def draw(logits: Tensor, state: Rows, phase: Phase, guided: bool, tokens: Tensor) -> None:

@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _guided(logits, negative_logits, column, wanted, guidance, GUIDED: tl.constexpr):
+def _load_guided(logits, negative_logits, column, wanted, guidance, GUIDED: tl.constexpr):
     scores = tl.load(logits + column, wanted, 0.0)
     if GUIDED:
         negative = tl.load(negative_logits + column, wanted, 0.0)
@@ -38,7 +38,7 @@ def score_groups(
     heat = tl.where(heat == 0, 1.0, heat)
     may_end = tl.load(count + row) >= tl.load(min_tokens + row)
     allowed = ((token >= TOKENS_START) & (token < TOKENS_STOP)) | ((token == END) & may_end)
-    unpenalized = tl.div_rn(_guided(logits, negative_logits, column, inside, scale, GUIDED), heat)
+    unpenalized = tl.div_rn(_load_guided(logits, negative_logits, column, inside, scale, GUIDED), heat)
     tl.store(scores + column, tl.where(allowed, unpenalized, float("-inf")), inside)
 
     age = tl.arange(0, WINDOW_BLOCK)
@@ -46,7 +46,7 @@ def score_groups(
     times = tl.sum((seen[:, None] == seen[None, :]).to(tl.int32), 1)
     ours = (seen >= TOKENS_START) & (seen < TOKENS_STOP) & ((seen - FIRST) % GROUPS // GROUP_BLOCK == block)
     factor = tl.load(powers + row * (WINDOW + 1) + times, ours, 1.0)
-    plain = _guided(logits, negative_logits, seen - FIRST, ours, scale, GUIDED)
+    plain = _load_guided(logits, negative_logits, seen - FIRST, ours, scale, GUIDED)
     penalized = tl.div_rn(tl.where(plain < 0, plain * factor, tl.div_rn(plain, factor)), heat)
     tl.debug_barrier()
     tl.store(scores + seen - FIRST, penalized, ours)

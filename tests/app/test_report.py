@@ -18,7 +18,7 @@ from yue2_hf.engine.cache import SlotCache
 from yue2_hf.loaders.synthetic import models as synthetic
 synthetic.TINY["num_hidden_layers"], token_check.LONG_PROMPT = 1, 8
 with simulate(dataclasses.replace(RTX_4090, triton=False)) as card:
-    SlotCache.flash = lambda *_: card.fault()
+    SlotCache.read_flash = lambda *_: card.fault()
     trials.main([*sys.argv[1:], "tuned", "plain"])
 """
 

@@ -40,7 +40,7 @@ def launch_everything():
     def attend(module, query, key, value):
         return query.transpose(1, 2), None
 
-    layers.fused_layer(body.layers[0].parts(True), rows[None], body.rotary(index[None], rows.dtype), attend)
+    layers.run_layer(body.layers[0].parts(True), rows[None], body.rotary(index[None], rows.dtype), attend)
     for paths in ([], ["token"]):
         quantize(model, paths)
         hidden = decode.run_layers(body, cache, rows, index, index, 1024)
@@ -51,7 +51,7 @@ def launch_everything():
         sampler.draw(logits, state, phase, phase == MUSIC, index)
     sampler.record(state, index)
     signal = torch.zeros(1, 64, 1024)
-    vae.activate(vae.Convolved(signal, torch.zeros(64), signal), Snake(64), summed=signal)
+    vae.activate(vae.ConvOutput(signal, torch.zeros(64), signal), Snake(64), summed=signal)
 
 
 def resources(binary, capability):

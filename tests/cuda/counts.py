@@ -25,12 +25,12 @@ from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
 
 SONG = WORKLOADS["song"]
 TILE_FRAMES = 512 + 2 * 16
-CHECKS = ("engine.token_engine.check_token_backend", "modeling_yue2.check_acoustic_backend", "Yue2Vae._check_path")
+CHECKS = ("engine.token_engine.check_token_backend", "modeling_yue2.check_acoustic_backend", "Yue2Vae._check_backend")
 
 
-def step_launches(card, model, path):
+def step_launches(card, model, backend):
     """The difference between two replays and one, which leaves out the host's look at the results."""
-    runner, totals = ModelRunner(model, 1, path), []
+    runner, totals = ModelRunner(model, 1, backend), []
     runner.add(TokenSequence(MUSIC, [EOD], MUSIC.sampling({"max_tokens": 9}), seed=0))
     for steps in (1, 1, 2):
         counts = card.reset_counts()

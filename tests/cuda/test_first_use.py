@@ -22,8 +22,8 @@ FEW = {"abc_sampling": {"max_tokens": 3}, "semantic_sampling": {"max_tokens": 3}
 
 
 def ignores_keys_from_512_on(monkeypatch):
-    flash = SlotCache.flash
-    monkeypatch.setattr(SlotCache, "flash", lambda self, positions, width: flash(self, positions.clamp(max=511), width))
+    flash = SlotCache.read_flash
+    monkeypatch.setattr(SlotCache, "read_flash", lambda self, at, width: flash(self, at.clamp(max=511), width))
 
 
 def zeroes_rows_from(first):
@@ -63,7 +63,7 @@ def test_a_wrong_decode_step_is_caught(shallow, monkeypatch, plant):
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-def test_a_triton_kernel_that_is_wrong_only_in_a_drafted_pass_leaves_the_next_path(
+def test_a_triton_kernel_that_is_wrong_only_in_a_drafted_pass_leaves_the_next_backend(
     shallow, large_blocks, monkeypatch, caplog
 ):
     layers = model_runner.run_layers
@@ -120,13 +120,13 @@ def test_a_convolution_that_is_wrong_only_for_long_tiles_is_caught_before_the_fi
 
 
 @pytest.mark.parametrize("when", ["in the check", "in a song"])
-def test_a_device_fault_stops_and_names_the_ways_to_choose_a_path(shallow, monkeypatch, caplog, when):
+def test_a_device_fault_stops_and_names_the_ways_to_choose_a_backend(shallow, monkeypatch, caplog, when):
     with simulate(WITHOUT_TRITON) as card:
         pipe = shallow(torch.float16).to("cuda")
         if when == "in a song":
             TokenEngine(pipe.model, 1)
-        flash = SlotCache.flash
-        monkeypatch.setattr(SlotCache, "flash", lambda *args: card.fault() or flash(*args))
+        flash = SlotCache.read_flash
+        monkeypatch.setattr(SlotCache, "read_flash", lambda *args: card.fault() or flash(*args))
         with pytest.raises(DeviceFaultError, match="backend='tuned-graph', --backend tuned-graph or YUE2_BACKEND="):
             pipe(STYLE, LYRICS, **FEW)
     assert "Using" not in caplog.text

@@ -12,7 +12,7 @@ from support import LYRICS, STYLE
 from yue2_hf.engine.cache import SlotCache
 
 FLASH, MASKED = "tuned-graph-flash", "tuned-graph"
-# The flash kernel takes only 16 bits, so the dtype chooses the path.
+# The flash kernel takes only 16 bits, so the dtype chooses the backend.
 DTYPES = {FLASH: torch.float16, MASKED: torch.float32}
 WITHOUT_TRITON = replace(RTX_4090, triton=False)
 FEW = {"abc_sampling": {"max_tokens": 4}, "semantic_sampling": {"max_tokens": 6}}
@@ -27,11 +27,11 @@ MIXED = {
     "num_inference_steps": 1,
 }
 pytestmark = pytest.mark.usefixtures("short_check")
-both_paths = pytest.mark.parametrize("path", [FLASH, MASKED])
+both_backends = pytest.mark.parametrize("backend", [FLASH, MASKED])
 
 
 @pytest.fixture
-def path():
+def backend():
     return MASKED
 
 
@@ -42,8 +42,8 @@ def card():
 
 
 @pytest.fixture
-def pipe(card, shallow, path):
-    return shallow(DTYPES[path]).to("cuda")
+def pipe(card, shallow, backend):
+    return shallow(DTYPES[backend]).to("cuda")
 
 
 @pytest.fixture
@@ -55,16 +55,16 @@ def tokens(song):
     return song.abc_ids, song.codes.tolist(), song.truncated
 
 
-@both_paths
-def test_captured_steps_make_the_plain_songs_with_refilled_rows(shallow, path, monkeypatch):
+@both_backends
+def test_captured_steps_make_the_plain_songs_with_refilled_rows(shallow, backend, monkeypatch):
     monkeypatch.setattr("yue2_hf.engine.token_engine.MOST_ROWS", 3)
-    pipe = shallow(DTYPES[path])
+    pipe = shallow(DTYPES[backend])
     pipe.tuned = False
     plain = pipe.generate_codes(pipe.plan(lyrics=LYRICS, **MIXED))
     pipe.tuned = True
     with simulate(WITHOUT_TRITON):
         captured = pipe.to("cuda")(lyrics=LYRICS, output_type="latent", **MIXED).songs
-    assert {song.execution["semantic"] for song in captured} == {path}
+    assert {song.execution["semantic"] for song in captured} == {backend}
     assert list(map(tokens, captured)) == list(map(tokens, plain))
 
 
@@ -132,17 +132,17 @@ def test_the_callers_modes_do_not_reach_the_loop(model, inputs):
 def test_the_attended_width_follows_from_the_live_length_alone(model, tokenizer, monkeypatch):
     """A kernel may split its sums by the width, so a song must not depend on its cap or on the cache's size."""
     monkeypatch.setattr("yue2_hf.engine.model_runner.LENGTH_STEP", 10)
-    inputs, widths, masked = tokenizer.encode_song(STYLE, LYRICS, "off").to("cuda"), [], SlotCache.masked
+    inputs, widths, masked = tokenizer.encode_song(STYLE, LYRICS, "off").to("cuda"), [], SlotCache.read_masked
     model.generate(**inputs, seed=1, max_new_tokens=1)
-    monkeypatch.setattr(SlotCache, "masked", lambda self, at, width: widths.append(width) or masked(self, at, width))
+    monkeypatch.setattr(SlotCache, "read_masked", lambda *args: widths.append(args[2]) or masked(*args))
     model.generate(**inputs, seed=1, max_new_tokens=25)
     start = inputs.input_ids.shape[1]
     assert set(widths) == {-(-(start + step) // 10) * 10 for step in range(25)}
 
 
-@pytest.mark.parametrize("path", [FLASH])
-def test_a_failing_flash_kernel_leaves_the_next_path(pipe, monkeypatch, caplog):
-    monkeypatch.setattr(SlotCache, "flash", lambda *_: 1 / 0)
+@pytest.mark.parametrize("backend", [FLASH])
+def test_a_failing_flash_kernel_leaves_the_next_backend(pipe, monkeypatch, caplog):
+    monkeypatch.setattr(SlotCache, "read_flash", lambda *_: 1 / 0)
     assert pipe.plan(STYLE, LYRICS, **FEW).execution == {"abc": MASKED}
     assert caplog.text.count("failed its check") == 1
 

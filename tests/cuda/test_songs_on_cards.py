@@ -1,4 +1,4 @@
-"""Whole songs on simulated cards, with the real choice of path, against the same songs on the CPU."""
+"""Whole songs on simulated cards, with the real choice of backend, against the same songs on the CPU."""
 
 from importlib.util import find_spec
 
@@ -26,7 +26,7 @@ def relative_error(found, exact):
 
 
 @pytest.mark.parametrize(
-    ("spec", "dtype", "path"),
+    ("spec", "dtype", "backend"),
     [
         pytest.param(H100, torch.bfloat16, "tuned-triton", id="H100", marks=NEEDS_TRITON),
         pytest.param(RTX_4090_WINDOWS, torch.bfloat16, "tuned-graph", id="4090-Windows"),
@@ -34,13 +34,15 @@ def relative_error(found, exact):
         pytest.param(MI300X, torch.bfloat16, "tuned-graph", id="ROCm"),
     ],
 )
-def test_a_song_on_each_card(shallow, large_blocks, spec, dtype, path):
+def test_a_song_on_each_card(shallow, large_blocks, spec, dtype, backend):
     with simulate(spec) as card:
         song = shallow(dtype).to("cuda")(STYLE, LYRICS, **FEW).songs[0]
-    assert (song.execution["abc"], song.execution["semantic"]) == (path, path)
+    assert (song.execution["abc"], song.execution["semantic"]) == (backend, backend)
     assert "plain" not in song.execution.values() and card.counts.replays
-    assert (song.execution["acoustic"], song.execution["vae"]) == (path if path == "tuned-triton" else "tuned",) * 2
-    assert any(name.startswith("triton:") for name in card.counts.launches) == (path == "tuned-triton")
+    assert (song.execution["acoustic"], song.execution["vae"]) == (
+        backend if backend == "tuned-triton" else "tuned",
+    ) * 2
+    assert any(name.startswith("triton:") for name in card.counts.launches) == (backend == "tuned-triton")
     # In 16 bits a draw may go another way than in float32, so the tokens are the card's and the sound is compared.
     exact = shallow()
     exact.tuned = False

@@ -16,7 +16,7 @@ def row_by_row(runner, tokens, slots, positions, width, logits):
     """A pass of several rows as one ordinary step after another, in the first row of the cache."""
     body = runner.model.model
     for row, position in enumerate(positions.split(1)):
-        attend = runner.cache.sliced(position, [int(position) + 1])
+        attend = runner.cache.read_sliced(position, [int(position) + 1])
         logits[row] = runner.model.lm_head(body.run(body.embed_tokens(tokens[row, None]), position[None], attend))
 
 

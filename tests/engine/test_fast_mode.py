@@ -58,7 +58,7 @@ def test_fast_is_opt_in_recorded_and_resumed(cli, checkpoint, tokenizer, tmp_pat
 def test_a_fast_song_that_began_in_8_bits_resumes_without_them(cli, tmp_path, monkeypatch):
     flags = ["--model", "TINY", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS, "--fast", "--stop-after", "abc"]
     with monkeypatch.context() as patch:
-        patch.setattr(placement, "int8_is_faster", lambda *_: True)
+        patch.setattr(placement, "is_int8_faster", lambda *_: True)
         assert cli("generate", *flags, "-o", tmp_path)[0] == 0
     assert Song.load(tmp_path).weights["model"]["int8"] == ["token"]
     assert cli("generate", "--resume", "-o", tmp_path)[0] == 0 and Song.load(tmp_path).has("vae")

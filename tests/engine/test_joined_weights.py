@@ -4,15 +4,15 @@ from safetensors.torch import load_file, save_file
 
 from yue2_hf import Yue2ForCausalLM
 from yue2_hf.engine.int8 import quantize
-from yue2_hf.engine.joined_weights import attention_inputs, joined_weight, joint_output, mlp_inputs
+from yue2_hf.engine.joined_weights import attention_inputs, join_weights, mlp_inputs, project_jointly
 
 
 def test_joined_weights_are_not_copies_and_still_save_and_load(model, tmp_path):
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     for layer in model.model.layers:
-        joined_weight(attention_inputs(layer.self_attn))
-        joined = joined_weight(mlp_inputs(layer.mlp))
-    assert joined_weight(mlp_inputs(layer.mlp)).data_ptr() == joined.data_ptr() == layer.mlp.gate_proj.weight.data_ptr()
+        join_weights(attention_inputs(layer.self_attn))
+        joined = join_weights(mlp_inputs(layer.mlp))
+    assert join_weights(mlp_inputs(layer.mlp)).data_ptr() == joined.data_ptr() == layer.mlp.gate_proj.weight.data_ptr()
     model.save_pretrained(tmp_path)
     save_file(model.state_dict(), tmp_path / "plain")
     for loaded in (Yue2ForCausalLM.from_pretrained(tmp_path).state_dict(), load_file(tmp_path / "plain")):
@@ -22,7 +22,7 @@ def test_joined_weights_are_not_copies_and_still_save_and_load(model, tmp_path):
 @pytest.mark.parametrize("change", ["in place", "replaced", "quantized", "made in inference mode"])
 def test_the_joint_product_follows_its_layers(model, change):
     attention, inputs = model.model.layers[0].self_attn, torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
-    joined_weight(attention_inputs(attention))
+    join_weights(attention_inputs(attention))
     if change == "in place":
         attention.k_proj.weight.data.neg_()
     elif change == "replaced":
@@ -34,4 +34,6 @@ def test_the_joint_product_follows_its_layers(model, change):
             attention.k_proj.weight = torch.nn.Parameter(-attention.k_proj.weight)
     layers = attention_inputs(attention)
     with torch.no_grad():
-        torch.testing.assert_close(joint_output(layers, inputs), torch.cat([layer(inputs) for layer in layers], dim=1))
+        torch.testing.assert_close(
+            project_jointly(layers, inputs), torch.cat([layer(inputs) for layer in layers], dim=1)
+        )

@@ -20,9 +20,9 @@ def test_hooked_modules_are_never_captured(model):
 @pytest.mark.parametrize("fault", ["raises", "disagrees"])
 def test_a_bad_loop_falls_back_with_one_warning(pipe, load, monkeypatch, caplog, fault):
     expected = load()(STYLE, LYRICS, seed=1, **QUICK).songs[0]
-    sliced = SlotCache.sliced
+    sliced = SlotCache.read_sliced
     broken = {"raises": lambda *_: 1 / 0, "disagrees": lambda self, at, lengths: sliced(self, at, [1] * len(lengths))}
-    monkeypatch.setattr(SlotCache, "sliced", broken[fault])
+    monkeypatch.setattr(SlotCache, "read_sliced", broken[fault])
     for _ in range(2):
         song = pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0]
     assert song.execution == {"abc": "plain", "semantic": "plain", "acoustic": "tuned", "vae": "tuned"}
@@ -31,7 +31,7 @@ def test_a_bad_loop_falls_back_with_one_warning(pipe, load, monkeypatch, caplog,
 
 
 def test_bad_acoustic_and_vae_paths_fall_back(pipe, monkeypatch):
-    monkeypatch.setattr("yue2_hf.engine.attention.folded_attention", lambda query, *_: query.transpose(1, 2))
+    monkeypatch.setattr("yue2_hf.engine.attention.attend_folded", lambda query, *_: query.transpose(1, 2))
     monkeypatch.setattr(F, "conv2d", lambda *_, **__: 1 / 0)
     assert set(pipe(STYLE, LYRICS, **QUICK).songs[0].execution.values()) == {"plain"}
 

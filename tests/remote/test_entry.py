@@ -77,7 +77,7 @@ def test_folders_give_the_packages_audio(release, pipe, tmp_path):
     model = AutoModelForCausalLM.from_pretrained("export", trust_remote_code=True, attn_implementation="eager")
     tokenizer = AutoTokenizer.from_pretrained("export", trust_remote_code=True)
     assert model.config._attn_implementation == "eager"
-    assert AutoModel.from_pretrained("export/vae", trust_remote_code=True).decoded_samples(1) == 1856
+    assert AutoModel.from_pretrained("export/vae", trust_remote_code=True).count_samples(1) == 1856
     print(model.generate(**tokenizer.encode_song(STYLE, REQUEST["lyrics"]), seed=1, **{SHORT!r}).tolist())
     del sys.modules["diffusers"]
 
