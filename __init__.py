@@ -3,39 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from .common.errors import RequestError
-    from .configuration_yue2 import Yue2Config
-    from .lyrics.tidying import check_lyrics, tidy_lyrics
-    from .modeling_vae import Yue2Vae, Yue2VaeConfig
-    from .modeling_yue2 import Yue2ForCausalLM
-    from .pipeline_yue2 import Yue2Pipeline
-    from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler
-    from .score.score import Score
-    from .song.listing import list_songs
-    from .song.song import Song
-    from .tokenizer.tokenization_yue2 import Yue2Tokenizer
-    from .workflows.timed_lyrics import align
+if TYPE_CHECKING:  # "X as X" tells a type checker that the name is public.
+    from .common.errors import RequestError as RequestError
+    from .configuration_yue2 import Yue2Config as Yue2Config
+    from .lyrics.tidying import check_lyrics as check_lyrics
+    from .lyrics.tidying import tidy_lyrics as tidy_lyrics
+    from .modeling_vae import Yue2Vae as Yue2Vae
+    from .modeling_vae import Yue2VaeConfig as Yue2VaeConfig
+    from .modeling_yue2 import Yue2ForCausalLM as Yue2ForCausalLM
+    from .pipeline_yue2 import Yue2Pipeline as Yue2Pipeline
+    from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler as FlowMatchAdamsBashforthScheduler
+    from .scheduling_yue2 import FlowMatchMidpointScheduler as FlowMatchMidpointScheduler
+    from .score.score import Score as Score
+    from .song.listing import list_songs as list_songs
+    from .song.song import Song as Song
+    from .tokenizer.tokenization_yue2 import Yue2Tokenizer as Yue2Tokenizer
+    from .workflows.timed_lyrics import align as align
+    from .workflows.training import make_training_examples as make_training_examples
 
 __version__ = "0.1.0"
-__all__ = [
-    "FlowMatchAdamsBashforthScheduler",
-    "FlowMatchMidpointScheduler",
-    "RequestError",
-    "Score",
-    "Song",
-    "Yue2Config",
-    "Yue2ForCausalLM",
-    "Yue2Pipeline",
-    "Yue2Tokenizer",
-    "Yue2Vae",
-    "Yue2VaeConfig",
-    "align",
-    "check_lyrics",
-    "list_songs",
-    "register",
-    "tidy_lyrics",
-]
 _MODULES = {
     "FlowMatchAdamsBashforthScheduler": "scheduling_yue2",
     "align": "workflows.timed_lyrics",
@@ -52,7 +38,9 @@ _MODULES = {
     "Yue2Tokenizer": "tokenizer.tokenization_yue2",
     "Yue2Vae": "modeling_vae",
     "Yue2VaeConfig": "modeling_vae",
+    "make_training_examples": "workflows.training",
 }
+__all__ = [*_MODULES, "register"]
 
 
 def __getattr__(name: str) -> Any:

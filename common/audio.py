@@ -62,10 +62,6 @@ def audio_format(path: Path) -> str | None:
     return suffix[1:]
 
 
-def is_audio_path(path: Path) -> bool:
-    return audio_format(path) is not None
-
-
 def _compression(name: str, bitrate: int | None) -> dict[str, Any]:
     """libsndfile takes no bitrate, but a level from 0 (the largest file) to 1."""
     if bitrate is None:

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
-import soundfile
 
 from .audio import SAMPLING_RATE, Floats
 from .checks import check_integer
-from .errors import RequestError
+from .errors import RequestError, blame_input
 from .extras import require
 from .interrupts import defer_interrupts
 
@@ -25,20 +24,14 @@ MAX_SECONDS = 30 * 60
 RATES = (1000, 768_000)
 # 30 minutes of stereo at 96 kHz; a small FLAC file can unpack to far more than fits in memory.
 MAX_VALUES = MAX_SECONDS * 96_000 * 2
-UNKNOWN_LENGTH = 2**63 - 1
-# What may follow a file's audio and still be only a small tag, or the encoder's padding.
-MAX_TRAILING_BYTES = 2048
-# What phones and browsers record. FFmpeg also reads playlists, which would make it open other files and addresses.
-FFMPEG_FORMATS = "aac,amr,asf,caf,matroska,mov,mp3,ogg"
-HINT = "use a whole WAV, FLAC, MP3, M4A or Ogg file"
+# No protocol has this name, so a playlist cannot make FFmpeg open other files or addresses.
+FFMPEG_OPTIONS = {"protocol_whitelist": "none"}
 
 AudioSource = str | os.PathLike[str] | bytes | tuple[npt.ArrayLike, int]
 
 
 def _check_size(name: object, channels: int, samples: int, rate: int) -> None:
     check_integer(f"the sampling rate of {name}", rate, *RATES)
-    if samples == UNKNOWN_LENGTH:
-        raise RequestError(f"{name} does not state its length; it may be cut off, or need to be saved again")
     if channels > 2:
         raise RequestError(f"{name} has {channels} channels; mix it down to mono or stereo")
     if samples > MAX_SECONDS * rate:
@@ -53,31 +46,7 @@ def _resample(audio: Floats, found: int, rate: int) -> Floats:
     return require("soxr", "audio").resample(np.ascontiguousarray(audio.T), found, rate).T
 
 
-def _decode_with_soundfile(stream: BinaryIO, name: object) -> tuple[Floats, int] | None:
-    """None if libsndfile does not know the format, or stops before the end of the audio.
-
-    It reads only the length that it expects. That is too little for joined MP3 or Ogg files, and for an MP3 of variable
-    bitrate that has no header to state its length.
-    """
-    try:
-        file = soundfile.SoundFile(stream)
-    except soundfile.LibsndfileError:
-        return None
-    with file:
-        _check_size(name, file.channels, file.frames, file.samplerate)
-        try:
-            # In one piece: soundfile seeks after each read, which makes MP3 click.
-            audio = file.read(dtype="float32", always_2d=True).T
-        except soundfile.LibsndfileError as error:
-            if file.format == "MP3":
-                return None
-            raise RequestError(f"cannot read {name} as audio ({error.error_string.rstrip('.')}); {HINT}") from None
-        if file.format in ("MP3", "OGG") and len(stream.read(MAX_TRAILING_BYTES + 1)) > MAX_TRAILING_BYTES:
-            return None
-        return audio, file.samplerate
-
-
-def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
+def _decode_frames(container: "InputContainer") -> Iterator["AudioFrame"]:
     av = require("av", "audio")
     for packet in container.demux(container.streams.audio[0]):
         try:
@@ -105,27 +74,18 @@ def _join_frames(frames: Iterator["AudioFrame"], name: object) -> tuple[Floats, 
     return np.concatenate([np.broadcast_to(part, (channels, part.shape[1])) for part in parts], axis=1), rate
 
 
-def _decode_with_ffmpeg(stream: BinaryIO, name: object) -> tuple[Floats, int]:
+def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
+    av = require("av", "audio")
     try:
-        av = require("av", "audio")
-    except ImportError as error:
-        raise RequestError(f"cannot read {name} whole as WAV, FLAC, MP3 or Ogg; if it is audio, {error}") from None
-    try:
-        options = {"format_whitelist": FFMPEG_FORMATS}
-        with av.open(stream, "r", container_options=options, metadata_errors="ignore") as container:
+        with (
+            defer_interrupts(),
+            av.open(stream, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as container,
+        ):
             if not container.streams.audio:
                 raise RequestError(f"{name} has no sound track")
-            return _join_frames(_frames(container), name)
+            return _join_frames(_decode_frames(container), name)
     except av.FFmpegError as error:
-        raise RequestError(f"cannot read {name} as audio ({error.strerror}); {HINT}") from None
-
-
-def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
-    with defer_interrupts():
-        if decoded := _decode_with_soundfile(stream, name):
-            return decoded
-        stream.seek(0)
-        return _decode_with_ffmpeg(stream, name)
+        raise RequestError(f"cannot read {name} ({error.strerror}); it is cut off, damaged or not audio") from None
 
 
 def _from_array(values: npt.ArrayLike, rate: int) -> tuple[Floats, int]:
@@ -134,7 +94,8 @@ def _from_array(values: npt.ArrayLike, rate: int) -> tuple[Floats, int]:
     if hasattr(values, "detach"):
         tensor = values.detach().cpu()
         values = (tensor.float() if tensor.is_floating_point() else tensor).numpy()  # numpy has no bfloat16.
-    array = np.asarray(values)
+    with blame_input("audio must be an array of numbers"):
+        array = np.asarray(values)
     if array.dtype.kind not in "fiu" or (array.dtype.kind != "f" and array.itemsize > 4):
         raise RequestError(f"audio must be floats, or integers of 8, 16 or 32 bits, not {array.dtype}")
     if array.ndim not in (1, 2):
@@ -154,7 +115,7 @@ def read_audio(source: AudioSource, rate: int = SAMPLING_RATE, channels: int = 2
     name: object = "the audio"
     if isinstance(source, str | os.PathLike):
         name = path = Path(source).expanduser()
-        # Opened again without its name, from which soundfile would guess a format.
+        # Opened again without its name, from which FFmpeg would guess a format.
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
             audio, found = _decode(file if file.seekable() else io.BytesIO(file.read(4 * MAX_VALUES)), name)
     elif isinstance(source, bytes | bytearray | memoryview):

@@ -2,7 +2,8 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from .errors import RequestError
 
@@ -35,3 +36,13 @@ def check_keys(where: str, given: Iterable[object], known: Iterable[str]) -> Non
             near = difflib.get_close_matches(str(key)[:60].strip().lower(), names, n=1)
             hint = f"did you mean {near[0]!r}?" if near else f"known: {', '.join(names)}"
             raise RequestError(f"unknown key {key!r:.60} in {where}; {hint}")
+
+
+def split_rows(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The arguments of each row of a batch. A list has a value for each row, and any other value is for all."""
+    lists = {name: value for name, value in arguments.items() if isinstance(value, list | tuple)}
+    sizes = {name: len(values) for name, values in lists.items()}
+    if len(set(sizes.values())) > 1 or 0 in sizes.values():
+        raise RequestError(f"the lists of a batch must be equally long and not empty, not {sizes}")
+    rows = range(max(sizes.values(), default=1))
+    return [{**arguments, **{name: values[row] for name, values in lists.items()}} for row in rows]

@@ -28,6 +28,20 @@ def is_user_error(error: BaseException) -> bool:
     return isinstance(error, RequestError | OSError | FloatingPointError)
 
 
+@contextmanager
+def blame_input(message: str) -> Iterator[None]:
+    """Around a library's call on a user's data: its failure becomes `RequestError("message (its reason)")`.
+
+    Parsers fail on bad data with errors of any class. Keep our own code out of the block, or its bugs would be hidden.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError | ImportError) or is_out_of_memory(error):
+            raise
+        raise RequestError(f"{message} ({one_line(error):.300})") from error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether a device or the host ran out of memory."""
     torch = sys.modules.get("torch")

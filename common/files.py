@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .errors import RequestError
+from .errors import RequestError, blame_input
 
 MAX_TEXT_BYTES = 8 * 2**20
 STAGING_PREFIX = ".yue2-saving-"
@@ -25,7 +25,7 @@ DEVICE_NAME = re.compile(r"(?i)(con|prn|aux|nul|com[0-9]|lpt[0-9])(?=\.|$)")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    with path.open("rb") as file:
+    with blame_input(f"cannot read {str(path)!r:.200}"), path.open("rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise RequestError(f"{path} is larger than the limit of {limit // 2**20} MiB")

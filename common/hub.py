@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.file_download import REGEX_COMMIT_HASH
 
+from .errors import RequestError, one_line
 from .files import read_json
 
 ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
@@ -24,16 +25,6 @@ LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 # Keyword arguments of `hf_hub_download`: those named in ACCESS_OPTIONS and LOCATION_OPTIONS.
 HubOptions = dict[str, Any]
-
-
-class HubError(OSError):
-    """The Hub refused a request. `status` is the HTTP status of its answer."""
-
-    status: int
-
-
-class NotCachedError(FileNotFoundError):
-    """A file is not in the cache, and the Hub is switched off or out of reach."""
 
 
 def describe_refusal(error: errors.HfHubHTTPError, repo: str) -> str:
@@ -53,13 +44,21 @@ def describe_refusal(error: errors.HfHubHTTPError, repo: str) -> str:
 
 @contextmanager
 def explain_refusals(repo: str) -> Iterator[None]:
-    """Turn the Hub's refusals into a `HubError` that says what to do."""
+    """Around a call of the Hub's client: its failure becomes an `OSError` that says what to do."""
     try:
         yield
-    except errors.HfHubHTTPError as error:
-        refusal = HubError(f"the Hub answered {error.response.status_code}: {describe_refusal(error, repo)}")
-        refusal.status = error.response.status_code
-        raise refusal from error
+    except errors.HFValidationError as error:
+        raise OSError(f"{repo} is neither a folder nor the name of a Hub repository") from error
+    except Exception as error:  # The Hub's HTTP client, and so the class of its errors, varies by version.
+        # hf_hub_download reports a 403 or a 429 as a lost connection, with the answer as its cause.
+        answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if isinstance(answer, errors.HfHubHTTPError):
+            raise OSError(
+                f"the Hub answered {answer.response.status_code}: {describe_refusal(answer, repo)}"
+            ) from error
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            raise FileNotFoundError(f"a file of {repo} is not in the cache, and the Hub is out of reach") from error
+        raise OSError(f"cannot download from {repo}: {one_line(error)}") from error
 
 
 class Place(NamedTuple):
@@ -71,6 +70,8 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, source: str | os.PathLike[str], options: Mapping[str, object]) -> "Place":
         """`options` may hold others than the Hub's, which are left out."""
+        if not isinstance(source, str | os.PathLike):
+            raise RequestError(f"weights are named by a folder or a Hub id, not by {source!r:.60}")
         name = os.fspath(source)
         hub = {key: options[key] for key in ACCESS_OPTIONS if options.get(key) is not None}
         hub |= {key: options[key] for key in LOCATION_OPTIONS if options.get(key)}
@@ -128,33 +129,14 @@ class Place(NamedTuple):
         revision = self.hub.get("revision")
         commit = getattr(revision, "resolved", revision)  # transformers passes a branch that it has looked up.
         pinned = bool(commit and REGEX_COMMIT_HASH.match(commit))
-        try:
-            if self.is_offline or (pinned and not self.hub.get("force_download")):
-                # The cache also remembers which files a commit lacks, though hf_hub_download would ask again.
-                cached = try_to_load_from_cache(self.source, path, self.hub.get("cache_dir"), commit)
-                if cached is not None:
-                    return Path(cached) if isinstance(cached, str) else None
-            if self.is_offline:
-                raise NotCachedError(f"{path} of {self.source} is not in the cache, and downloads are switched off")
+        if self.is_offline or (pinned and not self.hub.get("force_download")):
+            # The cache also remembers which files a commit lacks, though hf_hub_download would ask again.
             with explain_refusals(self.source):
-                try:
-                    return Path(hf_hub_download(self.source, path, revision=revision, **self.access))
-                except errors.RemoteEntryNotFoundError:
-                    return None
-                except errors.LocalEntryNotFoundError as error:
-                    self._raise_refusal(path)
-                    raise NotCachedError(
-                        f"{path} of {self.source} is not in the cache, and the Hub is out of reach"
-                    ) from error
-        except errors.HFValidationError as error:
-            raise OSError(f"{self.source} is neither a folder nor the name of a Hub repository") from error
-
-    def _raise_refusal(self, path: str) -> None:
-        """hf_hub_download reports a 403 or a 429 as a lost connection. One plain request tells them apart."""
-        url = hf_hub_url(self.source, path, revision=self.hub.get("revision"))
-        try:
-            get_hf_file_metadata(url, token=self.hub.get("token"))
-        except errors.HfHubHTTPError:
-            raise
-        except Exception:  # The connection is indeed lost. The Hub's HTTP client, and its errors, vary by version.
-            return
+                cached = try_to_load_from_cache(self.source, path, self.hub.get("cache_dir"), commit)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
+        if self.is_offline:
+            raise FileNotFoundError(f"{path} of {self.source} is not in the cache, and downloads are switched off")
+        with explain_refusals(self.source), suppress(errors.RemoteEntryNotFoundError):
+            return Path(hf_hub_download(self.source, path, revision=revision, **self.access))
+        return None

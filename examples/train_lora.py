@@ -3,39 +3,15 @@
 import argparse
 from pathlib import Path
 
+import peft
 import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
 
-from yue2_hf import Song, Yue2Pipeline
-from yue2_hf.common.extras import require
-from yue2_hf.common.files import check_writable
-from yue2_hf.protocol_yue2 import acoustic_prefix, chunk_ranges
+from yue2_hf import RequestError, Song, Yue2Pipeline, make_training_examples
 
 PROJECTIONS = r"model\.layers\.\d+\.{}(self_attn|mlp)\.\w+_proj"
 PATHS = {"both": "(nar_)?", "tokens": "", "acoustic": "nar_"}
-
-
-def examples_of(folder: Path, path: str) -> list[dict[str, torch.Tensor]]:
-    """Batches of one. A song too long for the acoustic stage is cut as that stage cuts it."""
-    song = Song.load(folder)
-    if song.latents is None:
-        raise ValueError(f"{folder} has no latents; finish it with yue2-hf generate --resume")
-    prompt, examples = song.prompt_ids, []
-    chunks = chunk_ranges(len(song.codes), len(prompt))
-    whole = acoustic_prefix(prompt, song.codes)
-    if path != "acoustic":
-        labels = torch.tensor([whole])
-        labels[:, : len(prompt)] = -100
-        if "semantic" in song.truncated:
-            labels[:, -1] = -100  # The song was cut off, so this is no place to learn to end.
-        examples.append({"input_ids": torch.tensor([whole]), "labels": labels})
-    if path != "tokens":
-        for frames in (slice(chunk.start, chunk.stop) for chunk in chunks):
-            ids = torch.tensor([acoustic_prefix(prompt, song.codes[frames])])
-            examples.append({"input_ids": ids, "latents": torch.tensor(song.latents[frames])[None]})
-    # One pass gives both losses when they read the same ids.
-    return [examples[0] | examples[1]] if path == "both" and len(chunks) == 1 else examples
 
 
 def main(words: list[str] | None = None) -> None:
@@ -50,16 +26,15 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(words)
+    if min(args.rank, args.steps, args.learning_rate) <= 0:
+        parser.error("--rank, --steps and --learning-rate must be above 0")
+    if args.output.is_file() or any(args.output.glob("*")):
+        parser.error(f"{args.output} already exists; choose another path")
     try:
-        if min(args.rank, args.steps, args.learning_rate) <= 0:
-            raise ValueError("--rank, --steps and --learning-rate must be above 0")
-        if args.output.exists():
-            raise ValueError(f"{args.output} already exists; choose another path")
-        check_writable(args.output)
-        peft = require("peft", "lora")
-        examples = [example for folder in args.songs for example in examples_of(folder, args.path)]
+        examples = [one for folder in args.songs for one in make_training_examples(Song.load(folder), args.path)]
+        args.output.mkdir(parents=True, exist_ok=True)  # Before training, in case it cannot be made.
         model = Yue2Pipeline.from_pretrained(args.model, dtype=args.dtype).model
-    except (ImportError, OSError, ValueError) as error:
+    except (OSError, RequestError) as error:
         parser.error(str(error))
 
     accelerator = Accelerator()

@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..common.errors import RequestError
+from ..common.errors import RequestError, blame_input
 from ..common.hub import Place
 from ..configuration_yue2 import Yue2Config
 from ..modeling.checkpoint import Shapes, check_not_zeroed, check_tensors, read_shapes, remember_place, tensor_shapes
@@ -176,11 +176,9 @@ class ComfyFile:
             raise RequestError(f"{where} is larger than the limit of {MAX_TOKENIZER_BYTES // 2**20} MiB")
         data = self.file.get_tensor(TOKENIZER).numpy().tobytes()
         as_bytes = {stand_in: byte for byte, stand_in in STAND_INS.items()}
-        try:
+        with blame_input(f"{where} is damaged, or is not YuE2's vocabulary; {advice}"):
             names = {rank: name for name, rank in json.loads(data)["model"]["vocab"].items()}
             tokens = [names[rank].translate(as_bytes).encode("latin-1") for rank in range(ORDINARY_TOKENS)]
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-            raise RequestError(f"{where} is damaged, or is not YuE2's vocabulary; {advice}") from None
         lines = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
         if hashlib.sha256(lines).hexdigest() != VOCABULARY_SHA256:
             raise RequestError(f"{where} is not YuE2's vocabulary: it gives other ids; {advice}")
@@ -196,8 +194,7 @@ class ComfyFile:
         """The file's `keys` must be those of `layout`, with its shapes."""
         sizes = {key: list(parts.values()) for key, parts in layout.items()}
         needed = {key: (sum(size[0] for size in parts), *parts[0][1:]) for key, parts in sizes.items()}
-        check_tensors(self.path, {key: self.shapes[key] for key in keys}, needed)
-        for key in layout:
+        for key in [key for key in layout if self.shapes.get(key) == needed[key]]:
             stored = self.file.get_slice(key)
             if key.removesuffix(".weight") in self.quantized:
                 if stored.get_dtype() != "I8":
@@ -208,7 +205,4 @@ class ComfyFile:
                     "use the bfloat16 file or the INT8 one"
                 )
             check_not_zeroed(self.path, key, self.shapes[key], stored)
-        if unknown := [key for key in keys if key not in layout]:
-            raise RequestError(
-                f"{self.path} holds {len(unknown)} tensors that YuE2 has no place for, such as {unknown[0]}"
-            )
+        check_tensors(self.path, {key: self.shapes[key] for key in keys}, needed)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..common.errors import RequestError
+from ..common.errors import RequestError, blame_input
 
 SETTINGS, SCALE = "comfy_quant", "weight_scale"
 FORMAT, DEFAULT_GROUP, MAX_GROUP = "int8_tensorwise", 256, 4096
@@ -31,11 +31,9 @@ def rotation(size: int) -> Tensor:
 
 def group_size(path: Path, module: str, settings: Tensor, columns: int) -> int | None:
     """How many columns are rotated together, or None if none are. `settings` holds the bytes of a JSON object."""
-    try:
+    with blame_input(f"{module}.{SETTINGS} in {path} is damaged: it is not a JSON object"):
         values = json.loads(bytes(settings.flatten()[:MAX_SETTINGS_BYTES].tolist()))
         values = values.get("params", {}) | values
-    except (AttributeError, RecursionError, TypeError, ValueError):
-        raise RequestError(f"{module}.{SETTINGS} in {path} is damaged: it is not a JSON object") from None
     if values.get("format") != FORMAT:
         raise RequestError(
             f"{module} in {path} is quantized as {values.get('format')!r:.60}; only {FORMAT!r} and bfloat16 files load"

@@ -6,8 +6,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Protocol
 
-import torch
-
 from .. import __version__
 from ..common.errors import RequestError
 from ..common.files import check_writable, json_bytes, make_exists_error, stage_folder
@@ -17,8 +15,8 @@ from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .pretrained import DIFFUSERS_INDEX, INDEX
-from .sources import DEFAULT_MODEL, SYNTHETIC
-from .synthetic.recipes import blocks, model_tensors, vae_tensors
+from .sources import DEFAULT_MODEL
+from .synthetic.models import is_synthetic
 
 logger = logging.getLogger("yue2_hf")
 
@@ -87,20 +85,6 @@ class Exportable(Protocol):
     def fuse_lora(self) -> None: ...
 
     def unload_lora_weights(self) -> None: ...
-
-
-def is_synthetic(part: Yue2ForCausalLM | Yue2Vae) -> bool:
-    """Told by the values, since a synthetic checkpoint on disk can have any name."""
-    vae = part.config.model_type == "yue2_vae"
-    name, recipes = ("decoder.layers.0.bias", vae_tensors) if vae else ("model.embed_tokens.weight", model_tensors)
-    if part.config.name_or_path == SYNTHETIC:
-        return True
-    config, found = part.config.to_dict(), part.get_parameter(name)
-    if vae:
-        config["encoder_config"] |= {"in_channels": config["audio_channels"], "latent_dim": 2 * config["latent_dim"]}
-        config["decoder_config"] |= {"out_channels": config["audio_channels"], "latent_dim": config["latent_dim"]}
-    made_up = torch.from_numpy(next(blocks(name, recipes(config)[name], seed=0)))[:64].bfloat16()
-    return torch.equal(found.flatten()[: len(made_up)].cpu().bfloat16(), made_up)
 
 
 def model_card(pipe: Exportable, adapted: bool, has_licence: bool) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.errors import RequestError
+from ..common.errors import RequestError, blame_input
 from ..common.extras import require
 from ..common.files import parse_json
 from ..configuration_yue2 import Yue2Config
@@ -25,22 +25,18 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.gguf = path, require("gguf", "gguf")
-        try:
+        with blame_input(f"{path} is cut off, damaged or not a GGUF file; download it again"):
             # Mapped copy-on-write, as torch takes no read-only arrays.
             reader = self.gguf.GGUFReader(path, "c")
-            fields = {
-                key: reader.fields[key].contents()
-                for key in ("general.architecture", CONFIG_KEY)
-                if key in reader.fields
-            }
-        except (IndexError, KeyError, OverflowError, ValueError) as error:
-            raise RequestError(f"{path} is cut off, damaged or not a GGUF file ({error}); download it again") from error
+            keys = reader.fields.keys() & {"general.architecture", CONFIG_KEY}
+            fields = {key: reader.fields[key].contents() for key in keys}
         self.tensors = {tensor.name: tensor for tensor in reader.tensors}
         self._check_layout(fields.get("general.architecture"), CONFIG_KEY in fields)
         values = parse_json(str(fields[CONFIG_KEY]), f"{CONFIG_KEY} in {path}")
         if not isinstance(values, dict) or values.get("model_type", "yue2") != "yue2":
             raise RequestError(f"{CONFIG_KEY} in {path} is not the config of a YuE2 model")
-        self.config = Yue2Config.from_dict(values)
+        with blame_input(f"{CONFIG_KEY} in {path} has a wrong setting"):
+            self.config = Yue2Config.from_dict(values)
         # GGUF lists a tensor's axes from the last to the first.
         self.shapes = {name: tuple(map(int, reversed(tensor.shape))) for name, tensor in self.tensors.items()}
 
@@ -63,17 +59,10 @@ class GgufFile:
             raise RequestError(f"{self.path} has too few tensors for its {self.config.num_hidden_layers} layers")
         needed = tensor_shapes(Yue2ForCausalLM, self.config)
         check_tensors(self.path, {POSITIONS: needed[POSITIONS]} | self.shapes, needed)
-        if unknown := [name for name in self.tensors if name not in needed]:
-            raise RequestError(
-                f"{self.path} holds {len(unknown)} tensors that YuE2 has no place for, such as {unknown[0]}"
-            )
         for name, tensor in self.tensors.items():
             check_not_zeroed(self.path, name, self.shapes[name], torch.from_numpy(tensor.data))
-            try:
+            with blame_input(f"{name} in {self.path} is {tensor.tensor_type.name}, which the gguf package cannot read"):
                 self._dequantize(name, slice(0, 1))
-            except NotImplementedError:
-                kind = tensor.tensor_type.name
-                raise RequestError(f"{name} in {self.path} is {kind}, which the gguf package cannot read") from None
 
     def model_tensors(self, dtype: torch.dtype) -> dict[str, Tensor]:
         tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape in self.shapes.items()}

@@ -9,7 +9,7 @@ from ..common.files import check_writable, json_bytes, make_exists_error, stage_
 from ..engine.int8 import int8_paths
 from ..modeling.checkpoint import release_files
 from ..remote.entry import save_code
-from .pretrained import DIFFUSERS_INDEX, FORMAT_VERSION, INDEX, PARTS, Components, warn_unused
+from .pretrained import DIFFUSERS_INDEX, FORMAT_VERSION, INDEX, PARTS, Components
 
 # The index goes in last, so that a folder which has it is whole.
 ENTRIES = (*PARTS, "remote", INDEX)
@@ -28,7 +28,7 @@ def save_components(parts: Components, folder: Path, overwrite: bool, options: d
     """Written aside and then moved in, which also makes it safe to save over the files that are loaded."""
     check_keys("save_pretrained()", options, ("max_shard_size", "safe_serialization"))
     if options.get("safe_serialization") is False:
-        warn_unused("only safetensors are written", safe_serialization=False)
+        raise RequestError("safe_serialization=False cannot be followed: only safetensors are written")
     if int8_paths(parts["model"]):
         raise RequestError(
             "8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading"

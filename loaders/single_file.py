@@ -27,39 +27,31 @@ from .pretrained import (
     model_quantization,
     suit_dtype_to_device,
     vae_from,
-    warn_unused,
 )
 from .sources import DEFAULT_MODEL, DEFAULT_VAE
 
 READERS: dict[str, type[ComfyFile | GgufFile]] = {".safetensors": ComfyFile, ".sft": ComfyFile, ".gguf": GgufFile}
 
 
-def check_path(source: Source) -> Path:
+def open_single_file(source: Source) -> ComfyFile | GgufFile:
     path = Path(source).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     if path.suffix.lower() not in READERS:
         raise RequestError(f"{path} is not a .safetensors file or a .gguf file, and no other kind is read")
-    return path
-
-
-def open_single_file(source: Source) -> ComfyFile | GgufFile:
-    path = check_path(source)
     return READERS[path.suffix.lower()](path)
 
 
 def single_file_tokenizer(source: Source, **access: object) -> Yue2Tokenizer:
     """ComfyUI's file has the vocabulary. For a GGUF it is the release's, which `access` says how to download."""
-    path = check_path(source)
-    if READERS[path.suffix.lower()] is ComfyFile:
-        return ComfyFile(path).tokenizer()
-    return load_tokenizer(Place.of(DEFAULT_MODEL, access))
+    file = open_single_file(source)
+    return file.tokenizer() if isinstance(file, ComfyFile) else load_tokenizer(Place.of(DEFAULT_MODEL, access))
 
 
 def single_file_model(file: ComfyFile | GgufFile, dtype: Dtype, **options: object) -> Yue2ForCausalLM:
-    wanted = (
-        file.dtype if dtype is None or dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    )
+    wanted = file.dtype if dtype in (None, "auto") else getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(wanted, torch.dtype):
+        raise RequestError(f"dtype must be one of torch's, such as 'bfloat16', not {dtype!r:.60}")
     tensors = file.model_tensors(wanted)
     model = Yue2ForCausalLM.from_pretrained(None, config=file.config, state_dict=tensors, dtype=wanted, **options)
     remember_place(model, Place(str(file.path.resolve()), {}))
@@ -88,7 +80,8 @@ def load_single_file(
     file = open_single_file(path)
     file.check_model()
     if vae is None and isinstance(file, ComfyFile):
-        warn_unused("the VAE is the file's own", vae_revision=options.get("vae_revision"))
+        if options.get("vae_revision") is not None:
+            raise RequestError("vae_revision needs vae=, a Hub id: without it, the VAE is the file's own")
         loaded_vae = file.vae()
     else:
         loaded_vae = vae_from(DEFAULT_VAE if vae is None else vae, options.get("vae_revision"), access)

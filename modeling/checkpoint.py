@@ -1,7 +1,6 @@
 """`from_pretrained` for both models: follow the pointer to the weights, and refuse files that don't match."""
 
 import copy
-import logging
 import math
 import os
 import sys
@@ -10,15 +9,13 @@ from typing import Any, Protocol, Self
 from weakref import WeakKeyDictionary
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from ..common.errors import RequestError
+from ..common.errors import RequestError, blame_input
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS, Place
-
-logger = logging.getLogger("yue2_hf")
 
 Shapes = dict[str, tuple[int, ...]]
 # Windows lets nobody replace a file that is memory-mapped, or rename its folder.
@@ -54,15 +51,14 @@ def read_config(config_class: type[PreTrainedConfig], place: Place) -> PreTraine
     if values.get("model_type") != wanted:
         found = values.get("model_type") or values.get("_class_name") or "unnamed"
         raise RequestError(f"{place.source} holds a model of type {found!r}, where {wanted!r} is needed")
-    return config_class.from_dict(values)
+    with blame_input(f"the config.json of {place.source} has a wrong setting"):
+        return config_class.from_dict(values)
 
 
 def read_generation_config(path: Path) -> GenerationConfig:
     values = read_json(path)
-    try:
+    with blame_input(f"{path} has a wrong setting"):
         return GenerationConfig.from_dict(values)
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"{path} has a wrong setting: {error}") from error
 
 
 def weight_files(place: Place, variant: str | None = None) -> list[Path]:
@@ -72,17 +68,16 @@ def weight_files(place: Place, variant: str | None = None) -> list[Path]:
     index = place.find(f"model.safetensors.index{tag}.json")
     if index is None:
         return [place.require(f"model{tag}.safetensors")]
-    return [place.require(shard) for shard in sorted(set(read_json(index)["weight_map"].values()))]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise RequestError(f"{index} has no weight_map; download it again")
+    return [place.require(shard) for shard in sorted(set(map(str, shards.values())))]
 
 
 def read_shapes(path: Path) -> Shapes:
-    try:
-        with safe_open(path, framework="pt") as file:
-            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise RequestError(
-            f"{path} is cut off or damaged ({path.stat().st_size:,} bytes; {error}); download it again"
-        ) from error
+    damaged = f"{path} is cut off or damaged, at {path.stat().st_size:,} bytes; download it again"
+    with blame_input(damaged), safe_open(path, framework="pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
 def check_not_zeroed(path: Path, name: str, shape: tuple[int, ...], rows: Rows) -> None:
@@ -112,19 +107,21 @@ def tensor_shapes(model_class: type[PreTrainedModel], config: PreTrainedConfig) 
     """From the config alone, so they are the same whatever has wrapped, quantized or offloaded a model's layers."""
     sizes = copy.deepcopy(config)
     sizes._attn_implementation = "eager"
-    with torch.device("meta"):
+    with blame_input(f"no {config.model_type} model has the sizes in this config"), torch.device("meta"):
         return {name: tuple(tensor.shape) for name, tensor in model_class(sizes).state_dict().items()}
 
 
-def check_tensors(source: str | Path, stored: Shapes, needed: Shapes) -> None:
+def check_tensors(source: str | Path, stored: Shapes, needed: Shapes, allow_others: bool = False) -> None:
     """transformers would fill a missing tensor with random values, and the song with noise."""
+    foreign = [name for name in stored if name not in needed]
     if missing := [name for name in needed if name not in stored]:
-        foreign = [name for name in stored if name not in needed]
         found = f"; it holds {len(foreign)} others, such as {foreign[0]}" if foreign else ""
         raise RequestError(f"{source} lacks {len(missing)} of {len(needed)} tensors, such as {missing[0]}{found}")
     for name, shape in needed.items():
         if stored[name] != shape:
             raise RequestError(f"{name} in {source} has shape {list(stored[name])}, not {list(shape)}")
+    if foreign and not allow_others:
+        raise RequestError(f"{source} holds {len(foreign)} tensors that YuE2 has no place for, such as {foreign[0]}")
 
 
 def locate_weights(
@@ -179,7 +176,7 @@ class CheckedPreTrainedModel(PreTrainedModel):
         # With this left on, transformers would run a checkpoint's custom_generate code.
         options.pop("trust_remote_code", None)
         if options.get("use_safetensors") is False:
-            logger.warning("use_safetensors=False has no effect: only safetensors are read.")
+            raise RequestError("use_safetensors=False cannot be followed: only safetensors are read")
         for name in [name for name in options if name not in ("dtype", "quantization_config")]:
             if name in config.to_dict():
                 setattr(config, name, options.pop(name))
@@ -191,7 +188,7 @@ class CheckedPreTrainedModel(PreTrainedModel):
         files = weight_files(place, options.get("variant"))
         stored = {name: shape for path in files for name, shape in read_shapes(path).items()}
         if getattr(config, "quantization_config", None) is None:
-            check_tensors(place.source, stored, tensor_shapes(cls, config))
+            check_tensors(place.source, stored, tensor_shapes(cls, config), allow_others=True)
         for path in files:
             check_file_not_zeroed(path)
         options["use_safetensors"] = True

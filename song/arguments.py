@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
-from ..common.checks import check_integer, check_keys
+from ..common.checks import check_integer, check_keys, split_rows
 from ..common.errors import RequestError, warn
 from ..common.files import read_text
 from ..lyrics.tidying import MAX_CHARACTERS, check_lyrics
@@ -133,16 +133,11 @@ def requests_from(
 ) -> list[Request]:
     """`takes` requests for each prompt, with consecutive seeds. `defaults` fill in for arguments that are None."""
     check_keys("the pipeline's arguments", arguments, ("prompt", "lyrics", *RequestArguments.__annotations__))
-    lists = {name: value for name, value in arguments.items() if isinstance(value, list | tuple)}
-    sizes = {name: len(values) for name, values in lists.items()}
-    if len(set(sizes.values())) > 1 or 0 in sizes.values():
-        raise RequestError(f"the lists of a batch must be equally long and not empty, not {sizes}")
-    rows = max(sizes.values(), default=1)
+    rows = split_rows(arguments)
     takes = check_integer("num_waveforms_per_prompt", takes, 1, MAX_SONGS)
-    check_integer("the number of songs in one call", rows * takes, 1, MAX_SONGS)
+    check_integer("the number of songs in one call", len(rows) * takes, 1, MAX_SONGS)
     requests = []
-    for row in range(rows):
-        given = {**arguments, **{name: values[row] for name, values in lists.items()}}
+    for given in rows:
         fields = {RENAMED.get(name, name): value for name, value in given.items() if value is not None}
         requests += make_request(_with_files(fields), draw_seed, defaults).takes(takes)
     return requests

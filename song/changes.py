@@ -95,7 +95,7 @@ def _phrase_start(score: Score, index: int) -> float:
 
 
 def find_changes(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -> list[Change]:
-    """The changes in order. Raises a ValueError if words change that the score has no sung section for."""
+    """The changes in order. Raises if words change that the score has no sung section for."""
     (old_words, old_unplaced), (new_words, unplaced) = (
         _words_by_section(old_lyrics, old),
         _words_by_section(new_lyrics, new),

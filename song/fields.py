@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..common.checks import check_integer, check_number
@@ -22,25 +23,16 @@ def parse_seconds(text: str) -> float:
     return 60 * float(spelled[1] or 0) + float(spelled[2] or 0)
 
 
-def parse_bpm(text: str) -> int:
-    """A tempo as people type it: "120" or "120 bpm"."""
-    if not (typed := re.fullmatch(r"([0-9]{1,9})(?:\.0*)? ?(?:bpm)?", text.strip().lower())):
-        raise RequestError(f"{text!r:.60} is not a tempo such as 120 or 120 bpm")
-    return int(typed[1])
+def _parse_number(number: str, units: str, kind: type[float], example: str, text: str) -> float:
+    """A number as people type it, with its unit or without. `number` is a pattern whose first group is read."""
+    if not (typed := re.fullmatch(rf"{number} ?(?:{units})?", text.strip().lower().replace("\u2212", "-"))):
+        raise RequestError(f"{text!r:.60} is not {example}")
+    return kind(typed[1])
 
 
-def parse_loudness(text: str) -> float:
-    """A loudness as people type it: "-14" or "-14 LUFS"."""
-    if not (typed := re.fullmatch(rf"(-?{NUMBER}) ?(?:lufs|lkfs)?", text.strip().lower().replace("\u2212", "-"))):
-        raise RequestError(f"{text!r:.60} is not a loudness such as -14 or -14 LUFS")
-    return float(typed[1])
-
-
-def parse_bitrate(text: str) -> int:
-    """A bitrate in kbit/s as people type it: "192", "192k" or "192 kbps"."""
-    if not (typed := re.fullmatch(r"([0-9]{1,9}) ?(?:k|kbps|kb/s|kbit/s)?", text.strip().lower())):
-        raise RequestError(f"{text!r:.60} is not a bitrate such as 192 or 192k")
-    return int(typed[1])
+parse_bpm = partial(_parse_number, r"([0-9]{1,9})(?:\.0*)?", "bpm", int, "a tempo such as 120 or 120 bpm")
+parse_loudness = partial(_parse_number, f"(-?{NUMBER})", "lufs|lkfs", float, "a loudness such as -14 or -14 LUFS")
+parse_bitrate = partial(_parse_number, "([0-9]{1,9})", "k|kbps|kb/s|kbit/s", int, "a bitrate such as 192 or 192k")
 
 
 @dataclass(frozen=True)
@@ -60,7 +52,7 @@ class FieldSpec:
         if self.parse is not None and isinstance(value, str):
             try:
                 value = self.parse(value)
-            except ValueError as error:
+            except RequestError as error:
                 raise RequestError(f"{name}: {error}") from None
         if self.bounds is not None:
             return (check_integer if self.kind is int else check_number)(name, value, *self.bounds)

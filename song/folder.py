@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..common.audio import SAMPLING_RATE, Floats, encode_audio
+from ..common.errors import RequestError
 from ..common.files import (
     STAGING_PREFIX,
     check_writable,
@@ -25,9 +26,9 @@ from ..common.files import (
     stage_folder,
 )
 from ..protocol_yue2 import CONTEXT
+from .records import FORMAT_VERSION, read_record
 from .request import STEERING_FIELDS, Request
 
-FORMAT_VERSION = 1
 MAX_ARTIFACT_BYTES = 512 * 2**20
 # The Song fields that each stage fills.
 STAGE_FIELDS = {
@@ -77,7 +78,7 @@ def is_song_folder(folder: Path) -> bool:
         ("config.json", "request.json", "generation"),
     )
     for name, beside, key in marks:
-        with suppress(OSError, ValueError):
+        with suppress(OSError, RequestError):
             if locate_entry(folder, beside).is_file() and key in read_json(locate_entry(folder, name)):
                 return True
     return False
@@ -181,8 +182,8 @@ def _files(song: SongFields) -> dict[str, bytes]:
 def holds_another_song(folder: Path, song: SongFields) -> bool:
     """Whether `folder` is a finished song that has other latents than `song`."""
     try:
-        saved = read_json(locate_entry(folder, "result.json"))["artifacts"]["latent.npy"]["sha256"]
-    except (KeyError, OSError, TypeError, ValueError):
+        saved = read_record(folder, "result.json").get("artifacts", {})["latent.npy"]["sha256"]
+    except (KeyError, OSError, RequestError):
         return False
     return song.latents is None or saved != sha256(_npy(song.latents, np.float32))
 

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import soundfile
 
 from ..common.audio import SAMPLING_RATE, Floats
-from ..common.errors import RequestError, warn
-from ..common.files import STAGING_PREFIX, locate_entry, read_bytes, read_json, read_text
+from ..common.checks import check_keys
+from ..common.errors import RequestError, blame_input, warn
+from ..common.files import STAGING_PREFIX, locate_entry, read_bytes, read_text
 from ..common.interrupts import defer_interrupts
 from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC_START
 from .folder import (
-    FORMAT_VERSION,
     MAX_ARTIFACT_BYTES,
     OFFICIAL_TIMINGS,
     OWN_RECORDS,
@@ -22,14 +23,16 @@ from .folder import (
     sha256,
     take_folder,
 )
-from .request import OFFICIAL_FIELDS, Request
+from .records import read_record
+from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
 
 
-def _artifact(folder: Path, name: str, record: dict[str, Any]) -> io.BytesIO:
+def _read_array(folder: Path, name: str, record: dict[str, Any], dtype: type | None = None) -> npt.NDArray[Any]:
     data = read_bytes(locate_entry(folder, name), MAX_ARTIFACT_BYTES)
     if sha256(data) != record["sha256"]:
         raise RequestError(f"{name} is not the file that was saved: it was changed or cut off")
-    return io.BytesIO(data)
+    with blame_input(f"{name} is not an array of numbers"):
+        return np.asarray(np.load(io.BytesIO(data), allow_pickle=False), dtype)
 
 
 def _ids(name: str, values: object, stop: int) -> list[int]:
@@ -39,6 +42,7 @@ def _ids(name: str, values: object, stop: int) -> list[int]:
 
 
 def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str, Any]:
+    check_keys("the request in plan.json", plan["request"], OFFICIAL_FIELDS)
     if Request(**plan["request"]).official_fields() != request.official_fields():
         raise RequestError("request.json was edited after the score was planned; generate it into a new folder")
     score = locate_entry(folder, "score.abc")
@@ -64,7 +68,7 @@ def read_stored_audio(folder: Path, result: dict[str, Any]) -> Floats | None:
             if sha256(data) == result["artifacts"]["audio.flac"]["sha256"]:
                 samples = file.frames
             else:
-                samples = round(result["audio_seconds"] * SAMPLING_RATE)
+                samples = round((result.get("audio_seconds") or 0) * SAMPLING_RATE)
             if (file.frames, file.samplerate, file.channels) != (samples, SAMPLING_RATE, 2):
                 return None
             audio = file.read(dtype="float32", always_2d=True)
@@ -77,10 +81,10 @@ def _read_arrays(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     artifacts = result.get("artifacts", {})
     if record := artifacts.get("semantic.npy"):
-        codes = np.load(_artifact(folder, "semantic.npy", record), allow_pickle=False)
+        codes = _read_array(folder, "semantic.npy", record)
         fields["codes"] = np.array(_ids("semantic.npy", codes.tolist(), CODEBOOK_SIZE), dtype=np.int32)
     if record := artifacts.get("latent.npy"):
-        fields["latents"] = np.load(_artifact(folder, "latent.npy", record), allow_pickle=False).astype(np.float32)
+        fields["latents"] = _read_array(folder, "latent.npy", record, np.float32)
         if fields["latents"].ndim != 2:
             raise RequestError("latent.npy must be [frames, channels]")
     if "audio.flac" in artifacts and locate_entry(folder, "audio.flac").exists():
@@ -93,27 +97,23 @@ def _read_arrays(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(folder: Path) -> dict[str, Any]:
-    def optional(name: str) -> dict[str, Any]:
-        return read_json(path) if (path := locate_entry(folder, name)).exists() else {}
-
-    # The official package writes no version, and for a plan alone no result.json either.
-    result = optional("result.json")
-    if result.get("format_version", 0) not in range(FORMAT_VERSION + 1):
-        raise RequestError(f"its format version {result['format_version']!r} needs a newer yue2-hf")
+    # The official package writes no result.json for a plan alone.
+    result = read_record(folder, "result.json")
     if not result and (folder / "semantic.npy").exists() and not any(folder.glob(f"{STAGING_PREFIX}*")):
         raise RequestError("result.json is missing, so its arrays cannot be checked")
     artifacts = result.get("artifacts", {})
-    if result:
-        plan = read_json(locate_entry(folder, "plan.json")) if "plan.json" in artifacts else {}
-    else:
-        plan = optional("plan.json")
-    config, asked = optional("config.json"), optional("request.json") or plan["request"]
+    plan = read_record(folder, "plan.json") if "plan.json" in artifacts or not result else {}
+    config = read_record(folder, "config.json")
+    asked = read_record(folder, "request.json") or read_record(folder, "plan.json")["request"]
+    if "plan.json" in artifacts and not plan:
+        raise RequestError("plan.json is missing")
     if "config.json" in artifacts and not config:
         lost = "config.json is missing, and with it the song's steering, sampling settings and steps"
         if "audio.flac" not in artifacts:
             raise RequestError(f"{lost}; restore it, or start the song again")
         warn(f"In {folder}, {lost}. An edit of this song will use the defaults.")
     generation = config.get("generation", {})
+    check_keys("the steering in config.json", config.get("steering", {}), STEERING_FIELDS)
     request = Request(
         **{name: asked[name] for name in OFFICIAL_FIELDS if name in asked},
         **config.get("steering", {}),
@@ -132,7 +132,7 @@ def _read(folder: Path) -> dict[str, Any]:
         **(_read_plan(folder, plan, request) if plan else {}),
         **_read_arrays(folder, result),
         "truncated": tuple(phase for phase in ("abc", "semantic") if truncated.get(phase)),
-        "timings": {stage: float(seconds) for stage, seconds in timings.items() if seconds is not None},
+        "timings": {stage: float(seconds) for stage, seconds in timings.items() if isinstance(seconds, int | float)},
         **{name: dict(result.get(name, {})) for name in ("weights", *OWN_RECORDS)},
     }
 
@@ -150,7 +150,5 @@ def read_folder(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} is not a song folder: {reason}")
     try:
         return _read(folder)
-    except KeyError as error:
-        raise RequestError(f"cannot open the song in {folder}: one of its JSON files lacks {error}") from error
-    except (AttributeError, EOFError, TypeError, ValueError) as error:
+    except RequestError as error:
         raise RequestError(f"cannot open the song in {folder}: {error}") from error

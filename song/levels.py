@@ -15,11 +15,9 @@ LOUDNESS_BLOCK_SECONDS = 0.4
 
 
 def fade_out(audio: Floats, seconds: float) -> Floats:
-    """A copy whose end falls to silence along half a cosine."""
-    length, samples = audio.shape[1], round(seconds * SAMPLING_RATE)
-    if samples > length:
-        warn(f"The song lasts {length / SAMPLING_RATE:.1f} s, less than the fade, so all of it fades out.")
-        samples = length
+    """A copy whose end falls to silence along half a cosine. Audio that is shorter than the fade fades throughout."""
+    length = audio.shape[1]
+    samples = min(length, round(seconds * SAMPLING_RATE))
     faded = audio.copy()
     faded[:, length - samples :] *= (1 + np.cos(np.linspace(0, np.pi, samples + 1)[1:])) / 2
     return faded

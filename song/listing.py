@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ..common.errors import one_line, warn
-from ..common.files import locate_entry, read_json
+from ..common.errors import RequestError, blame_input, one_line, warn
+from ..common.files import locate_entry
 from .folder import TAKE_SUFFIX, is_song_folder
+from .records import read_record
+from .request import OFFICIAL_SEED
 
 # Enough for runs/album/song, or runs/one.mp3.takes/seed-7, seen from the folder above runs.
 MAX_DEPTH = 3
@@ -47,25 +49,22 @@ def _origin(record: dict[str, dict[str, str]]) -> str:
 
 def _summary(folder: Path) -> SongSummary:
     # The official package writes only plan.json for a song that is just planned.
-    result_file, request_file, plan_file = (
-        locate_entry(folder, f"{name}.json") for name in ("result", "request", "plan")
-    )
-    result = read_json(result_file) if result_file.exists() else {}
-    request = read_json(request_file) if request_file.exists() else read_json(plan_file)["request"]
+    result = read_record(folder, "result.json")
+    request = read_record(folder, "request.json") or read_record(folder, "plan.json")["request"]
     if "saved_at" in result:
-        saved = datetime.fromisoformat(result["saved_at"]).astimezone(UTC)
+        with blame_input("saved_at in result.json is not a time"):
+            saved = datetime.fromisoformat(result["saved_at"]).astimezone(UTC)
     else:
-        saved = datetime.fromtimestamp((result_file if result else folder).stat().st_mtime, UTC)
+        saved = datetime.fromtimestamp((locate_entry(folder, "result.json") if result else folder).stat().st_mtime, UTC)
     is_take = folder.suffix == TAKE_SUFFIX and folder.with_suffix("").is_file()
-    title, seconds = result.get("title"), result.get("audio_seconds")
     return SongSummary(
         path=folder.with_suffix("") if is_take else folder,
         saved=saved,
-        title=None if title is None else str(title),
-        style=str(request["style"]),
-        lyrics=str(request["lyrics"]),
-        seconds=None if seconds is None else float(seconds),
-        seed=int(request["seed"]),
+        title=result.get("title"),
+        style=request["style"],
+        lyrics=request["lyrics"],
+        seconds=result.get("audio_seconds"),
+        seed=request.get("seed", OFFICIAL_SEED),
         origin=_origin(result.get("origin", {})),
     )
 
@@ -92,7 +91,7 @@ def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None
     for found in _folders(root, MAX_DEPTH):
         try:
             song = _summary(found)
-        except (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError) as error:
+        except (OSError, RequestError) as error:
             warn(f"{found} is left out, since its files are damaged ({one_line(error)}).")
             continue
         text = _fold_case("\n".join([song.path.name, song.title or "", song.style, song.lyrics]))

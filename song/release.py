@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..common.audio_tags import Tags
 from ..common.checks import check_integer
-from ..common.errors import RequestError
+from ..common.errors import RequestError, warn
 from ..common.extras import require
 from ..lyrics.stanzas import stanzas
 from .fields import FieldSpec, parse_bitrate, parse_loudness, parse_seconds
@@ -69,10 +69,12 @@ class Release:
 
     def encode(self, audio: "Floats", request: Request, name: str) -> bytes:
         """The bytes of the file, in the format `name`."""
-        from ..common.audio import encode_audio
+        from ..common.audio import SAMPLING_RATE, encode_audio
         from .levels import fade_out, set_loudness
 
         if self.fade_out:
+            if (seconds := audio.shape[1] / SAMPLING_RATE) < self.fade_out:
+                warn(f"The song lasts {seconds:.1f} s, less than the fade, so all of it fades out.")
             audio = fade_out(audio, self.fade_out)
         if self.loudness is not None:
             audio = set_loudness(audio, self.loudness)

@@ -1,5 +1,6 @@
 """`Song`: a request, and what the stages of the pipeline have made of it so far."""
 
+import base64
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
-from ..common.audio import SAMPLING_RATE, Floats, audio_format
+from ..common.audio import SAMPLING_RATE, Floats, audio_format, encode_audio
+from ..common.checks import check_keys
 from ..common.errors import RequestError, warn
 from ..common.files import check_file_target, write_bytes
 from .folder import STAGE_FIELDS, holds_another_song, take_folder, write_folder
 from .folder_reader import read_folder
-from .player import player_html
 from .release import Release
 from .request import Request
 
@@ -77,11 +78,16 @@ class Song:
             >>> plan.has("abc"), plan.has("vae")
             (True, False)
         """
+        check_keys("the stages", [stage], STAGES)
         return getattr(self, STAGE_FIELDS[stage][-1]) is not None
 
     def _repr_html_(self) -> str | None:
         """What a notebook shows. With None, for a song without audio, it shows `repr` instead."""
-        return player_html(self.audio) if self.audio is not None and self.audio.size else None
+        if self.audio is None or not self.audio.size:
+            return None
+        # As MP3, since a song in WAV would add 100 MB to the notebook.
+        data = base64.b64encode(encode_audio(self.audio, "mp3")).decode()
+        return f'<audio controls src="data:audio/mpeg;base64,{data}"></audio>'
 
     def save(
         self,

@@ -239,7 +239,7 @@ def retake(
 
     try:
         changes = find_changes(sung.lyrics, _score_of(song.abc), request.lyrics, _score_of(score))
-    except ValueError:
+    except RequestError:
         if asked is None or section is not None:
             raise
         changes = []  # The score cannot place the change, and the caller has said where it is.

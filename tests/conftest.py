@@ -19,6 +19,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else
 
 import pytest
 import torch
+from checkpoints import make_checkpoint
 from filelock import FileLock
 from support import CHECKPOINTS
 
@@ -26,7 +27,6 @@ from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Pipeline, Y
 from yue2_hf.app.bench.workloads import WORKLOADS, Workload
 from yue2_hf.engine.cuda import decode
 from yue2_hf.loaders import pretrained
-from yue2_hf.loaders.synthetic.files import make_checkpoint
 from yue2_hf.modeling.checkpoint import get_place, remember_place
 
 if "PYTEST_XDIST_WORKER" in os.environ:

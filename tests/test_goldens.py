@@ -10,7 +10,6 @@ from support import CHECKPOINTS, ROOT, assert_golden, cases
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Vae
 from yue2_hf.engine.batch_state import BatchState, Hooks, Kind
 from yue2_hf.engine.sequence import TokenSequence
-from yue2_hf.loaders.synthetic.files import model_config, vae_config
 from yue2_hf.modeling_yue2 import rotary_tables, rotate
 from yue2_hf.protocol_yue2 import ABC_END, CODEC_OFFSET, MUSIC, SCORE, acoustic_prefix, chunk_ranges, raw_time
 from yue2_hf.song.request import Request
@@ -44,12 +43,7 @@ def test_checkpoints_are_those_of_the_goldens(checkpoint, name):
             assert hashlib.file_digest(stream, "sha256").hexdigest() == digest
 
 
-def test_synthetic_layout_is_the_releases(checkpoint, vocabulary):
-    release = ROOT / "tests/release"
-    assert model_config({}) == json.loads((release / "YuE2-3B/config.json").read_bytes())
-    assert vae_config(64) == json.loads((release / "YuE2-Vae/config.json").read_bytes())
-    for name in ("YuE2-3B/generation_config.json", "YuE2-3B/yue2_generation_config.json"):
-        assert (checkpoint() / name).read_bytes() == (release / name).read_bytes()
+def test_the_vocabulary_is_the_releases(vocabulary):
     files = json.loads((ROOT / "app/release/files.json").read_bytes())["m-a-p/YuE2-3B"]["files"]
     assert hashlib.sha256(vocabulary.read_bytes()).hexdigest() == files["qwen.tiktoken"]["sha256"]
 

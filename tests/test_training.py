@@ -1,4 +1,6 @@
+import ast
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -7,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 from support import LYRICS, QUICK, ROOT, STYLE
 
-from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline
+import yue2_hf
+from yue2_hf import RequestError, Song, Yue2Config, Yue2ForCausalLM, Yue2Pipeline, make_training_examples
 from yue2_hf.loaders.synthetic.models import TINY
 from yue2_hf.protocol_yue2 import MUSIC, acoustic_prefix, raw_time
 
@@ -153,3 +156,27 @@ def test_the_example_trains_a_peft_adapter(pipe, tmp_path, monkeypatch, capsys, 
     with pytest.raises(SystemExit):
         main(words)
     assert "already exists" in capsys.readouterr().err
+
+
+def test_training_examples_follow_the_acoustic_stages_chunks():
+    song = Song.load(ROOT / "tests/released/song-v1")
+    (both,) = make_training_examples(song)
+    assert both["input_ids"].tolist() == [[*song.prompt_ids, 169773, 181549, 173357, 151852]]
+    assert both["labels"].tolist() == [[-100] * len(song.prompt_ids) + [169773, 181549, 173357, -100]]
+    long = replace(song, codes=np.zeros(13000, np.int32), latents=np.zeros((13000, 64), np.float32))
+    tokens, first, second = make_training_examples(long)
+    assert "latents" not in tokens and first["latents"].shape[1] + second["latents"].shape[1] == 13000
+    with pytest.raises(RequestError, match="no latents"):
+        make_training_examples(replace(song, latents=None))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_an_example_uses_documented_names_only(path):
+    manual = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("yue2_hf"):
+            assert node.module == "yue2_hf"
+            for name in node.names:
+                assert name.name in yue2_hf.__all__ and name.name in manual
+        assert not (isinstance(node, ast.Import) and any(name.name.startswith("yue2_hf.") for name in node.names))
+        assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_"))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 from transformers import BatchEncoding, PreTrainedTokenizerFast
 
-from ..common.errors import RequestError
+from ..common.checks import split_rows
+from ..common.errors import RequestError, blame_input
 from ..common.files import read_json
 from ..common.hub import Place
 from ..protocol_yue2 import ABC_END, ABC_START, CONTEXT, EOD, MUSIC_START
@@ -30,6 +31,14 @@ class Budget(NamedTuple):
     remaining_tokens: int  # For the score, if it is still to be written, and 25 a second of music.
 
 
+def _pad_left(rows: Sequence[list[int]]) -> tuple[list[list[int]], list[list[int]]]:
+    """The ids and their mask. `pad()` would follow the side and the token that a user has set for other texts."""
+    width = max(map(len, rows))
+    return [[EOD] * (width - len(row)) + row for row in rows], [
+        [0] * (width - len(row)) + [1] * len(row) for row in rows
+    ]
+
+
 class Yue2Tokenizer(PreTrainedTokenizerFast):
     """Qwen's byte-pair vocabulary with YuE2's markers. A marker written in a text stays text."""
 
@@ -47,10 +56,8 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         if tokenizer_object is not None:
             self._tokenizer = tokenizer_object
         elif tokenizer_file is not None:
-            try:
+            with blame_input(f"{tokenizer_file} is cut off or damaged"):
                 self._tokenizer = Tokenizer.from_file(os.fspath(tokenizer_file))
-            except Exception as error:  # tokenizers raises nothing narrower.
-                raise RequestError(f"{tokenizer_file} is cut off or damaged: {error}") from error
         elif vocab_file is not None:
             self._tokenizer = build_backend(read_tiktoken(Path(vocab_file)))
         else:
@@ -58,7 +65,8 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         if self._tokenizer.token_to_id("<abc>") != ABC_START:
             raise RequestError(f"{tokenizer_file or 'this'} is another model's vocabulary: <abc> is not {ABC_START}")
         defaults = {"pad_token": "<|endoftext|>", "model_max_length": CONTEXT, "split_special_tokens": True}
-        super().__init__(**defaults | kwargs | {"auto_map": {"AutoTokenizer": ["remote/entry.Tokenizer", None]}})
+        with blame_input("the tokenizer has a wrong setting"):
+            super().__init__(**defaults | kwargs | {"auto_map": {"AutoTokenizer": ["remote/entry.Tokenizer", None]}})
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **options: Any) -> "Yue2Tokenizer":
@@ -157,23 +165,7 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         Example:
             >>> output = model.generate(**tokenizer.encode_song("slow folk", "[Verse]\\nla la la"), seed=7)
         """
-        fields: dict[str, Any] = {"style": style, "lyrics": lyrics, "cot": cot, "abc": abc}
-        sizes = {name: len(value) for name, value in fields.items() if isinstance(value, list | tuple)}
-        if len(set(sizes.values())) > 1 or 0 in sizes.values():
-            raise RequestError(f"the lists of a batch must be equally long and not empty, not {sizes}")
-        songs = [
-            self.song_prompts(**{name: value[row] if name in sizes else value for name, value in fields.items()})
-            for row in range(max(sizes.values(), default=1))
-        ]
-        inputs = {}
-        for names, rows in (
-            (("input_ids", "attention_mask"), [song.ids for song in songs]),
-            (
-                ("negative_prompt_ids", "negative_prompt_attention_mask"),
-                [song.negative_ids for song in songs],
-            ),
-        ):
-            width = max(map(len, rows))
-            inputs[names[0]] = [[EOD] * (width - len(row)) + row for row in rows]
-            inputs[names[1]] = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-        return BatchEncoding(inputs, tensor_type="pt")
+        rows = split_rows({"style": style, "lyrics": lyrics, "cot": cot, "abc": abc})
+        ids, negative_ids = zip(*(self.song_prompts(**row) for row in rows), strict=True)
+        names = ("input_ids", "attention_mask", "negative_prompt_ids", "negative_prompt_attention_mask")
+        return BatchEncoding(dict(zip(names, _pad_left(ids) + _pad_left(negative_ids), strict=True)), tensor_type="pt")

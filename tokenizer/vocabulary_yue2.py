@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from ..common.errors import RequestError
+from ..common.errors import RequestError, blame_input
+from ..common.files import read_text
 
 ORDINARY_TOKENS = 151643
 SPECIAL_TOKENS = [
@@ -27,19 +28,11 @@ STAND_INS = {byte: 256 + index for index, byte in enumerate(OTHER_BYTES)}
 
 def read_tiktoken(path: Path) -> list[bytes]:
     """The bytes of each ordinary token, in the order of their ids."""
-    tokens: list[bytes] = []
-    for number, line in enumerate(path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
-        if not line.strip():
-            continue
-        try:
-            text, rank = line.split()
-            if int(rank) != len(tokens):
-                raise ValueError(rank)
-            tokens.append(base64.b64decode(text, validate=True))
-        except ValueError:
-            raise RequestError(f"{path} is cut off or damaged at line {number}; download it again") from None
-    if len(tokens) != ORDINARY_TOKENS:
-        raise RequestError(f"{path} has {len(tokens)} tokens, not {ORDINARY_TOKENS}; download it again")
+    lines = [line.split() for line in read_text(path).splitlines() if line.strip()]
+    with blame_input(f"{path} is cut off or damaged; download it again"):
+        ranks, tokens = [int(rank) for _, rank in lines], [base64.b64decode(text, validate=True) for text, _ in lines]
+    if ranks != list(range(ORDINARY_TOKENS)):
+        raise RequestError(f"{path} has {len(tokens)} tokens, not {ORDINARY_TOKENS} in order; download it again")
     return tokens
 
 

@@ -22,6 +22,7 @@ from ..score.lyrics_fit import instrumental_lyrics
 from ..score.music import Meter, ScoreError
 from ..score.theory import QUALITIES
 from ..score.writer import VOICE_LINES
+from ..song.levels import fade_out
 from ..song.request import Request
 from ..song.song import Song
 from ..song.steering import parse_score
@@ -191,9 +192,6 @@ def with_duration(audio: Floats, seconds: float | None) -> Floats:
     """Faded out, and cut or padded with silence to exactly `seconds`."""
     if seconds is None:
         return audio
-    exact = np.zeros((len(audio), round(seconds * SAMPLING_RATE)), dtype=np.float32)
-    end = min(audio.shape[1], exact.shape[1])
-    exact[:, :end] = audio[:, :end]
-    fade = min(end, round(FADE_SECONDS * SAMPLING_RATE))
-    exact[:, end - fade : end] *= np.cos(np.linspace(0, np.pi / 2, fade, dtype=np.float32)) ** 2
-    return exact
+    samples = round(seconds * SAMPLING_RATE)
+    faded = fade_out(audio[:, :samples], FADE_SECONDS)
+    return np.pad(faded, ((0, 0), (0, samples - faded.shape[1])))

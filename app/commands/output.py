@@ -30,9 +30,9 @@ def is_score_file(output: Path) -> bool:
 
 
 def is_file_output(output: Path) -> bool:
-    from ...common.audio import is_audio_path
+    from ...common.audio import audio_format
 
-    return is_audio_path(output) or is_score_file(output)
+    return audio_format(output) is not None or is_score_file(output)
 
 
 def check_output(output: Path, overwrite: bool, score: bool = False) -> None:

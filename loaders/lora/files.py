@@ -1,21 +1,18 @@
 """Finds an adapter in a folder or on the Hub, and reads its tensors and settings without running code."""
 
 import hashlib
-import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import list_repo_files
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from ...common.errors import RequestError
+from ...common.errors import RequestError, blame_input
 from ...common.files import read_json
 from ...common.hub import HubOptions, Place, explain_refusals
-
-logger = logging.getLogger("yue2_hf")
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 USUAL_NAMES = (WEIGHTS, "lora.safetensors", "pytorch_lora_weights.safetensors", "adapter_model.bin")
@@ -52,41 +49,34 @@ def _only_adapter(source: str, names: list[str]) -> str:
     return found[0]
 
 
-def _on_hub(repo: str, name: str | None, hub: HubOptions) -> tuple[Path | None, Path | None]:
-    place = Place.of(repo, hub)
-    name = name or next((usual for usual in USUAL_NAMES if place.find(usual)), None)
-    if name is None:
-        if place.is_offline:
-            return None, None
-        inside = f"{hub['subfolder']}/" if hub.get("subfolder") else ""
-        with explain_refusals(repo):
-            listed = list_repo_files(repo, revision=hub.get("revision"), token=hub.get("token"))
-        name = _only_adapter(repo, [one.removeprefix(inside) for one in listed if one.startswith(inside)])
-    return place.find(name), place.find(Path(name).with_name(CONFIG).as_posix())
+def _list_files(place: Place) -> list[str]:
+    inside = f"{place.hub['subfolder']}/" if place.hub.get("subfolder") else ""
+    if place.is_folder:
+        return [path.name for path in Path(place.source, inside).iterdir() if path.is_file()]
+    if place.is_offline:
+        raise FileNotFoundError(f"the LoRA {place.source} is not in the cache; check the file's name")
+    with explain_refusals(place.source):
+        listed = list_repo_files(place.source, revision=place.hub.get("revision"), token=place.hub.get("token"))
+    return [name.removeprefix(inside) for name in listed if name.startswith(inside)]
 
 
 def locate_adapter(source: str | os.PathLike[str], name: str | None, hub: HubOptions) -> tuple[Path, Path | None]:
     """The weights, and the config beside them if there is one."""
     text, path = os.fspath(source), Path(source).expanduser()
-    if path.is_dir():
-        folder = path / (hub.get("subfolder") or "")
-        name = name or next((usual for usual in USUAL_NAMES if (folder / usual).is_file()), None)
-        path = folder / (name or _only_adapter(str(folder), [one.name for one in folder.iterdir() if one.is_file()]))
-        if not path.is_file():
-            raise FileNotFoundError(f"{folder} has no {name}")
-    if path.is_file():
-        return path, path.with_name(CONFIG) if path.with_name(CONFIG).is_file() else None
     parts = text.split("/", 2)
     is_repo = isinstance(source, str) and len(parts) > 1 and parts[0][:1].isalnum() and ":" not in text
-    if not is_repo or Path(parts[0]).is_dir() or text.lower().endswith(SUFFIXES) != (len(parts) == 3):
+    if path.is_dir():
+        place, own = Place.of(path, hub), None
+    elif path.is_file():
+        place, own = Place.of(path.parent, {}), path.name
+    elif is_repo and not Path(parts[0]).is_dir() and text.lower().endswith(SUFFIXES) == (len(parts) == 3):
+        place, own = Place.of("/".join(parts[:2]), hub), parts[2] if len(parts) == 3 else None
+    else:
         raise FileNotFoundError(f"there is no LoRA file or folder {text}")
-    try:
-        weights, config = _on_hub("/".join(parts[:2]), parts[2] if len(parts) == 3 else name, hub)
-    except Exception as error:  # The Hub's HTTP client has errors of its own, which are not OSErrors.
-        raise OSError(f"cannot load the LoRA {text} from the Hub: {' '.join(str(error).split())}") from error
-    if weights is None:
-        raise FileNotFoundError(f"the LoRA {name or text} is not in the cache or on the Hub; check the file's name")
-    return weights, config
+    if own and name and Path(name).name != Path(own).name:
+        raise RequestError(f"weight_name={name!r} cannot be followed: {text} already names a file")
+    name = own or name or next(filter(place.find, USUAL_NAMES), None) or _only_adapter(text, _list_files(place))
+    return place.require(name), place.find(Path(name).with_name(CONFIG).as_posix())
 
 
 def _with_names(path: Path, stored: dict[str, Any]) -> dict[str, Any]:
@@ -137,14 +127,11 @@ def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            if len(names := file.keys()) > MAX_ENTRIES:
-                raise RequestError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries")
+    with blame_input(f"{path} is cut off, damaged or not a safetensors file"), safe_open(path, framework="pt") as file:
+        if len(names := file.keys()) <= MAX_ENTRIES:
             # Copies, because a trainer may write the file again while the adapter is in use.
             return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
-    except SafetensorError as error:
-        raise RequestError(f"{path} is cut off, damaged or not a safetensors file ({error})") from error
+    raise RequestError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries")
 
 
 def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: HubOptions) -> AdapterFile:
@@ -161,11 +148,6 @@ def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: Hub
     label = os.fspath(source)
     if name and not label.lower().endswith(SUFFIXES):
         label += f"/{name}"
-    elif name and Path(name).name != path.name:
-        logger.warning(f"weight_name={name!r} has no effect: {label} already names a file.")
-    settings = [{key.strip().lower(): value for key, value in one.items()} for one in (metadata, _config(config))]
-    return AdapterFile(label, digest, tensors, *settings)
-
-
-def _config(path: Path | None) -> dict[str, Any]:
-    return {} if path is None else read_json(path)
+    settings = metadata, {} if config is None else read_json(config)
+    lowered = [{key.strip().lower(): value for key, value in one.items()} for one in settings]
+    return AdapterFile(label, digest, tensors, *lowered)

@@ -84,7 +84,7 @@ class Adapter:
         return [change for change in self.changes if change.kind == "low rank"]
 
 
-def _refusal(source: str, key: str, reason: str) -> ValueError:
+def _refusal(source: str, key: str, reason: str) -> RequestError:
     return RequestError(f"cannot load the LoRA {source}: {key!r:.200} {reason}")
 
 
@@ -155,7 +155,7 @@ def _changes(file: AdapterFile, module: str, stem: str, keys: dict[str, str]) ->
 
 def _note(value: object) -> str:
     if isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(ValueError):
+        with suppress(RequestError):
             value = parse_json(value, "a note")
     text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return "".join(letter if letter.isprintable() else " " for letter in text[:500]).strip()

@@ -2,17 +2,15 @@
 
 import itertools
 import logging
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
-from ...common.checks import check_keys
+from ...common.checks import check_keys, check_number
 from ...common.errors import RequestError
 from ...common.extras import require
 from ...modeling_yue2 import Yue2ForCausalLM
@@ -73,12 +71,10 @@ class LoraState:
 def strengths_of(weight: Weight) -> Strengths:
     given = weight if isinstance(weight, Mapping) else dict.fromkeys((TOKEN, ACOUSTIC), 1 if weight is None else weight)
     check_keys("an adapter's weight", given, (TOKEN, ACOUSTIC))
-    for value in given.values():
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise RequestError(f"an adapter's strength must be a number, not {value!r:.40}")
-        if math.isnan(value) or abs(value) > MAX_STRENGTH:
-            raise RequestError(f"an adapter's strength must be from -{MAX_STRENGTH} to {MAX_STRENGTH}, not {value}")
-    return {path: float(given.get(path, 1)) for path in (TOKEN, ACOUSTIC)}
+    return {
+        path: check_number("an adapter's strength", given.get(path, 1), -MAX_STRENGTH, MAX_STRENGTH)
+        for path in (TOKEN, ACOUSTIC)
+    }
 
 
 def check_saveable(model: Yue2ForCausalLM) -> None:

@@ -1,6 +1,5 @@
 """Made-up weights, built in memory, for running offline and for timing."""
 
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,12 +8,13 @@ from accelerate.utils import align_module_device
 from transformers import PreTrainedConfig
 
 from ...configuration_yue2 import Yue2Config
+from ...modeling.checkpoint import tensor_shapes
 from ...modeling_vae import Yue2Vae, Yue2VaeConfig
 from ...modeling_yue2 import Yue2ForCausalLM
 from ...tokenizer.tokenization_yue2 import Yue2Tokenizer
 from ...tokenizer.vocabulary_yue2 import ORDINARY_TOKENS, OTHER_BYTES, PRINTING_BYTES, build_backend
 from ..sources import SYNTHETIC
-from .recipes import Recipe, blocks, model_tensors, vae_tensors
+from .recipes import Recipe, blocks, model_recipes, vae_recipes
 
 Device = torch.device | str
 Model = TypeVar("Model", Yue2ForCausalLM, Yue2Vae)
@@ -41,9 +41,14 @@ def synthetic_tokenizer() -> Yue2Tokenizer:
     return Yue2Tokenizer(tokenizer_object=build_backend(byte_vocabulary()))
 
 
-def _build_model(
-    kind: type[Model], config: PreTrainedConfig, recipes: Mapping[str, Recipe], dtype: torch.dtype, device: Device
-) -> Model:
+def make_recipes(config: PreTrainedConfig) -> dict[str, Recipe]:
+    if config.model_type == "yue2_vae":
+        return vae_recipes(tensor_shapes(Yue2Vae, config))
+    return model_recipes(tensor_shapes(Yue2ForCausalLM, config))
+
+
+def _build_model(kind: type[Model], config: PreTrainedConfig, dtype: torch.dtype, device: Device) -> Model:
+    recipes = make_recipes(config)
     config.name_or_path, config.dtype = SYNTHETIC, dtype
     with torch.device("meta"):
         model = kind(config)
@@ -68,26 +73,18 @@ def _build_model(
 def synthetic_model(
     size: str = "tiny", dtype: torch.dtype = torch.bfloat16, device: Device = "cpu", **settings: object
 ) -> Yue2ForCausalLM:
-    config = Yue2Config(**SIZES[size][0] | settings)
-    return _build_model(Yue2ForCausalLM, config, model_tensors(config.to_dict()), dtype, device)
+    return _build_model(Yue2ForCausalLM, Yue2Config(**SIZES[size][0] | settings), dtype, device)
 
 
 def synthetic_vae(size: str = "tiny", device: Device = "cpu") -> Yue2Vae:
     stack = {"channels": SIZES[size][1]}
-    config = Yue2VaeConfig(
-        encoder_config=stack | {"in_channels": 2, "latent_dim": 128},
-        decoder_config=stack | {"out_channels": 2, "latent_dim": 64},
-    )
-    return _build_model(Yue2Vae, config, vae_tensors(config.to_dict()), torch.float32, device)
+    return _build_model(Yue2Vae, Yue2VaeConfig(encoder_config=stack, decoder_config=stack), torch.float32, device)
 
 
 def is_synthetic(part: Yue2ForCausalLM | Yue2Vae) -> bool:
     """Whether the weights are the made-up ones, built in memory or read from a folder. One small tensor tells."""
-    if part.config.model_type == "yue2_vae":
-        name, recipes = "decoder.layers.0.bias", vae_tensors(part.config.to_dict())
-    else:
-        name, recipes = "model.norm.weight", model_tensors(part.config.to_dict())
-    made_up = torch.from_numpy(next(blocks(name, recipes[name], seed=0)))
+    name = "decoder.layers.0.bias" if part.config.model_type == "yue2_vae" else "model.norm.weight"
+    made_up = torch.from_numpy(next(blocks(name, make_recipes(part.config)[name], seed=0)))
     with align_module_device(part.get_submodule(name.rpartition(".")[0])):  # Offload may have taken it away.
         found = part.get_parameter(name).detach()[: len(made_up)].to("cpu", torch.float32)
     return torch.allclose(found, made_up, rtol=2**-7, atol=1e-6)  # Within bfloat16's rounding.

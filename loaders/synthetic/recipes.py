@@ -8,12 +8,13 @@ sinusoid, and some rows of `lm_head.weight` are scaled up. The goldens depend on
 import hashlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-Config = dict[str, Any]
+from ...modeling.checkpoint import Shapes
+
 Floats = npt.NDArray[np.float32]
 
 BLOCK_ROWS = 4096  # Rows made at a time. A multiple of 4, so it does not affect the values.
@@ -27,93 +28,49 @@ class Recipe(NamedTuple):
     spread: float
 
 
-def model_tensors(config: Config) -> dict[str, Recipe]:
-    """Recipes for the transformer. A matrix has spread ``gain / sqrt(inputs)``."""
-    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    layers, latent = config["num_hidden_layers"], config["latent_dim"]
-    branch = math.sqrt(3 / layers)  # Keeps the residual stream's scale the same at any depth.
-    tensors = {
-        "model.embed_tokens.weight": Recipe((config["vocab_size"], hidden), 0, 1),
-        "latent_pos_embed.pe": Recipe((config["max_latent_frames"], hidden), 0, 0),
-    }
-
-    def linear(name: str, outputs: int, inputs: int, gain: float = 1, bias: bool = False) -> None:
-        tensors[f"{name}.weight"] = Recipe((outputs, inputs), 0, gain / math.sqrt(inputs))
-        if bias:
-            tensors[f"{name}.bias"] = Recipe((outputs,), 0, 0.2)
-
-    def norm(name: str, size: int, centre: float = 1) -> None:
-        tensors[f"{name}.weight"] = Recipe((size,), centre, 0.2)
-
-    norm("model.norm", hidden)
-    linear("lm_head", config["vocab_size"], hidden)
-    linear("vae2llm", hidden, latent, bias=True)
-    linear("llm2vae", latent, hidden, bias=True)
-    linear("time_embedder.mlp.0", hidden, 256, gain=6, bias=True)  # Time features move little.
-    linear("time_embedder.mlp.2", hidden, hidden, gain=0.4, bias=True)
-    for index in range(layers):
-        layer = f"model.layers.{index}"
-        for name in ("input", "post_attention", "nar_input", "nar_pre_mlp"):
-            norm(f"{layer}.{name}_layernorm", hidden)
-        for path in ("", "nar_"):
-            attention, mlp = f"{layer}.{path}self_attn", f"{layer}.{path}mlp"
-            # Small projections expose the norm's epsilon; large norms sharpen attention.
-            linear(f"{attention}.q_proj", queries, hidden, gain=0.03)
-            linear(f"{attention}.k_proj", keys, hidden, gain=0.03)
-            norm(f"{attention}.q_norm", head, centre=1.4)
-            norm(f"{attention}.k_norm", head, centre=1.4)
-            linear(f"{attention}.v_proj", keys, hidden)
-            linear(f"{attention}.o_proj", hidden, queries, gain=branch)
-            linear(f"{mlp}.gate_proj", inner, hidden)
-            linear(f"{mlp}.up_proj", inner, hidden)
-            linear(f"{mlp}.down_proj", hidden, inner, gain=branch)
-    return tensors
+def model_recipes(shapes: Shapes) -> dict[str, Recipe]:
+    """For the transformer's tensors. A matrix has spread `gain / sqrt(inputs)`."""
+    layers = sum(name.endswith(".input_layernorm.weight") for name in shapes)
+    # This keeps the residual stream's scale the same at any depth.
+    gains = dict.fromkeys(("o_proj", "down_proj"), math.sqrt(3 / layers))
+    # Small projections expose the norm's epsilon, and the features of the time move little.
+    gains |= {"q_proj": 0.03, "k_proj": 0.03, "time_embedder.mlp.0": 6, "time_embedder.mlp.2": 0.4}
+    recipes = {}
+    for name, shape in shapes.items():
+        module = name.rpartition(".")[0]
+        if name.endswith(".bias"):
+            recipes[name] = Recipe(shape, 0, 0.2)
+        elif module.endswith("norm"):  # Large norms sharpen attention.
+            recipes[name] = Recipe(shape, 1.4 if module.endswith(("q_norm", "k_norm")) else 1, 0.2)
+        else:
+            gain = next((gain for ending, gain in gains.items() if module.endswith(ending)), 1)
+            recipes[name] = Recipe(shape, 0, 1 if module.endswith("embed_tokens") else gain / math.sqrt(shape[1]))
+    return recipes
 
 
-def vae_tensors(config: Config) -> dict[str, Recipe]:
-    """Recipes for the VAE. Each ``weight_g`` is centred on the gain its layer should have."""
-    encoder, decoder = config["encoder_config"], config["decoder_config"]
-    widths = [decoder["channels"] * multiplier for multiplier in (1, *decoder["c_mults"])]
-    stages = list(zip(widths[:-1], widths[1:], decoder["strides"], strict=True))
-    tensors: dict[str, Recipe] = {}
+def _convolution_gain(module: str, shape: tuple[int, ...]) -> float:
+    half, *indices = module.split(".layers.")
+    if len(indices) == 3:  # In a residual unit.
+        return 0.3 if shape[2] == 1 else 1
+    if len(indices) == 1:  # The first or the last of its half.
+        first, last = (2, 1) if half == "encoder" else (0.7, 0.25)
+        return first if indices == ["0"] else last
+    # A transposed convolution is normalised per input channel, hence the square root.
+    wide, narrow, size = shape
+    return 0.85 if half == "encoder" else 0.85 * math.sqrt(narrow * (size // 2) / wide)
 
-    def conv(name: str, shape: tuple[int, int, int], biases: int, gain: float = 1) -> None:
-        tensors[f"{name}.weight_v"] = Recipe(shape, 0, 0.05)
-        tensors[f"{name}.weight_g"] = Recipe((shape[0], 1, 1), gain, 0.15 * gain)
-        if biases:
-            tensors[f"{name}.bias"] = Recipe((biases,), 0, 0.05)
 
-    def snake(name: str, width: int) -> None:
-        tensors[f"{name}.alpha"] = Recipe((width,), -0.3, 0.3)
-        tensors[f"{name}.beta"] = Recipe((width,), 0.5, 0.3)
-
-    def residual_units(block: str, first: int, width: int) -> None:
-        for index in range(first, first + 3):
-            unit = f"{block}.layers.{index}.layers"
-            snake(f"{unit}.0", width)
-            conv(f"{unit}.1", (width, width, 7), width)
-            snake(f"{unit}.2", width)
-            conv(f"{unit}.3", (width, width, 1), width, gain=0.3)
-
-    conv("encoder.layers.0", (widths[0], encoder["in_channels"], 7), widths[0], gain=2)
-    conv("decoder.layers.0", (widths[-1], decoder["latent_dim"], 7), widths[-1], gain=0.7)
-    for index, (narrow, wide, stride) in enumerate(stages):
-        down, up = f"encoder.layers.{index + 1}", f"decoder.layers.{len(stages) - index}"
-        residual_units(down, 0, narrow)
-        snake(f"{down}.layers.3", narrow)
-        conv(f"{down}.layers.4", (wide, narrow, 2 * stride), wide, gain=0.85)
-        snake(f"{up}.layers.0", wide)
-        # A transposed convolution is normalised per input channel, hence the square root.
-        gain = 0.85 * math.sqrt(narrow * stride / wide)
-        conv(f"{up}.layers.1", (wide, narrow, 2 * stride), narrow, gain)
-        residual_units(up, 2, narrow)
-    last, latent = len(stages) + 2, encoder["latent_dim"]
-    snake(f"encoder.layers.{last - 1}", widths[-1])
-    conv(f"encoder.layers.{last}", (latent, widths[-1], 3), latent)
-    snake(f"decoder.layers.{last - 1}", widths[0])
-    conv(f"decoder.layers.{last}", (decoder["out_channels"], widths[0], 7), 0, gain=0.25)
-    return tensors
+def vae_recipes(shapes: Shapes) -> dict[str, Recipe]:
+    """For the VAE's tensors. Each `weight_g` is centred on the gain that its layer should have."""
+    recipes = {}
+    for name, shape in shapes.items():
+        module, _, kind = name.rpartition(".")
+        if kind == "weight_g":
+            gain = _convolution_gain(module, shapes[f"{module}.weight_v"])
+            recipes[name] = Recipe(shape, gain, 0.15 * gain)
+        else:
+            recipes[name] = Recipe(shape, *{"alpha": (-0.3, 0.3), "beta": (0.5, 0.3)}.get(kind, (0, 0.05)))
+    return recipes
 
 
 def head_row_gains(vocab_size: int) -> Floats:

@@ -1,5 +1,4 @@
 import io
-import sys
 
 import av
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 import soundfile
 import torch
 
+from yue2_hf import RequestError
 from yue2_hf.common.audio_input import MAX_SECONDS, read_audio
 
 
@@ -43,27 +43,29 @@ def test_integers_are_scaled(dtype, scale, zero):
 @pytest.mark.parametrize(("kind", "tolerance"), [("WAV", 1e-3), ("FLAC", 1e-3), ("OGG", 0.05), ("MP3", 0.05)])
 def test_files_are_read_by_their_content(tmp_path, kind, tolerance):
     path = tmp_path / "歌 1.raw"
-    soundfile.write(buffer := io.BytesIO(), tones(44100).T, 44100, format=kind)
+    # Three seconds, since FFmpeg drops the last 128 samples of an Ogg file that is short enough for one page.
+    soundfile.write(buffer := io.BytesIO(), np.tile(tones(44100), 3).T, 44100, format=kind)
     path.write_bytes(buffer.getvalue())
     for source in (path, str(path), path.read_bytes()):
-        assert_close(read_audio(source), tones(48000), tolerance)
+        assert_close(read_audio(source), np.tile(tones(48000), 3), tolerance)
 
 
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
-        (b"", ValueError, "cannot read the audio"),
+        (b"", RequestError, "cannot read the audio"),
         ("missing.wav", FileNotFoundError, "missing.wav"),
-        (np.zeros(9), TypeError, "array, rate"),
-        ((48000, np.zeros(9)), TypeError, "not .rate, array"),
-        ((np.zeros(9), 0), ValueError, "sampling rate"),
-        ((np.zeros((2, 0)), 48000), ValueError, "no samples"),
-        ((np.zeros((0, 2)), 48000), ValueError, "no samples"),
-        ((np.zeros((6, 99)), 48000), ValueError, "6 channels"),
-        ((np.zeros((1, 2, 9)), 48000), ValueError, "must be .samples"),
-        ((np.zeros(9, np.int64), 48000), TypeError, "int64"),
-        ((np.full(9, np.nan), 48000), ValueError, "NaN"),
-        ((np.zeros(MAX_SECONDS * 1000 + 1), 1000), ValueError, "30 minutes"),
+        (np.zeros(9), RequestError, "array, rate"),
+        ((48000, np.zeros(9)), RequestError, "not .rate, array"),
+        (([[0.0], [0.0, 0.0]], 48000), RequestError, "array of numbers"),
+        ((np.zeros(9), 0), RequestError, "sampling rate"),
+        ((np.zeros((2, 0)), 48000), RequestError, "no samples"),
+        ((np.zeros((0, 2)), 48000), RequestError, "no samples"),
+        ((np.zeros((6, 99)), 48000), RequestError, "6 channels"),
+        ((np.zeros((1, 2, 9)), 48000), RequestError, "must be .samples"),
+        ((np.zeros(9, np.int64), 48000), RequestError, "int64"),
+        ((np.full(9, np.nan), 48000), RequestError, "NaN"),
+        ((np.zeros(MAX_SECONDS * 1000 + 1), 1000), RequestError, "30 minutes"),
     ],
 )
 def test_bad_audio_is_named(source, error, message):
@@ -73,12 +75,12 @@ def test_bad_audio_is_named(source, error, message):
 
 def test_a_small_file_that_unpacks_past_the_limit_is_refused():
     soundfile.write(buffer := io.BytesIO(), np.zeros(MAX_SECONDS * 1000 + 1), 1000, format="FLAC")
-    with pytest.raises(ValueError, match="30 minutes"):
+    with pytest.raises(RequestError, match="30 minutes"):
         read_audio(buffer.getvalue())
 
 
 @pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG"])
-def test_a_damaged_file_gives_audio_or_a_value_error(kind):
+def test_a_damaged_file_gives_audio_or_a_request_error(kind):
     soundfile.write(buffer := io.BytesIO(), tones(8000).T, 8000, format=kind)
     random, refused = np.random.default_rng(0), 0
     for _ in range(60):
@@ -86,7 +88,7 @@ def test_a_damaged_file_gives_audio_or_a_value_error(kind):
         data[random.integers(60)] = random.integers(256)
         try:
             assert np.isfinite(read_audio(data, 8000)).all()
-        except ValueError:
+        except RequestError:
             refused += 1
     assert refused
 
@@ -115,7 +117,14 @@ def pitch(audio):
 
 @pytest.mark.parametrize(
     ("container", "codec", "rate"),
-    [("ipod", "aac", 44100), ("ipod", "alac", 44100), ("mp4", "aac", 48000), ("webm", "libopus", 48000)],
+    [
+        ("ipod", "aac", 44100),
+        ("ipod", "alac", 44100),
+        ("mp4", "aac", 48000),
+        ("webm", "libopus", 48000),
+        ("caf", "pcm_s16le", 44100),
+        ("wv", "wavpack", 48000),
+    ],
 )
 def test_a_phones_or_a_browsers_recording_is_read(tmp_path, container, codec, rate):
     (path := tmp_path / "Voice 001.m4a").write_bytes(recorded(tones(rate, [440]), rate, container, codec))
@@ -149,26 +158,24 @@ def test_two_joined_files_are_read_whole(write, rate, pitches):
     assert (pitch(audio), pitch(audio[:, -30000:])) == (440, 880)
 
 
-def test_without_the_extra_a_file_is_read_whole_or_refused(monkeypatch):
-    m4a, mp3 = recorded(tones(48000), 48000, "ipod", "aac"), recorded(tones(48000), 48000, "mp3", "libmp3lame")
-    monkeypatch.setitem(sys.modules, "av", None)
-    assert read_audio(mp3 + b"TAG" + bytes(125)).shape == (2, 48000)
-    for data in (m4a, mp3 + mp3):
-        with pytest.raises(ValueError, match=r"\.\[audio\]"):
-            read_audio(data)
-
-
-def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ffconcat version 1.0\nfile other.mp3\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nother.mp3\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_playlist_is_not_followed(tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.mp3").write_bytes(saved(tones(48000), 48000, "MP3"))
-    with pytest.raises(ValueError, match="cannot read"):
-        read_audio(b"ffconcat version 1.0\nfile other.mp3\n")
+    with pytest.raises(RequestError, match="cannot read"):
+        read_audio(text.encode())
 
 
 def test_a_cut_or_overlong_m4a_is_refused(monkeypatch):
     data = recorded(np.tile(tones(48000), 2), 48000, "ipod", "aac")
-    with pytest.raises(ValueError, match="cannot read"):
+    with pytest.raises(RequestError, match="cannot read"):
         read_audio(data[: len(data) // 2])
     monkeypatch.setattr("yue2_hf.common.audio_input.MAX_SECONDS", 1)
-    with pytest.raises(ValueError, match="longer than the limit"):
+    with pytest.raises(RequestError, match="longer than the limit"):
         read_audio(data)

@@ -70,7 +70,7 @@ def test_notices_come_from_the_hub(release, tokenizer, tmp_path):
 
 def test_other_weights_are_not_called_synthetic(pipe):
     with torch.no_grad():
-        pipe.model.model.embed_tokens.weight += 0.1
+        pipe.model.model.norm.weight += 0.1
         pipe.vae.decoder.layers[0].bias += 0.1
     card = model_card(pipe, adapted=False, has_licence=False)
     assert "synthetic" not in card and "base_model: m-a-p/YuE2-3B" in card

@@ -24,7 +24,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import yue2_hf
 from yue2_hf import Yue2Config, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae, Yue2VaeConfig
 from yue2_hf.common.errors import RequestError
-from yue2_hf.common.hub import PINNED_REVISIONS, HubError
+from yue2_hf.common.hub import PINNED_REVISIONS
 from yue2_hf.loaders.export import export
 from yue2_hf.loaders.text_to_audio import Yue2TextToAudioPipeline
 from yue2_hf.modeling import checkpoint as loading
@@ -89,9 +89,8 @@ def test_a_refusal_of_the_hub_says_what_to_do(status, code, words, tmp_path, mon
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The Hub's client waits between its tries.
     with hub.serve_here({}, refusals={"them/model": (status, {"X-Error-Code": code})}):
         for kind in (Yue2ForCausalLM, Yue2Tokenizer):
-            with pytest.raises(HubError, match=words) as caught:
+            with pytest.raises(OSError, match=f"{status}.*{words}"):
                 kind.from_pretrained("them/model", cache_dir=tmp_path)
-            assert caught.value.status == status
         with pytest.raises(OSError, match=f"{status}.*{words}.*--model FOLDER.*--model synthetic"):
             Yue2Pipeline.from_pretrained("them/model", cache_dir=tmp_path)
         with pytest.raises(OSError, match="not in the cache"):

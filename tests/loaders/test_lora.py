@@ -290,7 +290,7 @@ def test_bfloat16_comes_back_exactly_even_after_a_failure(load, tmp_path, monkey
     base = weights(pipe.model)
     pipe.load_lora_weights(make("mother", base, tmp_path)[0])
     before, real, calls = outputs(pipe.model), lora.changed, iter(range(1000))
-    monkeypatch.setattr(lora, "changed", lambda *given: 1 / 0 if next(calls) == 6 else real(*given))
+    monkeypatch.setattr(lora, "apply_changes", lambda *given: 1 / 0 if next(calls) == 6 else real(*given))
     with pytest.raises(ZeroDivisionError):
         pipe.fuse_lora()
     assert torch.equal(outputs(pipe.model), before)

@@ -178,9 +178,9 @@ class Interrupting(io.BytesIO):
         signal.raise_signal(signal.SIGINT)
         return super().write(data)
 
-    def readinto(self, buffer):
+    def read(self, size=-1):
         signal.raise_signal(signal.SIGINT)
-        return super().readinto(buffer)
+        return super().read(size)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 from support import GOLDEN, LYRICS, QUICK, ROOT, STYLE, assert_same_song
 
-from yue2_hf import Song
+from yue2_hf import RequestError, Song, list_songs
 from yue2_hf.common.files import atomic_file, read_text
 from yue2_hf.song.arguments import make_request
 from yue2_hf.song.request import read_request_file
@@ -139,7 +139,7 @@ def test_a_missing_config_is_named(song, tmp_path, caplog):
     (song.save(tmp_path / "done") / "config.json").unlink()
     assert Song.load(tmp_path / "done").has("vae") and "config.json is missing" in caplog.text
     (replace(song, audio=None).save(tmp_path / "unfinished") / "config.json").unlink()
-    with pytest.raises(ValueError, match=r"config\.json is missing.*steering"):
+    with pytest.raises(RequestError, match=r"config\.json is missing.*steering"):
         Song.load(tmp_path / "unfinished")
 
 
@@ -164,8 +164,31 @@ def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path):
 def test_damage_is_named(song, tmp_path, name, change, message):
     path = song.save(tmp_path) / name
     path.write_bytes(change(path.read_bytes()))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(RequestError, match=message):
         Song.load(tmp_path)
+
+
+def test_mangled_records_are_read_or_refused_cleanly(song, tmp_path):
+    def places(value):
+        for key, item in value.items():
+            yield value, key
+            yield from places(item) if isinstance(item, dict) else ()
+
+    generator, refused = random.Random(0), 0
+    for name in ("request.json", "config.json", "plan.json", "result.json"):
+        path = replace(song, audio=None).save(tmp_path, overwrite=True) / name
+        for holder, key in list(places(record := json.loads(path.read_bytes()))):
+            clean = holder.pop(key)
+            for junk in ({}, *({key: value} for value in generator.sample([None, 1.5, "x", [1], {"a": 1}], 2))):
+                holder.update(junk)
+                path.write_text(json.dumps(record))
+                try:
+                    list_songs(tmp_path)
+                    Song.load(tmp_path)
+                except (OSError, RequestError):
+                    refused += 1
+            holder[key] = clean
+    assert refused > 50
 
 
 def test_a_folder_survives_a_windows_editor(song, tmp_path):
@@ -180,7 +203,7 @@ def test_pickles_are_not_loaded(official):
     result = json.loads((official / "result.json").read_bytes())
     result["artifacts"]["latent.npy"]["sha256"] = hashlib.sha256((official / "latent.npy").read_bytes()).hexdigest()
     (official / "result.json").write_text(json.dumps(result))
-    with pytest.raises(ValueError, match="allow_pickle"):
+    with pytest.raises(RequestError, match="allow_pickle"):
         Song.load(official)
 
 
@@ -204,7 +227,7 @@ def test_text_loses_only_its_mark_and_windows_line_ends(tmp_path, encoding):
 )
 def test_other_encodings_are_named(tmp_path, data, message):
     (tmp_path / "a").write_bytes(data)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(RequestError, match=message):
         read_text(tmp_path / "a")
 
 
@@ -230,7 +253,7 @@ def test_mangled_requests_are_read_or_refused_cleanly(tmp_path):
         (tmp_path / "r.json").write_text(text[: generator.choice([None, None, generator.randrange(len(text))])])
         try:
             request = make_request(read_request_file(tmp_path / "r.json"))
-        except (OSError, TypeError, ValueError) as error:
+        except (OSError, RequestError) as error:
             assert "\n" not in str(error) and len(str(error)) < 400
         else:
             read += 1
