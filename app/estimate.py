@@ -17,7 +17,7 @@ from ..engine.token_check import first_layers
 from ..engine.token_engine import TokenEngine
 from ..pipeline_yue2 import Yue2Pipeline
 from ..protocol_yue2 import EOD, FRAMES_PER_SECOND, MUSIC
-from ..scheduling_yue2 import evaluations
+from ..scheduling_yue2 import list_evaluations
 from ..score.music import ScoreError
 from ..song.song import Song
 from ..song.spans import Extension, Retake
@@ -99,7 +99,7 @@ def estimate_seconds(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> dict[str,
         # A pass over a prompt costs about what a flow evaluation over as many rows does.
         prompt = floor_seconds(pipe.model.config, Workload(0, 0, work.prompt, 1))["acoustic_s"] / 2
         # The floor counts two evaluations a step. The prefix costs about one more.
-        passes = len(evaluations(copy.deepcopy(pipe.scheduler), work.steps)) + 1
+        passes = len(list_evaluations(copy.deepcopy(pipe.scheduler), work.steps)) + 1
         by_stage = {
             "abc": floor["abc_s"] * tokens + (prompt * products if work.score else 0),
             "semantic": floor["semantic_s"] * tokens + prompt * products,

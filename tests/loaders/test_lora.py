@@ -289,7 +289,7 @@ def test_bfloat16_comes_back_exactly_even_after_a_failure(load, tmp_path, monkey
     pipe = load(dtype="bfloat16")
     base = weights(pipe.model)
     pipe.load_lora_weights(make("mother", base, tmp_path)[0])
-    before, real, calls = outputs(pipe.model), lora.changed, iter(range(1000))
+    before, real, calls = outputs(pipe.model), lora.apply_changes, iter(range(1000))
     monkeypatch.setattr(lora, "apply_changes", lambda *given: 1 / 0 if next(calls) == 6 else real(*given))
     with pytest.raises(ZeroDivisionError):
         pipe.fuse_lora()
