@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -84,7 +84,6 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         self.register_modules(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
         self.draft: bool | type[Guesser] = True
         self._interrupt = False
-        self._local_files_only = False  # As the pipeline was loaded, so `best_of` loads its recognizer.
 
     @classmethod
     def from_pretrained(
@@ -114,17 +113,6 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             >>> pipe = Yue2Pipeline.from_single_file("yue2_3b_int8_convrot.safetensors", device_map="cuda")
         """
         return cls._from_loader(load_single_file, path, options)
-
-    @classmethod
-    def _from_loader(
-        cls, load: Callable[..., Mapping[str, Any]], source: str | os.PathLike[str], options: dict[str, Any]
-    ) -> Self:
-        fast = options.pop("fast", False)
-        pipe = cls(**load(source, **options))
-        pipe._local_files_only = bool(options.get("local_files_only"))
-        if fast:
-            pipe.enable_fast()
-        return pipe
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], overwrite: bool = False, **options: Any) -> None:
         """Write all four parts into one folder, which `from_pretrained` loads.

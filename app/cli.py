@@ -6,45 +6,30 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
-from .commands import (
-    align,
-    batch,
-    bench,
-    check,
-    decode,
-    doctor,
-    export,
-    extend,
-    generate,
-    list_songs,
-    lora,
-    retake,
-    score,
-    serve,
-    studio,
-)
-from .errors import describe
+from .errors import report_error
 
+# Only the module of the command that runs is imported.
 COMMANDS = {
-    "generate": generate,
-    "check": check,
-    "score": score,
-    "extend": extend,
-    "retake": retake,
-    "align": align,
-    "decode": decode,
-    "list": list_songs,
-    "batch": batch,
-    "serve": serve,
-    "studio": studio,
-    "lora": lora,
-    "export": export,
-    "doctor": doctor,
-    "bench": bench,
+    "generate": "Make a song from flags or a request file.",
+    "check": "Report a request's token budget and warnings, or tidy its lyrics, without loading the model.",
+    "score": "Check, convert, edit or summarise a score.",
+    "extend": "Continue a saved song's score and music.",
+    "retake": "Sing part of a saved song again, with new words or music if you give them.",
+    "align": "Time the lines of the lyrics in a recording, as .lrc or .srt.",
+    "decode": "Decode a saved song's latents again, with its own VAE or another.",
+    "list": "List the songs in a folder, the newest first, or search them.",
+    "batch": "Make a song for each row of a file, on one device or on a Ray cluster.",
+    "serve": "Serve songs over HTTP: an OpenAI-style speech route, and jobs that survive a restart.",
+    "studio": "Open a page for writing, rendering and comparing songs.",
+    "lora": "Convert a LoRA of any known layout to a PEFT adapter.",
+    "export": "Write code, weights and a model card as one folder, ready to upload.",
+    "doctor": "Show the device, its memory and which backends work; --report times them, --verify checks the weights.",
+    "bench": "Time a song on full-size synthetic weights made in memory.",
 }
 
 
@@ -59,14 +44,17 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"yue2-hf: error: {message} (see {self.prog} --help)\n")
 
 
-def build_parser() -> Parser:
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog="yue2-hf", description="Make songs with YuE2-3B.")
     parser.add_argument("--version", action="version", version=f"yue2-hf {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        summary = (module.__doc__ or "").split("\n")[0]
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    return parser
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in words[:1]:
+            module = import_module(f".commands.{'list_songs' if name == 'list' else name}", __package__)
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
+    return parser.parse_args(words)
 
 
 def prepare_stdout() -> None:
@@ -81,18 +69,17 @@ def prepare_stdout() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     prepare_stdout()
-    args = build_parser().parse_args(argv)
+    args = parse_arguments(sys.argv[1:] if argv is None else argv)
     handler, logger = logging.StreamHandler(), logging.getLogger("yue2_hf")
     handler.setFormatter(logging.Formatter("yue2-hf: %(message)s"))
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        return COMMANDS[args.command].run(args) or 0
+        args.run(args)
+        return 0
     except (Exception, KeyboardInterrupt) as error:
-        if os.environ.get("YUE2_DEBUG"):
-            raise
-        print("yue2-hf: error:", ". ".join([describe(error, args), *getattr(error, "__notes__", ())]), file=sys.stderr)
+        print("yue2-hf: error:", ". ".join([report_error(error), *getattr(error, "__notes__", ())]), file=sys.stderr)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     finally:
         logger.removeHandler(handler)

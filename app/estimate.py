@@ -34,7 +34,7 @@ TIMED_TOKENS, TIMED_FRAMES = 2, 254
 TYPICAL = WORKLOADS["song"]
 
 
-def expected_work(pipe: Yue2Pipeline, song: Song) -> Workload:
+def expect_work(pipe: Yue2Pipeline, song: Song) -> Workload:
     """The song's lengths as far as they are known, and otherwise those of a typical song."""
     request = song.request
     budget = token_budget(pipe.tokenizer, request, pipe.model.config.max_position_embeddings)
@@ -47,7 +47,7 @@ def expected_work(pipe: Yue2Pipeline, song: Song) -> Workload:
     return Workload(budget.prompt, score, frames, request.num_inference_steps)
 
 
-def task_like_edit(pipe: Yue2Pipeline, song: Song, edit: Extension | Retake) -> SongTask:
+def make_task_like(pipe: Yue2Pipeline, song: Song, edit: Extension | Retake) -> SongTask:
     """An edit's time goes into solving the flow of the whole song, once for each span."""
     codes = np.zeros(edit.frames, np.int32) if isinstance(edit, Extension) else song.codes
     task = SongTask(pipe, replace(song, request=edit.request, codes=codes, latents=None, audio=None))
@@ -56,7 +56,7 @@ def task_like_edit(pipe: Yue2Pipeline, song: Song, edit: Extension | Retake) -> 
     return task
 
 
-def warm_seconds(run: Callable[[], object]) -> float:
+def time_warm(run: Callable[[], object]) -> float:
     """The first run pays for reading the weights from disk and for loading kernels."""
     run()
     started = time.perf_counter()
@@ -74,7 +74,7 @@ def token_slowdown(pipe: Yue2Pipeline) -> float:
             while engine.busy:
                 engine.step()
 
-        return warm_seconds(draw) / floor_seconds(pipe.model.config, Workload(0, 0, TIMED_TOKENS, 0))["semantic_s"]
+        return time_warm(draw) / floor_seconds(pipe.model.config, Workload(0, 0, TIMED_TOKENS, 0))["semantic_s"]
 
 
 @torch.no_grad()
@@ -84,7 +84,7 @@ def flow_slowdown(pipe: Yue2Pipeline) -> float:
     prefix = model.acoustic_prefix([EOD], TIMED_FRAMES)
     state = torch.zeros(TIMED_FRAMES, model.config.latent_dim, dtype=model.dtype)
     floor = floor_seconds(model.config, Workload(0, 0, TIMED_FRAMES, 1))["acoustic_s"] / 2
-    return warm_seconds(lambda: model.velocity(state, 0.0, prefix)) / floor
+    return time_warm(lambda: model.velocity(state, 0.0, prefix)) / floor
 
 
 def estimate_seconds(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> dict[str, float]:
@@ -94,7 +94,7 @@ def estimate_seconds(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> dict[str,
     products = flow_slowdown(pipe) if stages else 0.0
     seconds: dict[str, float] = {}
     for task in tasks:
-        work = expected_work(pipe, task.song)
+        work = expect_work(pipe, task.song)
         floor = floor_seconds(pipe.model.config, work)
         # A pass over a prompt costs about what a flow evaluation over as many rows does.
         prompt = floor_seconds(pipe.model.config, Workload(0, 0, work.prompt, 1))["acoustic_s"] / 2
@@ -111,7 +111,7 @@ def estimate_seconds(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> dict[str,
     return seconds
 
 
-def roughly(seconds: float) -> str:
+def format_roughly(seconds: float) -> str:
     if seconds < 90:
         return "a minute"
     if seconds < 90 * 60:
@@ -119,7 +119,7 @@ def roughly(seconds: float) -> str:
     return f"{round(seconds / 1800) / 2:g} hours"
 
 
-def remedies(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> list[str]:
+def list_remedies(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> list[str]:
     """What would shorten this run."""
     stages, model = {stage for task in tasks for stage in task.remaining}, pipe.model
     numba_would_run = model.dtype == torch.bfloat16 and model.filter_backends([NUMBA])
@@ -138,8 +138,8 @@ def log_estimate(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> None:
     if pipe._execution_device.type != "cpu" or pipe.model.num_parameters() < LEAST_PARAMETERS:
         return
     if total := sum(estimate_seconds(pipe, tasks).values()):
-        length = expected_work(pipe, tasks[0].song).codes / FRAMES_PER_SECOND
+        length = expect_work(pipe, tasks[0].song).codes / FRAMES_PER_SECOND
         logger.info(
-            f"On this CPU this takes about {roughly(total)}, for a song of {length:.0f} s. "
-            f"What shortens it: {'; '.join(remedies(pipe, tasks))}."
+            f"On this CPU this takes about {format_roughly(total)}, for a song of {length:.0f} s. "
+            f"What shortens it: {'; '.join(list_remedies(pipe, tasks))}."
         )

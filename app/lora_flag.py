@@ -1,6 +1,5 @@
 """The --lora flag: its syntax, and loading the adapters that it names."""
 
-from argparse import _ActionsContainer
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,16 +11,7 @@ if TYPE_CHECKING:
     from ..pipeline_yue2 import Yue2Pipeline
 
 SOURCES = "a file, a folder, a Hub repository or OWNER/REPO/FILE"
-
-
-def add_lora_flag(parser: _ActionsContainer) -> None:
-    parser.add_argument(
-        "--lora",
-        action="append",
-        default=[],
-        metavar="FILE[:STRENGTH]",
-        help=f"a LoRA: {SOURCES}; STRENGTH is a number, or TOKEN,ACOUSTIC for the two paths; repeatable",
-    )
+LORA_HELP = f"a LoRA: {SOURCES}; STRENGTH is a number, or TOKEN,ACOUSTIC for the two paths; repeatable"
 
 
 def parse_lora(value: str) -> tuple[str, dict[str, float]]:
@@ -45,23 +35,22 @@ def parse_lora(value: str) -> tuple[str, dict[str, float]]:
     return source, strengths_of({"token": numbers[0], "acoustic": numbers[-1]})
 
 
-def check_loras(values: Sequence[str] | None) -> None:
+def check_loras(values: Sequence[str]) -> None:
     """Fail on a bad file before the weights load. Only its shapes wait for the model."""
-    for value in values or ():
+    for value in values:
         from ..loaders.lora.layouts import read_adapter
 
         require("peft", "lora")
         read_adapter(parse_lora(value)[0])
 
 
-def apply_loras(pipe: "Yue2Pipeline", values: Sequence[str] | None) -> None:
+def apply_loras(pipe: "Yue2Pipeline", values: Sequence[str]) -> None:
     """Load the adapters under their files' names, and set their strengths."""
     chosen: dict[str, dict[str, float]] = {}
-    for source, strengths in map(parse_lora, values or ()):
+    for source, strengths in map(parse_lora, values):
         name = Path(source).stem or "lora"
         while name in chosen:
             name += "+"
         pipe.load_lora_weights(source, adapter_name=name)
         chosen[name] = strengths
-    if chosen:
-        pipe.set_adapters(list(chosen), list(chosen.values()))
+    pipe.set_adapters(list(chosen), list(chosen.values()))

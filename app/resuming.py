@@ -1,14 +1,16 @@
 """Records what a song was started with, and holds a resumed run to it."""
 
 import logging
-from argparse import Namespace
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..common.backends import PLAIN
 from ..common.errors import RequestError
+from ..loaders.sources import is_on_hub
 from ..song.arguments import SAMPLING_FIELDS, make_request
 from ..song.song import Song
+from .options import Settings
 
 if TYPE_CHECKING:
     from ..pipeline_yue2 import Yue2Pipeline
@@ -16,11 +18,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger("yue2_hf")
 
 # Each of these makes another song from the same seed.
-SONG_FLAGS = ("dtype", "revision", "plain", "int8", "lora", "fast")
+SONG_FLAGS = ("dtype", "revision", "int8", "lora", "fast")
+# The backend is taken over too, but it may be changed, so that a song can go on after a kernel has failed.
+STORED_FLAGS = ("revision", "backend", "int8", "lora", "fast", "vae_revision")
 
 
-def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> Song:
-    """The saved song. Whatever the command states must agree with it, and the rest is taken from it."""
+def load_to_resume(folder: Path, fields: dict[str, Any], settings: Settings) -> tuple[Song, Settings]:
+    """The saved song and its settings. What the command states must agree with it, and the rest is taken from it."""
     song = Song.load(folder)
     # As defaults, the saved sampling settings fill in for each single one that the command leaves out.
     sampling = {name: asdict(getattr(song.request, name)) for name in SAMPLING_FIELDS}
@@ -30,49 +34,55 @@ def resumed(folder: Path, fields: dict[str, Any], args: Namespace) -> Song:
     asked = make_request(saved | fields, defaults=sampling) if fields else song.request
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise RequestError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
-    for flag, value in recorded_flags(song).items():
-        if flag in SONG_FLAGS and getattr(args, flag) not in (None, False, [], value):
+    recorded = read_recorded_flags(song)
+    for flag, value in recorded.items():
+        if flag in SONG_FLAGS and getattr(settings, flag) not in (None, False, (), value):
             raise RequestError(f"{folder} was started with another setting: --{flag} {value}")
-    vae = recorded_flags(song)["vae"]
-    if args.vae and song.has("vae") and vae not in (args.vae, str(Path(args.vae).resolve())):
+    if settings.vae and song.has("vae") and recorded["vae"] not in (settings.vae, str(Path(settings.vae).resolve())):
         raise RequestError(f"{folder} is finished; yue2-hf decode renders it with another VAE")
-    default_to_recorded(song, args)
-    return song
+    return song, inherit_settings(song, settings)
 
 
-def recorded_flags(song: Song) -> dict[str, Any]:
+def read_recorded_flags(song: Song) -> dict[str, Any]:
     """As far as they are known: a song made in Python has its weights' names and dtype, and no flags."""
     model, flags = song.weights.get("model", {}), song.weights.get("flags", {})
     known = {"model": model.get("name"), "vae": song.weights.get("vae", {}).get("name")}
     known |= {"dtype": model["dtype"]} if "dtype" in model else {}
-    return known | {name: value for name, value in flags.items() if name != "device"}
+    known |= {name: tuple(flags[name]) if name == "lora" else flags[name] for name in STORED_FLAGS if name in flags}
+    # Songs of version 0.1 have "plain" for the backend, and may have a revision beside a folder, where it did nothing.
+    known |= {"backend": PLAIN} if flags.get("plain") else {}
+    for part, revision in (("model", "revision"), ("vae", "vae_revision")):
+        if not is_on_hub(known[part]):
+            known.pop(revision, None)
+    return known
 
 
-def default_to_recorded(song: Song, args: Namespace) -> None:
-    own_vae = args.vae is not None
-    for flag, value in recorded_flags(song).items():
-        if not (own_vae and flag == "vae_revision"):
-            setattr(args, flag, getattr(args, flag) or value)
+def inherit_settings(song: Song, settings: Settings) -> Settings:
+    """Fill in what `settings` leave open from the song's record."""
+    recorded = read_recorded_flags(song)
+    if settings.vae is not None:
+        recorded.pop("vae_revision", None)
+    return replace(settings, **{flag: getattr(settings, flag) or value for flag, value in recorded.items()})
 
 
-def flags_of(pipe: "Yue2Pipeline", args: Namespace) -> dict[str, Any]:
-    stored = [name for name in (*SONG_FLAGS, "vae_revision") if name != "dtype"]
-    return {"device": pipe._execution_device.type, **{name: getattr(args, name) for name in stored}}
-
-
-def with_weights(song: Song, pipe: "Yue2Pipeline", args: Namespace, folder: Path) -> Song:
+def record_settings(pipe: "Yue2Pipeline", settings: Settings) -> dict[str, Any]:
+    """The entries of `Song.weights` for a song that this pipeline makes."""
     from ..workflows.records import weights_record
 
-    now, started = weights_record(pipe.model), song.weights.get("model")
+    flags = {name: getattr(settings, name) for name in STORED_FLAGS} | {"lora": list(settings.lora)}
+    flags = {"device": pipe._execution_device.type, **flags}
+    return weights_record(pipe.model) | weights_record(pipe.vae) | {"flags": flags}
+
+
+def with_weights(song: Song, pipe: "Yue2Pipeline", settings: Settings, folder: Path) -> Song:
+    """`song` with this run's record. Raises if the song was started with other weights."""
+    now, started = record_settings(pipe, settings), song.weights.get("model")
     # Whether fast mode takes 8-bit weights depends on the device and on what is installed.
-    ignored = {"int8": None} if args.fast else {}
+    ignored = {"int8": None} if settings.fast else {}
     if started is not None and started | ignored != now["model"] | ignored:
         raise RequestError(
             f"{folder} was started with --model {started['name']}, and these are other weights or adapters"
         )
-    flags = flags_of(pipe, args)
-    if (before := song.weights.get("flags", flags)["device"]) != flags["device"]:
-        logger.warning(
-            f"This song was started on {before}; on {flags['device']} its remaining stages come out otherwise."
-        )
-    return replace(song, weights=song.weights | now | weights_record(pipe.vae) | {"flags": flags})
+    if (before := song.weights.get("flags", now["flags"])["device"]) != (device := now["flags"]["device"]):
+        logger.warning(f"This song was started on {before}; on {device} its remaining stages come out otherwise.")
+    return replace(song, weights=song.weights | now)

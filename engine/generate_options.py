@@ -81,7 +81,8 @@ def _check_options(where: str, options: Options) -> Options:
 def changed_options(config: GenerationConfig) -> Options:
     """What a model's generation config changes. The released checkpoint's file only repeats the defaults."""
     usual = default_generation_config().to_diff_dict()
-    return _drop_unset({name: value for name, value in config.to_diff_dict().items() if value != usual.get(name)})
+    changes = {name: value for name, value in config.to_diff_dict().items() if value != usual.get(name)}
+    return _check_options("model.generation_config", changes)
 
 
 def model_options(model: Model) -> Options:
@@ -90,7 +91,7 @@ def model_options(model: Model) -> Options:
     # transformers copies `use_cache` from the model's config, where training often leaves it off.
     if options.get("use_cache") == model.config.use_cache:
         options.pop("use_cache", None)
-    return _check_options("model.generation_config", options)
+    return options
 
 
 def per_prompt(name: str, value: Any, count: int) -> list[Any]:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -14,7 +14,6 @@ from transformers import GenerationConfig
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import scheduling_yue2
-from ..common.backends import AUTO, check_backend
 from ..common.checks import check_keys
 from ..common.errors import RequestError
 from ..common.files import read_json
@@ -25,7 +24,7 @@ from ..modeling.checkpoint import read_generation_config
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
-from .sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
+from .sources import DEFAULT_VAE, SYNTHETIC, is_on_hub
 from .synthetic.models import synthetic_model, synthetic_tokenizer, synthetic_vae
 
 logger = logging.getLogger("yue2_hf")
@@ -35,14 +34,14 @@ FORMAT_VERSION = 2
 INDEX = "model_index.json"
 DIFFUSERS_INDEX = {"_class_name": ["remote/entry", "Yue2Pipeline"], "remote": ["entry", "Source"]}
 PARTS = ("model", "tokenizer", "scheduler", "vae")
-MODEL_OPTIONS = ("attn_implementation", "max_memory", "offload_folder", "quantization_config")
+PIPELINE_OPTIONS = ("tokenizer", "scheduler", "vae", "vae_revision", "dtype", "backend", "fast")
+MODEL_OPTIONS = ("attn_implementation", "device_map", "max_memory", "offload_folder", "quantization_config")
 POINTER_OPTIONS = ("weights_repo", "weights_revision")
-# Habits from other pipelines. Loading always spares memory and reads safetensors, and it needs no remote code.
+# diffusers passes these itself. Loading always spares memory and reads safetensors.
 ALWAYS_ON = ("low_cpu_mem_usage", "use_safetensors")
 
 Source = str | os.PathLike[str]
 Dtype = torch.dtype | str | None
-DeviceMap = str | int | torch.device | dict[str, str | int | torch.device] | None
 
 
 class Components(TypedDict):
@@ -53,7 +52,7 @@ class Components(TypedDict):
 
 
 @contextmanager
-def explained(source: str, flag: str) -> Iterator[None]:
+def explain_load_error(source: str, flag: str) -> Iterator[None]:
     """Add to an error in finding files how to do without them. `flag` is the command line's for `source`."""
     try:
         yield
@@ -64,11 +63,11 @@ def explained(source: str, flag: str) -> Iterator[None]:
         ) from error
 
 
-def warn_unused(reason: str, **options: object) -> None:
-    """For arguments that programs have always been able to pass, but that cannot take effect."""
+def refuse_unused(reason: str, **options: object) -> None:
+    """Raise for the first of `options` that was given, since it could not take effect."""
     for name, value in options.items():
         if value is not None:
-            logger.warning(f"{name}={value!r:.60} has no effect: {reason}.")
+            raise RequestError(f"{name}={value!r:.60} cannot be used: {reason}")
 
 
 def check_parts(model: object, vae: object) -> None:
@@ -90,7 +89,7 @@ def check_parts(model: object, vae: object) -> None:
             )
 
 
-def place_of(source: Source, revision: str | None, access: HubOptions) -> Place:
+def find_place(source: Source, revision: str | None, access: HubOptions) -> Place:
     name, path = os.fspath(source), Path(source).expanduser()
     if source == SYNTHETIC:
         return Place(SYNTHETIC, {})
@@ -120,7 +119,7 @@ def is_saved_pipeline(place: Place) -> bool:
     return True
 
 
-def own_vae(place: Place) -> Place | None:
+def find_own_vae(place: Place) -> Place | None:
     """The VAE that an export keeps beside its model."""
     return place.inside("vae") if place.find("vae/config.json") else None
 
@@ -133,7 +132,7 @@ def locate(
     weights_revision: str | None = None,
 ) -> dict[str, Place]:
     """Where each part is. A plain model has no scheduler, and a VAE only if it was exported with one."""
-    place = place_of(source, revision, access)
+    place = find_place(source, revision, access)
     if weights_repo is not None:
         return locate(weights_repo, weights_revision, access)
     if place.source == SYNTHETIC:
@@ -147,12 +146,12 @@ def locate(
         weights = place.weights(revision=weights_revision)
         # The model follows config.json's pointer by itself, and takes the generation config beside it.
         places = {"model": weights if weights_revision else place, "tokenizer": weights}
-        vae = own_vae(place) or own_vae(weights)
+        vae = find_own_vae(place) or find_own_vae(weights)
     return places if vae is None else places | {"vae": vae}
 
 
 def load_tokenizer(source: Source | Place, revision: str | None = None, **access: object) -> Yue2Tokenizer:
-    with explained(source.source if isinstance(source, Place) else os.fspath(source), "--model"):
+    with explain_load_error(source.source if isinstance(source, Place) else os.fspath(source), "--model"):
         place = source if isinstance(source, Place) else locate(source, revision, access)["tokenizer"]
         if place.source == SYNTHETIC:
             return synthetic_tokenizer()
@@ -161,15 +160,15 @@ def load_tokenizer(source: Source | Place, revision: str | None = None, **access
 
 def load_generation_config(source: Source, revision: str | None = None, **access: object) -> GenerationConfig:
     """The `generation_config` that the model will have, without its weights."""
-    with explained(os.fspath(source), "--model"):
+    with explain_load_error(os.fspath(source), "--model"):
         place, name = locate(source, revision, access)["model"], "generation_config.json"
         path = place.source != SYNTHETIC and (place.find(name) or place.weights().find(name))
     return read_generation_config(path) if path else GenerationConfig()
 
 
 def load_vae(source: Source | Place, revision: str | None = None, **access: object) -> Yue2Vae:
-    with explained(source.source if isinstance(source, Place) else os.fspath(source), "--vae"):
-        place = source if isinstance(source, Place) else place_of(source, revision, access)
+    with explain_load_error(source.source if isinstance(source, Place) else os.fspath(source), "--vae"):
+        place = source if isinstance(source, Place) else find_place(source, revision, access)
         if place.source == SYNTHETIC:
             logger.warning("The VAE's weights are synthetic: the result is noise, not music.")
             return synthetic_vae()
@@ -187,7 +186,7 @@ def load_scheduler(place: Place | None) -> SchedulerMixin:
     return kind.from_config(config)  # type: ignore[attr-defined]
 
 
-def model_quantization(config: object) -> object:
+def resolve_quantization(config: object) -> object:
     """transformers' quantization config for the transformer, which may come inside diffusers' config for a pipeline."""
     if isinstance(config, PipelineQuantizationConfig):
         if others := set(config.quant_mapping or config.components_to_quantize or ()) - {"model"}:
@@ -206,7 +205,7 @@ def load_model(place: Place, dtype: Dtype, **options: object) -> Yue2ForCausalLM
     logger.warning("The model's weights are synthetic: the result is noise, not music.")
     dtype = "bfloat16" if dtype is None or dtype == "auto" else dtype
     model = synthetic_model(dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    if any(value is not None for value in options.values()):
+    if options:
         model = Yue2ForCausalLM.from_pretrained(
             None, config=model.config, state_dict=model.state_dict(), dtype=dtype, **options
         )
@@ -214,70 +213,63 @@ def load_model(place: Place, dtype: Dtype, **options: object) -> Yue2ForCausalLM
     return model
 
 
-def suit_dtype_to_device(model: Yue2ForCausalLM) -> None:
-    """For a user who named no dtype: leave bfloat16 on a card that only emulates it, such as a T4."""
-    device = execution_device(model)
+def pick_dtype(device: torch.device, name: str | None = None) -> torch.dtype:
+    """The dtype `name`, or else the device's default one, or float32 if the device cannot compute in that."""
+    dtype = default_dtype(device) if name is None else getattr(torch, name)
+    with suppress(RuntimeError, TypeError):
+        ones = torch.ones(8, 8, dtype=dtype, device=device)
+        if float((ones @ ones).softmax(-1).sum()) == 8:
+            return dtype
+    if name is not None:
+        raise RequestError(f"{device} cannot compute in {name}; use --dtype float32")
+    logger.info(f"{device} cannot compute in {dtype}, so float32 is used.")
+    return torch.float32
+
+
+def suit_dtype_to_device(model: Yue2ForCausalLM, device: torch.device | None = None) -> None:
+    """For a user who named no dtype: leave bfloat16 on a device that only emulates it, such as a T4, or lacks it."""
+    device = device or execution_device(model)
     convertible = not getattr(model, "is_quantized", False) and not any(one.is_meta for one in model.parameters())
-    if convertible and model.dtype == torch.bfloat16 != (dtype := default_dtype(device)):
-        logger.info(f"{device} only emulates bfloat16, so the model runs in {dtype}. Pass dtype= to choose.")
+    if convertible and device.type != "meta" and model.dtype == torch.bfloat16 != (dtype := pick_dtype(device)):
+        logger.info(f"bfloat16 does not suit {device}, so the model runs in {dtype}. Pass dtype= to choose.")
         model.to(dtype)
 
 
-def assemble(parts: Components, backend: str | None, follow_model: bool) -> Components:
-    """The last step of every loader. With `follow_model`, the VAE goes to the device that the model is on."""
-    if follow_model:
-        parts["vae"].to(execution_device(parts["model"]))
-    if backend is not None:
-        parts["model"].set_backend(backend)
-        parts["vae"].set_backend(backend)
-    return parts
-
-
-def load_components(
-    source: Source = DEFAULT_MODEL,
-    *,
-    revision: str | None = None,
-    vae_revision: str | None = None,
-    dtype: Dtype = None,
-    torch_dtype: Dtype = None,
-    device_map: DeviceMap = None,
-    backend: str | None = None,
-    **options: Any,
-) -> Components:
-    """The parts for `Yue2Pipeline.from_pretrained`. The small ones load first, so that their faults show early."""
-    known = (*PARTS, *ACCESS_OPTIONS, *MODEL_OPTIONS, *POINTER_OPTIONS, *ALWAYS_ON, "trust_remote_code")
-    check_keys("from_pretrained()", options, (*known, "dtype", "device_map", "revision", "vae_revision", "backend"))
-    check_backend(backend or AUTO)
-    options["quantization_config"] = model_quantization(options.get("quantization_config"))
+def split_options(where: str, options: dict[str, Any], *own: str) -> tuple[HubOptions, dict[str, Any]]:
+    """Check a loader's options, and return those for the Hub and those for the transformer."""
+    check_keys(where, options, (*own, *PIPELINE_OPTIONS, *ACCESS_OPTIONS, *MODEL_OPTIONS))
+    options = options | {"quantization_config": resolve_quantization(options.get("quantization_config"))}
     access = {name: options[name] for name in ACCESS_OPTIONS if name in options}
-    for_model = {name: options[name] for name in MODEL_OPTIONS if options.get(name) is not None}
-    model, tokenizer, scheduler, vae = (options.get(part) for part in PARTS)
-    with explained(os.fspath(source), "--model"):
-        places = locate(source, revision, access, *map(options.get, POINTER_OPTIONS))
+    return access, {name: options[name] for name in MODEL_OPTIONS if options.get(name) is not None}
 
-    warn_unused("it is always on", **{name: False for name in ALWAYS_ON if options.get(name) is False})
-    if source == SYNTHETIC or Path(source).expanduser().is_dir():
-        warn_unused(f"{source} is not on the Hub", revision=revision)
+
+def load_components(source: Source, **options: Any) -> Components:
+    """The parts for `Yue2Pipeline.from_pretrained`. The small ones load first, so that their faults show early."""
+    own = ("model", "revision", *POINTER_OPTIONS, *ALWAYS_ON, "trust_remote_code")
+    access, for_model = split_options("from_pretrained()", options, *own)
+    model, tokenizer, scheduler, vae = (options.get(part) for part in PARTS)
+    revision, dtype = options.get("revision"), options.get("dtype")
+    refuse_unused("it is always on", **{name: False for name in ALWAYS_ON if options.get(name) is False})
+    if not is_on_hub(source):
+        refuse_unused(f"{source} is not on the Hub", revision=revision)
     if model is not None:
-        warn_unused("the model is already loaded", dtype=dtype or torch_dtype, device_map=device_map, **for_model)
+        refuse_unused("the model is already loaded", dtype=dtype, **for_model)
+    with explain_load_error(os.fspath(source), "--model"):
+        places = locate(source, revision, access, *map(options.get, POINTER_OPTIONS))
 
     if tokenizer is None:
         tokenizer = load_tokenizer(places["tokenizer"])
     if scheduler is None:
         scheduler = load_scheduler(places.get("scheduler"))
-    vae = vae_from(places.get("vae", DEFAULT_VAE) if vae is None else vae, vae_revision, access)
+    vae = resolve_vae(places.get("vae", DEFAULT_VAE) if vae is None else vae, options.get("vae_revision"), access)
     if model is None:
-        with explained(os.fspath(source), "--model"):
-            model = load_model(places["model"], dtype or torch_dtype, device_map=device_map, **for_model)
-        if (dtype or torch_dtype) is None:
-            suit_dtype_to_device(model)
-    parts = Components(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
-    # A quantizer may choose a device by itself.
-    return assemble(parts, backend, follow_model=device_map is not None or "quantization_config" in for_model)
+        with explain_load_error(os.fspath(source), "--model"):
+            model = load_model(places["model"], dtype, **for_model)
+    return Components(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)
 
 
-def vae_from(vae: Yue2Vae | Source | Place, revision: str | None, access: HubOptions) -> Yue2Vae:
+def resolve_vae(vae: Yue2Vae | Source | Place, revision: str | None, access: HubOptions) -> Yue2Vae:
     """The `vae` argument of the loaders, which is a loaded VAE or says where one is."""
-    if not isinstance(vae, str) or vae == SYNTHETIC or Path(vae).expanduser().is_dir():
-        warn_unused("the VAE is not named by a Hub id", vae_revision=revision)
+    if not is_on_hub(vae):
+        refuse_unused("the VAE is not named by a Hub id", vae_revision=revision)
     return load_vae(vae, revision, **access) if isinstance(vae, str | os.PathLike | Place) else vae

@@ -5,28 +5,22 @@ from typing import Any
 
 import torch
 
-from ..common.backends import AUTO, check_backend
-from ..common.checks import check_keys
 from ..common.errors import RequestError
-from ..common.hub import ACCESS_OPTIONS, Place
+from ..common.hub import Place
 from ..modeling.checkpoint import remember_place
-from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .comfy_file import ComfyFile
 from .gguf_file import GgufFile
 from .pretrained import (
-    MODEL_OPTIONS,
     Components,
-    DeviceMap,
     Dtype,
     Source,
-    assemble,
     load_scheduler,
     load_tokenizer,
-    model_quantization,
-    suit_dtype_to_device,
-    vae_from,
+    refuse_unused,
+    resolve_vae,
+    split_options,
 )
 from .sources import DEFAULT_MODEL, DEFAULT_VAE
 
@@ -58,38 +52,19 @@ def single_file_model(file: ComfyFile | GgufFile, dtype: Dtype, **options: objec
     return model
 
 
-def load_single_file(
-    path: Source,
-    dtype: Dtype = None,
-    device_map: DeviceMap = None,
-    attn_implementation: str | None = None,
-    vae: Yue2Vae | Source | None = None,
-    tokenizer: Yue2Tokenizer | None = None,
-    backend: str | None = None,
-    **options: Any,
-) -> Components:
+def load_single_file(path: Source, dtype: Dtype = None, **options: Any) -> Components:
     """The parts for `Yue2Pipeline.from_single_file`. A `vae` and a `tokenizer` replace the file's or the release's."""
-    known = (*ACCESS_OPTIONS, *MODEL_OPTIONS, "dtype", "torch_dtype", "device_map", "scheduler", "vae", "vae_revision")
-    check_keys("from_single_file()", options, (*known, "tokenizer", "backend"))
-    check_backend(backend or AUTO)
-    options["quantization_config"] = model_quantization(options.get("quantization_config"))
-    options["attn_implementation"], dtype = attn_implementation, dtype or options.get("torch_dtype")
-    access = {name: options[name] for name in ACCESS_OPTIONS if name in options}
-    for_model = {name: options[name] for name in MODEL_OPTIONS if options.get(name) is not None}
-
+    access, for_model = split_options("from_single_file()", options)
+    vae, vae_revision, tokenizer = options.get("vae"), options.get("vae_revision"), options.get("tokenizer")
     file = open_single_file(path)
     file.check_model()
     if vae is None and isinstance(file, ComfyFile):
-        if options.get("vae_revision") is not None:
-            raise RequestError("vae_revision needs vae=, a Hub id: without it, the VAE is the file's own")
-        loaded_vae = file.vae()
+        refuse_unused("the VAE is the file's own", vae_revision=vae_revision)
+        vae = file.vae()
     else:
-        loaded_vae = vae_from(DEFAULT_VAE if vae is None else vae, options.get("vae_revision"), access)
+        vae = resolve_vae(DEFAULT_VAE if vae is None else vae, vae_revision, access)
     if tokenizer is None:
         tokenizer = single_file_tokenizer(path, **access)
-    model = single_file_model(file, dtype, device_map=device_map, **for_model)
-    if dtype is None:
-        suit_dtype_to_device(model)
+    model = single_file_model(file, dtype, **for_model)
     scheduler = options.get("scheduler") or load_scheduler(None)
-    parts = Components(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=loaded_vae)
-    return assemble(parts, backend, follow_model=device_map is not None or "quantization_config" in for_model)
+    return Components(model=model, tokenizer=tokenizer, scheduler=scheduler, vae=vae)

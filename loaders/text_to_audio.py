@@ -14,7 +14,7 @@ from ..modeling.checkpoint import get_place
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
-from .pretrained import Source, load_scheduler, own_vae, suit_dtype_to_device, vae_from
+from .pretrained import Source, find_own_vae, load_scheduler, resolve_vae, suit_dtype_to_device
 from .sources import DEFAULT_VAE
 
 Result = dict[str, object]
@@ -53,8 +53,8 @@ class Yue2TextToAudioPipeline(Pipeline):
         refuse_unusable(options)
         place = get_place(model)
         access = (place.access if place else {}) | ({"local_files_only": True} if local_files_only else {})
-        source = ((place and own_vae(place)) or DEFAULT_VAE) if vae is None else vae
-        loaded_vae = vae_from(source, vae_revision, access)
+        source = ((place and find_own_vae(place)) or DEFAULT_VAE) if vae is None else vae
+        loaded_vae = resolve_vae(source, vae_revision, access)
         super().__init__(model, tokenizer, **options)
         if options.get("dtype") == "auto":  # The default of pipeline().
             suit_dtype_to_device(model)

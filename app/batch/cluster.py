@@ -1,18 +1,17 @@
 """Spreads a batch over Ray actors. Requests go out and songs come back through Ray, so no disk is shared."""
 
-import copy
 import logging
 import math
-from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from ...common.errors import RequestError
 from ...common.extras import require
+from .settings import BatchSettings
 from .worker import Outcome, Ready, SongRow, Worker
 
 logger = logging.getLogger("yue2_hf")
@@ -43,16 +42,10 @@ class Actor:
     held: dict[int, SongRow] = field(default_factory=dict)
 
 
-def _with_absolute_paths(args: Namespace) -> Namespace:
-    """Workers start in another folder."""
-
-    def absolute(value: str | None) -> str | None:
-        here = value and (Path(value).exists() or (":" in value and Path(value.rpartition(":")[0]).exists()))
-        return str(Path(str(value)).absolute()) if here else value
-
-    args = copy.copy(args)
-    args.model, args.vae, args.lora = absolute(args.model), absolute(args.vae), list(map(absolute, args.lora))
-    return args
+def _make_absolute(value: str) -> str:
+    """Workers start in another folder. A Hub id stays as it is, and a LoRA may have a strength after its path."""
+    is_here = Path(value).exists() or (":" in value and Path(value.rpartition(":")[0]).exists())
+    return str(Path(value).absolute()) if is_here else value
 
 
 def connect(address: str, **options: object) -> None:
@@ -82,8 +75,11 @@ def plan_workers(nodes: list[dict[str, float]], workers: int | None, device: str
 class RayPool:
     """A worker on each GPU of a Ray cluster. One that dies is replaced, and its songs start over."""
 
-    def __init__(self, args: Namespace, total: int | None) -> None:
-        self.ray, self.args = require("ray", "ray"), _with_absolute_paths(args)
+    def __init__(self, settings: BatchSettings, total: int | None) -> None:
+        local = settings.pipeline
+        model, vae = (name and _make_absolute(name) for name in (local.model, local.vae))
+        pipeline = replace(local, model=model, vae=vae, lora=tuple(map(_make_absolute, local.lora)))
+        self.ray, self.settings = require("ray", "ray"), replace(settings, pipeline=pipeline)
         self.actors: list[Actor] = []
         self.retries: deque[SongRow] = deque()
         self.deaths: Counter[int] = Counter()
@@ -97,11 +93,11 @@ class RayPool:
             raise
 
     def _start(self, total: int | None) -> None:
-        ray, args = self.ray, self.args
+        ray, settings = self.ray, self.settings
         if self.connected:
-            connect(args.ray)
+            connect(settings.ray or "")
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        count, resources = plan_workers(nodes, args.workers, args.device)
+        count, resources = plan_workers(nodes, settings.workers, settings.pipeline.device)
         self.actor_class = ray.remote(RayWorker).options(**resources, scheduling_strategy="SPREAD")
         # Without this limit, the first worker to load would take all of a small batch.
         self.share = math.ceil(total / count) if total else math.inf
@@ -112,7 +108,7 @@ class RayPool:
             self._receive()
 
     def _add_actor(self, failed_starts: int) -> None:
-        handle = self.actor_class.remote(self.args)
+        handle = self.actor_class.remote(self.settings)
         self.actors.append(Actor(handle, deque([handle.load.remote()]), failed_starts))
 
     def _is_suspect(self, row: SongRow) -> bool:

@@ -1,7 +1,6 @@
 """Takes the rows of a batch file to the workers, and their songs to the output."""
 
 import logging
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -13,10 +12,11 @@ from tqdm import tqdm
 from ...common.errors import RequestError, collect_warnings
 from ...song.arguments import make_request, with_defaults
 from ...song.request import check_id, request_fields, require_texts, with_official_seed
-from ..errors import describe
+from ..errors import report_error
 from .cluster import RayPool
 from .output import Output
 from .rows import Row
+from .settings import BatchSettings
 from .sheets import json_value, with_json_types
 from .worker import LocalPool, SongRow
 
@@ -28,7 +28,7 @@ Fields = dict[str, Any]  # A row's own values, as arguments for `Request`.
 def _id_of(values: object) -> str | None:
     """A row's id, even if the row is otherwise bad: mending the row must not make it clash with a later one."""
     if isinstance(values, dict):
-        with suppress(ValueError):
+        with suppress(RequestError):
             return check_id(
                 json_value("id", next((values[key] for key in values if key.strip().lower() == "id"), None))
             )
@@ -36,8 +36,8 @@ def _id_of(values: object) -> str | None:
 
 
 class BatchRun:
-    def __init__(self, args: Namespace, output: Output, bar: tqdm) -> None:
-        self.args, self.output, self.bar = args, output, bar
+    def __init__(self, settings: BatchSettings, output: Output, bar: tqdm) -> None:
+        self.settings, self.output, self.bar = settings, output, bar
 
     def _log(self, level: int, line: int, name: str | None, messages: Iterable[str]) -> None:
         row = f"line {line} ({name})" if name else f"line {line}"
@@ -53,11 +53,11 @@ class BatchRun:
         self.bar.update()
 
     def _fields(self, values: object) -> Fields:
-        fields = request_fields(values, "the row", self.args.requests.parent)
+        fields = request_fields(values, "the row", self.settings.requests.parent)
         require_texts(fields, "the row")
         if fields.get("id") is None:
             raise RequestError("the row has no id, which names its folder")
-        return with_official_seed(fields) | {"num_inference_steps": self.args.steps}
+        return with_official_seed(fields) | {"num_inference_steps": self.settings.steps}
 
     def _song_rows(self, rows: Iterator[Row]) -> Iterator[tuple[SongRow, Fields]]:
         for number, row in enumerate(rows):
@@ -69,7 +69,7 @@ class BatchRun:
                 with collect_warnings() as warnings:
                     request = make_request(fields := self._fields(with_json_types(values)))
             except Exception as error:
-                self._record(number, row.line, name, "failed", describe(error, self.args))
+                self._record(number, row.line, name, "failed", report_error(error))
             else:
                 self._log(logging.WARNING, row.line, name, warnings)
                 yield SongRow(number, row.line, request), fields
@@ -80,8 +80,8 @@ class BatchRun:
             try:
                 request = with_defaults(row.request, fields, pool.defaults)
                 is_done = self.output.has(request, pool.weights)
-            except (OSError, ValueError) as error:
-                self._record(row.number, row.line, row.request.id, "failed", describe(error, self.args))
+            except (OSError, RequestError) as error:
+                self._record(row.number, row.line, row.request.id, "failed", report_error(error))
                 continue
             if is_done:
                 self._record(row.number, row.line, request.id, "kept")
@@ -92,13 +92,13 @@ class BatchRun:
         song_rows = self._song_rows(rows)
         if (first := next(song_rows, None)) is None:
             return  # No row is worth loading the weights for.
-        pool = LocalPool(self.args) if self.args.ray is None else RayPool(self.args, total)
+        pool = LocalPool(self.settings) if self.settings.ray is None else RayPool(self.settings, total)
         with closing(pool):
             for row, (_, song, error, warnings) in pool.make(self._to_do(chain([first], song_rows), pool)):
                 self._log(logging.WARNING, row.line, row.request.id, warnings)
                 try:
                     if song is not None:
                         self.output.save(song, pool.weights)
-                except (FileExistsError, ValueError) as refusal:  # A full disk, though, would fail every song.
-                    error = describe(refusal, self.args)
+                except (FileExistsError, RequestError) as refusal:  # A full disk, though, would fail every song.
+                    error = report_error(refusal)
                 self._record(row.number, row.line, row.request.id, "failed" if error else "made", error)

@@ -1,22 +1,23 @@
 """One device's share of a batch: a pipeline and its engine, in this process or in a Ray actor."""
 
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from ...common.errors import RequestError
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Done, Failed, Warned
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
-from ..errors import describe
+from ..errors import report_error
 from ..model_defaults import request_defaults
 from ..options import load_pipeline
-from ..resuming import with_weights
+from ..resuming import record_settings
 from ..weights import weights_digest
+from .settings import BatchSettings
 
 STEP_SECONDS = 1.0
 
@@ -44,15 +45,15 @@ class Ready(NamedTuple):
 
 
 class Worker:
-    def __init__(self, args: Namespace) -> None:
-        self.args = args
+    def __init__(self, settings: BatchSettings) -> None:
+        self.settings = settings
         self.numbers: dict[SongTask, int] = {}
         self.warnings: dict[SongTask, list[str]] = {}
 
     def load(self) -> Ready:
-        pipe = load_pipeline(self.args)
-        self.engine = SongEngine(pipe, self.args.slots and max(2, self.args.slots))  # A guided song takes two rows.
-        self.weights = with_weights(Song(Request("", "")), pipe, self.args, self.args.output).weights
+        pipe, slots = load_pipeline(self.settings.pipeline), self.settings.slots
+        self.engine = SongEngine(pipe, slots and max(2, slots))  # A guided song takes two rows.
+        self.weights = record_settings(pipe, self.settings.pipeline)
         return Ready(weights_digest(pipe), self.engine.wanted, request_defaults(pipe.model.generation_config))
 
     def step(self, rows: list[SongRow]) -> list[Outcome]:
@@ -61,8 +62,8 @@ class Worker:
         for row in rows:
             try:
                 self.engine.add(task := SongTask(self.engine.pipe, Song(row.request)))
-            except ValueError as error:
-                outcomes.append(Outcome(row.number, None, describe(error, self.args)))
+            except RequestError as error:
+                outcomes.append(Outcome(row.number, None, report_error(error)))
             else:
                 self.numbers[task], self.warnings[task] = row.number, []
         while self.engine.busy and not outcomes and time.monotonic() < until:
@@ -76,15 +77,15 @@ class Worker:
     def _outcome(self, task: SongTask, event: Done | Failed) -> Outcome:
         number, warnings = self.numbers.pop(task), tuple(self.warnings.pop(task))
         if isinstance(event, Failed):
-            return Outcome(number, None, describe(event.error, self.args), warnings)
+            return Outcome(number, None, report_error(event.error, self.engine.pipe), warnings)
         return Outcome(number, replace(event.song, weights=event.song.weights | self.weights), None, warnings)
 
 
 class LocalPool:
     """A pool of one worker, in this process."""
 
-    def __init__(self, args: Namespace) -> None:
-        self.worker = Worker(args)
+    def __init__(self, settings: BatchSettings) -> None:
+        self.worker = Worker(settings)
         self.weights, self.capacity, self.defaults = self.worker.load()
 
     def make(self, rows: Iterator[SongRow]) -> Iterator[tuple[SongRow, Outcome]]:

@@ -1,4 +1,4 @@
-"""The page of `doctor --report`: every path of this device against the plain one, timed and compared."""
+"""The page of `doctor --report`: every backend of this device against the plain one, timed and compared."""
 
 import json
 import logging
@@ -23,9 +23,9 @@ STAGE_NAMES = {"abc": "score", "semantic": "codec tokens", "acoustic": "flow", "
 
 @dataclass
 class Trial:
-    """What became of one path. The dicts have an entry for each stage."""
+    """What became of one backend. The dicts have an entry for each stage."""
 
-    path: str
+    backend: str
     cold: dict[str, dict[str, float]] = field(default_factory=dict)
     warm: dict[str, dict[str, float]] = field(default_factory=dict)
     execution: dict[str, str] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Trial:
     failure: str | None = None
 
 
-def trials_of_one_process(arguments: Sequence[str], patience: float) -> Iterator[Trial]:
+def run_process(arguments: Sequence[str], patience: float) -> Iterator[Trial]:
     """Yields each trial as it begins, with no figures, and again as it ends."""
     environment = {name: value for name, value in os.environ.items() if name != YUE2_BACKEND}
     with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True, env=environment) as process:
@@ -43,7 +43,7 @@ def trials_of_one_process(arguments: Sequence[str], patience: float) -> Iterator
         watchdog.start()
         try:
             for line in process.stdout:
-                if line.startswith('{"path"'):  # Compilers and drivers print too.
+                if line.startswith('{"backend"'):  # Compilers and drivers print too.
                     watchdog.cancel()
                     watchdog = threading.Timer(patience, process.kill)
                     watchdog.start()
@@ -54,16 +54,16 @@ def trials_of_one_process(arguments: Sequence[str], patience: float) -> Iterator
 
 
 def run_trials(device: str, dtype: str, size: str) -> list[Trial]:
-    """After a path has crashed its process or its GPU, a new process goes on with the next one."""
+    """After a backend has crashed its process or its GPU, a new process goes on with the next one."""
     trials: dict[str, Trial] = {}
     patience = PATIENCE_SECONDS["cuda" if device.startswith("cuda") else "other"]
     while FAST not in trials:
         known = len(trials)
-        for trial in trials_of_one_process([device, dtype, size, *trials], patience):
-            if trial.path not in trials:
-                logger.info(f"Trying {trial.path}.")
+        for trial in run_process([device, dtype, size, *trials], patience):
+            if trial.backend not in trials:
+                logger.info(f"Trying {trial.backend}.")
                 trial.failure = "its process crashed or hung"
-            trials[trial.path] = trial
+            trials[trial.backend] = trial
         if len(trials) == known:
             return [
                 *trials.values(),
@@ -72,17 +72,17 @@ def run_trials(device: str, dtype: str, size: str) -> list[Trial]:
     return list(trials.values())
 
 
-def table_rows(trial: Trial) -> Iterator[str]:
+def format_rows(trial: Trial) -> Iterator[str]:
     for stage, warm in trial.warm.items():
         error = f"{trial.errors[stage]:.1e}" if stage in trial.errors else ""
         figures = (trial.cold[stage]["total_s"], warm["total_s"], warm["peak_gib"])
-        cells = (trial.path, STAGE_NAMES[stage], trial.execution[stage], *(f"{one:.2f}" for one in figures), error)
+        cells = (trial.backend, STAGE_NAMES[stage], trial.execution[stage], *(f"{one:.2f}" for one in figures), error)
         yield f"| {' | '.join(cells)} |"
 
 
 def report_page(facts: Mapping[str, str], trials: Sequence[Trial]) -> str:
-    problems = [f"- **{trial.path} failed:** {trial.failure}" for trial in trials if trial.failure]
-    problems += [f"- {trial.path}: {note}" for trial in trials for note in trial.notes]
+    problems = [f"- **{trial.backend} failed:** {trial.failure}" for trial in trials if trial.failure]
+    problems += [f"- {trial.backend}: {note}" for trial in trials for note in trial.notes]
     lines = [
         "# yue2-hf doctor",
         "",
@@ -92,14 +92,14 @@ def report_page(facts: Mapping[str, str], trials: Sequence[Trial]) -> str:
         "",
         *(problems or ["None."]),
         "",
-        "## Paths",
+        "## Backends",
         "",
         "A short song on synthetic weights, made twice. The error is the relative root-mean-square difference from the",
-        "plain path on the same inputs. Rounding gives a few hundredths in 16 bits, and a wrong kernel about 1.",
+        "plain backend on the same inputs. Rounding gives a few hundredths in 16 bits, and a wrong kernel about 1.",
         "",
         "| Asked for | Stage | Ran on | Cold, s | Warm, s | Peak, GiB | Error |",
         "| --- | --- | --- | --: | --: | --: | --: |",
-        *(row for trial in trials for row in table_rows(trial)),
+        *(row for trial in trials for row in format_rows(trial)),
     ]
     # Error messages name files, and the page is meant to be shared.
     return "\n".join(lines).replace(f"{Path.home()}{os.sep}", f"~{os.sep}") + "\n"

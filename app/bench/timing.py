@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from ...common.backends import TRITON
+from ...common.backends import AUTO, PLAIN, TRITON
 from ...common.errors import collect_warnings
 from ...engine.cpu.matmul import widens
 from ...engine.drafting import Guesser
@@ -25,6 +25,9 @@ from ...song.request import Request
 from ...song.song import Song
 from ...tokenizer.tokenization_yue2 import Prompts, Yue2Tokenizer
 from ...tokenizer.vocabulary_yue2 import build_backend
+from ...workflows.events import Failed
+from ...workflows.song_engine import SongEngine
+from ...workflows.song_task import SongTask
 from ...workflows.streaming import FIRST_WINDOW
 from ..machine import device_name, version_of
 from .workloads import WORKLOADS, Workload, floor_seconds
@@ -58,7 +61,7 @@ def workload_song(work: Workload, seed: int = 0) -> Song:
 
 
 @contextmanager
-def measured(device: torch.device) -> Iterator[dict[str, Any]]:
+def measure(device: torch.device) -> Iterator[dict[str, Any]]:
     """Wall time, and the peak of allocated GPU memory or else of resident memory, sampled every 10 ms."""
     result: dict[str, Any] = {}
     process, stop, peak = psutil.Process(), threading.Event(), 0
@@ -87,12 +90,12 @@ def measured(device: torch.device) -> Iterator[dict[str, Any]]:
 
 def time_song(pipe: Yue2Pipeline, song: Song) -> dict[str, Any]:
     # The token counts are forced, so every phase warns that it was cut off.
-    with collect_warnings(), measured(pipe.device) as result:
+    with collect_warnings(), measure(pipe.device) as result:
         made = pipe(song).songs[0]  # type: ignore[union-attr]
     return {f"{stage}_s": seconds for stage, seconds in made.timings.items()} | result | {"execution": made.execution}
 
 
-def planned(pipe: Yue2Pipeline, song: Song) -> Song:
+def make_plan(pipe: Yue2Pipeline, song: Song) -> Song:
     plan = pipe.plan(song)
     assert isinstance(plan, Song)
     return plan
@@ -102,8 +105,8 @@ def time_to_first_audio(pipe: Yue2Pipeline, song: Song) -> float:
     """From the finished plan to the first chunk of a stream."""
     with (
         collect_warnings(),
-        closing(pipe.stream(planned(pipe, song))) as stream,
-        measured(pipe.device) as result,
+        closing(pipe.stream(make_plan(pipe, song))) as stream,
+        measure(pipe.device) as result,
     ):
         next(stream)
     return result["total_s"]
@@ -123,14 +126,14 @@ def synthetic_pipeline(size: str, dtype: str, device: torch.device) -> Yue2Pipel
 
 
 def songs_per_hour(pipe: Yue2Pipeline, work: Workload, count: int) -> float:
-    """Lengths run evenly from half the workload's to one and a half times it, in a shuffled order."""
+    """On the engine that `batch` runs. Lengths run evenly from half the workload's to 1.5 times it, shuffled."""
     scales = [0.5 + (index + 0.5) / count for index in range(count)]
     random.Random(0).shuffle(scales)
     sized = [work._replace(score=round(work.score * scale), codes=round(work.codes * scale)) for scale in scales]
-    with collect_warnings(), measured(pipe.device) as result:
-        out: Any = pipe([workload_song(one, seed) for seed, one in enumerate(sized)])
-    if error := next(filter(None, out.errors), None):
-        raise error
+    with measure(pipe.device) as result, SongEngine(pipe) as engine:
+        for _, event in engine.run(SongTask(pipe, workload_song(one, seed)) for seed, one in enumerate(sized)):
+            if isinstance(event, Failed):
+                raise event.error
     return count * 3600 / result["total_s"]
 
 
@@ -152,15 +155,15 @@ def time_drafting(pipe: Yue2Pipeline, work: Workload, score: list[int]) -> dict[
 
     for name, pipe.draft in (("drafted_s", Forced), ("undrafted_s", False)):
         with collect_warnings():
-            _, warm = (planned(pipe, workload_song(work._replace(score=len(score)))) for _ in range(2))
+            _, warm = (make_plan(pipe, workload_song(work._replace(score=len(score)))) for _ in range(2))
         report[name] = warm.timings["abc"]
     return report
 
 
-def compare(
-    workload: str, size: str, dtype: str, device: torch.device, fast: bool, songs: int | None, score: list[int] | None
+def run_benchmark(
+    workload: str, size: str, dtype: str, device: torch.device, sides: list[str], songs: int | None, score: list[int]
 ) -> dict[str, Any]:
-    """Tuned runs first, so its cold run also pays for whatever torch sets up once in a process."""
+    """`sides` are of "tuned", "plain" and "fast". Tuned runs first, so its cold run pays for torch's setup."""
     work, pipe = WORKLOADS[workload], synthetic_pipeline(size, dtype, device)
     report: dict[str, Any] = {
         "workload": workload,
@@ -173,19 +176,21 @@ def compare(
     }
     if device.type == "cuda":
         report["floor"] = floor_seconds(pipe.model.config, work)
-    for side in ("tuned", "plain", *["fast"] * fast):
+    for side in sides:
         logger.info(f"Timing {side}, cold and then warm.")
-        pipe.tuned = side != "plain"
+        pipe.set_backend(PLAIN if side == PLAIN else AUTO)
         if side == "fast":
             pipe.enable_fast()
         cold = time_song(pipe, workload_song(work))
         report[side] = time_song(pipe, workload_song(work)) | {"cold": cold}
         if "floor" in report:
             report[side]["times_floor"] = report[side]["total_s"] / report["floor"]["total_s"]
-        if pipe.tuned and work.codes > FIRST_WINDOW:
+        if side != PLAIN and work.codes > FIRST_WINDOW:
             report[side]["first_audio_s"] = time_to_first_audio(pipe, workload_song(work))
-        if pipe.tuned and songs:
+        if side != PLAIN and songs:
             report[side]["songs_per_hour"] = songs_per_hour(pipe, work, songs)
         if side == "tuned" and score:
             report["drafting"] = time_drafting(pipe, work, score)
-    return report | {"speedup": report["plain"]["total_s"] / report["tuned"]["total_s"]}
+    if PLAIN in sides:
+        report["speedup"] = report[PLAIN]["total_s"] / report["tuned"]["total_s"]
+    return report

@@ -1,4 +1,4 @@
-"""Runs each path against the plain one, and prints a JSON line as each begins and ends.
+"""Runs each backend against the plain one, and prints a JSON line as each begins and ends.
 
 `doctor --report` runs this module as a process of its own, because a GPU that has faulted is lost to its process.
 """
@@ -24,7 +24,7 @@ from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import MUSIC
 from ...song.song import STAGES, Song
 from .report import FAST, Trial
-from .timing import measured, planned, synthetic_pipeline, workload_song
+from .timing import make_plan, measure, synthetic_pipeline, workload_song
 from .workloads import Workload
 
 # On a GPU the positions pass 1,024 and the flow has a few hundred rows, so that the kernels of a real song run.
@@ -38,17 +38,12 @@ def relative_error(found: Tensor | np.ndarray | None, plain: Tensor | np.ndarray
     return float((found - plain).norm() / plain.norm())
 
 
-def set_backend(pipe: Yue2Pipeline, backend: str) -> None:
-    pipe.model.set_backend(backend)
-    pipe.vae.set_backend(backend)
-
-
-def timed_song(pipe: Yue2Pipeline, work: Workload) -> tuple[Song, dict[str, dict[str, float]]]:
+def time_stages(pipe: Yue2Pipeline, work: Workload) -> tuple[Song, dict[str, dict[str, float]]]:
     """A song, and the seconds and the peak memory of each of its stages."""
     song, figures = workload_song(work), {}
-    runs: list[Callable[[Song], Song]] = [partial(planned, pipe), pipe.generate_codes, pipe.synthesize, pipe.decode]
+    runs: list[Callable[[Song], Song]] = [partial(make_plan, pipe), pipe.generate_codes, pipe.synthesize, pipe.decode]
     for stage, run in zip(STAGES, runs, strict=True):
-        with measured(offload.execution_device(pipe.model)) as figures[stage]:
+        with measure(offload.execution_device(pipe.model)) as figures[stage]:
             song = run(song)
     return song, figures
 
@@ -70,15 +65,15 @@ def music_logits(pipe: Yue2Pipeline, song: Song) -> Tensor:
     return torch.stack(logits)
 
 
-def run_trial(pipe: Yue2Pipeline, path: str, work: Workload) -> Trial:
-    set_backend(pipe, AUTO if path == FAST else path)
-    if path == FAST:
+def run_trial(pipe: Yue2Pipeline, backend: str, work: Workload) -> Trial:
+    pipe.set_backend(AUTO if backend == FAST else backend)
+    if backend == FAST:
         pipe.enable_fast()
-    (_, cold), (song, warm) = timed_song(pipe, work), timed_song(pipe, work)
-    trial = Trial(path, cold, warm, dict(song.execution))
-    if path != PLAIN:
+    (_, cold), (song, warm) = time_stages(pipe, work), time_stages(pipe, work)
+    trial = Trial(backend, cold, warm, dict(song.execution))
+    if backend != PLAIN:
         logits = music_logits(pipe, song)
-        set_backend(pipe, PLAIN)
+        pipe.set_backend(PLAIN)
         trial.errors = {
             "semantic": relative_error(logits, music_logits(pipe, song)),
             "acoustic": relative_error(song.latents, pipe.synthesize(song).latents),
@@ -88,7 +83,7 @@ def run_trial(pipe: Yue2Pipeline, path: str, work: Workload) -> Trial:
 
 
 def main(arguments: Sequence[str]) -> None:
-    """Takes the device, the dtype, the size, and the paths that earlier processes have tried."""
+    """Takes the device, the dtype, the size, and the backends that earlier processes have tried."""
     name, dtype, size, *tried = arguments
     device, warnings = torch.device(name), BufferingHandler(1000)
     small = device.type == "cuda" and free_memory(device) < LEAST_BYTES_WITHOUT_OFFLOAD
@@ -97,16 +92,16 @@ def main(arguments: Sequence[str]) -> None:
         pipe.enable_model_cpu_offload(device=device)
     logging.getLogger("yue2_hf").addHandler(warnings)
     # Fast mode comes last, since it changes the weights.
-    for path in [path for path in (*token_backends(pipe.model), PLAIN, FAST) if path not in tried]:
-        print(json.dumps({"path": path}), flush=True)
+    for backend in [backend for backend in (*token_backends(pipe.model), PLAIN, FAST) if backend not in tried]:
+        print(json.dumps({"backend": backend}), flush=True)
         faulted = False
         try:
             with collect_warnings():  # The token counts are forced, so every phase warns that it was cut off.
-                trial = run_trial(pipe, path, GPU_WORK if device.type == "cuda" and size == "full" else CPU_WORK)
+                trial = run_trial(pipe, backend, GPU_WORK if device.type == "cuda" and size == "full" else CPU_WORK)
         except Exception as error:
-            trial = Trial(path, failure=one_line(error))
+            trial = Trial(backend, failure=one_line(error))
             try:
-                raise_if_faulted(device, error, path)
+                raise_if_faulted(device, error, backend)
             except DeviceFaultError as fault:
                 trial.failure, faulted = one_line(fault), True
         trial.notes = [record.getMessage() for record in warnings.buffer]

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ...common.errors import RequestError
+from ...song.folder import is_song_folder, take_folder
+from ...song.song import Song
 from ..options import add_device, pick_device
 
 logger = logging.getLogger("yue2_hf")
@@ -22,9 +24,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ...song.folder import is_song_folder, take_folder
-    from ...song.song import Song
-
     args.audio.stat()
     lyrics = args.lyrics
     if args.audio.is_dir():

@@ -5,15 +5,15 @@ from argparse import ArgumentParser, Namespace
 from itertools import chain
 from pathlib import Path
 
-from ...common.checks import check_integer
+from tqdm import tqdm
+
 from ...common.errors import RequestError, collect_warnings
-from ...common.extras import require
-from ...protocol_yue2 import check_steps
-from ..options import add_model_options
+from ..batch.output import SUMMARY, open_output
+from ..batch.rows import read_rows
+from ..batch.settings import BatchSettings
+from ..options import Settings, add_model_options, read_flags
 
 logger = logging.getLogger("yue2_hf")
-
-MOST_SLOTS, MOST_WORKERS = 256, 4096
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,25 +30,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--workers", type=int, metavar="N", help="with --ray (default: one for each GPU)")
 
 
-def _check_flags(args: Namespace) -> None:
-    for flag, most in (("slots", MOST_SLOTS), ("workers", MOST_WORKERS)):
-        if getattr(args, flag) is not None:
-            check_integer(f"--{flag}", getattr(args, flag), 1, most)
-    if args.steps is not None:
-        check_steps(args.steps)
-    if args.ray is not None:
-        require("ray", "ray")
-    elif args.workers is not None:
-        raise RequestError("--workers goes with --ray")
-
-
 def run(args: Namespace) -> None:
-    from tqdm import tqdm
-
-    from ..batch.output import SUMMARY, open_output
-    from ..batch.rows import read_rows
-
-    _check_flags(args)
+    batch = read_flags(BatchSettings, args, pipeline=read_flags(Settings, args))
     with collect_warnings():  # They come again below. A pipe can be read only once, so its rows are not counted.
         total = sum(1 for _ in read_rows(args.requests)) if args.requests.is_file() else None
     rows = read_rows(args.requests)
@@ -61,7 +44,7 @@ def run(args: Namespace) -> None:
         from ..batch.run import BatchRun
 
         try:
-            BatchRun(args, output, bar).finish(chain([first], rows), total)
+            BatchRun(batch, output, bar).finish(chain([first], rows), total)
         except BaseException as error:
             if output.counts["made"]:
                 error.add_note(f"The finished songs are in {args.output}: run the same command to go on")

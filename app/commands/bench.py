@@ -1,7 +1,8 @@
-"""Time the tuned and the plain path side by side, on full-size synthetic weights made in memory."""
+"""Time a song on full-size synthetic weights made in memory."""
 
 import json
 from argparse import ArgumentParser, Namespace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,17 @@ from ...loaders.sources import DEFAULT_MODEL
 from ..bench.workloads import WORKLOADS
 from ..options import DTYPES, add_device, pick_device
 
+SIDES = ("tuned", "plain", "fast")
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--workload",
-        choices=sorted(WORKLOADS),
-        help="216 s or 2 s of audio (default: song on a GPU, else clip)",
+        "--workload", choices=sorted(WORKLOADS), help="216 s or 2 s (default: song on a GPU, else clip)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--size", choices=("full", "tiny"), default="full", help="tiny only tries the command")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument("--plain", action="store_true", help="also time the plain backend, which is slow")
     parser.add_argument("--fast", action="store_true", help="also time fast mode")
     parser.add_argument("--songs", type=int, metavar="N", help="also time a queue of N songs of mixed lengths")
     parser.add_argument("--score", type=Path, metavar="FILE", help="also time drafting, with this score forced")
@@ -28,35 +30,26 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_device(parser)
 
 
-def table(report: dict[str, Any]) -> str:
-    tuned, plain = report["tuned"], report["plain"]
-    columns = {"tuned": tuned, "tuned cold": tuned["cold"], "plain": plain, "plain cold": plain["cold"]}
-    columns |= {"fast": report["fast"]} if "fast" in report else {}
+def format_table(report: dict[str, Any]) -> str:
+    tuned, columns = report["tuned"], {}
+    for side in filter(report.__contains__, SIDES):
+        columns |= {side: report[side], f"{side} cold": report[side]["cold"]}
     columns |= {"H100 floor": report["floor"]} if "floor" in report else {}
-    keys = (
-        "abc_s",
-        "semantic_s",
-        "acoustic_s",
-        "vae_s",
-        "total_s",
-        "peak_gib",
-        "times_floor",
-        "first_audio_s",
-        "songs_per_hour",
-    )
     lines = [
         f"{report['workload']} on {report['device']}, {report['dtype']}, {report['size']} synthetic weights",
         f"{'':14}" + "".join(f"{name:>12}" for name in columns),
     ]
-    for key in filter(tuned.__contains__, keys):
+    for key in (key for key, value in tuned.items() if isinstance(value, float)):
         cells = (f"{run[key]:12.2f}" if key in run else " " * 12 for run in columns.values())
         lines.append(f"{key:14}{''.join(cells)}".rstrip())
     if "drafting" in report:
         lines.append("drafting: {tokens} tokens, {tokens_per_pass:.2f} a pass".format(**report["drafting"]))
         if "drafted_s" in report["drafting"]:
             lines[-1] += "; {drafted_s:.2f} s, against {undrafted_s:.2f} s".format(**report["drafting"])
-    paths = ", ".join(f"{stage} {path}" for stage, path in tuned["execution"].items())
-    return "\n".join([*lines, f"tuned is {report['speedup']:.2f} times as fast ({paths})"])
+    lines.append("tuned ran on: " + ", ".join(f"{stage} {backend}" for stage, backend in tuned["execution"].items()))
+    if "speedup" in report:
+        lines.append(f"tuned is {report['speedup']:.2f} times as fast as plain")
+    return "\n".join(lines)
 
 
 def run(args: Namespace) -> None:
@@ -65,9 +58,10 @@ def run(args: Namespace) -> None:
         check_integer("--songs", args.songs, 1, 1000)
     text = args.score and read_text(args.score)
     from ...loaders.pretrained import load_tokenizer
-    from ..bench.timing import compare
+    from ..bench.timing import run_benchmark
 
-    score = load_tokenizer(args.model or DEFAULT_MODEL).text_ids(text) if text else None
+    score = load_tokenizer(args.model or DEFAULT_MODEL).text_ids(text) if text else []
     workload = args.workload or ("song" if device.type == "cuda" else "clip")
-    report = compare(workload, args.size, args.dtype, device, args.fast, args.songs, score)
-    print(json.dumps(report, indent=2) if args.json else table(report))
+    sides = list(compress(SIDES, (True, args.plain, args.fast)))
+    report = run_benchmark(workload, args.size, args.dtype, device, sides, args.songs, score)
+    print(json.dumps(report, indent=2) if args.json else format_table(report))

@@ -6,7 +6,10 @@ from ...common.errors import RequestError, warn
 from ...loaders.sources import DEFAULT_MODEL
 from ...lyrics.tidying import check_lyrics
 from ...protocol_yue2 import CONTEXT, FRAMES_PER_SECOND
-from .request_flags import add_request_flags, asked_fields
+from ...song.arguments import make_request
+from ..model_defaults import with_model_defaults
+from ..options import Settings, read_flags
+from .request_flags import add_request_flags, read_fields
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,9 +31,7 @@ def check_only_lyrics(lyrics: str, are_tidied: bool) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ...song.arguments import make_request
-
-    fields = asked_fields(args)
+    fields = read_fields(args)
     if set(fields) == {"lyrics"}:
         check_only_lyrics(fields["lyrics"], args.tidy)
         return
@@ -43,9 +44,8 @@ def run(args: Namespace) -> None:
 
     from ...loaders.pretrained import load_tokenizer
     from ...workflows.prompts import length_warnings, token_budget
-    from ..model_defaults import with_model_defaults
 
-    request = with_model_defaults(request, fields, args)
+    request = with_model_defaults(request, fields, read_flags(Settings, args))
     budget = token_budget(load_tokenizer(args.model, args.revision, local_files_only=args.offline), request, CONTEXT)
     for message in length_warnings(request, request.abc, budget.prompt, CONTEXT):
         warn(message)

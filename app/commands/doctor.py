@@ -1,4 +1,4 @@
-"""Show the device, its memory and which fast paths work; --report tries them all, and --verify checks the weights."""
+"""Show the device, its memory and which backends work; --report tries them all, and --verify checks the weights."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,26 +9,12 @@ from ...common.errors import RequestError
 from ...common.files import check_file_target, write_bytes
 from ..bench.report import report_page, run_trials
 from ..machine import machine_facts
-from ..options import add_model_options, pick_device, safe_dtype
+from ..options import Settings, add_model_options, pick_device, read_flags
 
 if TYPE_CHECKING:
     import torch
 
 REPORT_SIZE = "full"
-# A report makes its own weights and tries every path, so these would mean nothing to it.
-NOT_FOR_REPORTS = (
-    "verify",
-    "model",
-    "revision",
-    "vae",
-    "vae_revision",
-    "tile_frames",
-    "plain",
-    "fast",
-    "lora",
-    "offload",
-    "int8",
-)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,14 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--report",
         type=Path,
         metavar="FILE",
-        help="time every path against the plain one at full size, and write a page for a bug report (no download)",
+        help="time every backend against the plain one at full size, and write a page for a bug report (no download)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the report if it exists")
     add_model_options(parser)
 
 
-def working_paths(device: "torch.device", dtype: "torch.dtype", backend: str) -> dict[str, str]:
-    """The fast paths are run, on small synthetic weights, and compared with the plain ones."""
+def probe_backends(device: "torch.device", dtype: "torch.dtype", backend: str) -> dict[str, str]:
+    """The fast backends are run, on small synthetic weights, and compared with the plain ones."""
     import torch
 
     from ...engine.cpu.matmul import widens
@@ -73,40 +59,44 @@ def working_paths(device: "torch.device", dtype: "torch.dtype", backend: str) ->
     }
 
 
-def write_report(args: Namespace) -> None:
-    given = [name for name in NOT_FOR_REPORTS if getattr(args, name)]
-    if given or args.backend != AUTO:
-        flag = (given or ["backend"])[0].replace("_", "-")
-        raise RequestError(f"--report tries every path on synthetic weights, so --{flag} cannot go with it")
-    check_file_target(args.report, args.overwrite)
-    device = pick_device(args.device)
-    dtype = safe_dtype(args.dtype, device)
+def write_report(path: Path, overwrite: bool, settings: Settings, verifies: bool) -> None:
+    # A report makes its own weights and tries every backend, so the other flags would mean nothing to it.
+    given = [name for name, value in vars(settings).items() if value and name not in ("device", "dtype", "offline")]
+    if given or verifies:
+        flag = (given or ["verify"])[0].replace("_", "-")
+        raise RequestError(f"--report tries every backend on synthetic weights, so --{flag} cannot go with it")
+    check_file_target(path, overwrite)
+    from ...loaders.pretrained import pick_dtype
+
+    device = pick_device(settings.device)
+    dtype = str(pick_dtype(device, settings.dtype)).removeprefix("torch.")
     facts = machine_facts(device) | {"dtype": dtype}
     trials = run_trials(str(device), dtype, REPORT_SIZE)
-    write_bytes(args.report, report_page(facts, trials).encode(), args.overwrite)
-    print(args.report)
-    if failed := [trial.path for trial in trials if trial.failure]:
-        raise RequestError(f"{' and '.join(failed)} failed; {args.report} says how")
+    write_bytes(path, report_page(facts, trials).encode(), overwrite)
+    print(path)
+    if failed := [trial.backend for trial in trials if trial.failure]:
+        raise RequestError(f"{' and '.join(failed)} failed; {path} says how")
 
 
 def run(args: Namespace) -> None:
+    settings = read_flags(Settings, args)
     if args.report is not None:
-        write_report(args)
+        write_report(args.report, args.overwrite, settings, args.verify)
         return
     if args.overwrite:
         raise RequestError("--overwrite goes with --report")
-    import torch
+    from ...loaders.pretrained import pick_dtype
 
-    device = pick_device(args.device)
-    dtype = getattr(torch, safe_dtype(args.dtype, device))
-    for name, value in (machine_facts(device) | working_paths(device, dtype, args.backend)).items():
+    device = pick_device(settings.device)
+    dtype = pick_dtype(device, settings.dtype)
+    for name, value in (machine_facts(device) | probe_backends(device, dtype, settings.backend or AUTO)).items():
         print(f"{name:14} {value}", flush=True)
     if not args.verify:
         return
     from .verify import verify
 
     failures = 0
-    for name, fault in verify(args, device):
+    for name, fault in verify(settings, device):
         print(f"{'FAILED' if fault else 'ok':14} {name}{f': {fault}' if fault else ''}", flush=True)
         failures += bool(fault)
     if failures:

@@ -4,95 +4,91 @@ import logging
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...common.errors import RequestError, collect_warnings
 from ...common.files import read_text
 from ...song.fields import parse_seconds
-from ..options import add_model_options, load_pipeline
-from .output import check_output, is_file_output, locked, numbered, save_output
-from .release_flags import add_release_flags, release_of
+from ...song.folder import take_folder
+from ...song.song import Song
+from ...song.spans import Extension, Retake
+from ..options import Settings, add_model_options, load_pipeline, read_flags
+from ..resuming import inherit_settings, read_recorded_flags, record_settings
+from .output import Output, add_output_flags, is_file_output, lock_output, number_paths
 from .request_flags import flag_type
 
 if TYPE_CHECKING:
     from ...pipeline_yue2 import Yue2Pipeline
-    from ...song.song import Song
-    from ...song.spans import Extension, Retake
 
 logger = logging.getLogger("yue2_hf")
 
 SECONDS = flag_type(parse_seconds)
 
 
-def add_edit_arguments(parser: ArgumentParser) -> None:
+def add_edit_arguments(parser: ArgumentParser, lyrics_help: str) -> None:
     parser.add_argument("song", type=Path, help="a song folder, or an audio file with its take; it is never changed")
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        help="a new song folder, or an audio file (default: the song's name with -2, -3...)",
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace the output")
+    lyrics = parser.add_mutually_exclusive_group()
+    lyrics.add_argument("--lyrics", help=lyrics_help)
+    lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE", help="the same, from a text file")
     parser.add_argument("--seed", type=int, help="default: random")
     parser.add_argument("--steps", type=int, metavar="N", help="of the flow (default: the song's)")
     parser.add_argument("--seamless", action="store_true", help="solve a long song in overlapping windows")
-    add_release_flags(parser)
+    add_output_flags(parser, "a new song folder, or an audio file (default: the song's name with -2, -3...)")
     add_model_options(parser)
 
 
-def add_lyrics_arguments(parser: ArgumentParser, meaning: str) -> None:
-    lyrics = parser.add_mutually_exclusive_group()
-    lyrics.add_argument("--lyrics", help=meaning)
-    lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE", help="the same, from a text file")
-
-
-def given_lyrics(args: Namespace) -> str | None:
-    return read_text(args.lyrics_file) if args.lyrics_file else args.lyrics
-
-
-def next_output(song: Path) -> Path:
+def find_free_output(song: Path) -> Path:
     """The first of NAME-2, NAME-3 and so on that is free. A file keeps its suffix."""
-    from ...song.folder import take_folder
-
     song = song.resolve() if song.name in ("", "..") else song
     name, suffix = (song, "") if song.is_dir() else (song.with_suffix(""), song.suffix)
-    outputs = (path.with_name(path.name + suffix) for path in numbered(name))
+    outputs = (path.with_name(path.name + suffix) for path in number_paths(name))
     return next(path for path in outputs if not os.path.lexists(path) and not os.path.lexists(take_folder(path)))
 
 
-def run_edit(
-    args: Namespace, check: Callable[["Song"], "Extension | Retake"], edit: Callable[["Yue2Pipeline", "Song"], "Song"]
-) -> None:
-    """`check` takes the song and raises if the edit is impossible; `edit` takes the pipeline and the song."""
-    from ...song.folder import take_folder
-    from ...song.song import Song
-    from ..resuming import default_to_recorded, flags_of, recorded_flags
+@dataclass(frozen=True)
+class Edit:
+    """The flags that every edit has."""
 
-    song, output = Song.load(args.song), args.output or next_output(args.song)
-    sources = (args.song, take_folder(args.song)) if not args.song.is_dir() else (args.song,)
-    outputs = (output, take_folder(output)) if is_file_output(output) else (output,)
-    if any(one.resolve().is_relative_to(source.resolve()) for one in outputs for source in sources):
-        raise RequestError(f"the output must lie outside {args.song}, which an edit never touches")
-    if args.seamless:
-        song = replace(song, request=replace(song.request, seamless=True))
-    with collect_warnings():  # The edit itself gives them again.
-        asked = check(song)
-    with locked(output):
-        check_output(output, args.overwrite)
-        release_of(args).check(output)
+    source: Path
+    song: Song
+    lyrics: str | None
+    output: Output
+    settings: Settings
+
+    @classmethod
+    def from_flags(cls, args: Namespace) -> "Edit":
+        song, lyrics = Song.load(args.song), read_text(args.lyrics_file) if args.lyrics_file else args.lyrics
+        if args.seamless:
+            song = replace(song, request=replace(song.request, seamless=True))
+        settings = read_flags(Settings, args)
         # The old latents and the new ones have to come from the same weights.
-        if args.model in (None, recorded_flags(song)["model"]):
-            default_to_recorded(song, args)
-        pipe = load_pipeline(args)
-        from ..estimate import log_estimate, task_like_edit
+        if settings.model in (None, read_recorded_flags(song)["model"]):
+            settings = inherit_settings(song, settings)
+        output = Output.from_flags(args, args.output or find_free_output(args.song))
+        return cls(args.song, song, lyrics, output, settings)
 
-        log_estimate(pipe, [task_like_edit(pipe, song, asked)])
-        edited = edit(pipe, song)
-        edited = replace(edited, weights=edited.weights | {"flags": flags_of(pipe, args)})
-        if changed := edited.origin.get("changed"):
-            logger.info(f"Changed: {', '.join(changed)}.")
-        logger.info(f"Seed {edited.origin.get('noise_seed', edited.request.seed)}.")
-        origin = edited.origin | {"from": edited.origin["from"] | {"folder": args.song.resolve().name}}
-        save_output(replace(edited, origin=origin), output, args)
+    def run(self, check: Callable[[], Extension | Retake], make: Callable[["Yue2Pipeline"], Song]) -> None:
+        """`check` raises if the edit is impossible, before the weights load. `make` calls the pipeline."""
+        source, path = self.source, self.output.path
+        sources = (source,) if source.is_dir() else (source, take_folder(source))
+        outputs = (path, take_folder(path)) if is_file_output(path) else (path,)
+        if any(one.resolve().is_relative_to(kept.resolve()) for one in outputs for kept in sources):
+            raise RequestError(f"the output must lie outside {source}, which an edit never touches")
+        with collect_warnings():  # The edit itself gives them again.
+            asked = check()
+        with lock_output(path):
+            self.output.check()
+            pipe = load_pipeline(self.settings)
+            from ..estimate import log_estimate, make_task_like
+            from .running import advise_on_memory
+
+            log_estimate(pipe, [make_task_like(pipe, self.song, asked)])
+            with advise_on_memory(pipe):
+                song = make(pipe)
+            if changed := song.origin.get("changed"):
+                logger.info(f"Changed: {', '.join(changed)}.")
+            logger.info(f"Seed {song.origin.get('noise_seed', song.request.seed)}.")
+            origin = song.origin | {"from": song.origin["from"] | {"folder": source.resolve().name}}
+            self.output.save(replace(song, origin=origin, weights=song.weights | record_settings(pipe, self.settings)))

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ...common.errors import RequestError
-from ..options import add_model_options, load_pipeline
+from ..options import Settings, add_model_options, load_pipeline, read_flags
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,9 +20,8 @@ def run(args: Namespace) -> None:
 
     if args.int8 or args.offload != "none" or args.tile_frames is not None:
         raise RequestError("--int8, --offload and --tile-frames are not stored; give them when you run the export")
-    folder = args.output.expanduser()
-    check_export_target(folder, args.overwrite)
-    pipe = load_pipeline(args)
+    check_export_target(args.output, args.overwrite)
+    pipe = load_pipeline(read_flags(Settings, args))
     pipe.vae.config.decode_core_frames = Yue2VaeConfig().decode_core_frames  # Not the one chosen for this machine.
-    export(pipe, folder, args.overwrite)
-    print(folder)
+    export(pipe, args.output, args.overwrite)
+    print(args.output)

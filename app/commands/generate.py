@@ -1,131 +1,121 @@
-"""Make a song from flags or a request file."""
+"""`yue2-hf generate`: one song, or the best of several takes. Each has a folder that it can be resumed from."""
 
 import logging
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...common.checks import check_integer
 from ...common.errors import RequestError, collect_warnings
 from ...common.files import LockedError
-from ..options import add_model_options, chosen_device, load_pipeline
-from .output import (
-    REPLACEMENT,
-    check_output,
-    default_output,
-    earlier_outputs,
-    hint_to_resume,
-    is_file_output,
-    is_score_file,
-    locked,
-    numbered,
-    save_output,
-)
-from .release_flags import add_release_flags, release_of
-from .request_flags import add_request_flags, asked_fields
-
-if TYPE_CHECKING:
-    from ...song.request import Request
-    from ...song.song import Song
+from ...protocol_yue2 import MAX_TAKES
+from ...song.arguments import make_request
+from ...song.folder import check_folder_target, is_song_folder, remove_folder
+from ...song.request import Request
+from ...song.song import Song
+from ..errors import report_error
+from ..model_defaults import with_model_defaults
+from ..options import Settings, add_model_options, load_pipeline, read_flags, resolve_device
+from ..resuming import load_to_resume, with_weights
+from . import output as outputs
+from .output import Output, hint_to_resume, is_file_output, is_score_file
+from .request_flags import add_request_flags, read_fields
 
 logger = logging.getLogger("yue2_hf")
+
+TAKES_SUFFIX = ".takes"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_request_flags(parser)
     add_model_options(parser)
-    group = parser.add_argument_group("choosing a take")
-    group.add_argument(
-        "--best-of", type=int, metavar="N", help="make N takes and keep the best sung; all go to OUTPUT.takes"
-    )
-    group.add_argument("--recognizer", help="a Whisper model: a Hub id or a folder")
-    group.add_argument("--language", help="of the lyrics (default: detected)")
-    group = parser.add_argument_group("output")
-    group.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        help="an audio file such as song.mp3, a score file, or a song folder (default: a new one in runs)",
-    )
+    group = parser.add_argument_group("stages and takes")
     group.add_argument("--stop-after", choices=("abc", "semantic", "acoustic"), help="abc only plans the score")
     group.add_argument("--resume", action="store_true", help="go on from the stages that the output already has")
-    group.add_argument("--overwrite", action="store_true", help="replace the output")
-    add_release_flags(parser, title=False)
+    group.add_argument("--best-of", type=int, metavar="N", help="keep the best sung of N takes; all go to OUTPUT.takes")
+    group.add_argument("--recognizer", help="a Whisper model: a Hub id or a folder")
+    group.add_argument("--language", help="of the lyrics (default: detected)")
+    meaning = "an audio file such as song.mp3, a score file, or a song folder (default: a new one in runs)"
+    outputs.add_output_flags(parser, meaning, title=False)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the command line asks for. `fields` are those that it states, and without a style they make no request."""
+
+    fields: dict[str, Any]
+    request: Request | None
+    settings: Settings
+    stop_after: str | None
+    resume: bool
+    best_of: int | None
+    recognizer: str | None
+    language: str | None
+
+    def check(self, output: Path | None) -> None:
+        if self.best_of is not None:
+            check_integer("--best-of", self.best_of, 1, MAX_TAKES)
+            if self.request is None:
+                raise RequestError("--best-of needs a request file or --style, also to resume")
+            if self.stop_after:
+                raise RequestError("--best-of ranks finished takes, so it cannot go with --stop-after")
+        elif self.recognizer or self.language:
+            raise RequestError("--recognizer and --language go with --best-of")
+        if output and is_score_file(output):
+            if self.stop_after != "abc":
+                raise RequestError(f"{output} is a score file, which goes with --stop-after abc")
+            if self.request is not None and self.request.cot == "off":
+                raise RequestError(f"--cot off writes no score for {output}")
+        elif output and self.stop_after and is_file_output(output):
+            raise RequestError("--stop-after makes no audio, so the output must be a folder, or a file like plan.abc")
 
 
 def run(args: Namespace) -> None:
-    from ...song.arguments import make_request
-    from .best_of import run_best_of
-
-    fields = asked_fields(args)
+    fields = read_fields(args)
     request = make_request(fields) if "style" in fields else None
-    check_flags(request, args)
+    job = read_flags(Job, args, fields=fields, request=request, settings=read_flags(Settings, args))
+    job.check(args.output)
     with ExitStack() as lock:
-        for output in [args.output] if args.output else default_outputs(request, fields, args):
+        for path in [args.output] if args.output else propose_outputs(job, args.overwrite):
             try:
-                lock.enter_context(locked(output))
+                lock.enter_context(outputs.lock_output(path))
                 break
             except LockedError:
-                if args.output or args.overwrite or args.resume:
+                if args.output or args.overwrite or job.resume:
                     raise
-        release_of(args).check(output)
-        if args.best_of is not None and request is not None:
-            run_best_of(request, fields, output, args)
-        else:
-            make_one(request, fields, output, args)
+        (make_one if job.best_of is None else make_best_of)(job, Output.from_flags(args, path))
 
 
-def check_flags(request: "Request | None", args: Namespace) -> None:
-    if args.best_of is None and (args.recognizer or args.language):
-        raise RequestError("--recognizer and --language go with --best-of")
-    if args.best_of is not None and request is None:
-        raise RequestError("--best-of needs a request file or --style, also to resume")
-    if args.output and is_score_file(args.output):
-        if args.stop_after != "abc":
-            raise RequestError(f"{args.output} is a score file, which goes with --stop-after abc")
-        if request is not None and request.cot == "off":
-            raise RequestError(f"--cot off writes no score for {args.output}")
-    elif args.output and args.stop_after and is_file_output(args.output):
-        raise RequestError(
-            "--stop-after makes no audio, so the output must be a folder, or a score file such as plan.abc"
-        )
-
-
-def default_outputs(request: "Request | None", fields: dict[str, Any], args: Namespace) -> Iterator[Path]:
+def propose_outputs(job: Job, overwrite: bool) -> Iterator[Path]:
     """Without --output: the song to resume, or else the free names in runs. Another run may just be taking one."""
-    from .best_of import takes_folder
-
-    first = default_output(request.id if request else "song")
-    if args.resume and (found := song_to_resume(request, fields, args)):
+    first = outputs.default_output(job.request.id if job.request else "song")
+    if job.resume and (found := find_song_to_resume(job)):
         yield found
-    if args.overwrite or request is None:
+    if overwrite or job.request is None:
         yield first
-    for output in numbered(first):
-        if not any(map(os.path.lexists, (output, takes_folder(output), work_folder(output)))):
+    for output in outputs.number_paths(first):
+        if not any(map(os.path.lexists, (output, f"{output}{TAKES_SUFFIX}", find_work_folder(output)))):
             yield output
 
 
-def song_to_resume(request: "Request | None", fields: dict[str, Any], args: Namespace) -> Path | None:
+def find_song_to_resume(job: Job) -> Path | None:
     """The newest unfinished song in runs that agrees with the command line, or else the newest finished one."""
-    from ..resuming import resumed
-    from .best_of import TAKES_SUFFIX
-
-    if args.best_of is not None:
-        outputs = earlier_outputs(request.id if request else None, TAKES_SUFFIX)
-        return min(outputs, key=os.path.lexists, default=None)
+    song_id = job.request.id if job.request else None
+    if job.best_of is not None:
+        return min(outputs.find_earlier_outputs(song_id, TAKES_SUFFIX), key=os.path.lexists, default=None)
     finished, refusal = None, None
-    for entry in earlier_outputs(request.id if request else None, ""):
+    for entry in outputs.find_earlier_outputs(song_id, ""):
         output = entry.with_suffix("") if entry.suffix == ".partial" else entry
         try:
             with collect_warnings():  # They come again for the song that is chosen.
-                song = resumed(work_folder(output), fields, copy(args))
+                song, _ = load_to_resume(find_work_folder(output), job.fields, job.settings)
         except OSError:
             continue
-        except ValueError as error:
+        except RequestError as error:
             refusal = refusal or error
             continue
         if not song.has("vae"):
@@ -136,66 +126,104 @@ def song_to_resume(request: "Request | None", fields: dict[str, Any], args: Name
     return finished
 
 
-def work_folder(output: Path) -> Path:
+def find_work_folder(output: Path) -> Path:
     """Where the stages of an unfinished run lie."""
-    from ...song.folder import is_song_folder
-
     if is_file_output(output):
         return output.with_name(f"{output.name}.partial")
-    return output / REPLACEMENT if is_song_folder(output / REPLACEMENT) else output
+    return output / outputs.REPLACEMENT if is_song_folder(output / outputs.REPLACEMENT) else output
 
 
-def make_one(request: "Request | None", fields: dict[str, Any], output: Path, args: Namespace) -> None:
-    from ...song.folder import check_folder_target, is_song_folder, remove_folder
-    from ...song.song import Song
-    from ..model_defaults import with_model_defaults
-    from ..resuming import resumed
-
-    folder, to_file = work_folder(output), is_file_output(output)
-    if goes_on := args.resume and is_song_folder(folder):
-        song = resumed(folder, fields, args)
-    elif request is None:
-        reason = f"there is nothing to resume in {folder}, and " if args.resume else ""
+def make_one(job: Job, output: Output) -> None:
+    path, settings, last = output.path, job.settings, job.stop_after or "vae"
+    folder, to_file = find_work_folder(path), is_file_output(path)
+    if goes_on := job.resume and is_song_folder(folder):
+        song, settings = load_to_resume(folder, job.fields, settings)
+    elif job.request is None:
+        reason = f"there is nothing to resume in {folder}, and " if job.resume else ""
         raise RequestError(f"{reason}a song needs a request file or --style")
-    elif is_song_folder(folder) and not args.overwrite:
+    elif is_song_folder(folder) and not output.overwrite:
         raise FileExistsError(f"{folder} already holds a song; add --resume or --overwrite, or choose another output")
     else:
-        song = Song(request)
-        if is_song_folder(output):
-            folder = output / REPLACEMENT  # The old song stays whole until the new one is.
+        song = Song(job.request)
+        if is_song_folder(path):
+            folder = path / outputs.REPLACEMENT  # The old song stays whole until the new one is.
+    output.release.check(path)
     if to_file:
-        check_output(output, args.overwrite, score=True)
+        output.check(score=True)
         song = replace(song, audio=None)  # A folder's audio has only 24 bits.
     check_folder_target(folder, overwrite=True)
     if not goes_on:
-        chosen_device(args)
-        song = Song(with_model_defaults(song.request, fields, args))
+        settings = resolve_device(settings)
+        song = Song(with_model_defaults(song.request, job.fields, settings))
 
-    has_work = not song.has(args.stop_after or "vae")
-    if has_work:
-        song = run_stages(song, folder, args)
+    if has_work := not song.has(last):
+        song = run_stages(song, folder, settings, last)
     with hint_to_resume(folder):
         if to_file:
-            save_output(song, output, args)
+            output.save(song)
         else:
-            if folder != output or (has_work and song.has("vae")):
-                song.save(output, overwrite=True)
-            print(output)
-    if folder != output:
+            if folder != path or (has_work and song.has("vae")):
+                song.save(path, overwrite=True)
+            print(path)
+    if folder != path:
         remove_folder(folder)
 
 
-def run_stages(song: "Song", folder: Path, args: Namespace) -> "Song":
-    from ..resuming import with_weights
-
-    pipe = load_pipeline(args, [song.request])
+def run_stages(song: Song, folder: Path, settings: Settings, last: str) -> Song:
+    pipe = load_pipeline(settings, [song.request])
     from .running import run_songs
 
-    song = with_weights(song, pipe, args, folder)
+    song = with_weights(song, pipe, settings, folder)
     logger.info(f"Seed {song.request.seed}, on {pipe._execution_device}.")
     song.save(folder, overwrite=True)
     with hint_to_resume(folder):
-        (song,) = run_songs(pipe, {song: folder}, args.stop_after or "vae").songs
+        (song,) = run_songs(pipe, {song: folder}, last).songs
     if song.execution:
-        logger.info(", ".join(f"{name} {song.timings[name]:.1f} s ({path})" for name, path in song.execution.items()))
+        logger.info(", ".join(f"{stage} {song.timings[stage]:.1f} s ({on})" for stage, on in song.execution.items()))
     return song
+
+
+def find_saved_seed(takes: Path, count: int) -> int | None:
+    """The first seed of the latest run, for resuming one that drew its own. Earlier runs' takes may lie beside it."""
+    folders = [folder for folder in takes.glob("seed-*") if is_song_folder(folder)]
+    folders.sort(key=lambda folder: (folder / "request.json").stat().st_mtime_ns)
+    seeds = [Song.load(folder).request.seed for folder in folders]
+    return min((seed for seed in seeds if 0 <= seeds[-1] - seed < count), default=None)
+
+
+def make_best_of(job: Job, output: Output) -> None:
+    """The takes are made as one batch."""
+    assert job.request is not None and job.best_of is not None
+    output.check()
+    takes, settings = output.path.with_name(output.path.name + TAKES_SUFFIX), resolve_device(job.settings)
+    request = with_model_defaults(job.request, job.fields, settings)
+    first = find_saved_seed(takes, job.best_of) if job.resume and "seed" not in job.fields else None
+    requests = (request if first is None else replace(request, seed=first)).takes(job.best_of)
+    folders, songs = {take.seed: takes / f"seed-{take.seed}" for take in requests}, []
+    for seed, folder in folders.items():
+        check_folder_target(folder, job.resume or output.overwrite)
+        song = Song(replace(request, seed=seed))
+        if job.resume and is_song_folder(folder):
+            song, settings = load_to_resume(folder, job.fields | {"seed": seed}, settings)
+        songs.append(song)
+
+    pipe = load_pipeline(settings, [request])
+    from ...workflows.takes import Judge
+    from .running import run_songs
+
+    judge = Judge(job.recognizer, job.language, device=pipe._recognizer_device, offline=settings.offline)
+    started = {with_weights(song, pipe, settings, takes): folders[song.request.seed] for song in songs}
+    for song, folder in started.items():
+        if not is_song_folder(folder):  # An earlier take of this seed stays until a stage is ready to replace it.
+            song.save(folder)
+    with hint_to_resume(takes):
+        made = run_songs(pipe, started)
+        for song, error in zip(made.songs, made.errors, strict=True):
+            if error is not None:
+                logger.warning(f"The take with seed {song.request.seed} failed: {report_error(error, pipe)}")
+        ranking = judge.rank(made.songs)
+    for place, song in enumerate(ranking, 1):
+        song.save(folders[song.request.seed], overwrite=True)
+        measure, flaw = song.ranking.get("error", song.ranking.get("score", 0)), song.ranking["last_because"]
+        logger.info(f"{place}. seed {song.request.seed}: {measure:.2f}" + (f" ({flaw})" if flaw else ""))
+    output.save(ranking[0])

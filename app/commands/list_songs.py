@@ -4,6 +4,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ...song.listing import list_songs
 from .output import RUNS
 
 logger = logging.getLogger("yue2_hf")
@@ -18,14 +19,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def printable(text: str) -> str:
+def make_printable(text: str) -> str:
     """On one line, and without the control characters that a terminal would obey."""
     return "".join(character if character.isprintable() else "?" for character in " ".join(text.split()))
 
 
 def run(args: Namespace) -> None:
-    from ...song.listing import list_songs
-
     folder = args.folder or (RUNS if RUNS.is_dir() else Path())
     if not (songs := list_songs(folder, args.search)):
         logger.info(f"There is no song{' with these words' if args.search else ''} in {folder}.")
@@ -34,8 +33,8 @@ def run(args: Namespace) -> None:
     for song in songs:
         date = song.saved.astimezone().strftime("%Y-%m-%d %H:%M")
         length = "unfinished" if song.seconds is None else "{}:{:02}".format(*divmod(round(song.seconds), 60))
-        name = printable(song.title or song.style)[:NAME_CHARACTERS]
-        rows.append((date, length, str(song.seed), printable(song.origin), printable(str(song.path)), name))
+        name = make_printable(song.title or song.style)[:NAME_CHARACTERS]
+        rows.append((date, length, str(song.seed), make_printable(song.origin), make_printable(str(song.path)), name))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(

@@ -26,10 +26,10 @@ def run(args: Namespace) -> None:
     from ...loaders.lora.files import CONFIG, WEIGHTS
     from ...loaders.lora.layouts import announce, fit_adapter, parameter_shapes, read_adapter
     from ...loaders.lora.peft_layers import save_as_peft
-    from ...loaders.pretrained import explained, load_model, locate
+    from ...loaders.pretrained import explain_load_error, load_model, locate
     from ...loaders.single_file import open_single_file, single_file_model
 
-    target = args.target.expanduser()
+    target = args.target
     for name in (CONFIG, WEIGHTS):
         check_file_target(target / name, args.overwrite)
     adapter, model = read_adapter(args.source), None
@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
         file.check_model()
         model = single_file_model(file, "auto")
     elif args.model is not None:
-        with explained(args.model, "--model"):
+        with explain_load_error(args.model, "--model"):
             model = load_model(locate(args.model, None, {})["model"], "auto")
 
     def original(name: str) -> "Tensor":

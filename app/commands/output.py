@@ -4,18 +4,21 @@ import itertools
 import logging
 import os
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ...common.audio import audio_format
 from ...common.errors import RequestError
 from ...common.files import check_file_target, check_writable, folder_name, hold_lock, write_bytes
-from .release_flags import release_of
-
-if TYPE_CHECKING:
-    from ...song.song import Song
+from ...score.score import Score
+from ...song.folder import LOCK, check_folder_target, is_song_folder, take_folder
+from ...song.release import OPTIONS, Release
+from ...song.song import Song
+from ..options import read_flags
+from .request_flags import flag_settings
 
 logger = logging.getLogger("yue2_hf")
 
@@ -30,57 +33,61 @@ def is_score_file(output: Path) -> bool:
 
 
 def is_file_output(output: Path) -> bool:
-    from ...common.audio import audio_format
-
     return audio_format(output) is not None or is_score_file(output)
 
 
-def check_output(output: Path, overwrite: bool, score: bool = False) -> None:
-    """Raise now what `save_output` would raise about this path. `score` allows a score file."""
-    from ...song.folder import check_folder_target, take_folder
-
-    if is_score_file(output) and not score:
-        raise RequestError(f"{output} is a score file; `yue2-hf score convert` writes those")
-    if is_file_output(output):
-        check_file_target(output, overwrite)
-        check_folder_target(take_folder(output), overwrite=True)
-    else:
-        check_folder_target(output, overwrite)
+def add_output_flags(parser: ArgumentParser, meaning: str, required: bool = False, title: bool = True) -> None:
+    """The flags of an `Output`. `title` is false for a command whose request has that flag already."""
+    group = parser.add_argument_group("output")
+    group.add_argument("-o", "--output", type=Path, required=required, help=meaning)
+    group.add_argument("--overwrite", action="store_true", help="replace the output")
+    for name, spec in OPTIONS.items():
+        if title or name != "title":
+            group.add_argument(f"--{name.replace('_', '-')}", **flag_settings(name, spec))
 
 
-def save_output(song: "Song", output: Path, args: Namespace) -> None:
-    """Write `song` as the flags in `args` ask, and print the path. A file gets the song folder FILE.take beside it."""
-    from ...song.folder import is_song_folder, take_folder
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    overwrite: bool
+    release: Release
 
-    release = release_of(args)
-    if is_score_file(output):
-        _save_score(song, output, args.overwrite)
-    else:
-        song._write(output, release, args.overwrite)  # `save` would warn of the take that is replaced below.
-    if is_file_output(output):
-        take = take_folder(output)
-        if is_song_folder(take) and not args.overwrite:
-            # Its own file was moved or deleted, which is no reason to lose it or to refuse this song.
-            aside = next(path for path in numbered(take) if not os.path.lexists(path))
-            logger.info(f"The earlier take of that name is now {take.rename(aside)}.")
-        song.save(take, args.overwrite, title=release.title)
-    print(output)
+    @classmethod
+    def from_flags(cls, args: Namespace, path: Path) -> "Output":
+        return cls(path, args.overwrite, read_flags(Release, args))
+
+    def check(self, score: bool = False) -> None:
+        """Raise now what `save` would raise. `score` allows a score file."""
+        if is_score_file(self.path) and not score:
+            raise RequestError(f"{self.path} is a score file; `yue2-hf score convert` writes those")
+        if is_file_output(self.path):
+            check_file_target(self.path, self.overwrite)
+            check_folder_target(take_folder(self.path), overwrite=True)
+        else:
+            check_folder_target(self.path, self.overwrite)
+        self.release.check(self.path)
+
+    def save(self, song: Song) -> None:
+        """Write `song`, and print the path. A file gets the song folder FILE.take beside it."""
+        path, overwrite = self.path, self.overwrite
+        if not is_score_file(path):
+            song._write(path, self.release, overwrite)  # `save` would warn of the take that is replaced below.
+        elif path.suffix.lower() == ".abc":
+            write_bytes(path, (song.abc or "").encode(), overwrite)  # As the model wrote it, readable or not.
+        else:
+            Score.from_abc(song.abc or "").save(path, overwrite)
+        if is_file_output(path):
+            take = take_folder(path)
+            if is_song_folder(take) and not overwrite:
+                # Its own file was moved or deleted, which is no reason to lose it or to refuse this song.
+                aside = next(name for name in number_paths(take) if not os.path.lexists(name))
+                logger.info(f"The earlier take of that name is now {take.rename(aside)}.")
+            song.save(take, overwrite, title=self.release.title)
+        print(path)
 
 
-def _save_score(song: "Song", output: Path, overwrite: bool) -> None:
-    from ...score.score import Score
-
-    assert song.abc is not None
-    if output.suffix.lower() == ".abc":
-        write_bytes(output, song.abc.encode(), overwrite)  # As the model wrote it, readable or not.
-    else:
-        Score.from_abc(song.abc).save(output, overwrite)
-
-
-def locked(output: Path) -> AbstractContextManager[None]:
+def lock_output(output: Path) -> AbstractContextManager[None]:
     """Keeps a second run away from `output`."""
-    from ...song.folder import LOCK
-
     lock = output.with_name(f".{output.name}.lock") if is_file_output(output) else output / LOCK
     check_writable(lock.parent)
     return hold_lock(lock, f"another run is writing to {output}; wait for it, or choose another output")
@@ -96,7 +103,7 @@ def hint_to_resume(folder: Path) -> Iterator[None]:
         raise
 
 
-def numbered(path: Path) -> Iterator[Path]:
+def number_paths(path: Path) -> Iterator[Path]:
     """`path`, and then the same with -2, -3 and so on."""
     yield path
     for number in itertools.count(2):
@@ -107,7 +114,7 @@ def default_output(song_id: str) -> Path:
     return RUNS / folder_name(song_id)
 
 
-def earlier_outputs(song_id: str | None, suffix: str) -> list[Path]:
+def find_earlier_outputs(song_id: str | None, suffix: str) -> list[Path]:
     """The default outputs of this id, or of any, for which OUTPUT + `suffix` exists; the last to change comes first."""
     name = ".+" if song_id is None else rf"{re.escape(default_output(song_id).name)}(?:-[0-9]+)?"
     pattern = re.compile(rf"({name}){re.escape(suffix)}")

@@ -73,7 +73,7 @@ def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted 
             (steering if spec.steers else song).add_argument(*flags, dest=name, **flag_settings(name, spec))
 
 
-def asked_fields(args: Namespace) -> dict[str, Any]:
+def read_fields(args: Namespace) -> dict[str, Any]:
     """The fields of a request that the command line states."""
     fields = with_official_seed(read_request_file(args.request)) if args.request else {}
     for name in FLAG_FIELDS:

@@ -59,15 +59,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     action("show", "Summarise a score by section.")
 
 
-def load(args: Namespace) -> Score:
-    is_recording = args.file.suffix.lower() in AUDIO_SUFFIXES
-    if is_recording and args.track is not None:
+def load_score(file: Path, track: str | None, bpm: int | None, sets_tempo: bool = False) -> Score:
+    is_recording = file.suffix.lower() in AUDIO_SUFFIXES
+    if is_recording and track is not None:
         raise RequestError("--track picks a part of a score file, and a recording has only one")
     if is_recording:
-        return Score.from_audio(args.file, args.bpm)
-    if args.bpm is not None and args.action != "edit":
+        return Score.from_audio(file, bpm)
+    if bpm is not None and not sets_tempo:
         raise RequestError("here --bpm is the tempo of a recording; `yue2-hf score edit --bpm` changes that of a score")
-    return Score.load(args.file, int(args.track) if args.track and args.track.isdecimal() else args.track)
+    return Score.load(file, int(track) if track and track.isdecimal() else track)
 
 
 def summary(score: Score) -> str:
@@ -83,7 +83,7 @@ def check(args: Namespace) -> None:
         except ScoreError as error:
             raise ScoreError(f"{args.file}: {error}. `yue2-hf score convert` rewrites ordinary ABC") from None
     else:
-        score = load(args)
+        score = load_score(args.file, args.track, args.bpm)
     print(f"{args.file}: {summary(score)}")
 
 
@@ -91,10 +91,10 @@ def convert(args: Namespace) -> None:
     if (args.target is None) == (args.output is None):
         raise RequestError("name one output, as OUT or with --output")
     check_file_target(target := args.target or args.output, args.overwrite)
-    print(load(args).save(target, args.overwrite))
+    print(load_score(args.file, args.track, args.bpm).save(target, args.overwrite))
 
 
-def sections_named(score: Score, name: str) -> list[int]:
+def find_sections(score: Score, name: str) -> list[int]:
     if not name.strip().isdecimal():
         return score.find(name)
     if not 1 <= int(name) <= len(score.sections):
@@ -102,44 +102,44 @@ def sections_named(score: Score, name: str) -> list[int]:
     return [int(name) - 1]
 
 
-def rearranged(score: Score, args: Namespace) -> Score:
+def rearrange(score: Score, repeats: list[str], cuts: list[str], arrangement: str | None) -> Score:
     """Every name and number means a section of the score as it was read, so the order of the flags plays no part."""
     times = [1] * len(score.sections)
-    for value in args.repeat:
+    for value in repeats:
         name, _, count = value.rpartition(":") if ":" in value else (value, "", "2")
         if not count.strip().isdecimal() or not 1 <= int(count) <= MAX_TIMES:
             raise RequestError(f"--repeat takes SECTION or SECTION:TIMES, from 1 to {MAX_TIMES}; not {value!r:.40}")
-        for index in sections_named(score, name):
+        for index in find_sections(score, name):
             times[index] = int(count)
-    for index in (index for name in args.cut for index in sections_named(score, name)):
+    for index in (index for name in cuts for index in find_sections(score, name)):
         if times[index] > 1:
             raise RequestError(f"section {index + 1} is named by both --cut and --repeat")
         times[index] = 0
     order = list(range(len(times)))
-    if args.arrange is not None:
-        order = [index for name in args.arrange.split(",") for index in sections_named(score, name)]
+    if arrangement is not None:
+        order = [index for name in arrangement.split(",") for index in find_sections(score, name)]
     if not any(times[index] for index in order):
         raise RequestError("--cut would leave no section")
     return score.arrange(index for index in order for _ in range(times[index]))
 
 
-def with_new_chords(score: Score, args: Namespace) -> Score:
+def replace_chords(score: Score, values: list[str]) -> Score:
     """Chords for the whole score go in first, so that those of a section win."""
-    score = score.without_chords() if args.strip_chords else score
-    for value in sorted(args.chords, key=lambda value: "=" in value):
+    for value in sorted(values, key=lambda value: "=" in value):
         name, _, chords = value.rpartition("=")
-        for section in sections_named(score, name) if name else [None]:
+        for section in find_sections(score, name) if name else [None]:
             score = score.with_chords(chords, section)
-    return score.harmonize() if args.harmonize else score
+    return score
 
 
 def edit(args: Namespace) -> None:
     if args.output is not None:
         check_file_target(args.output, args.overwrite)
-    score = load(args)
+    score = load_score(args.file, args.track, args.bpm, sets_tempo=True)
     # Typed chords are meant in the new key, and for the sections as they were read.
     score = score.transpose(args.transpose or 0) if args.key is None else score.with_key(args.key)
-    score = rearranged(with_new_chords(score, args), args)
+    score = replace_chords(score.without_chords() if args.strip_chords else score, args.chords)
+    score = rearrange(score.harmonize() if args.harmonize else score, args.repeat, args.cut, args.arrange)
     score = score if args.bpm is None else score.with_tempo(args.bpm)
     score = score.instrumental() if args.instrumental else score
     if args.output is None:
@@ -154,7 +154,7 @@ def clock(seconds: float) -> str:
 
 
 def show(args: Namespace) -> None:
-    score = load(args)
+    score = load_score(args.file, args.track, args.bpm)
     rows = [("#", "section", "bars", "start", "seconds", "sung notes")]
     for number, (label, bars, start, end, sung) in enumerate(score.sections, 1):
         name = label if label.isprintable() else ascii(label)

@@ -10,9 +10,9 @@ from pathlib import Path
 from ...common.checks import check_integer, check_number
 from ...common.errors import RequestError
 from ...common.extras import require
-from ..memory import GIB
+from ...loaders.memory import GIB
 from ..network import is_loopback, listen
-from ..options import add_model_options, load_pipeline
+from ..options import Settings, add_model_options, load_pipeline, read_flags
 
 logger = logging.getLogger("yue2_hf")
 
@@ -38,8 +38,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_options(parser)
 
 
-def api_key(args: Namespace) -> str | None:
-    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+def read_api_key(flag: str | None) -> str | None:
+    key = os.environ.get(KEY_VARIABLE) if flag is None else flag
     # An empty key is most likely an unset shell variable, and must not open the server.
     if key is not None and not re.fullmatch(r"[!-~]+", key.strip()):
         raise RequestError(f"the API key (--api-key or {KEY_VARIABLE}) must be ASCII, without spaces, and not empty")
@@ -56,7 +56,7 @@ def is_local(address: str, key: str | None) -> bool:
 
 def run(args: Namespace) -> None:
     uvicorn, _ = require("uvicorn", "serve"), require("fastapi", "serve")
-    key, port = api_key(args), check_integer("--port", args.port, 0, 65535)
+    key, port = read_api_key(args.api_key), check_integer("--port", args.port, 0, 65535)
     capacity = check_integer("--max-queue", args.max_queue, 1, 10_000)
     rows = None if args.rows is None else check_integer("--rows", args.rows, 2, 256)
     most_bytes = int(check_number("--max-stored-gib", args.max_stored_gib, 0, 1e6, above=True) * GIB)
@@ -70,7 +70,7 @@ def run(args: Namespace) -> None:
         from ..server.routes import make_app
         from ..server.worker import EngineThread
 
-        app = make_app(EngineThread(load_pipeline(args), capacity, rows), store, key, local)
+        app = make_app(EngineThread(load_pipeline(read_flags(Settings, args)), capacity, rows), store, key, local)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         logger.info(f"Serving on {url}, with the API's reference at {url}/docs and jobs in {store.root}.")
         config = uvicorn.Config(app, lifespan="on", timeout_graceful_shutdown=GRACE_SECONDS)

@@ -10,8 +10,9 @@ from ...common.checks import check_integer
 from ...common.errors import RequestError
 from ...common.extras import require
 from ...common.files import check_writable
+from ...song.folder import is_song_folder
 from ..network import is_loopback, listen
-from ..options import add_model_options, load_pipeline
+from ..options import Settings, add_model_options, load_pipeline, read_flags
 
 logger = logging.getLogger("yue2_hf")
 
@@ -25,11 +26,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    songs = args.songs.expanduser()
+    songs = args.songs
     check_integer("--port", args.port, 1, 65535)
     check_writable(songs)
-    from ...song.folder import is_song_folder
-
     if is_song_folder(songs):
         raise RequestError(f"{songs} is one song; --songs takes the folder that holds song folders")
     for module in ("gradio", "mido", "pyloudnorm", "verovio"):
@@ -40,7 +39,7 @@ def run(args: Namespace) -> None:
     listen(args.host, args.port).close()
     if not is_loopback(args.host):
         logger.warning(f"The page has no password: anyone who can reach {args.host} can use it and hear its songs.")
-    studio = Studio(load_pipeline(args), songs, args.recognizer, args.offline)
+    studio = Studio(load_pipeline(read_flags(Settings, args)), songs, args.recognizer, args.offline)
     with closing(studio), serving(studio, args.host, args.port) as url, suppress(KeyboardInterrupt):
         print(f"The studio is at {url} and keeps its songs in {songs}. Ctrl+C ends it.", flush=True)
         while not threading.Event().wait(1):  # On Windows, Ctrl+C does not end a wait without a timeout.

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any
@@ -12,10 +11,11 @@ import torch
 from ...common.errors import RequestError
 from ...common.hub import Place
 from ...engine.token_engine import free_memory
-from ...loaders.pretrained import explained, load_model, locate, place_of
+from ...loaders.pretrained import explain_load_error, find_place, load_model, locate
 from ...loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ...modeling_yue2 import Yue2ForCausalLM
 from ...protocol_yue2 import MUSIC, SCORE, acoustic_prefix
+from ..options import Settings
 
 # What is checked, and what is wrong with it, if anything.
 Check = tuple[str, str | None]
@@ -24,7 +24,7 @@ USED_FILES = ("config.json", "qwen.tiktoken", "model.safetensors")
 FLOAT32_BYTES = 15 * 2**30
 
 
-def recorded(name: str) -> Any:
+def read_record(name: str) -> Any:
     return json.loads((resources.files("yue2_hf.app") / "release" / name).read_bytes())
 
 
@@ -90,21 +90,21 @@ def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[
     )
 
 
-def verify(args: Namespace, device: torch.device) -> Iterator[Check]:
-    source, access = args.model or DEFAULT_MODEL, {"local_files_only": args.offline}
-    if SYNTHETIC in (source, args.vae):
+def verify(settings: Settings, device: torch.device) -> Iterator[Check]:
+    source, access = settings.source, {"local_files_only": settings.offline}
+    if SYNTHETIC in (source, settings.vae):
         raise RequestError("--verify checks the released weights, which synthetic ones are not")
-    releases = recorded("files.json")
-    with explained(source, "--model"):
-        places = locate(source, args.revision, access)
+    releases = read_record("files.json")
+    with explain_load_error(source, "--model"):
+        places = locate(source, settings.revision, access)
         yield from (checks := list(check_files(places["model"], [releases.pop(DEFAULT_MODEL)])))
-    with explained(args.vae or DEFAULT_VAE, "--vae"):
-        own = None if args.vae else places.get("vae")
+    with explain_load_error(settings.vae or DEFAULT_VAE, "--vae"):
+        own = None if settings.vae else places.get("vae")
         yield from check_files(
-            own or place_of(args.vae or DEFAULT_VAE, args.vae_revision, access), [*releases.values()]
+            own or find_place(settings.vae or DEFAULT_VAE, settings.vae_revision, access), [*releases.values()]
         )
     if not any(fault for _, fault in checks):
         # The outputs were recorded in float32, which a small card cannot hold.
         device = device if free_memory(device) > FLOAT32_BYTES else torch.device("cpu")
         model = load_model(places["model"], torch.float32, device_map=device)
-        yield from check_outputs(model, recorded("real_weights.json"))
+        yield from check_outputs(model, read_record("real_weights.json"))

@@ -86,7 +86,8 @@ def test_bad_rows_fail_alone_with_their_lines(batch, pipe, tmp_path, monkeypatch
         (row("mine"), "not a song folder"),
     ]
     code, err, records = batch([row("first"), b"", *(one for one, _ in bad), row("last")], "--overwrite")
-    assert_refused((code, "", err), "12 of 14 rows failed")
+    assert code == 1 and "12 of 14 rows failed" in err.splitlines()[-1]
+    assert err.count("Traceback") == 1 and "\nZeroDivisionError" in err  # Only the bug has one.
     assert [record["status"] for record in records] == ["made", *["failed"] * len(bad), "made"]
     for line, (record, (_, words)) in enumerate(zip(records[1:], bad, strict=False), 3):
         assert record["line"] == line and words in record["error"] and f"yue2-hf: line {line}" in err
@@ -179,9 +180,8 @@ def test_refusals(batch, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_rows_are_read_however_they_are_saved(seed, tmp_path, monkeypatch):
+def test_rows_are_read_however_they_are_saved(seed, tmp_path):
     rng = random.Random(seed)
-    monkeypatch.setattr(batch_rows, "CHUNK_CHARACTERS", rng.randint(4, 40))
     values = [{"a": ["".join(rng.choices('"\\,[]{}\n é歌🎵\u2028', k=9)), {}]} for _ in range(rng.randint(1, 5))]
     array, lines, text = seed % 2, [], "\n" * rng.randint(0, 9)
     text += "[" * array
@@ -197,9 +197,8 @@ def test_rows_are_read_however_they_are_saved(seed, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("data", "good"),
     [
-        (b"[1,\n{oops},\n3]", [True, False, True]),
-        (b"[1,\n2,", [True, True, False]),
-        (b'[1,\n{"a": ', [True, False]),
+        (b'[1,\n{"a": 1, "a": 2},\n3]', [True, False, True]),
+        (b'[1,\n"caf\xe9",\n3]', [True, False, True]),
         (b"1\n" + b"2" * 99 + b"\n3", [True, False, True]),
         (b"[1," + b"2" * 99 + b",3]", [True, False, True]),
         ("1\n23".encode("utf-16")[:-1], [True, False]),
@@ -207,7 +206,6 @@ def test_rows_are_read_however_they_are_saved(seed, tmp_path, monkeypatch):
 )
 def test_damage_spoils_one_row(data, good, tmp_path, monkeypatch):
     monkeypatch.setattr(batch_rows, "MAX_ROW_CHARACTERS", 20)
-    monkeypatch.setattr(batch_rows, "CHUNK_CHARACTERS", 8)
     (tmp_path / "rows").write_bytes(data)
     for one, is_good in zip(read_rows(tmp_path / "rows"), good, strict=True):
         if is_good:
@@ -230,9 +228,8 @@ def test_rows_from_a_spreadsheet_run(batch, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_sheet_is_read_however_it_is_saved(seed, tmp_path, monkeypatch):
+def test_a_sheet_is_read_however_it_is_saved(seed, tmp_path):
     rng = random.Random(seed)
-    monkeypatch.setattr(batch_rows, "CHUNK_CHARACTERS", rng.randint(4, 40))
     rows = [
         {
             "id": str(number),
@@ -272,6 +269,8 @@ def test_a_sheet_is_read_however_it_is_saved(seed, tmp_path, monkeypatch):
         ("a.csv", b"a,folk,la", "no header"),
         ("a.csv", b"id,style,Style", "twice"),
         ("a.jsonl", b'{"seed": 1.8e19}', "rounded"),
+        ("a.json", b"\n[1,\n{oops}]", "not valid JSON.*line 3"),
+        ("a.json", b"[1,\n2,", "not valid JSON"),
         ("a.xlsx", b"PK", "workbook"),
     ],
 )

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ import soundfile
 import torch
 from support import LYRICS, QUICK, QUICK_FLAGS, ROOT, STYLE, assert_refused, assert_same_song, run_python
 
-from yue2_hf import Song, Yue2Config, Yue2Pipeline
+from yue2_hf import RequestError, Song, Yue2Config, Yue2Pipeline
 from yue2_hf.app import options
 from yue2_hf.app.bench.workloads import WORKLOADS, floor_seconds
-from yue2_hf.app.cli import build_parser
-from yue2_hf.app.commands import verify
-from yue2_hf.app.commands.request_flags import asked_fields
+from yue2_hf.app.cli import parse_arguments
+from yue2_hf.app.commands import generate, verify
+from yue2_hf.app.commands.request_flags import read_fields
+from yue2_hf.app.resuming import inherit_settings
 from yue2_hf.protocol_yue2 import acoustic_prefix
 from yue2_hf.song.request import Request
 from yue2_hf.workflows.song_task import SongTask
@@ -35,8 +37,16 @@ def expected(pipe):
 
 
 def test_help_imports_no_torch(tmp_path):
-    script = "import sys; from yue2_hf.app import cli; cli.build_parser(); print({'torch', 'numpy'} & set(sys.modules))"
-    assert run_python(script, cwd=tmp_path) == "set()\n"
+    script = """
+        import contextlib, sys
+        from yue2_hf.app import cli
+        for words in ([], *([name] for name in cli.COMMANDS)):
+            with contextlib.suppress(SystemExit), contextlib.redirect_stdout(None):
+                cli.main([*words, "--help"])
+            assert words or "numpy" not in sys.modules
+        print("torch" in sys.modules)
+    """
+    assert run_python(script, cwd=tmp_path) == "False\n"
 
 
 def test_a_request_file_has_the_official_seed_and_folder(cli, tmp_path, expected):
@@ -63,7 +73,7 @@ def test_a_missing_gpu_is_warned_of_before_the_download(cli, monkeypatch):
 
 @pytest.mark.parametrize("length", ["150", "150s", "2:30", "2m30s", "2 min 30 sec", " 2.5 MIN"])
 def test_lengths_and_tempos_are_read_as_people_type_them(length):
-    fields = asked_fields(build_parser().parse_args(["generate", "--duration", length, "--bpm", "120 bpm"]))
+    fields = read_fields(parse_arguments(["generate", "--duration", length, "--bpm", "120 bpm"]))
     assert fields == {"audio_duration": 150, "bpm": 120}
     assert Request("", "", audio_duration=length, bpm="120BPM") == Request("", "", **fields)
 
@@ -104,7 +114,30 @@ def test_resume_after_a_fault_gives_the_same_file(cli, expected, tmp_path, monke
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.wav", "a.wav.take"]
 
 
-def test_resume_keeps_the_plain_path_and_remakes_lost_audio(cli, tmp_path):
+def test_a_bug_shows_its_traceback_and_a_users_mistake_does_not(cli, monkeypatch):
+    for kind in (TypeError, ValueError, RequestError, PermissionError):
+        monkeypatch.setattr(generate, "load_pipeline", Mock(side_effect=kind("it went wrong")))
+        code, _, err = cli(*SONG)
+        assert code == 1 and "it went wrong" in err.splitlines()[-1]
+        assert ("Traceback" in err) == (kind in (TypeError, ValueError))
+
+
+def test_resume_and_edits_keep_the_backend_unless_another_is_named(cli):
+    assert cli(*SONG, "--backend", "plain", "--stop-after", "abc", "-o", "out")[0] == 0
+    assert cli("generate", "-o", "out", "--resume", "--stop-after", "acoustic")[0] == 0
+    assert cli("retake", "out", "--noise-only", "-o", "again")[0] == 0
+    assert set(Song.load("again").execution.values()) == {"plain"}
+    assert cli("generate", "-o", "out", "--resume", "--backend", "auto")[0] == 0
+    assert list(Song.load("out").execution.values()) == ["plain", "plain", "plain", "tuned"]
+
+
+def test_the_flags_that_an_earlier_version_stored_are_taken_over(tmp_path):
+    flags = {"device": "cpu", "plain": True, "revision": "v2", "lora": ["a"]}
+    song = Song(Request("", ""), weights={"model": {"name": str(tmp_path)}, "flags": flags})
+    assert inherit_settings(song, options.Settings()) == options.Settings(str(tmp_path), backend="plain", lora=("a",))
+
+
+def test_resume_keeps_the_plain_backend_and_remakes_lost_audio(cli, tmp_path):
     assert cli(*SONG, "--plain", "--stop-after", "abc", "-o", "out")[0] == 0
     assert cli("generate", "-o", "out", "--resume")[0] == 0
     song = Song.load("out")
@@ -162,6 +195,8 @@ def test_decode_with_another_vae(cli, checkpoint, load, expected):
         (["-o", "."], "holds other files"),
         (["-o", "a.aiff"], "use .flac"),
         (["-o", "a.flac", "--stop-after", "abc"], "must be a folder"),
+        (["--plain", "--backend", "tuned"], "not allowed with"),
+        (["--tile-frames", "0"], "from 1 to 512"),
         (["--device", "cuda:99"], "cannot use the device"),
         (["--model", "./absent"], "--model synthetic"),
     ],
@@ -197,7 +232,7 @@ def test_doctor(cli):
 @torch.no_grad()
 def test_verify_passes_on_recorded_weights_and_notices_other_outputs(cli, checkpoint, model, monkeypatch):
     """The release's records, with the tiny checkpoint's values in place of the real ones."""
-    records = {name: verify.recorded(name) for name in ("files.json", "real_weights.json")}
+    records = {name: verify.read_record(name) for name in ("files.json", "real_weights.json")}
     for repo in ("YuE2-3B", "YuE2-Vae"):
         for name in ("config.json", "model.safetensors"):
             data = (checkpoint() / repo / name).read_bytes()
@@ -219,7 +254,7 @@ def test_verify_passes_on_recorded_weights_and_notices_other_outputs(cli, checkp
         case["first4"] = found[0, :4].tolist()
     options = {"semantic_sampling": real["greedy"]["semantic_sampling"], "return_dict_in_generate": True}
     real["greedy"]["codes"] = model.generate(ids, tuned=False, **options).codes[0]
-    monkeypatch.setattr(verify, "recorded", lambda name: json.loads(json.dumps(records[name])))
+    monkeypatch.setattr(verify, "read_record", lambda name: json.loads(json.dumps(records[name])))
 
     code, out, _ = cli("doctor", "--verify", "--model", "TINY")
     assert code == 0 and out.count("\nok ") == 19
@@ -227,16 +262,16 @@ def test_verify_passes_on_recorded_weights_and_notices_other_outputs(cli, checkp
     assert "differ from token 40" in cli("doctor", "--verify", "--model", "TINY")[1]
 
 
-def test_bench_reports_both_paths(cli, short_clip):
-    code, out, _ = cli("bench", "--workload", "clip", "--size", "tiny", "--json", "--device", "cpu")
+def test_bench_reports_the_plain_backend_when_asked(cli, short_clip):
+    code, out, _ = cli("bench", "--plain", "--workload", "clip", "--size", "tiny", "--json", "--device", "cpu")
     report = json.loads(out)
     for side in ("tuned", "plain"):
         assert set(report[side]["execution"].values()) == {side}
         for run in (report[side], report[side]["cold"]):
             assert 0 < sum(run[f"{stage}_s"] for stage in run["execution"]) <= run["total_s"] and run["peak_gib"] > 0
-    from yue2_hf.app.commands.bench import table
+    from yue2_hf.app.commands.bench import format_table
 
-    assert code == 0 and "plain cold" in table(report)
+    assert code == 0 and "plain cold" in format_table(report)
 
 
 def test_the_floor_of_the_reference_song():

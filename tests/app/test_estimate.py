@@ -24,25 +24,25 @@ def test_the_length_comes_from_the_best_that_is_known(pipe):
         round(score.seconds * 25): song_of(abc=(ROOT / "examples/score.abc").read_text()),
         7: replace(song_of(), codes=np.zeros(7, np.int32)),
     }
-    assert [estimate.expected_work(pipe, song).codes for song in songs.values()] == list(songs)
-    assert estimate.expected_work(pipe, song_of(cot="off")).score == 0
+    assert [estimate.expect_work(pipe, song).codes for song in songs.values()] == list(songs)
+    assert estimate.expect_work(pipe, song_of(cot="off")).score == 0
 
 
 def test_only_the_work_that_is_left_counts(pipe, monkeypatch):
-    monkeypatch.setattr(estimate, "warm_seconds", lambda run: 1.0)
+    monkeypatch.setattr(estimate, "time_warm", lambda run: 1.0)
     exact = estimate.estimate_seconds(pipe, [SongTask(pipe, song_of())])
     assert estimate.estimate_seconds(pipe, [SongTask(pipe, song_of(), last="abc")] * 2) == {"abc": 2 * exact["abc"]}
     pipe.enable_fast()
     fast = estimate.estimate_seconds(pipe, [SongTask(pipe, song_of())])
     assert fast["acoustic"] / exact["acoustic"] == pytest.approx(34 / 65, rel=0.01)
-    assert estimate.remedies(pipe, [SongTask(pipe, song_of(), last="abc")]) == ["a GPU"]
+    assert estimate.list_remedies(pipe, [SongTask(pipe, song_of(), last="abc")]) == ["a GPU"]
 
 
 @pytest.mark.parametrize(
     ("seconds", "words"), [(20, "a minute"), (200, "3 minutes"), (2000, "35 minutes"), (16000, "4.5 hours")]
 )
 def test_times_are_round(seconds, words):
-    assert estimate.roughly(seconds) == words
+    assert estimate.format_roughly(seconds) == words
 
 
 def test_the_command_line_says_it_first_and_makes_the_same_song(cli, tmp_path, monkeypatch, caplog):

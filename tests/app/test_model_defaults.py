@@ -9,8 +9,8 @@ import pytest
 from server_support import SPEECH, assert_audio, serving
 from support import LYRICS, ROOT, STYLE, assert_refused
 
-from yue2_hf import Song, Yue2Pipeline
-from yue2_hf.app.commands import best_of
+from yue2_hf import RequestError, Song, Yue2Pipeline
+from yue2_hf.app.commands import generate
 from yue2_hf.app.model_defaults import request_defaults
 from yue2_hf.app.studio.actions import Studio
 from yue2_hf.app.studio.form import Form
@@ -57,10 +57,10 @@ def test_generate_and_check(cli, edited, expected):
 
 
 def test_best_of(cli, edited, expected, monkeypatch):
-    def refuse(args, requests):
-        raise ValueError(f"asked as the pipeline does: {requests == [expected]}")
+    def refuse(settings, requests):
+        raise RequestError(f"asked as the pipeline does: {requests == [expected]}")
 
-    monkeypatch.setattr(best_of, "load_pipeline", refuse)
+    monkeypatch.setattr(generate, "load_pipeline", refuse)
     assert_refused(cli("generate", "--model", edited, *FLAGS, "-o", "song", "--best-of", 2), "does: True")
 
 
@@ -104,9 +104,11 @@ def test_the_config_is_found_without_the_weights_where_loading_finds_it(edited, 
         assert found.get("semantic_sampling", {}).get("top_k") == top_k
 
 
-def test_a_wrong_setting_is_refused_and_a_foreign_one_is_named(cli, edited):
+def test_a_wrong_setting_or_a_foreign_one_is_refused(cli, edited):
     configure(edited / "YuE2-3B", top_p=5)
     assert_refused(cli("generate", "--model", edited, *FLAGS), "generation config", "top_p")
     configure(edited / "YuE2-3B", no_repeat_ngram_size=2)
+    assert_refused(cli("check", "--model", edited, *FLAGS), "no_repeat_ngram_size", "generation_config")
+    configure(edited / "YuE2-3B", max_time=60, prefill_chunk_size=8)
     code, _, err = cli("check", "--model", edited, *FLAGS)
-    assert code == 0 and "no_repeat_ngram_size in the model's generation config has no effect" in err
+    assert code == 0 and "max_time" not in err and "prefill" not in err

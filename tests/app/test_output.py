@@ -13,7 +13,7 @@ from support import LYRICS, QUICK_FLAGS, ROOT, STYLE, assert_refused, assert_sam
 from yue2_hf import Song, list_songs
 from yue2_hf.app.cli import main
 from yue2_hf.app.commands import edit, generate
-from yue2_hf.app.commands.output import locked
+from yue2_hf.app.commands.output import lock_output
 from yue2_hf.song.request import Request
 from yue2_hf.workflows.song_task import SongTask
 
@@ -68,7 +68,7 @@ def test_decode_uses_the_vae_that_the_song_names(cli, load):
 def test_each_run_gets_a_new_folder_and_resume_finds_the_unfinished_one(cli):
     assert cli(*SONG, "--seed", 1, "--stop-after", "abc")[1] == "runs/song\n"
     assert cli(*SONG, "--seed", 2, "--stop-after", "abc")[1] == "runs/song-2\n"
-    with locked(Path("runs/song-3")):
+    with lock_output(Path("runs/song-3")):
         assert cli(*SONG, "--seed", 3)[1] == "runs/song-4\n"
     assert_refused(cli(*SONG, "--seed", 9, "--resume"), "another seed")
     assert cli(*SONG, "--seed", 1, "--resume")[1] == "runs/song\n"
@@ -86,7 +86,7 @@ def test_resume_finds_an_unfinished_audio_file_in_runs(cli, monkeypatch):
 
 @pytest.mark.parametrize("output", ["out", "a.wav"])
 def test_a_second_run_into_the_same_place_is_refused(cli, output):
-    with locked(Path(output)):
+    with lock_output(Path(output)):
         assert_refused(cli(*SONG, "-o", output, "--overwrite"), "another run")
     assert names() == []
 

@@ -16,7 +16,9 @@ from support import LYRICS, STYLE, assert_same_song
 from yue2_hf import Song
 from yue2_hf.app.batch import cluster as batch_ray
 from yue2_hf.app.batch.cluster import RayPool, plan_workers
+from yue2_hf.app.batch.settings import BatchSettings
 from yue2_hf.app.batch.worker import Outcome, Ready, SongRow
+from yue2_hf.app.options import Settings
 
 HEAD = """
 import sys, ray
@@ -133,7 +135,7 @@ def scripted_pool(monkeypatch, load):
         exceptions=SimpleNamespace(RayTaskError=(), RayError=DeathError),
     )
     monkeypatch.setattr(batch_ray, "require", lambda *names: ray)
-    return RayPool(SimpleNamespace(model=None, vae=None, lora=[], workers=None, device="auto"), None)
+    return RayPool(BatchSettings(None, Settings()), None)
 
 
 @pytest.mark.parametrize("fatal", [{0}, {4, 5}, {11}])

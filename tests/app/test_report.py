@@ -60,10 +60,10 @@ def test_a_process_that_dies_or_hangs_costs_only_its_path(monkeypatch, end):
     script = f"""
 import json, sys
 path = "fast mode" if "first" in sys.argv else "first"
-print("noise", json.dumps({{"path": path}}), sep="\\n", flush=True)
+print("noise", json.dumps({{"backend": path}}), sep="\\n", flush=True)
 if path == "first":
     {end}
-print(json.dumps({{"path": path, "notes": ["it ran"]}}))
+print(json.dumps({{"backend": path, "notes": ["it ran"]}}))
 """
     monkeypatch.setattr(report, "COMMAND", [sys.executable, "-c", script])
     monkeypatch.setitem(report.PATIENCE_SECONDS, "cuda", 3)

@@ -9,8 +9,8 @@ from full_size import blank_pipeline
 from simulated_cuda import H100, simulate
 
 from yue2_hf import modeling_vae
-from yue2_hf.app.memory import GIB, SongSize, bytes_with_offload
 from yue2_hf.engine import offload
+from yue2_hf.loaders.memory import GIB, SongSize, bytes_with_offload
 from yue2_hf.protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC_START
 
 WITHOUT_TRITON = replace(H100, triton=False)

@@ -106,4 +106,4 @@ def test_bench_times_fast_mode_a_queue_and_a_draft(cli, short_clip):
     flags = ["--size", "tiny", "--workload", "clip", "--fast", "--songs", "2", "--score", ROOT / "examples/score.abc"]
     report = json.loads(cli("bench", *flags, "--model", "TINY", "--json")[1])
     assert min(report[side]["songs_per_hour"] for side in ("tuned", "fast")) > 0
-    assert 1 < report["drafting"]["tokens_per_pass"] < 8
+    assert "plain" not in report and 1 < report["drafting"]["tokens_per_pass"] < 8

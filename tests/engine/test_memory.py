@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from yue2_hf import Song
-from yue2_hf.app import options
-from yue2_hf.app.memory import GIB, SongSize, plan_memory
 from yue2_hf.engine import attention as attention_yue2
 from yue2_hf.engine.backends import can_capture
 from yue2_hf.engine.int8 import Yue2Int8Linear
 from yue2_hf.engine.token_check import first_layers
+from yue2_hf.loaders.memory import GIB, SongSize, plan_memory
+from yue2_hf.loaders.pretrained import pick_dtype
 
 
 class Allocations(TorchDispatchMode):
@@ -182,15 +182,6 @@ def test_the_choice_follows_the_request(gib, song, expected):
     assert plan_memory(gib * GIB, 2, 0, songs=[song]) == expected
 
 
-def test_the_command_line_says_what_it_chose(caplog, monkeypatch):
-    from yue2_hf.app.cli import build_parser
-
-    monkeypatch.setattr("yue2_hf.engine.token_engine.free_memory", lambda device: 5.5 * GIB)
-    with caplog.at_level("INFO", "yue2_hf"):
-        options.chosen_memory_plan(build_parser().parse_args(["generate"]), torch.device("cuda"), "bfloat16")
-    assert "5.5 GiB free on cuda: --offload model --tile-frames 512" in caplog.text
-
-
 def test_a_device_without_bfloat16_gets_float32_or_a_refusal(monkeypatch):
     ones = torch.ones
 
@@ -199,11 +190,11 @@ def test_a_device_without_bfloat16_gets_float32_or_a_refusal(monkeypatch):
             raise TypeError("BFloat16 is not supported on MPS")
         return ones(*size, dtype=dtype)
 
-    assert options.safe_dtype(None, "cpu") == "bfloat16"
+    assert pick_dtype("cpu") == torch.bfloat16
     monkeypatch.setattr(torch, "ones", no_bfloat16)
-    assert options.safe_dtype(None, "mps") == "float32"
+    assert pick_dtype("mps") == torch.float32
     with pytest.raises(ValueError, match="use --dtype float32"):
-        options.safe_dtype("bfloat16", "mps")
+        pick_dtype("mps", "bfloat16")
 
 
 def test_a_run_that_ran_out_of_memory_resumes_with_offload(cli, tmp_path, monkeypatch):

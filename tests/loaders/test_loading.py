@@ -118,16 +118,18 @@ def test_a_native_ports_parts_are_refused_by_name(pipe, name, model_type):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"revision": "v2"}, "revision='v2' has no effect"),
-        ({"vae_revision": "v2"}, "vae_revision='v2' has no effect"),
-        ({"use_safetensors": False}, "use_safetensors=False has no effect"),
-        ({"dtype": "float16"}, "dtype='float16' has no effect: the model is already loaded"),
-        ({"use_safetensors": True, "trust_remote_code": True}, None),
+        ({"revision": "v2"}, "revision='v2' cannot be used"),
+        ({"vae_revision": "v2"}, "vae_revision='v2' cannot be used"),
+        ({"use_safetensors": False}, "use_safetensors=False cannot be used"),
+        ({"dtype": "float16"}, "dtype='float16' cannot be used: the model is already loaded"),
+        ({"torch_dtype": "float16"}, "did you mean 'dtype'"),
     ],
 )
-def test_an_argument_without_effect_is_reported(pipe, checkpoint, caplog, options, words):
-    Yue2Pipeline.from_pretrained(checkpoint(), **pipe.components, **options)
-    assert words in caplog.text if words else "no effect" not in caplog.text
+def test_an_argument_without_effect_is_refused(pipe, checkpoint, options, words):
+    parts = pipe.components | {"use_safetensors": True, "trust_remote_code": True}
+    assert Yue2Pipeline.from_pretrained(checkpoint(), **parts).model is pipe.model
+    with pytest.raises(RequestError, match=words):
+        Yue2Pipeline.from_pretrained(checkpoint(), **parts | options)
 
 
 def test_a_backend_reaches_both_models(pipe, checkpoint):

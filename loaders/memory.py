@@ -82,12 +82,3 @@ def plan_memory(
         offload = "none" if free >= resident else "model" if free >= by_stage else "sequential"
     spare = free - (weight_bytes(itemsize, int8_paths) if offload == "none" else VAE_BYTES)
     return MemoryPlan(offload, next((tile for tile in TILES if tile_bytes(tile) <= spare), TILES[-1]))
-
-
-def advice(offload: str | None, int8: str | None) -> str:
-    """What to try after running out of memory on a card."""
-    if offload in (None, "none"):
-        return "try --offload model"
-    if offload == "model":
-        return "try --offload sequential" + (", or --int8 both for a new song" if int8 != "both" else "")
-    return "try a smaller --tile-frames, or a shorter song"
