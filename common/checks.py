@@ -2,7 +2,9 @@
 
 import difflib
 import numbers
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from .errors import RequestError
@@ -26,6 +28,12 @@ def check_number(name: str, value: object, low: float, high: float, *, above: bo
         bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
         raise RequestError(f"{name} must be {bounds}, not {value!s:.60}")
     return float(value)
+
+
+def check_path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise RequestError(f"path must be a file's name or a Path, not {value!r:.60}")
+    return Path(value)
 
 
 def check_keys(where: str, given: Iterable[object], known: Iterable[str]) -> None:

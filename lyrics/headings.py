@@ -4,10 +4,13 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from .labels import LABEL_WORDS
+from .labels import LABELS
 
 WORDS = {
-    **LABEL_WORDS,
+    **{label.replace("-", "").replace(" ", ""): label for label in LABELS},
+    **{"introduction": "intro", "refrain": "chorus", "hook": "chorus", "middle": "bridge", "middleeight": "bridge"},
+    **{"coda": "outro", "ending": "outro", "break": "interlude", "strophe": "verse", "couplet": "verse"},
+    **{"主歌": "verse", "副歌": "chorus", "前奏": "intro", "间奏": "interlude", "尾奏": "outro", "桥段": "bridge"},
     **dict.fromkeys(("verso", "estrofa", "strofa", "куплет", "aメロ", "절"), "verse"),
     **dict.fromkeys(("coro", "estribillo", "refrão", "ritornello", "припев", "サビ", "후렴"), "chorus"),
     **dict.fromkeys(("precoro", "prerefrain", "prehook", "导歌", "導歌", "预副歌", "bメロ"), "pre-chorus"),
@@ -56,6 +59,7 @@ class Form(NamedTuple):
 
 
 IN_BRACKETS = Form(re.compile(r"[#*_ ]*[\[【［](?P<name>[^\[\]【】［］]+)[\]】］][*_:： ]*(?P<rest>.*)"), True, ".*")
+MARKER = Form(re.compile(r"[\W\d_]*?(?P<name>(?:[1-9](?:st|nd|rd|th) )?[^\W\d_].*)"), True, r"[\W\d].*")
 FORMS = (
     IN_BRACKETS,
     Form(re.compile(r"[#*_ ]*[(（<{](?P<name>[^<>{}]+?)[)）>}][*_:： ]*(?P<rest>[^()]*)"), False, r"[:(–—-].*"),
@@ -101,6 +105,12 @@ def tag_heading(name: str) -> Heading:
         return heading
     name, repeats = split_repeats(name)
     return Heading(re.split(r":| [-–—] ", name)[0].lower().rstrip("0123456789 ").strip(), repeats=repeats)
+
+
+def read_label(text: str) -> str | None:
+    """The section that a marker or a remark such as "== Verse 2 ==" names, or None."""
+    heading = (found := MARKER.pattern.match(text[:80].replace("_", " "))) and _read_name(found["name"], MARKER)
+    return heading.label if heading and not heading.refers_back else None
 
 
 def split_heading(line: str) -> tuple[Heading, str] | None:

@@ -48,8 +48,12 @@ def _read_in_order(lyrics: str) -> list[Line]:
     if _is_rtf(lyrics):
         from striprtf.striprtf import rtf_to_text  # Not among the packages that remote code can rely on.
 
+        try:
+            text = rtf_to_text(lyrics)
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
+            raise RequestError(f"the lyrics are a damaged RTF document ({error!s:.100}); use plain text") from None
         # RTF writes an emoji as two halves, which have to be joined.
-        lyrics = rtf_to_text(lyrics).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        lyrics = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     lines = read_lines(lyrics)
     if any(len(line.times) > 1 for line in lines):
         # An LRC file may give a line once, with every time at which it is sung.

@@ -1,11 +1,9 @@
-"""Turns chord symbols, modes and section names as people write them into those of the dialect."""
+"""Turns chord symbols and modes as people write them into those of the dialect."""
 
 import math
 import re
-import unicodedata
 
-from ..lyrics.labels import LABEL_WORDS
-from .theory import CHORD, fifths_of, key_with
+from .theory import CHORD, key_with
 
 NO_CHORD = "N.C."
 # How far a mode's signature is from that of the major key on its tonic, and whether its third is minor.
@@ -22,10 +20,10 @@ SUFFIX = re.compile(
 )
 
 
-def key_of_mode(tonic: str, mode: str) -> str:
-    """The major or minor key on this tonic. `mode` is a name such as "dorian"; an unknown one counts as major."""
+def choose_key(tonic: int, mode: str) -> str:
+    """The major or minor key on a tonic, given in fifths. A `mode` is such as "dorian"; an unknown one is major."""
     minor = MODES.get(mode[:3].lower(), MODES[""])[1]
-    sharps = fifths_of(tonic) - 3 * minor
+    sharps = tonic - 3 * minor
     return key_with(sharps if abs(sharps) <= 7 else (sharps + 6) % 12 - 6, minor)
 
 
@@ -55,7 +53,9 @@ def _choose_quality(triad: str, major: str, degree: str, more: str) -> str:
 
 
 def reduce_chord(text: str) -> str | None:
-    """The nearest chord symbol that the dialect has, or None if the text is not a chord."""
+    """The dialect's nearest chord symbol. It is empty for "N.C.", and None for text that is no chord."""
+    if is_no_chord(text):
+        return ""
     if CHORD.fullmatch(text):
         return text
     symbol = SYMBOL.fullmatch(re.sub("[()]", "", text.translate(SIGNS))) if len(text) <= 24 else None
@@ -68,13 +68,3 @@ def reduce_chord(text: str) -> str | None:
 def place_chords(count: int, beats: int) -> list[int]:
     """The beat, from 0, on which each of the chords that share a bar begins. Of three in 4/4, the first is long."""
     return [min(math.ceil(number * beats / count), beats - 1) for number in range(count)]
-
-
-def label_of(text: str) -> str | None:
-    """The section label that a marker such as "[Verse 2]" stands for, or None."""
-    plain = unicodedata.normalize("NFKC", text[:80]).lower()
-    for words in (plain, re.split(r"(?<=\w)\s*[:(0-9]|\s-\s|\s(?:[a-d]|[iv]+)\b", plain)[0]):
-        letters = re.sub(r"\b(?:[0-9](?:st|nd|rd|th)|first|second|third|final|last|guitar|piano)\b|[\W\d_]", "", words)
-        if letters in LABEL_WORDS:
-            return LABEL_WORDS[letters]
-    return None

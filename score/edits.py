@@ -1,11 +1,10 @@
 """The edits behind `Score`'s methods. They work on notes and bars, not on text."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from .music import MAX_BARS, Bar, Music, Note, ScoreError
+from .music import MAX_BARS, Bar, Music, Note, ScoreError, check_count, find_notes, split_voice
 from .theory import SIGNATURES, is_minor, shift_chord, tonic, transpose_key
 
 # The MIDI pitches between which the median of a sung line lies when the model writes it.
@@ -58,20 +57,14 @@ def find_interval(music: Music, key: str) -> int:
     return next((way for way in ways if middle_pitch(music.vocal) + way in VOCAL_RANGE), short)
 
 
-def without_chords(music: Music) -> Music:
-    return replace(music, bars=tuple(replace(bar, chords=()) for bar in music.bars))
-
-
 def make_instrumental(music: Music) -> Music:
     """Move the sung line to the instrument. Where the two overlap, the instrument's own notes are cut."""
-    kept, ends = [], [note.end for note in music.vocal]
-    for note in music.ins:
-        start, index = note.start, bisect_right(ends, note.start)
-        while start < note.end:
-            sung = music.vocal[index] if index < len(ends) else Note(note.end, 0, 0)
-            if start < min(sung.start, note.end):
-                kept.append(Note(start, min(sung.start, note.end) - start, note.pitch))
-            start, index = sung.end, index + 1
+    kept = [
+        Note(note.start + begin, end - begin, note.pitch)
+        for note in music.ins
+        for begin, end, sung in split_voice(music.vocal, note.start, note.length)
+        if sung is None
+    ]
     return replace(music, vocal=(), ins=tuple(sorted([*kept, *music.vocal])))
 
 
@@ -89,15 +82,13 @@ def join_bars(music: Music, spans: Iterable[range]) -> Music:
     runs: list[range] = []
     for span in spans:
         runs.append(range(runs.pop().start, span.stop) if runs and runs[-1].stop == span.start else span)
-    if sum(map(len, runs)) > MAX_BARS:
-        raise ScoreError(f"a score may have at most {MAX_BARS:,} bars")
+    check_count(sum(map(len, runs)), MAX_BARS, "bars")
 
     def join_notes(voice: Sequence[Note]) -> tuple[Note, ...]:
         notes, time = [], 0
         for run in runs:
             begin, end = music.bar_starts[run.start], music.bar_starts[run.stop]
-            first = bisect_right(voice, begin, key=lambda note: note.end)
-            for note in voice[first : bisect_left(voice, end, key=lambda note: note.start)]:
+            for note in find_notes(voice, begin, end):
                 start = max(note.start, begin)
                 notes.append(Note(start - begin + time, min(note.end, end) - start, note.pitch))
             time += end - begin

@@ -1,15 +1,14 @@
 """Puts chords on a score: a progression that was typed, or chords that fit the melody."""
 
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
 from ..common.errors import RequestError, warn
-from .chords import is_no_chord, place_chords, reduce_chord
-from .music import WHOLE, Bar, Music, ScoreError
+from .chords import place_chords, reduce_chord
+from .music import WHOLE, Bar, Music, ScoreError, find_notes
 from .theory import Spelling, chord_tones, fifths_of, is_minor
 
 MAX_PROGRESSION_CHARACTERS = 200_000
@@ -45,7 +44,7 @@ def parse_progression(chords: str | Sequence[str]) -> list[list[str]]:
             continue
         bars.append([])
         for word in _split_symbols(text) or ["N.C."]:
-            symbol = "" if is_no_chord(word) else reduce_chord(word)
+            symbol = reduce_chord(word)
             if symbol is None:
                 raise ScoreError(f"{word!r:.30} is not a chord such as C, F#m, Bb7 or G/B")
             if not symbol and any(bars[-1]):
@@ -101,8 +100,7 @@ def _rate_chords(music: Music, index: int, offset: int, length: int) -> dict[str
     bar, start = music.bars[index], music.bar_starts[index] + offset
     weights = [0.0] * 12
     for voice in (music.vocal, music.ins):
-        first = bisect_right(voice, start, key=lambda note: note.end)
-        for note in voice[first : bisect_left(voice, start + length, key=lambda note: note.start)]:
+        for note in find_notes(voice, start, start + length):
             # The note on the strong beat says most about the chord; later ones may only pass.
             stress = length / 3 if note.start <= start else 0
             weights[note.pitch % 12] += min(note.end, start + length) - max(note.start, start) + stress

@@ -11,7 +11,6 @@ from .score import Score
 NOTES_PER_SYLLABLE = (0.7, 2.2)
 # Syllables are only estimated, so fewer than this give no warning.
 ENOUGH_SYLLABLES = 8
-FASTEST_SYLLABLES_PER_SECOND = 6
 
 
 def instrumental_lyrics(score: Score) -> str:
@@ -49,11 +48,3 @@ def fit_warnings(lyrics: str, score: Score) -> list[str]:
     # An upbeat belongs to the section before its phrase, so a few notes without words are usual.
     unsung = [label for label, count in notes.items() if label and label not in syllables and count > 16]
     return warnings + [f"the score's {label} is sung, and the lyrics have no words for it" for label in unsung]
-
-
-def pace_warnings(lyrics: str, seconds: float) -> list[str]:
-    """A warning if the lyrics are too long to sing in `seconds`."""
-    syllables = sum(count_syllables(stanza.words) for stanza in stanzas(lyrics))
-    if syllables <= FASTEST_SYLLABLES_PER_SECOND * seconds:
-        return []
-    return [f"about {syllables} syllables cannot all be sung in {seconds:g} seconds"]

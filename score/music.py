@@ -1,9 +1,11 @@
 """The music of a score, independent of any file format. Times are in ticks."""
 
 import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ..common.errors import RequestError
@@ -31,6 +33,11 @@ class LineError(ScoreError):
 
     def __str__(self) -> str:
         return "line {}{}: {}".format(*self.args)
+
+
+def check_count(count: float, limit: int, what: str) -> None:
+    if count > limit:
+        raise ScoreError(f"the score has more than the limit of {limit:,} {what}")
 
 
 class Meter(NamedTuple):
@@ -64,6 +71,22 @@ class Note(NamedTuple):
         return self.start + self.length
 
 
+def find_notes(voice: Sequence[Note], start: int, end: int) -> Sequence[Note]:
+    """The notes that sound between two ticks."""
+    first = bisect_right(voice, start, key=lambda note: note.end)
+    return voice[first : bisect_left(voice, end, key=lambda note: note.start)]
+
+
+def split_voice(
+    voice: Sequence[Note], start: int, length: int, cuts: Iterable[int] = ()
+) -> Iterator[tuple[int, int, Note | None]]:
+    """Split a span at its notes' edges and at `cuts`. Yields both offsets of each piece, and its note or None."""
+    notes = find_notes(voice, start, start + length)
+    edges = {min(max(edge - start, 0), length) for note in notes for edge in (note.start, note.end)}
+    for begin, end in pairwise(sorted({0, length, *edges, *cuts})):
+        yield begin, end, next(iter(find_notes(notes, start + begin, start + end)), None)
+
+
 @dataclass(frozen=True)
 class Bar:
     meter: Meter
@@ -89,8 +112,7 @@ class Music:
     def __post_init__(self) -> None:
         if not 1 <= len(self.bars) <= MAX_BARS:
             raise ScoreError(f"a score must have 1 to {MAX_BARS:,} bars, not {len(self.bars):,}")
-        if len(self.vocal) + len(self.ins) > MAX_NOTES:
-            raise ScoreError(f"a score may have at most {MAX_NOTES:,} notes")
+        check_count(len(self.vocal) + len(self.ins), MAX_NOTES, "notes")
 
     @cached_property
     def bar_starts(self) -> tuple[int, ...]:

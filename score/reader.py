@@ -25,8 +25,8 @@ ITEM = re.compile(
 
 class Reading(NamedTuple):
     music: Music
-    warnings: list[str]
-    repaired: bool  # The text was cut off, and the music ends at its last whole group.
+    text: str | None  # What was read, if the model can take it unchanged.
+    warnings: tuple[str, ...]  # What was repaired or left out.
 
 
 class CutOffError(LineError):
@@ -50,7 +50,7 @@ class Voice:
 
 class Reader:
     def __init__(self, text: str, line_numbers: Sequence[int]) -> None:
-        self.line_numbers = line_numbers
+        self.text, self.line_numbers = text, line_numbers
         *self.lines, last = text.split("\n")
         # A last line without a newline may still be whole if it ends on a barline. `group` counts its bars.
         self.lines += [last] if last.endswith("|") else []
@@ -128,7 +128,8 @@ class Reader:
             for voice in (vocal, ins)
         ]
         music = Music(int(bpm), int(unit), bars, *notes)
-        return Reading(music, spelling_warnings(music) + self.warnings, repaired or bool(vocal.tied or ins.tied))
+        text = None if repaired or vocal.tied or ins.tied else self.text
+        return Reading(music, text, (*spelling_warnings(music), *self.warnings))
 
     def group(self, vocal: Voice, ins: Voice) -> None:
         """Read any section labels, then one line of each voice."""
@@ -147,9 +148,7 @@ class Reader:
         for number, (one, other) in enumerate(zip(vocal.bars[first:], ins.bars[first:], strict=True), first + 1):
             if (one.meter, one.key, one.key_changes) != (other.meter, other.key, other.key_changes):
                 self.place = f", voice Ins, bar {number}"
-                raise self.error(
-                    "its meter or key is not Vocal's; a change is written in both voices", VoicesDifferError
-                )
+                raise self.error("its meter or key is not Vocal's; both voices write a change", VoicesDifferError)
 
     def block(self, voice: Voice, labels: tuple[str, ...]) -> None:
         """Read a voice's V: line, any change of meter or key, and its line of bars."""
@@ -189,12 +188,10 @@ class Reader:
                 raise self.error(f"{text[at : at + 12]!r} comes after the end of a bar of {voice.meter}")
             at = item.end()
             if item["chord"] is not None:
-                if voice.name != VOICES[0] or not CHORD.fullmatch(item["chord"]):
-                    known = CHORD.fullmatch(item["chord"])
-                    raise self.error(
-                        f"the chord {item['chord'][:20]!r} "
-                        + ("belongs in Vocal" if known else "is outside the dialect")
-                    )
+                if not CHORD.fullmatch(item["chord"]):
+                    raise self.error(f"the chord {item['chord'][:20]!r} is outside the dialect")
+                if voice.name != VOICES[0]:
+                    raise self.error(f"the chord {item['chord']!r} belongs in Vocal")
                 chords[offset] = item["chord"]
             elif item["key"] is not None:
                 voice.key = keys[offset] = self.key(item["key"])
@@ -254,9 +251,11 @@ def spelling_warnings(music: Music) -> list[str]:
     return warnings
 
 
-def check_size(text: str) -> None:
+def check_text(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise ScoreError(f"the score has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    if half := re.search("[\ud800-\udfff]", text):
+        raise ScoreError(f"the score has {half[0]!r}, which is half of a character and cannot be saved")
 
 
 def normalize_line_ends(text: str) -> str:
@@ -266,5 +265,5 @@ def normalize_line_ends(text: str) -> str:
 
 def read_abc(text: str, line_numbers: Sequence[int] = ()) -> Reading:
     """Read the dialect. If the text is an excerpt, `line_numbers` has the number of each of its lines in the file."""
-    check_size(text)
-    return Reader(text, line_numbers).read()
+    check_text(text)
+    return Reader(normalize_line_ends(text), line_numbers).read()

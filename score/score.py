@@ -2,16 +2,20 @@
 
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..common.checks import check_integer
+from ..common.checks import check_integer, check_path
 from ..common.errors import RequestError, warn
 from . import edits, harmony
-from .music import MAX_BARS, MAX_BPM, Music, ScoreError
-from .reader import normalize_line_ends, read_abc
+from .formats import reading
+from .formats.svg import engrave
+from .music import MAX_BARS, MAX_BPM, Music, ScoreError, check_count
+from .reader import read_abc
 from .theory import parse_key
 from .writer import write_abc
 
@@ -50,7 +54,7 @@ class Score:
 
     @classmethod
     def from_abc(cls, text: str) -> "Score":
-        """Read a score in the model's dialect of ABC. Other text raises a `ValueError` that names the line.
+        """Read a score in the model's dialect of ABC. Other text raises a `RequestError` that names the line.
 
         Args:
             text: The score, such as `song.abc`. If it was cut off, the unfinished bars at its end are dropped, with a
@@ -66,8 +70,7 @@ class Score:
 
     @classmethod
     def _parse(cls, text: str) -> "Score":
-        music, warnings, repaired = read_abc(text := normalize_line_ends(text))
-        return cls(music, None if repaired else text, tuple(warnings))
+        return cls(*read_abc(text))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], track: int | str | None = None) -> "Score":
@@ -82,16 +85,13 @@ class Score:
             >>> Score.load("examples/score.abc", track="Vocal").bpm
             88
         """
-        from .formats.reading import read_score
-
-        music, text, warnings = read_score(Path(path), track)
-        return cls(music, text, tuple(warnings))._log_warnings()
+        return cls(*reading.read_score(check_path(path), track))._log_warnings()
 
     @classmethod
     def from_audio(cls, path: str | os.PathLike[str], bpm: int | None = None) -> "Score":
         """Write down a hummed, sung or played melody. `warnings` says what was guessed. Needs the `audio` extra.
 
-        Silence, speech or a recording without a clear melody raises a `ValueError`.
+        Silence, speech or a recording without a clear melody raises a `RequestError`.
 
         Args:
             path: A recording of one voice or instrument alone, such as a WAV, MP3 or M4A file.
@@ -101,10 +101,7 @@ class Score:
             >>> Score.from_audio(score.without_chords().save("melody.wav"), bpm=88).key
             'G'
         """
-        from .formats.reading import read_recording
-
-        music, text, warnings = read_recording(Path(path), bpm)
-        return cls(music, text, tuple(warnings))._log_warnings()
+        return cls(*reading.read_recording(check_path(path), bpm))._log_warnings()
 
     def _log_warnings(self) -> "Score":
         for warning in self.warnings:
@@ -132,9 +129,7 @@ class Score:
             >>> score.save("score.mid").name
             'score.mid'
         """
-        from .formats.reading import write_score
-
-        write_score(self._music, self.to_abc(), Path(path), overwrite)
+        reading.write_score(self._music, self.to_abc(), check_path(path), overwrite)
         return Path(path)
 
     def preview(self) -> "tuple[npt.NDArray[np.float32], int]":
@@ -154,8 +149,6 @@ class Score:
 
     def _repr_svg_(self) -> str | None:
         """The sheet music, which a notebook shows. If it cannot be engraved, the notebook shows `repr` instead."""
-        from .formats.svg import engrave
-
         try:
             return engrave(self._music).decode()
         except (ImportError, ScoreError) as error:
@@ -187,16 +180,15 @@ class Score:
         """Whether the score has any chord symbol."""
         return any(bar.chords for bar in self._music.bars)
 
-    @property
+    @cached_property
     def sections(self) -> tuple[Section, ...]:
         """The sections, in the order in which they are played."""
-        music, sections, sung = self._music, [], 0
+        music, sections = self._music, []
         for bars in edits.section_bars(music):
-            start, end, before = music.bar_starts[bars.start], music.bar_starts[bars.stop], sung
-            while sung < len(music.vocal) and music.vocal[sung].start < end:
-                sung += 1
+            start, end = music.bar_starts[bars.start], music.bar_starts[bars.stop]
+            sung = bisect_left(music.vocal, (end,)) - bisect_left(music.vocal, (start,))
             label = (music.bars[bars.start].labels or ("",))[-1]
-            sections.append(Section(label, bars, music.seconds_at(start), music.seconds_at(end), sung - before))
+            sections.append(Section(label, bars, music.seconds_at(start), music.seconds_at(end), sung))
         return tuple(sections)
 
     def _apply(self, music: Music) -> "Score":
@@ -248,13 +240,12 @@ class Score:
             >>> score.without_chords().has_chords
             False
         """
-        return self._apply(edits.without_chords(self._music))
+        return self._apply(replace(self._music, bars=tuple(replace(bar, chords=()) for bar in self._music.bars)))
 
     def _find_bars(self, section: int | str | None) -> list[range]:
         if section is None:
             return [range(len(self._music.bars))]
-        spans = edits.section_bars(self._music)
-        return [spans[index] for index in self.find(section)]
+        return [self.sections[index].bars for index in self.find(section)]
 
     def with_chords(self, chords: str | Sequence[str], section: int | str | None = None) -> "Score":
         """Return the score with other chords. They are repeated until the section is full.
@@ -293,7 +284,7 @@ class Score:
         return self._apply(edits.make_instrumental(self._music))
 
     def find(self, section: int | str) -> list[int]:
-        """Return the indices in `sections` that a name stands for. An unknown name raises a `ValueError`.
+        """Return the indices in `sections` that a name stands for. An unknown name raises a `RequestError`.
 
         Args:
             section: An index into `sections`, a label such as "chorus" for every section that has it, or a label and a
@@ -303,17 +294,15 @@ class Score:
             >>> score.find("chorus")
             [2]
         """
-        labels = [one.label.lower() for one in self.sections]
         if not isinstance(section, str):
-            return [check_integer("section", section, -len(labels), len(labels) - 1) % len(labels)]
-        name = section.strip().lower()
+            return [check_integer("section", section, -len(self.sections), len(self.sections) - 1) % len(self.sections)]
+        labels, name = [one.label.lower() for one in self.sections], section.strip().lower()
         counted = None if name in labels else re.fullmatch(r"(.*\S) ?([1-9][0-9]{0,4})", name)
         found = [index for index, label in enumerate(labels) if label == (counted[1] if counted else name)]
         found = found[int(counted[2]) - 1 :][:1] if counted else found
         if not found:
-            raise ScoreError(
-                f"the score has no section {section!r:.40}; it has {', '.join(labels)[:200] or 'no labels'}"
-            )
+            known = ", ".join(labels)[:200] or "no labels"
+            raise ScoreError(f"the score has no section {section!r:.40}; it has {known}")
         return found
 
     def arrange(self, sections: Iterable[int | str]) -> "Score":
@@ -328,15 +317,13 @@ class Score:
             >>> [section.label for section in score.arrange(["chorus", 1, "chorus"]).sections]
             ['chorus', 'verse', 'chorus']
         """
-        spans, wanted = edits.section_bars(self._music), [sections] if isinstance(sections, str) else list(sections)
-        found = {one: self.find(one) for one in wanted if isinstance(one, str)}
-        indices = []
-        for one in wanted:
-            if isinstance(one, str):
-                indices += found[one]
-            else:
-                indices.append(check_integer("section", one, -len(spans), len(spans) - 1))
-        return self._apply(edits.join_bars(self._music, (spans[index] for index in indices)))
+        if not isinstance(sections, Iterable):
+            raise RequestError(f"sections must be a list of indices or names, not {sections!r:.40}")
+        spans: list[range] = []
+        for section in [sections] if isinstance(sections, str) else sections:
+            spans += (self.sections[index].bars for index in self.find(section))
+            check_count(len(spans), MAX_BARS, "bars")
+        return self._apply(edits.join_bars(self._music, spans))
 
     def cut(self, section: int | str) -> "Score":
         """Return the score without a section.
@@ -363,5 +350,4 @@ class Score:
             ['intro', 'verse', 'chorus', 'chorus', 'outro']
         """
         again, times = set(self.find(section)), check_integer("times", times, 1, MAX_BARS)
-        check_integer("the number of sections", len(again) * times, 1, MAX_BARS)
         return self.arrange(index for index in range(len(self.sections)) for _ in range(times if index in again else 1))

@@ -1,10 +1,9 @@
 """Writes music in the model's dialect of ABC, spelled as the model spells it."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
-from .music import VOICES, WHOLE, Bar, Music, Note, ScoreError
+from .music import VOICES, WHOLE, Music, Note, ScoreError, split_voice
 from .theory import NATURALS, key_alteration, spell
 
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
@@ -33,16 +32,16 @@ def write_pitch(pitch: int, key: str, accidentals: dict[str, int]) -> str:
     return sign + (letter.lower() + "'" * (octave - 1) if octave > 0 else letter + "," * -octave)
 
 
-def write_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, unit: int, z: bool) -> str:
-    """The text of one bar of one voice. `notes` are those that sound in it. `z` allows Z for a silent bar."""
+def write_bar(music: Music, index: int, voice: Sequence[Note], with_chords: bool) -> str:
+    bar, start, unit = music.bars[index], music.bar_starts[index], music.unit
     chords, keys, size = dict(bar.chords if with_chords else ()), dict(bar.key_changes), bar.meter.ticks
-    if not (notes or chords or keys) and (z or size % (WHOLE // unit)):
+    spans = list(split_voice(voice, start, size, (*chords, *keys)))
+    # In a score that has no notes at all, the model is reported to lose count of the bars over a rest such as Z4.
+    if spans == [(0, size, None)] and not (chords or keys) and (music.vocal or music.ins or size % (WHOLE // unit)):
         return "Z"
-    edges = {min(max(edge - start, 0), size) for note in notes for edge in (note.start, note.end)}
     accidentals: dict[str, int] = {}
-    parts, upcoming, key = [], iter(notes), bar.key
-    note = next(upcoming, None)
-    for begin, end in pairwise(sorted({0, size, *edges, *chords, *keys})):
+    parts, key = [], bar.key
+    for begin, end, note in spans:
         units, odd = divmod(end - begin, WHOLE // unit)
         if odd:
             raise ScoreError(f"a length of {end - begin}/{WHOLE} cannot be written in units of 1/{unit}")
@@ -51,26 +50,12 @@ def write_bar(bar: Bar, start: int, notes: Sequence[Note], with_chords: bool, un
             parts.append(f"[K:{key}]")
         if begin in chords:
             parts.append(f'"{chords[begin]}"')
-        if note is not None and note.end <= start + begin:
-            note = next(upcoming, None)
-        if note is None or note.start > start + begin:
+        if note is None:
             parts += [f"z{length}" for length in write_lengths(units)]
         else:
             pieces = [write_pitch(note.pitch, key, accidentals) + length for length in write_lengths(units)]
             parts.append("-".join(pieces) + ("-" if note.end > start + end else ""))
     return "".join(parts)
-
-
-def write_voice(music: Music, notes: Sequence[Note], with_chords: bool) -> list[str]:
-    sounding: list[list[Note]] = [[] for _ in music.bars]
-    for note in notes:
-        first, last = (bisect_right(music.bar_starts, tick) - 1 for tick in (note.start, note.end - 1))
-        for index in range(first, last + 1):
-            sounding[index].append(note)
-    columns = zip(music.bars, music.bar_starts, sounding, strict=False)
-    # In a score that has no notes at all, the model is reported to lose count of the bars over a rest such as Z4.
-    has_notes = bool(music.vocal or music.ins)
-    return [write_bar(bar, start, own, with_chords, music.unit, has_notes) for bar, start, own in columns]
 
 
 def write_line(bars: Sequence[str]) -> str:
@@ -97,13 +82,13 @@ def write_changes(music: Music, index: int) -> list[str]:
 def write_abc(music: Music) -> str:
     first = music.bars[0]
     lines = ["X:1", "T:", f"M:{first.meter}", f"L:1/{music.unit}", f"Q:1/4={music.bpm}", *VOICE_LINES, f"K:{first.key}"]
-    voices = write_voice(music, music.vocal, True), write_voice(music, music.ins, False)
     starts = [0]
     for index, bar in enumerate(music.bars[1:], 1):
         if bar.labels or write_changes(music, index) or index - starts[-1] == BARS_PER_GROUP:
             starts.append(index)
     for start, stop in pairwise([*starts, len(music.bars)]):
         lines += [f"% {label}" for label in music.bars[start].labels]
-        for name, bars in zip(VOICES, voices, strict=True):
-            lines += [f"V: {name}", *write_changes(music, start), write_line(bars[start:stop])]
+        for name, voice in zip(VOICES, (music.vocal, music.ins), strict=True):
+            bars = [write_bar(music, index, voice, with_chords=name == VOICES[0]) for index in range(start, stop)]
+            lines += [f"V: {name}", *write_changes(music, start), write_line(bars)]
     return "\n".join(lines) + "\n"

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import RequestError, collect_warnings, warn
+from ..lyrics.syllables import pace_warnings
 from ..score.fitting import fit_length, fit_tempo, is_on_time
 from ..score.formats.reading import AUDIO_SUFFIXES
-from ..score.lyrics_fit import fit_warnings, pace_warnings
+from ..score.lyrics_fit import fit_warnings
 from ..score.music import ScoreError
 from ..score.reader import normalize_line_ends, spelling_warnings
 from ..score.score import Score

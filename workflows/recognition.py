@@ -72,7 +72,7 @@ def _load(
             source, use_safetensors=True, dtype=dtype, local_files_only=offline
         )
     except (OSError, ValueError) as error:
-        kind = OSError if isinstance(error, OSError) else ValueError
+        kind = OSError if isinstance(error, OSError) else RequestError
         where = " from the files that are already downloaded" if offline else ""
         raise kind(f"cannot load the recognizer {source!r}{where}: {str(error).strip().splitlines()[0]}") from error
     return model.to(device), processor.feature_extractor, processor.tokenizer

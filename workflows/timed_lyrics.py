@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..common.audio_input import AudioSource, read_audio
+from ..common.checks import check_path
 from ..common.errors import RequestError
 from ..common.files import check_file_target, read_text, write_bytes
 from ..lyrics.words import lyric_lines, split_units
@@ -67,7 +68,7 @@ class TimedLyrics:
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> Path:
         """Write an .lrc or .srt file, in UTF-8, and return its path. `overwrite` replaces a file that exists."""
-        path = Path(path).expanduser()
+        path = check_path(path).expanduser()
         check_lyrics_target(path, overwrite)
         write_bytes(path, (self._lrc() if path.suffix.lower() == ".lrc" else self._srt()).encode(), overwrite)
         return path

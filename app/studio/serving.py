@@ -10,7 +10,7 @@ from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...score.formats.reading import MAX_MUSICXML_BYTES
+from ...score.formats.musicxml_file import MAX_XML_BYTES
 from ..network import is_loopback
 from .actions import Studio
 from .page.layout import Page
@@ -78,7 +78,7 @@ def serving(studio: Studio, host: str, port: int) -> Iterator[str]:
                 css=STYLESHEET,
                 head=f"<script>{SCRIPT}</script>",
                 footer_links=[],
-                max_file_size=MAX_MUSICXML_BYTES,
+                max_file_size=MAX_XML_BYTES,
                 app_kwargs={"middleware": [Middleware(Guard, folder=cache, local=is_loopback(host))]},
                 prevent_thread_lock=True,
                 quiet=True,

@@ -4,8 +4,8 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..chords import MODES, key_of_mode
-from ..music import MAX_BARS, ScoreError
+from ..chords import MODES, choose_key
+from ..music import MAX_BARS, ScoreError, check_count
 from ..reader import ALTERATIONS
 from ..theory import FIFTHS, fifths_of
 
@@ -50,7 +50,7 @@ def read_key(text: str) -> Key | None:
     alterations = {letter: (sharps - index + 6) // 7 for index, letter in enumerate(FIFTHS)}
     for sign, letter in KEY_ACCIDENTAL.findall(match[4]):
         alterations[letter.upper()] = ALTERATIONS[sign]
-    return Key(key_of_mode(tonic, mode), alterations, MODES[mode][0] not in (0, -3), unread)
+    return Key(choose_key(fifths_of(tonic), mode), alterations, MODES[mode][0] not in (0, -3), unread)
 
 
 def read_meter(text: str) -> tuple[int, int] | None:
@@ -98,6 +98,5 @@ def read_order(text: str) -> str:
         else:
             last = stack.pop() if token == ")" and len(stack) > 1 else token
             stack[-1] += last
-        if len(stack[-1]) > MAX_BARS:
-            raise ScoreError(f"the order of parts unrolls to more than the limit of {MAX_BARS:,} bars")
+        check_count(len(stack[-1]), MAX_BARS, "bars when it is unrolled")
     return stack[0]

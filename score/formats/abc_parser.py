@@ -1,17 +1,21 @@
-"""Parses ordinary ABC, as tune books and chat models write it, into bars. Repeats are not yet unrolled."""
+"""Reads ordinary ABC, as tune books and chat models write it."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import NamedTuple
+from itertools import pairwise
 
-from ..chords import is_no_chord, label_of, place_chords, reduce_chord
-from ..music import MAX_BARS, MAX_NOTES, LineError, ScoreError
+from ...lyrics.headings import read_label
+from ..chords import is_no_chord, place_chords, reduce_chord
+from ..music import MAX_BARS, MAX_NOTES, LineError, ScoreError, check_count
 from ..reader import ALTERATIONS
-from ..theory import NATURALS
+from ..theory import NATURALS, transpose_key
 from .abc_fields import PROPERTY, Key, read_key, read_meter, read_order, read_tempo, read_unit
+from .playback import Measure, Voice, WrittenNote, play_voices
+from .reduction import ImportedScore
+from .repeats import order_measures
 
 MAX_VOICES = 64
 MAX_FIELD = 300  # Characters read of a field's value.
@@ -46,45 +50,14 @@ TOKEN = re.compile(
 OWN_SYMBOL = re.compile(r"(?P<decoration>[H-Wh-w]{1,2}(?![H-Wh-w]))")
 VOICE = re.compile(rf"\s*[^\s|]*(?:\s*(?:{PROPERTY.pattern}))*", re.IGNORECASE)  # A V: field's name and properties.
 JUMP = re.compile(r"(?i)\bD\.\s?[CS]\b|da\s?capo|dal\s?segno|dacoda")
-
-
-class NoteHead(NamedTuple):
-    pitch: int
-    place: tuple[str, int]  # Letter and octave.
-    tied: bool = False
+JUMP_LOSS = "da capo and dal segno jumps are not followed"
+Place = tuple[str, int]  # A note's letter and octave.
 
 
 @dataclass
-class Event:
-    """A note, several notes at once, or a rest if it has no heads."""
+class Staff(Voice):
+    """A voice, and the parser's state within it."""
 
-    offset: Fraction
-    length: Fraction
-    heads: list[NoteHead]
-
-
-@dataclass
-class Measure:
-    line: int = 0
-    meter: tuple[int, int] | None = None
-    length: Fraction = Fraction(0)
-    events: list[Event] = field(default_factory=list)
-    keys: list[tuple[Fraction, str]] = field(default_factory=list)
-    tempos: list[tuple[Fraction, Fraction]] = field(default_factory=list)
-    chords: list[tuple[Fraction, str]] = field(default_factory=list)
-    markers: list[tuple[Fraction, str]] = field(default_factory=list)
-    part: str = ""  # The letter of the part that begins here.
-    opens_repeat: bool = False
-    repeats: int = 0  # How often the barline after it sends the player back.
-    passes: frozenset[int] = frozenset()  # Not empty where a numbered ending begins.
-    double_bar: bool = False  # A double bar follows.
-
-
-@dataclass
-class Staff:
-    """One voice: its finished measures, and the parser's state within it."""
-
-    name: str = ""
     key: Key = field(default_factory=lambda: Key("C", {}))
     meter: tuple[int, int] | None = None
     unit: Fraction | None = None
@@ -92,24 +65,41 @@ class Staff:
     octave: int = 0
     clef_octave: int = 0
     transpose: int = 0
-    percussion: bool = False
-    has_words: bool = False
-    measures: list[Measure] = field(default_factory=list)
+    parts: dict[int, str] = field(default_factory=dict)  # The letter of the part that begins at a measure's index.
     measure: Measure = field(default_factory=Measure)  # The one being read.
     offset: Fraction = Fraction(0)
     accidentals: dict[str, int] = field(default_factory=dict)
-    last: Event | None = None
+    onset: Fraction = Fraction(0)  # Of the latest note, chord or rest.
+    last: list[tuple[Place, WrittenNote]] = field(default_factory=list)  # Its notes.
     next_factor: Fraction = Fraction(1)
     tuplet: tuple[Fraction, int] = (Fraction(1), 0)  # Its factor, and how many notes are still to come.
 
     def note_length(self) -> Fraction:
         return self.unit or Fraction(1, 16 if self.meter and Fraction(*self.meter) < Fraction(3, 4) else 8)
 
+    def copy_settings(self) -> "Staff":
+        return replace(self, measures=[], parts={}, measure=Measure(), accidentals={})
 
-class Tune(NamedTuple):
-    staves: list[Staff]
-    order: str  # Of its lettered parts; empty if they are played as written.
-    losses: list[str]
+    def mark_key(self) -> None:
+        key = transpose_key(self.key.name, self.transpose) if self.transpose else self.key.name
+        self.measure.keys.append((self.offset, key))
+
+    def unroll(self, order: str) -> Voice:
+        """The voice with its measures as they are played. `order` has the letters of its parts, if it is given."""
+        measures, played = self.measures, list[Measure]()
+        for before, start in pairwise(index for index, measure in enumerate(measures) if measure.ending):
+            if 1 not in measures[start].ending:
+                # The last ending often has no closing sign, and is then as long as the one before.
+                measures[min(2 * start - before, len(measures)) - 1].ending_stops = True
+        edges = pairwise([0, *self.parts, len(measures)])
+        parts = dict(zip(["", *self.parts.values()], (measures[start:stop] for start, stop in edges), strict=True))
+        if not order or not set(order) <= set(parts):
+            parts, order = {"": measures}, ""
+        orders = {letter: order_measures(parts[letter]) for letter in {"", *order}}
+        for letter in ("", *order):
+            played += (parts[letter][index] for index in orders[letter])
+            check_count(len(played), MAX_BARS, "bars when it is unrolled")
+        return replace(self, measures=played)
 
 
 def _read_length(text: str) -> Fraction:
@@ -162,24 +152,19 @@ class TuneReader:
         self.header = self.staff = Staff()
         self.staves: dict[str, Staff] = {}
         self.in_body, self.order, self.line, self.count = False, "", 0, 0
-        self.losses: dict[str, None] = {}
+        self.losses: list[str] = []
         # A section named between lines belongs to whichever voice goes on.
         self.markers: list[str] = []
         self.part = ""
-
-    def report_loss(self, what: str) -> None:
-        self.losses[what] = None
 
     def voice(self, text: str) -> None:
         """Read a V: field, which declares a voice or switches to it."""
         label = (text.split() or ["1"])[0].rstrip(":,")
         if label not in self.staves:
-            if len(self.staves) == MAX_VOICES:
-                raise ScoreError(f"a tune may have at most {MAX_VOICES} voices")
+            check_count(len(self.staves) + 1, MAX_VOICES, "voices")
             # Music before any V: field belongs to the first voice.
             unnamed = self.staves.pop("") if "" in self.staves and label == "1" else None
-            fresh = replace(self.header, measures=[], measure=Measure(), accidentals={})
-            self.staves[label] = unnamed or fresh
+            self.staves[label] = unnamed or self.header.copy_settings()
             self.staves[label].name = "" if label.isdigit() else label
         staff = self.staves[label]
         if name := re.search(r'\b(?:name|nm)=(?:"([^"]*)"|(\S+))', text):
@@ -187,7 +172,7 @@ class TuneReader:
         self.transposition(staff, re.sub(r'"[^"]*"', "", text[len(label) :]))
         if self.in_body:
             self.staff = staff
-            if label_of(remark := PROPERTY.sub("", text[len(label) :])):
+            if read_label(remark := PROPERTY.sub("", text[len(label) :])):
                 self.markers = [remark.strip()]
 
     def transposition(self, staff: Staff, text: str) -> None:
@@ -196,7 +181,7 @@ class TuneReader:
         if found := re.search(r"\btranspose=([+-]?[0-9]{1,2})", text):
             staff.transpose = int(found[1])
         if found := re.search(r"\b(treble|bass|alto|tenor|perc)[1-5]?([+-]8)?", text):
-            staff.clef_octave, staff.percussion = int(found[2] or 0) // 8, found[1] == "perc"
+            staff.clef_octave, staff.is_percussion = int(found[2] or 0) // 8, found[1] == "perc"
 
     def begin_body(self) -> None:
         header, self.in_body = self.header, True
@@ -214,68 +199,69 @@ class TuneReader:
             staff.key, staff.accidentals = read_key(text) or staff.key, {}
             self.transposition(staff, text)
             if staff.key.unread:
-                self.report_loss(f"the key is read as {staff.key.name}; {staff.key.unread[:40]!r} is not understood")
+                self.losses.append(f"the key is read as {staff.key.name}; {staff.key.unread[:40]!r} is not understood")
             if staff.key.modal:
-                self.report_loss(f"a mode is written as {staff.key.name} with accidentals")
+                self.losses.append(f"a mode is written as {staff.key.name} with accidentals")
             if not self.in_body:
                 self.begin_body()
-            elif staff.measure.events:
-                staff.measure.keys.append((staff.offset, staff.key.name))
+            elif staff.measure.number:
+                staff.mark_key()
         elif letter == "M":
             staff.meter = read_meter(text)
         elif letter == "L":
             staff.unit = read_unit(text)
         elif letter == "Q":
             staff.tempo = read_tempo(text, staff.note_length()) or staff.tempo
-            if staff.tempo and staff.measure.events:
+            if staff.tempo and staff.measure.number:
                 staff.measure.tempos.append((staff.offset, staff.tempo))
-        elif letter == "P" and not self.in_body and not label_of(text):
+        elif letter == "P" and not self.in_body and not read_label(text):
             self.order = read_order(text)
-        elif letter == "P" or (letter == "T" and self.in_body and label_of(text)):
+        elif letter == "P" or (letter == "T" and self.in_body and read_label(text)):
             self.markers, self.part = [text], text if len(text) == 1 else ""
         elif letter in "wW":
             staff.has_words |= letter == "w"
-            self.report_loss("the words are left out; give them as lyrics")
+            self.losses.append("the words are left out; give them as lyrics")
         elif self.in_body and "|" in text and _looks_like_music(text):
-            self.report_loss(f"notes on a line that begins with {letter}: are left out, as it is a text field")
+            self.losses.append(f"notes on a line that begins with {letter}: are left out, as it is a text field")
 
-    def head(self, note: re.Match[str]) -> NoteHead:
-        staff, (sign, letter, marks, _, tie) = self.staff, note.groups()
+    def read_pitch(self, note: re.Match[str]) -> tuple[Place, int]:
+        staff, (sign, letter, marks, _, _) = self.staff, note.groups()
         place = letter.upper(), letter.islower() + marks.count("'") - marks.count(",")
         if sign:
             staff.accidentals[place[0]] = ALTERATIONS[sign]
-        elif staff.last and (held := next((one for one in staff.last.heads if one.tied and one.place == place), None)):
-            return held._replace(tied=bool(tie))
+        elif held := [one.pitch for its_place, one in staff.last if one.tied and its_place == place]:
+            return place, held[0]
         alteration = staff.accidentals.get(place[0], staff.key.alterations.get(place[0], 0))
         octave = place[1] + staff.octave + staff.clef_octave
-        return NoteHead(60 + 12 * octave + NATURALS[place[0]] + alteration + staff.transpose, place, bool(tie))
+        return place, 60 + 12 * octave + NATURALS[place[0]] + alteration + staff.transpose
 
-    def add(self, length: Fraction, heads: list[NoteHead]) -> None:
+    def add(self, length: Fraction, notes: Sequence[re.Match[str]] = ()) -> None:
         """Append a note, a chord or a rest to the current measure."""
         staff, measure = self.staff, self.staff.measure
-        self.count += len(heads) or 1
-        if self.count > MAX_NOTES:
-            raise ScoreError(f"a tune may have at most {MAX_NOTES:,} notes and rests")
-        if not measure.events:
-            measure.line, measure.meter = self.line, staff.meter
-            measure.keys.append((staff.offset, staff.key.name))
+        self.count += len(notes) or 1
+        check_count(self.count, MAX_NOTES, "notes and rests")
+        if not measure.number:  # It gets one with its first note or rest.
+            measure.number, measure.line, measure.meter = len(staff.measures) + 1, self.line, staff.meter
+            staff.mark_key()
             measure.tempos += [(staff.offset, staff.tempo)] if staff.tempo else []
         if self.markers:
             measure.markers += [(staff.offset, text) for text in self.markers]
-            measure.part, self.markers, self.part = self.part, [], ""
+            staff.parts |= {len(staff.measures): self.part} if self.part else {}
+            self.markers, self.part = [], ""
         factor, left = staff.tuplet
         length *= staff.next_factor * factor if left else staff.next_factor
         if FINEST % length.denominator:
             raise ScoreError(f"a note of {length} of a whole note is too odd a length to read")
-        staff.last = Event(staff.offset, length, heads)
-        measure.events.append(staff.last)
+        pitches = [(*self.read_pitch(note), bool(note[5])) for note in notes]
+        staff.last = [(place, WrittenNote(staff.offset, length, pitch, tied)) for place, pitch, tied in pitches]
+        measure.notes += (note for _, note in staff.last)
+        staff.onset = staff.offset
         staff.offset, staff.next_factor, staff.tuplet = staff.offset + length, Fraction(1), (factor, max(left - 1, 0))
 
     def end_measure(self) -> None:
         staff = self.staff
-        if staff.measure.events:
-            if len(staff.measures) == MAX_BARS:
-                raise ScoreError(f"a score may have at most {MAX_BARS:,} bars")
+        if staff.measure.number:
+            check_count(staff.measure.number, MAX_BARS, "bars")
             staff.measure.length = max(staff.measure.length, staff.offset)
             staff.measures.append(staff.measure)
             staff.measure, staff.offset, staff.accidentals = Measure(), Fraction(0), {}
@@ -285,29 +271,30 @@ class TuneReader:
         self.end_measure()
         if staff.measures:
             before = staff.measures[-1]
-            before.repeats = 1 if sign == "::" else len(sign) - len(sign.lstrip(":")) or before.repeats
-            before.double_bar |= len(sign.replace("[|]", "|").strip(":")) > 1
-        staff.measure.opens_repeat |= sign.endswith(":")
+            colons = 1 if sign == "::" else len(sign) - len(sign.lstrip(":"))
+            before.times = colons + 1 if colons else before.times
+            before.ending_stops |= len(sign.replace("[|]", "|").strip(":")) > 1  # A double bar.
+        staff.measure.opens |= sign.endswith(":")
         if text != sign:
             self.ending(text[len(sign) :])
 
     def ending(self, text: str) -> None:
         self.end_measure()
         spans = (range(int(span[0]), int(span[-1]) + 1) for span in text.split(","))
-        self.staff.measure.passes = frozenset(number for span in spans for number in span)
+        self.staff.measure.ending = {number for span in spans for number in span}
 
     def read_quotes(self, text: str) -> None:
         """Read text in quotes, which is a section's name, a chord symbol or an annotation."""
         staff, words = self.staff, text.lstrip("^_<>@")
         chord = text.split(";")[0].strip()
-        if label_of(words):
+        if read_label(words):
             staff.measure.markers.append((staff.offset, words))
         elif JUMP.search(words):
-            self.report_loss("da capo and dal segno jumps are not followed")
+            self.losses.append(JUMP_LOSS)
         elif is_no_chord(words) or (words == text and (reduce_chord(chord) or re.fullmatch(r"\S{1,12}", chord))):
             staff.measure.chords.append((staff.offset, words if is_no_chord(words) else chord))
         elif words.strip():
-            self.report_loss("annotations are left out")
+            self.losses.append("annotations are left out")
 
     def token(self, kind: str | None, text: str) -> None:
         staff = self.staff
@@ -316,19 +303,18 @@ class TuneReader:
             inside = re.sub(r'![^!]*!|"[^"]*"|[\s.~()]|z[0-9/]*', "", inside)
             notes = list(NOTE.finditer(inside))
             if not 0 < len(notes) <= 32 or sum(len(note[0]) for note in notes) != len(inside):
-                if not label_of(text):
+                if not read_label(text):
                     raise ScoreError(f"{text[:20]!r} is not ABC")
                 self.markers = [text]
                 return
-            length = _read_length(notes[0][4]) * _read_length(outside) * staff.note_length()
-            self.add(length, [self.head(note) for note in notes])
+            self.add(_read_length(notes[0][4]) * _read_length(outside) * staff.note_length(), notes)
         elif kind == "rest":
-            self.add(_read_length(text[1:]) * staff.note_length(), [])
+            self.add(_read_length(text[1:]) * staff.note_length())
         elif kind == "silence":
             for index in range(int(text[1:] or 1)):
                 if index:
                     self.end_measure()
-                self.add(Fraction(*staff.meter or (4, 4)), [])
+                self.add(Fraction(*staff.meter or (4, 4)))
         elif kind == "field":
             self.field(text[1], text[3:-1])
         elif kind == "bar":
@@ -338,67 +324,68 @@ class TuneReader:
         elif kind == "text":
             self.read_quotes(text[1:-1][:MAX_FIELD])
         elif kind == "grace":
-            self.report_loss("grace notes are left out")
+            self.losses.append("grace notes are left out")
         elif kind == "decoration" and text != "!":
-            self.report_loss(
-                "da capo and dal segno jumps are not followed" if JUMP.search(text) else "ornaments are left out"
-            )
+            self.losses.append(JUMP_LOSS if JUMP.search(text) else "ornaments are left out")
         elif kind == "tuplet":
             notes_in, time_of, count = (int(number or 0) for number in (text[1:] + "::").split(":")[:3])
             compound = staff.meter is not None and staff.meter[0] in (6, 9, 12)
             usual = {2: 3, 3: 2, 4: 3, 6: 2, 8: 3}.get(notes_in, 3 if compound else 2)
             staff.tuplet = Fraction(time_of or usual, notes_in), count or notes_in
-        elif kind == "broken" and staff.last and staff.measure.events and staff.next_factor == 1:
+        elif kind == "broken" and staff.measure.number and staff.next_factor == 1:
             short = Fraction(1, 2 ** len(text))
             first, staff.next_factor = (2 - short, short) if text[0] == ">" else (short, 2 - short)
-            staff.last.length *= first
-            staff.offset = staff.last.offset + staff.last.length
-        elif kind == "tie" and staff.last:
-            staff.last.heads = [head._replace(tied=True) for head in staff.last.heads]
+            staff.offset = staff.onset + (staff.offset - staff.onset) * first
+            for _, note in staff.last:
+                note.length *= first
+        elif kind == "tie":
+            for _, note in staff.last:
+                note.tied = True
         elif kind == "overlay":
-            staff.measure.length, staff.offset = max(staff.measure.length, staff.offset), Fraction(0)
+            staff.measure.length = max(staff.measure.length, staff.offset)
+            staff.offset = staff.onset = Fraction(0)
 
     def music(self, line: str, after_gap: bool) -> None:
         """Read a line of music. A line without barlines may turn out to be prose, or a section's name."""
         line = re.sub(r"(?:^|\| +):(?![|:])", "|:", line)
         tokens, rest = _tokenize(line)
         if "|" not in line and (rest or (after_gap and not line.startswith("["))):
-            if label_of(line):
+            if read_label(line):
                 self.markers = [line]
             else:
-                self.report_loss("lines of plain text are left out")
+                self.losses.append("lines of plain text are left out")
             return
         kinds = {token.lastgroup for token in tokens}
         only_chords = {"text", "bar"} <= kinds and not kinds & {"note", "stack", "rest", "silence"}
         for token in tokens:
             if self.staff is self.header and token.lastgroup not in ("field", "space"):
-                self.staff = self.staves[""] = replace(self.header, measures=[], measure=Measure(), accidentals={})
+                self.staff = self.staves[""] = self.header.copy_settings()
             if only_chords and token.lastgroup == "bar":
                 self.rest_under_chords()
             self.token(token.lastgroup, token[0])
         if rest:
             raise ScoreError(f"{rest[:12]!r} is not ABC")
-        if only_chords and not any(measure.events[-1].heads for measure in self.staff.measures[-1:]):
+        if only_chords and not self.staff.last:
             self.rest_under_chords()  # A chord sheet's line may end without its barline.
 
     def rest_under_chords(self) -> None:
         """Fill a bar that has chords and nothing else with a rest. The chords share its beats."""
         measure, (beats, denominator) = self.staff.measure, self.staff.meter or (4, 4)
-        if measure.chords and not measure.events:
+        if measure.chords and not measure.number:
             starts = place_chords(len(measure.chords), beats)
             measure.chords = [
                 (Fraction(start, denominator), text) for start, (_, text) in zip(starts, measure.chords, strict=True)
             ]
-            self.add(Fraction(beats, denominator), [])
+            self.add(Fraction(beats, denominator))
             self.end_measure()
 
-    def read(self, lines: Sequence[tuple[int, str]]) -> Tune:
+    def read(self, lines: Sequence[tuple[int, str]]) -> None:
         after_gap = False
         for self.line, whole_line in lines:
             line, _, comment = whole_line.replace("\\%", "").partition("%")
             line = line.strip()
             try:
-                if label_of(comment):
+                if read_label(comment):
                     self.markers = [comment]
                 if re.match(r"[A-Za-z+]:(?![|:])", line):
                     value, music = _split_field(line[0], line[2:])
@@ -407,29 +394,32 @@ class TuneReader:
                 if line and self.in_body:
                     self.music(line, after_gap)
                 elif "|" in line and _looks_like_music(line):
-                    self.report_loss("notes before the K: line are left out")
+                    self.losses.append("notes before the K: line are left out")
                 elif re.match(r"%MIDI\s+channel\s+10\b", comment) and self.staff is not self.header:
-                    self.staff.percussion = True
+                    self.staff.is_percussion = True
             except ScoreError as error:
-                place = f", voice {self.staff.name[:40]}" if self.staff.name else ""
-                if self.in_body:
-                    place += f", bar {len(self.staff.measures) + 1}"
-                raise LineError(self.line, place, str(error)) from None
+                if not self.in_body:
+                    raise LineError(self.line, "", str(error)) from None
+                raise self.staff.make_error(self.line, len(self.staff.measures) + 1, str(error)) from None
             after_gap = not whole_line or (after_gap and "|" not in line)
         for staff in self.staves.values():
             self.staff = staff
             self.end_measure()
-        return Tune([staff for staff in self.staves.values() if staff.measures], self.order, list(self.losses))
 
 
-def read_tune(lines: Sequence[tuple[int, str]]) -> Tune:
-    """The first tune in these numbered lines, which have no spaces at their ends."""
+def read_tune(lines: Sequence[tuple[int, str]], strict: bool = False) -> ImportedScore:
+    """The first tune in these numbered lines, which have no spaces at their ends. `strict` is `play_voices`'."""
     keys = [index for index, (_, line) in enumerate(lines) if line.startswith("K:")]
     if not keys:
         raise ScoreError("this is not ABC: there is no K: line, which must give the key before the music")
     later = [index for index, (_, line) in enumerate(lines) if index > keys[0] and re.match(r"X:(?![|:])", line)]
-    lines = lines[: later[0]] if later else lines
-    tune = TuneReader().read(lines)
+    reader = TuneReader()
+    reader.read(lines[: later[0]] if later else lines)
+    staves, losses = [staff for staff in reader.staves.values() if staff.measures], reader.losses
     if later:
-        tune.losses.insert(0, f"only the first of {len(later) + 1} tunes is read")
-    return tune
+        losses.insert(0, f"only the first of {len(later) + 1} tunes is read")
+    if any(staff.is_percussion for staff in staves):
+        losses.append("percussion is left out")
+    if not (voices := [staff.unroll(reader.order) for staff in staves if not staff.is_percussion]):
+        raise ScoreError("there are no pitched notes")
+    return play_voices(voices, losses, strict)

@@ -8,8 +8,8 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from ...common.extras import require
-from ..chords import NO_CHORD, is_no_chord, reduce_chord
-from ..music import MAX_BARS, MAX_NOTES, QUARTER, VOICES, Music, ScoreError
+from ..chords import NO_CHORD, reduce_chord
+from ..music import MAX_BARS, QUARTER, VOICES, Music, ScoreError, check_count
 from .reduction import ImportedNote, ImportedScore, Part
 
 if TYPE_CHECKING:
@@ -31,10 +31,6 @@ def _decode_text(text: str) -> str:
     with suppress(UnicodeError):
         text = text.encode("latin-1").decode()
     return text.strip("\0")
-
-
-def _encode_text(text: str) -> str:
-    return text.encode().decode("latin-1")
 
 
 def _keep_standard_chunks(data: bytes) -> bytes:
@@ -96,7 +92,7 @@ def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> tupl
     """Add a part for each channel of the track. Returns the time of its end, and those of its lyrics."""
     tones: defaultdict[int, list[ImportedNote]] = defaultdict(list)
     held: defaultdict[tuple[int, int], deque[int]] = defaultdict(deque)
-    now, syllables, losses = 0, set(), {}
+    now, syllables = 0, set()
 
     def release(channel: int, pitch: int) -> None:
         if (start := held[channel, pitch].popleft()) < now:
@@ -104,33 +100,30 @@ def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> tupl
 
     for message in track:
         now += message.time
-        if now > 32 * MAX_BARS * whole:
-            raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
+        check_count(now // (32 * whole), MAX_BARS, "bars")
         if message.type == "note_on" and message.velocity:
             if message.channel == DRUM_CHANNEL:
-                losses["percussion is left out"] = True
+                imported.losses.append("percussion is left out")
             else:
                 held[message.channel, message.note].append(now)
         elif message.type in ("note_on", "note_off") and held[message.channel, message.note]:
             release(message.channel, message.note)
         elif message.type == "pitchwheel" and message.pitch:
-            losses["pitch bends are left out"] = True
+            imported.losses.append("pitch bends are left out")
         elif message.type == "lyrics":
             syllables.add(Fraction(now, whole))
         elif message.is_meta:
             _read_meta(message, Fraction(now, whole), imported)
     for place, starts in held.items():
         while starts:
-            losses["notes that are never released end with their track"] = True
+            imported.losses.append("notes that are never released end with their track")
             release(*place)
     name = _decode_text(track.name).strip()
     for channel in sorted(tones):
-        imported.parts.append(
-            Part(name if len(tones) == 1 else f"{name} channel {channel + 1}".strip(), tones[channel])
-        )
+        own_name = name if len(tones) == 1 else f"{name} channel {channel + 1}".strip()
+        imported.parts.append(Part(own_name, tones[channel]))
     if not tones and name in VOICES:
         imported.parts.append(Part(name))
-    imported.losses += losses
     return Fraction(now, whole), syllables
 
 
@@ -138,7 +131,7 @@ def _normalize_other_programs(imported: ImportedScore) -> None:
     """Interpret the text events, markers and upbeat of a file that another program wrote."""
 
     def is_chord(text: str) -> bool:
-        return is_no_chord(text) or reduce_chord(text.strip()) is not None
+        return reduce_chord(text.strip()) is not None
 
     chords = [event for event in imported.chords if is_chord(event[1])]
     # In a karaoke file the text events are syllables, and a few of them look like chords.
@@ -156,8 +149,6 @@ def _normalize_other_programs(imported: ImportedScore) -> None:
 def read_midi(data: bytes) -> ImportedScore:
     file, imported = _parse_file(data), ImportedScore(keys_are_signatures=True)
     tracks = [_read_track(track, 4 * file.ticks_per_beat, imported) for track in file.tracks]
-    if sum(len(part.tones) for part in imported.parts) > MAX_NOTES:
-        raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
     if imported.tempos and min(time for time, _ in imported.tempos) > 0:
         imported.tempos.append((Fraction(0), Fraction(120)))  # MIDI's tempo until one is set.
     syllables = {time for _, times in tracks for time in times}
@@ -194,7 +185,7 @@ def write_midi(music: Music) -> bytes:
         if chord_sounds and 0 not in dict(chords):
             chords.insert(0, (0, NO_CHORD))
         conductor += [(start + offset, meta("key_signature", key=one)) for offset, one in keys]
-        conductor += [(start, meta("marker", text=_encode_text(label))) for label in bar.labels]
+        conductor += [(start, meta("marker", text=label.encode().decode("latin-1"))) for label in bar.labels]
         conductor += [(start + offset, meta("text", text=symbol)) for offset, symbol in chords]
         meter, key, chord_sounds = bar.meter, bar.key_at(bar.meter.ticks), bool(bar.chords)
     tracks = [conductor]

@@ -3,30 +3,25 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from ...lyrics.labels import LABELS
-from ..music import MAX_BARS, MAX_NOTES, WHOLE, ScoreError
-from ..theory import NATURALS, Spelling, fifths_of, key_with
+from ..chords import MODES, NO_CHORD, choose_key
+from ..music import MAX_BARS, WHOLE, ScoreError, check_count
+from ..theory import NATURALS, Spelling, fifths_of
 from .musicxml_file import open_musicxml
-from .musicxml_repeats import order_measures, read_signs
 from .musicxml_writer import KINDS, PLAIN, SOFTWARE, UNIT_FIELD
-from .reduction import ImportedNote, ImportedScore, Part
+from .playback import MAX_EVENTS, Measure, Voice, WrittenNote, play_voices
+from .reduction import ImportedScore
+from .repeats import Signs, order_measures
 
 MAX_PARTS = 256
-MAX_EVENTS = 2 * MAX_NOTES
 # Times are exact on this grid, for tuplets up to 13, and stay short numbers whatever the file's divisions are.
 GRID = WHOLE * 9 * 5 * 7 * 11 * 13
+ZERO = Fraction(0)
 NUMBER = re.compile(r"[-+]?(?:[0-9]{1,10}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})")
 BEAT_UNITS = {name: Fraction(4 * ticks, WHOLE) for ticks, name in PLAIN.items()}
-# Whether a mode is nearer to minor, and the sharps that it takes to make it so, or major, on the same tonic.
-MODES = {
-    **{"minor": (True, 0), "aeolian": (True, 0), "dorian": (True, -1), "phrygian": (True, 1), "locrian": (True, 2)},
-    **{"lydian": (False, -1), "mixolydian": (False, 1)},
-}
 SUFFIXES = {kind: quality for quality, kind in KINDS.items() if quality != "7sus4"} | {
     **{"augmented-seventh": "7#5", "power": "5", "dominant-seventh": "7", "minor-major": "m(maj7)"},
     **{"half-diminished-seventh": "m7b5", "suspended-fourth-seventh": "7sus4"},
@@ -36,31 +31,15 @@ SUFFIXES = {kind: quality for quality, kind in KINDS.items() if quality != "7sus
         for extension, degree in (("ninth", "9"), ("11th", "11"), ("13th", "13"))
     },
 }
-
-
-class WrittenNote(NamedTuple):
-    offset: int
-    length: int
-    pitch: int
-    staff: str
-    tied_on: bool
-
-
-@dataclass
-class Measure:
-    """One measure of one part.
-
-    Times are on the grid, counted from its start. It repeats the meter, key and tempo in force, since a jump may land
-    on it.
-    """
-
-    meter: tuple[int, int] | None = None
-    length: int = 0
-    notes: list[WrittenNote] = field(default_factory=list)
-    keys: list[tuple[int, str]] = field(default_factory=list)
-    tempos: list[tuple[int, Fraction]] = field(default_factory=list)
-    chords: list[tuple[int, str]] = field(default_factory=list)
-    markers: list[tuple[int, str]] = field(default_factory=list)
+JUMPS = ("dacapo", "dalsegno", "segno", "tocoda", "coda", "fine")
+# Some programs write only the words, without the `sound` element that says what they mean.
+JUMP_WORDS = {
+    "dacapo": r"(d\. ?c\.?|da capo)( al .*)?",
+    "dalsegno": r"(d\. ?s\.?|dal segno)( al .*)?",
+    "tocoda": r"(to|al) coda",
+    "coda": "coda",
+    "fine": r"fine\.?",
+}
 
 
 def read_number(text: str | None, what: str, default: int | None = None) -> Fraction:
@@ -84,53 +63,79 @@ def read_letter(element: Element, tag: str) -> str:
 
 def read_meter(time: Element) -> tuple[int, int] | None:
     """Read a time signature as (beats, denominator). Composite ones, such as 3+2/8, are summed."""
-    terms = [
-        (
-            sum(round(read_number(term, "beats")) for term in (beats.text or "").split("+")),
-            round(read_number(kind.text, kind.tag)),
-        )
-        for beats, kind in zip(time.findall("beats"), time.findall("beat-type"), strict=False)
-    ]
+    sums = [(beats.text or "").split("+") for beats in time.findall("beats")]
+    counts = [sum(round(read_number(term, "beats")) for term in one) for one in sums]
+    kinds = [round(read_number(kind.text, kind.tag)) for kind in time.findall("beat-type")]
+    terms = list(zip(counts, kinds, strict=False))
     if not all(0 < value <= WHOLE for term in terms for value in term):
         raise ScoreError("the time signature is not a meter")
     denominator = max((kind for _, kind in terms), default=0)
     return (sum(beats * denominator // kind for beats, kind in terms), denominator) if terms else None
 
 
-class PartReader:
+def _read_passes(text: str) -> set[int]:
+    """The numbers in an ending's "1", "1, 2" or "1.-3."."""
+    spans = re.findall(r"([0-9]{1,2})(?:\.? ?[-\u2013] ?([0-9]{1,2}))?", text[:100])
+    return {number for first, last in spans for number in range(int(first), int(last or first) + 1)}
+
+
+def read_signs(measure: Element, signs: Sequence[Signs], index: int) -> None:
+    """Add a measure's signs to those of the other parts. A repeat sign may belong to the measure beside it."""
+    own = signs[index]
+    for barline in measure.findall("barline"):
+        for repeat in barline.findall("repeat"):
+            if repeat.get("direction") == "forward":
+                signs[index + (barline.get("location") == "right")].opens = True
+            else:
+                closed = signs[index - (barline.get("location") == "left")]
+                times = re.search("[1-9][0-9]{0,8}", repeat.get("times", ""))
+                closed.times = int(times[0]) if times else closed.times or 2
+        for ending in barline.findall("ending"):
+            if ending.get("type") == "start":
+                own.ending |= _read_passes(ending.get("number", "")) or _read_passes(ending.text or "")
+            else:
+                own.ending_stops = True
+    own.jumps |= {jump for sound in measure.iter("sound") for jump in JUMPS if sound.get(jump, "no") != "no"}
+    own.jumps |= {sign for sign in ("segno", "coda") if next(measure.iter(sign), None) is not None}
+    for words in measure.iter("words"):
+        text = (words.text or "").strip().lower()
+        own.jumps |= {jump for jump, pattern in JUMP_WORDS.items() if re.fullmatch(pattern, text)}
+
+
+class PartReader(Voice):
     """Reads the measures of one part in order. `lost` counts what a score cannot hold."""
 
-    def __init__(self, lost: Counter[str]) -> None:
-        self.lost, self.has_words, self.is_percussion = lost, False, False
-        self.divisions, self.semitones, self.fifths = Fraction(1), 0, 0
-        self.signature: tuple[int, bool] | None = None  # As written: sharps, and whether it is minor.
-        self.measure, self.time, self.onset = Measure(), 0, 0
+    def __init__(self, name: str, lost: Counter[str]) -> None:
+        super().__init__(name)
+        self.lost, self.divisions, self.semitones, self.fifths = lost, Fraction(1), 0, 0
+        self.written_key: tuple[int, str] | None = None  # Its tonic in fifths, and its mode.
+        self.measure, self.time, self.onset = Measure(), ZERO, ZERO
 
-    def span(self, element: Element, tag: str = "duration", default: int | None = None) -> int:
-        """A duration or an offset, converted from the file's divisions to the grid."""
+    def span(self, element: Element, tag: str = "duration", default: int | None = None) -> Fraction:
+        """A duration or an offset, converted from the file's divisions to whole notes."""
         span = round(read_number(element.findtext(tag), tag, default) * (GRID // 4) / self.divisions)
         if (span < 0 and tag == "duration") or abs(span) > 1000 * GRID:
             raise ScoreError(f"<{tag}> is negative or too long")
-        return span
+        return Fraction(span, GRID)
 
-    def read(self, element: Element) -> Measure:
-        before, self.time, self.onset = self.measure, 0, 0
-        measure = self.measure = Measure(before.meter)
-        measure.keys += [(0, key) for _, key in before.keys[-1:]]
-        measure.tempos += [(0, tempo) for _, tempo in before.tempos[-1:]]
+    def read(self, element: Element) -> None:
+        before, self.time, self.onset = self.measure, ZERO, ZERO
+        measure = self.measure = Measure(number=before.number + 1, meter=before.meter)
+        measure.keys += [(ZERO, key) for _, key in before.keys[-1:]]
+        measure.tempos += [(ZERO, tempo) for _, tempo in before.tempos[-1:]]
         for child in element:
             if child.tag == "note":
                 self.note(child)
             elif child.tag in ("forward", "backup"):
-                self.time = max(self.time + self.span(child) * (1 if child.tag == "forward" else -1), 0)
+                self.time = max(self.time + self.span(child) * (1 if child.tag == "forward" else -1), ZERO)
             elif child.tag == "attributes":
                 self.attributes(child)
             elif child.tag == "harmony" and (symbol := self.chord(child)):
-                measure.chords.append((max(self.time + self.span(child, "offset", 0), 0), symbol))
+                measure.chords.append((max(self.time + self.span(child, "offset", 0), ZERO), symbol))
             elif child.tag in ("direction", "sound"):
                 self.direction(child)
             measure.length = max(measure.length, self.time)
-        return measure
+        self.measures.append(measure)
 
     def attributes(self, element: Element) -> None:
         self.divisions = read_number(element.findtext("divisions"), "divisions", 0) or self.divisions
@@ -145,14 +150,13 @@ class PartReader:
             self.semitones = chromatic + 12 * read_integer(transpose, "octave-change", 0)
             self.fifths = (7 * chromatic + 6) % 12 - 6
         if (key := element.find("key[fifths]")) is not None:
-            minor, sharps = MODES.get(key.findtext("mode", "").strip().lower(), (False, 0))
-            self.signature = read_integer(key, "fifths") + sharps, minor
-        if self.signature and (key is not None or transpose is not None):
-            sharps = self.signature[0] + self.fifths
-            sharps = sharps if abs(sharps) <= 7 else (sharps + 6) % 12 - 6
+            mode = key.findtext("mode", "").strip().lower()
+            self.written_key = read_integer(key, "fifths") - MODES.get(mode[:3], MODES[""])[0], mode
+        if self.written_key and (key is not None or transpose is not None):
+            tonic, mode = self.written_key
             if self.measure.keys and self.measure.keys[-1][0] == self.time:
                 self.measure.keys.pop()
-            self.measure.keys.append((self.time, key_with(sharps, self.signature[1])))
+            self.measure.keys.append((self.time, choose_key(tonic + self.fifths, mode)))
 
     def note(self, element: Element) -> None:
         if element.find("grace") is not None:
@@ -174,7 +178,7 @@ class PartReader:
         self.has_words |= element.find("lyric") is not None
         tied = any(tie.get("type") in ("start", "continue") for tie in (*element.iter("tie"), *element.iter("tied")))
         staff = element.findtext("staff", "1").strip()
-        self.measure.notes.append(WrittenNote(self.onset, length, midi + self.semitones, staff, tied))
+        self.measure.notes.append(WrittenNote(self.onset, length, midi + self.semitones, tied, staff))
 
     def chord(self, harmony: Element) -> str | None:
         def name(tag: str) -> str:
@@ -185,7 +189,7 @@ class PartReader:
         kind = harmony.find("kind")
         named = (kind.text or "").strip() if kind is not None else "major"
         if named == "none":
-            return "N.C."
+            return NO_CHORD
         if harmony.find("root") is None:
             self.lost["chords given as numerals"] += 1
             return None
@@ -220,91 +224,50 @@ def group_measures(root: Element) -> dict[str, list[Element]]:
             parts[(outer if outer.tag == "part" else inner).get("id", "")].append(inner)
     if not parts:
         raise ScoreError("it has no measures")
-    if len(parts) > MAX_PARTS or max(map(len, parts.values())) > MAX_BARS:
-        raise ScoreError(f"it has more than the limit of {MAX_PARTS} parts or {MAX_BARS:,} bars")
-    return parts
+    bars = max(map(len, parts.values()))
+    check_count(len(parts), MAX_PARTS, "parts")
+    check_count(bars, MAX_BARS, "bars")
+    check_count(bars * len(parts), MAX_EVENTS, "measures in all its parts")
+    return {identifier: own + [Element("measure")] * (bars - len(own)) for identifier, own in parts.items()}
 
 
-def assign_meters(imported: ImportedScore, parts: Sequence[Sequence[Measure]], order: Sequence[int]) -> list[int]:
-    """Fills in the meters, the pickup and the end. Returns when each played measure starts, and the last one ends."""
-    starts, filled, stated = [0], 0, None
-    for position, index in enumerate(order):
-        column = [part[index] for part in parts if index < len(part)]
+def align_parts(parts: Sequence[Voice]) -> None:
+    """Give the parts' measures one meter and one length, and keep each kind of mark in the first part that has it."""
+    for column in zip(*(part.measures for part in parts), strict=True):
         meter = next((measure.meter for measure in column if measure.meter), (4, 4))
-        size = GRID * meter[0] // meter[1]
+        size = Fraction(*meter)
         length = max(measure.length for measure in column) or size
-        if abs(length - size) <= GRID // 200 and any(measure.length % (GRID // WHOLE) for measure in column):
+        if abs(length - size) <= Fraction(1, 200) and any(WHOLE % measure.length.denominator for measure in column):
             length = size  # Tuplets that the file's divisions could not hold exactly.
-        # A repeat sign may split a bar into two measures; any other odd measure is a bar of its own.
-        if meter != stated or (filled and filled + length != size):
-            imported.meters.append((Fraction(starts[-1], GRID), meter))
-            filled = 0
-        stated, filled = meter, (filled + length) % size
-        if position == 0 and length < size and len(order) > 1:
-            imported.pickup, filled = Fraction(length, GRID), 0
-        starts.append(starts[-1] + length)
-    imported.end = Fraction(starts[-1], GRID)
-    return starts
+        for measure in column:
+            measure.meter, measure.length = meter, length
+    for kind in ("chords", "markers"):
+        for part in [part for part in parts if any(getattr(measure, kind) for measure in part.measures)][1:]:
+            for measure in part.measures:
+                getattr(measure, kind).clear()
 
 
-def join_ties(played: Sequence[tuple[int, Measure]]) -> dict[str, list[ImportedNote]]:
-    """The notes of each staff with their ties joined. `played` has each measure with its start."""
-    staves: dict[str, list[ImportedNote]] = defaultdict(list)
-    held: dict[tuple[str, int, int], int] = {}  # Where a tie leads (staff, pitch, time), to the tone that it prolongs.
-    for start, measure in played:
-        for offset, length, pitch, staff, tied_on in sorted(measure.notes):
-            tones = staves[staff]
-            index = held.pop((staff, pitch, start + offset), len(tones))
-            if index == len(tones):
-                tones.append(ImportedNote(Fraction(start + offset, GRID), Fraction(length, GRID), pitch))
-            else:
-                tones[index] = tones[index]._replace(length=tones[index].length + Fraction(length, GRID))
-            if tied_on:
-                held[staff, pitch, start + offset + length] = index
-    return staves
-
-
-def import_score(root: Element) -> ImportedScore:
-    elements, imported, lost = group_measures(root), ImportedScore(keys_are_signatures=True), Counter[str]()
-    order = order_measures(read_signs(list(elements.values())))
-    if sum(len(part[index]) + 1 for part in elements.values() for index in order if index < len(part)) > MAX_EVENTS:
-        raise ScoreError(f"with its repeats it has more than the limit of {MAX_EVENTS:,} notes, rests and marks")
+def read_musicxml(data: bytes) -> ImportedScore:
+    root, lost = open_musicxml(data), Counter[str]()
     names = {one.get("id"): " ".join(one.findtext("part-name", "").split()) for one in root.iter("score-part")}
-    readers = {identifier: PartReader(lost) for identifier in elements}
-    parts: dict[str, list[Measure]] = {identifier: [] for identifier in elements}
-    for identifier, measures in parts.items():
-        for index, element in enumerate(elements[identifier], 1):
+    elements, parts = group_measures(root), []
+    signs = [Signs() for _ in range(max(map(len, elements.values())) + 1)]  # The last takes signs beyond either end.
+    for identifier, measures in elements.items():
+        parts.append(part := PartReader(names.get(identifier, ""), lost))
+        for index, element in enumerate(measures):
+            read_signs(element, signs, index)
             try:
-                measures.append(readers[identifier].read(element))
+                part.read(element)
             except ScoreError as error:
-                raise ScoreError(f"part {names.get(identifier) or identifier!r:.40}, bar {index}: {error}") from None
-    if sum(len(part[index].markers) for part in parts.values() for index in order if index < len(part)) > MAX_EVENTS:
-        raise ScoreError(f"with its repeats it has more than the limit of {MAX_EVENTS:,} marks")
-    starts = assign_meters(imported, list(parts.values()), order)
-    for identifier, measures in parts.items():
-        played = [(starts[at], measures[index]) for at, index in enumerate(order) if index < len(measures)]
-        name, reader = names.get(identifier, ""), readers[identifier]
-        staves = sorted(join_ties(played).items()) or [("1", [])]
-        for count, (staff, tones) in enumerate(staves):
-            imported.parts.append(
-                Part(f"{name} staff {staff}" if count else name, tones, reader.has_words and not count)
-            )
-        # Parts repeat one another's marks, so each kind is taken from the first part that has any.
-        for kind in ("tempos", "chords", "markers", "keys"):
-            if kind == "keys" and reader.is_percussion:
-                continue
-            events = getattr(imported, kind)
-            for start, measure in () if events else played:
-                for offset, value in getattr(measure, kind):
-                    if kind in ("chords", "markers") or not events or events[-1][1] != value:
-                        events.append((Fraction(start + offset, GRID), value))
-    imported.losses += [f"{what} are dropped ({count:,})" for what, count in lost.items() if count]
+                raise ScoreError(f"part {part.name or identifier!r:.40}, bar {index + 1}: {error}") from None
+    align_parts(parts)
+    order = order_measures(signs[:-1])
+    for part in parts:
+        part.measures = [part.measures[index] for index in order]
+    imported = play_voices(parts, [f"{what} are dropped ({count:,})" for what, count in lost.items() if count])
+    imported.keys_are_signatures = True
     unit = root.findtext(f"identification/miscellaneous/miscellaneous-field[@name='{UNIT_FIELD}']", "")
     # A notation program keeps the field when it saves the file again, but names itself.
     if root.findtext("identification/encoding/software") == SOFTWARE and unit in map(str, PLAIN):
         imported.unit = int(unit)
     return imported
-
-
-def read_musicxml(data: bytes) -> ImportedScore:
-    return import_score(open_musicxml(data))

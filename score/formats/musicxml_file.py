@@ -1,4 +1,4 @@
-"""Opens a MusicXML file, plain or compressed, within limits. Nothing that it refers to is fetched."""
+"""Opens a MusicXML file, plain or compressed, within limits, and compresses one. No link in it is fetched."""
 
 import io
 import json
@@ -7,27 +7,24 @@ import zlib
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
+from ...common.errors import RequestError
 from ...common.files import decode_text
-from ..music import ScoreError
+from ..music import ScoreError, check_count
 
 # A long song for a band has about 2 MiB and 60,000 elements.
 MAX_XML_BYTES = 32 * 2**20
 MAX_ELEMENTS = 1_000_000
 CONTAINER = "META-INF/container.xml"
-TOO_LARGE = f"its XML is larger than the limit of {MAX_XML_BYTES // 2**20} MiB"
 
 
 def parse_xml(data: bytes) -> Element:
-    if len(data) > MAX_XML_BYTES:
-        raise ScoreError(TOO_LARGE)
-    if data.count(b"<") - data.count(b"</") > MAX_ELEMENTS * (
-        1 if json.detect_encoding(data).startswith("utf-8") else 2
-    ):
-        raise ScoreError(f"it has more than the limit of {MAX_ELEMENTS:,} XML elements")
+    encoding = json.detect_encoding(data)
+    tags = data.count(b"<") - data.count(b"</")  # In a wider encoding, end tags are counted too.
+    check_count(tags if encoding.startswith("utf-8") else tags / 2, MAX_ELEMENTS, "XML elements")
 
     def check_doctype(name: str, system: str | None, public: str | None, has_declarations: int) -> None:
         if has_declarations:
-            raise ScoreError("it declares XML entities or types of its own, which MusicXML does not need")
+            raise expat.ExpatError("it declares XML entities or types of its own, which MusicXML does not need")
 
     builder, parser = TreeBuilder(), expat.ParserCreate()
     parser.buffer_text = True
@@ -35,13 +32,11 @@ def parse_xml(data: bytes) -> Element:
     parser.StartElementHandler = builder.start
     parser.EndElementHandler = builder.end
     parser.CharacterDataHandler = builder.data
+    # An editor that saves in another encoding leaves the declaration as it was, so a byte-order mark wins.
+    source = data if encoding == "utf-8" else decode_text(data, "the MusicXML file")
     try:
-        # An editor that saves in another encoding leaves the declaration as it was, so a byte-order mark wins.
-        marked = json.detect_encoding(data) != "utf-8"
-        parser.Parse(decode_text(data, "the text").lstrip() if marked else data.lstrip(), True)
-    except ScoreError:
-        raise
-    except (expat.ExpatError, LookupError, ValueError) as error:
+        parser.Parse(source.lstrip(), True)
+    except (expat.ExpatError, LookupError, ValueError) as error:  # The last two are for an unknown encoding.
         raise ScoreError(f"it is not readable XML ({error!s:.120})") from None
     return builder.close()
 
@@ -49,7 +44,7 @@ def parse_xml(data: bytes) -> Element:
 def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     entry = archive.getinfo(name)
     if entry.file_size > MAX_XML_BYTES:
-        raise ScoreError(TOO_LARGE)
+        raise ScoreError(f"its XML is larger than the limit of {MAX_XML_BYTES // 2**20} MiB")
     # Python unpacks the other methods without regard to the size asked for.
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ScoreError("it is not compressed with Deflate, as .mxl files are")
@@ -70,7 +65,7 @@ def unpack(data: bytes) -> bytes:
             if len(scores) != 1 or scores[0] not in names:
                 raise ScoreError("the archive does not hold one MusicXML score")
             return _read_member(archive, scores[0])
-    except ScoreError:
+    except RequestError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError) as error:
         raise ScoreError(f"it is a damaged or encrypted archive ({error!s:.120})") from None
@@ -81,3 +76,14 @@ def open_musicxml(data: bytes) -> Element:
     if root.tag not in ("score-partwise", "score-timewise"):
         raise ScoreError(f"it is XML, but not a MusicXML score: it begins with {root.tag!r:.40}")
     return root
+
+
+def compress(musicxml: bytes) -> bytes:
+    """A MusicXML document as an .mxl archive."""
+    container = '<container><rootfiles><rootfile full-path="score.musicxml"/></rootfiles></container>'
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("mimetype"), "application/vnd.recordare.musicxml")
+        archive.writestr(zipfile.ZipInfo(CONTAINER), container, zipfile.ZIP_DEFLATED)
+        archive.writestr(zipfile.ZipInfo("score.musicxml"), musicxml, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

@@ -1,14 +1,13 @@
 """Writes music as MusicXML: a part for each voice, with chords, section labels and the tempo above the first."""
 
 import re
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
+from xml.etree.ElementTree import Element, indent, tostring
 
 from ..edits import middle_pitch
-from ..music import QUARTER, VOICES, WHOLE, Bar, Meter, Music, Note
+from ..music import QUARTER, VOICES, WHOLE, Meter, Music, Note, split_voice
 from ..theory import CHORD, NATURALS, SIGNATURES, Spelling, fifths_of, is_minor, key_alteration, spell
 
 SOFTWARE = "yue2-hf"
@@ -39,10 +38,20 @@ class Piece(NamedTuple):
     note: Note | None
 
 
-def add(parent: Element, tag: str, value: object = None, **attributes: str) -> Element:
-    element = SubElement(parent, tag, attributes)
-    element.text = None if value is None else NOT_XML.sub("\ufffd", str(value))
+def make(tag: str, *content: Element | str | int | None, **attributes: str) -> Element:
+    """An element with these children, or with this text. None is left out."""
+    element = Element(tag, attributes)
+    for one in content:
+        if isinstance(one, Element):
+            element.append(one)
+        elif one is not None:
+            element.text = NOT_XML.sub("\ufffd", str(one))
     return element
+
+
+def make_fields(fields: dict[str, str | int | None]) -> list[Element]:
+    """An element for each tag that has a value."""
+    return [make(tag, value) for tag, value in fields.items() if value is not None]
 
 
 def beat_of(meter: Meter) -> int:
@@ -65,23 +74,6 @@ def split_span(begin: int, end: int, beat: int, is_rest: bool) -> Iterator[tuple
         begin += max(fitting)
 
 
-def split_bar(bar: Bar, start: int, notes: Sequence[Note], cuts: set[int]) -> list[Piece]:
-    """The written notes and rests of a bar. `cuts` are further offsets at which a note must be split."""
-    index = last = bisect_right(notes, start, key=lambda note: note.end)
-    size, pieces = bar.meter.ticks, []
-    while last < len(notes) and notes[last].start < start + size:
-        last += 1
-    edges = {min(max(edge - start, 0), size) for note in notes[index:last] for edge in (note.start, note.end)}
-    for begin, end in pairwise(sorted({0, size, *edges, *cuts})):
-        if index < last and notes[index].end <= start + begin:
-            index += 1
-        note = notes[index] if index < last and notes[index].start <= start + begin else None
-        if note is None and end - begin == size:
-            return [Piece(0, size, None)]
-        pieces += [Piece(*value, note) for value in split_span(begin, end, beat_of(bar.meter), note is None)]
-    return pieces
-
-
 def beam_pieces(pieces: Sequence[Piece], beat: int) -> dict[int, str]:
     """The beam marks by offset. Notes shorter than a quarter are joined within a beat."""
     beams: dict[int, str] = {}
@@ -92,44 +84,31 @@ def beam_pieces(pieces: Sequence[Piece], beat: int) -> dict[int, str]:
     return beams
 
 
-def add_key(attributes: Element, key: str) -> None:
-    element = add(attributes, "key")
-    add(element, "fifths", SIGNATURES[key])
-    add(element, "mode", "minor" if is_minor(key) else "major")
+def make_key(key: str) -> Element:
+    return make("key", make("fifths", SIGNATURES[key]), make("mode", "minor" if is_minor(key) else "major"))
 
 
-def add_name(harmony: Element, tag: str, name: str) -> None:
-    element, (letter, alteration) = add(harmony, tag), Spelling.at(fifths_of(name))
-    add(element, f"{tag}-step", letter)
-    if alteration:
-        add(element, f"{tag}-alter", alteration)
+def make_name(tag: str, name: str) -> Element:
+    letter, alteration = Spelling.at(fifths_of(name))
+    return make(tag, *make_fields({f"{tag}-step": letter, f"{tag}-alter": alteration or None}))
 
 
-def add_harmony(measure: Element, symbol: str | None) -> None:
-    """Add a chord symbol. None writes N.C., since in sheet music the chord before would go on."""
-    harmony, match = add(measure, "harmony"), CHORD.fullmatch(symbol or "")
-    if match is None:
-        add(add(harmony, "root"), "root-step", "C", text="")
-        add(harmony, "kind", "none", text="N.C.")
-        return
+def make_harmony(symbol: str) -> Element:
+    """A chord symbol. An empty one is N.C., since in sheet music the chord before would go on."""
+    if (match := CHORD.fullmatch(symbol)) is None:
+        return make("harmony", make("root", make("root-step", "C", text="")), make("kind", "none", text="N.C."))
     root, quality, bass = match.groups()
-    add_name(harmony, "root", root)
-    add(harmony, "kind", KINDS[quality], text=quality)
-    if bass:
-        add_name(harmony, "bass", bass)
+    kind = make("kind", KINDS[quality], text=quality)
+    harmony = make("harmony", make_name("root", root), kind, make_name("bass", bass) if bass else None)
     # Readers disagree on which seventh is added to a suspended chord, and agree on this.
     for step, action in ((3, "subtract"), (4, "add")) if quality == "7sus4" else ():
-        degree = add(harmony, "degree", **{"print-object": "no"})
-        for tag, value in (("value", step), ("alter", 0), ("type", action)):
-            add(degree, f"degree-{tag}", value)
+        fields = make_fields({"degree-value": step, "degree-alter": 0, "degree-type": action})
+        harmony.append(make("degree", *fields, **{"print-object": "no"}))
+    return harmony
 
 
-def add_tempo(measure: Element, bpm: int) -> None:
-    direction = add(measure, "direction", placement="above")
-    metronome = add(add(direction, "direction-type"), "metronome")
-    add(metronome, "beat-unit", "quarter")
-    add(metronome, "per-minute", bpm)
-    add(direction, "sound", tempo=str(bpm))
+def make_direction(mark: Element, sound: Element | None = None) -> Element:
+    return make("direction", make("direction-type", mark), sound, placement="above")
 
 
 class PartWriter:
@@ -140,99 +119,80 @@ class PartWriter:
         self.key, self.spelling = "", Spelling("C", 0)
         self.shown: dict[tuple[str, int], int] = {}  # Sheet music keeps an accidental to its octave.
 
-    def opening(self, measure: Element, index: int) -> None:
-        bar, attributes = self.music.bars[index], Element("attributes")
+    def write_opening(self, index: int) -> Iterator[Element]:
+        bar, bpm = self.music.bars[index], self.music.bpm
+        key = make_key(bar.key) if bar.key != self.key else None
+        time = make("time", make("beats", bar.meter.beats), make("beat-type", bar.meter.denominator))
         if index == 0:
-            add(attributes, "divisions", QUARTER)
-        if bar.key != self.key:
-            add_key(attributes, bar.key)
-        if index == 0 or bar.meter != self.music.bars[index - 1].meter:
-            time = add(attributes, "time")
-            add(time, "beats", bar.meter.beats)
-            add(time, "beat-type", bar.meter.denominator)
-        if index == 0:
-            clef, low = add(attributes, "clef"), self.notes and middle_pitch(self.notes) < LOWEST_TREBLE
-            add(clef, "sign", "F" if low else "G")
-            add(clef, "line", 4 if low else 2)
-        if len(attributes):
-            measure.append(attributes)
+            sign, line = ("F", 4) if self.notes and middle_pitch(self.notes) < LOWEST_TREBLE else ("G", 2)
+            clef = make("clef", make("sign", sign), make("line", line))
+            yield make("attributes", make("divisions", QUARTER), key, time, clef)
+        elif bar.meter != self.music.bars[index - 1].meter:
+            yield make("attributes", key, time)
+        elif key is not None:
+            yield make("attributes", key)
         if self.leads and index == 0:
-            add_tempo(measure, self.music.bpm)
+            metronome = make("metronome", make("beat-unit", "quarter"), make("per-minute", bpm))
+            yield make_direction(metronome, make("sound", tempo=str(bpm)))
         for label in bar.labels if self.leads else ():
-            add(add(add(measure, "direction", placement="above"), "direction-type"), "rehearsal", label)
+            yield make_direction(make("rehearsal", label))
 
-    def measure(self, part: Element, index: int) -> None:
+    def write_measure(self, index: int) -> Iterator[Element]:
         bar, start = self.music.bars[index], self.music.bar_starts[index]
-        measure = add(part, "measure", number=str(index + 1))
-        self.opening(measure, index)
+        yield from self.write_opening(index)
         self.key, self.shown = bar.key, {}
-        keys, chords = dict(bar.key_changes), dict[int, str | None](bar.chords if self.leads else ())
+        keys, chords, beat = dict(bar.key_changes), dict(bar.chords if self.leads else ()), beat_of(bar.meter)
         if self.leads and index and self.music.bars[index - 1].chords:
-            chords.setdefault(0, None)
-        pieces = split_bar(bar, start, self.notes, {*keys, *chords})
-        beams = beam_pieces(pieces, beat_of(bar.meter))
-        for piece in pieces:
+            chords.setdefault(0, "")
+        spans = list(split_voice(self.notes, start, bar.meter.ticks, (*keys, *chords)))
+        pieces = [Piece(*one, note) for begin, end, note in spans for one in split_span(begin, end, beat, note is None)]
+        is_silent, beams = spans == [(0, bar.meter.ticks, None)], beam_pieces(pieces, beat)
+        for piece in pieces[:1] if is_silent else pieces:
             if piece.offset in keys:
                 self.key, self.shown = keys[piece.offset], {}
-                add_key(add(measure, "attributes"), self.key)
+                yield make("attributes", make_key(self.key))
             if piece.offset in chords:
-                add_harmony(measure, chords[piece.offset])
-            if piece.note is None and len(pieces) == 1:
-                element = add(measure, "note")
-                add(element, "rest", measure="yes")
-                add(element, "duration", piece.ticks)
-                add(element, "voice", 1)
+                yield make_harmony(chords[piece.offset])
+            if is_silent:
+                yield make("note", make("rest", measure="yes"), make("duration", bar.meter.ticks), make("voice", 1))
             else:
-                self.note(add(measure, "note"), piece, start + piece.offset, beams.get(piece.offset))
+                yield make("note", *self.write_note(piece, start + piece.offset, beams.get(piece.offset)))
         if index == len(self.music.bars) - 1:
-            add(add(measure, "barline", location="right"), "bar-style", "light-heavy")
+            yield make("barline", make("bar-style", "light-heavy"), location="right")
 
-    def note(self, element: Element, piece: Piece, time: int, beam: str | None) -> None:
+    def write_note(self, piece: Piece, time: int, beam: str | None) -> Iterator[Element]:
         note, ties, accidental = piece.note, [], None
         if note is None:
-            add(element, "rest")
+            yield make("rest")
         else:
-            if note.start < time:
-                ties.append("stop")
-            if note.end > time + piece.ticks:
-                ties.append("start")
+            ties += ["stop"] if note.start < time else []
+            ties += ["start"] if note.end > time + piece.ticks else []
             if "stop" not in ties:  # A tied note keeps its name through a key change.
                 self.spelling = spell(note.pitch, self.key)
             letter, alteration = self.spelling
             octave = (note.pitch - alteration - NATURALS[letter]) // 12 - 1
             if "stop" not in ties and self.shown.get((letter, octave), key_alteration(self.key, letter)) != alteration:
                 self.shown[letter, octave], accidental = alteration, ACCIDENTALS[alteration]
-            pitch = add(element, "pitch")
-            add(pitch, "step", letter)
-            if alteration:
-                add(pitch, "alter", alteration)
-            add(pitch, "octave", octave)
-        add(element, "duration", piece.ticks)
-        for tie in ties:
-            add(element, "tie", type=tie)
-        add(element, "voice", 1)
-        add(element, "type", VALUES[piece.ticks])
-        if piece.ticks not in PLAIN:
-            add(element, "dot")
-        if accidental:
-            add(element, "accidental", accidental)
+            yield make("pitch", *make_fields({"step": letter, "alter": alteration or None, "octave": octave}))
+        yield make("duration", piece.ticks)
+        yield from (make("tie", type=tie) for tie in ties)
+        dot = None if piece.ticks in PLAIN else ""
+        yield from make_fields({"voice": 1, "type": VALUES[piece.ticks], "dot": dot, "accidental": accidental})
         if beam:
-            add(element, "beam", beam, number="1")
+            yield make("beam", beam, number="1")
         if ties:
-            add(element, "notations").extend(Element("tied", type=tie) for tie in ties)
+            yield make("notations", *(make("tied", type=tie) for tie in ties))
 
 
 def build_musicxml(music: Music) -> Element:
-    root = Element("score-partwise", version="4.0")
-    identification = add(root, "identification")
-    add(add(identification, "encoding"), "software", SOFTWARE)
-    add(add(identification, "miscellaneous"), "miscellaneous-field", music.unit, name=UNIT_FIELD)
-    listing = add(root, "part-list")
+    unit = make("miscellaneous", make("miscellaneous-field", music.unit, name=UNIT_FIELD))
+    identification = make("identification", make("encoding", make("software", SOFTWARE)), unit)
+    root = make("score-partwise", identification, listing := make("part-list"), version="4.0")
     for number, (name, notes) in enumerate(zip(VOICES, (music.vocal, music.ins), strict=True), 1):
-        add(add(listing, "score-part", id=f"P{number}"), "part-name", name)
-        part, writer = add(root, "part", id=f"P{number}"), PartWriter(music, notes, leads=number == 1)
-        for index in range(len(music.bars)):
-            writer.measure(part, index)
+        listing.append(make("score-part", make("part-name", name), id=f"P{number}"))
+        writer = PartWriter(music, notes, leads=number == 1)
+        measures = (make("measure", *writer.write_measure(at), number=str(at + 1)) for at in range(len(music.bars)))
+        root.append(make("part", *measures, id=f"P{number}"))
     return root
 
 

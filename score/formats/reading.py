@@ -1,8 +1,6 @@
 """Reads and writes score files, choosing the format by suffix."""
 
-import io
 import re
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,10 +9,14 @@ from pathlib import Path
 from ...common import files
 from ...common.checks import check_integer
 from ..music import MAX_BPM, VOICES, LineError, Music, ScoreError
-from ..reader import VoicesDifferError, check_size, normalize_line_ends, read_abc
+from ..reader import Reading, VoicesDifferError, check_text, normalize_line_ends, read_abc
+from . import midi
 from .abc_parser import read_tune
-from .abc_playback import play_tune
+from .musicxml import read_musicxml
+from .musicxml_file import MAX_XML_BYTES, compress
+from .musicxml_writer import write_musicxml
 from .reduction import Part, find_track, reduce
+from .svg import engrave
 
 ABC_SUFFIXES = (".abc", ".txt")
 MIDI_SUFFIXES = (".mid", ".midi")
@@ -24,9 +26,6 @@ AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".m4a", ".opus", ".aac", ".ai
 READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *KARAOKE_SUFFIXES, *MUSICXML_SUFFIXES, *AUDIO_SUFFIXES)
 PREVIEW_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".m4a")
 WRITABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES, ".svg", *PREVIEW_SUFFIXES)
-MAX_MUSICXML_BYTES = 32 * 2**20
-# The music; its text, if the model can take that unchanged; and warnings about what was repaired or left out.
-Loaded = tuple[Music, str | None, list[str]]
 Lines = list[tuple[int, str]]  # With their numbers in the file.
 
 
@@ -47,7 +46,7 @@ def _strip_fences(lines: Lines) -> Lines:
     return tunes[0] + [line for block in tunes[1:] if any(one.startswith("X:") for _, one in block) for line in block]
 
 
-def _read_dialect(lines: Lines, terminated: bool) -> Loaded:
+def _read_dialect(lines: Lines, terminated: bool) -> Reading:
     """Read the model's dialect, forgiving blank lines and stray spaces. Errors keep the file's line numbers."""
 
     def tidy(line: str) -> str:
@@ -59,60 +58,54 @@ def _read_dialect(lines: Lines, terminated: bool) -> Loaded:
 
     text = "\n".join(tidy(line) for _, line in lines if line)
     numbers = [number for number, line in lines if line]
-    music, warnings, repaired = read_abc(text + "\n" if terminated else text, numbers)
-    return music, None if repaired else text + "\n", warnings
+    reading = read_abc(text + "\n" if terminated else text, numbers)
+    return reading._replace(text=reading.text and text + "\n")
 
 
-def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreError | None = None) -> Loaded:
+def _read_ordinary(lines: Lines, track: int | str | None, strict_error: ScoreError | None = None) -> Reading:
     """Read ordinary ABC.
 
     `strict_error` is given for text that has the dialect's voices but is not valid in it. Wrong bar lengths and ties
     are then errors too.
     """
     try:
-        imported, faults = play_tune(read_tune(lines))
-    except ScoreError as error:
-        imported, faults = None, [error]
-    if imported is None or (strict_error and faults):
+        imported = read_tune(lines, strict=strict_error is not None)
+    except ScoreError as fault:
         # The strict reader's message is the more exact, unless it only met an ordinary feature on another line.
-        fault = faults[0]
         elsewhere = isinstance(fault, LineError) and fault.line != getattr(strict_error, "line", None)
-        raise fault if strict_error is None or elsewhere else strict_error
-    music, report = reduce(imported, track)
+        raise (fault if strict_error is None or elsewhere else strict_error) from None
     if strict_error:
-        report.insert(0, f"read as ordinary ABC, since it is outside the model's dialect ({strict_error})")
-    return music, None, report
+        imported.losses.insert(0, f"read as ordinary ABC, since it is outside the model's dialect ({strict_error})")
+    return reduce(imported, track)
 
 
-def read_any_abc(text: str, track: int | str | None = None) -> Loaded:
+def read_any_abc(text: str, track: int | str | None = None) -> Reading:
     """Read the model's dialect or ordinary ABC, which may be inside a Markdown code block."""
-    check_size(text)
+    check_text(text)
     every = [(number, line.strip()) for number, line in enumerate(normalize_line_ends(text).split("\n"), 1)]
     lines = _strip_fences(every)
     if not all(any(re.match(rf"V:\s*{name}\s+clef=", line) for _, line in lines) for name in VOICES):
         return _read_ordinary(lines, track)
     try:
-        music, clean, warnings = _read_dialect(lines, terminated=not lines[-1][1] or lines[-1] != every[-1])
+        music, _, warnings = reading = _read_dialect(lines, terminated=not lines[-1][1] or lines[-1] != every[-1])
     except VoicesDifferError:
         raise  # Ordinary ABC lets voices differ, but here that would put the two out of step.
     except ScoreError as error:
         return _read_ordinary(lines, track, error)
     if track is None or find_track([Part(name) for name in VOICES], track) == 0:
-        return music, clean, warnings
+        return reading
     if not music.ins:
         raise ScoreError("track 2 'Ins' has no notes")
-    if music.vocal:
-        warnings.append("tracks left out: 1 'Vocal'")
-    return replace(music, vocal=music.ins, ins=()), None, warnings
+    left_out = ("tracks left out: 1 'Vocal'",) if music.vocal else ()
+    return Reading(replace(music, vocal=music.ins, ins=()), None, warnings + left_out)
 
 
-def read_recording(path: Path, bpm: int | None = None, track: int | str | None = None) -> Loaded:
+def read_recording(path: Path, bpm: int | None = None, track: int | str | None = None) -> Reading:
     from .hum import read_hum
 
     bpm = None if bpm is None else check_integer("bpm", bpm, 1, MAX_BPM)
     with _name_errors(path):
-        music, report = reduce(read_hum(path, bpm), track)
-    return music, None, report
+        return reduce(read_hum(path, bpm), track)
 
 
 @contextmanager
@@ -123,7 +116,7 @@ def _name_errors(path: Path) -> Iterator[None]:
         raise ScoreError(f"{path}: {error}") from None
 
 
-def read_score(path: Path, track: int | str | None = None) -> Loaded:
+def read_score(path: Path, track: int | str | None = None) -> Reading:
     suffix = _check_suffix(path, READABLE, "read")
     if suffix in AUDIO_SUFFIXES:
         return read_recording(path, track=track)
@@ -131,26 +124,8 @@ def read_score(path: Path, track: int | str | None = None) -> Loaded:
         if suffix in ABC_SUFFIXES:
             return read_any_abc(files.read_text(path), track)
         if suffix in (*MIDI_SUFFIXES, *KARAOKE_SUFFIXES):
-            from .midi import MAX_BYTES, read_midi
-
-            imported = read_midi(files.read_bytes(path, MAX_BYTES))
-        else:
-            from .musicxml import read_musicxml
-
-            imported = read_musicxml(files.read_bytes(path, MAX_MUSICXML_BYTES))
-        music, report = reduce(imported, track)
-    return music, None, report
-
-
-def _compress(musicxml: bytes) -> bytes:
-    """A MusicXML document as an .mxl archive."""
-    container = '<container><rootfiles><rootfile full-path="score.musicxml"/></rootfiles></container>'
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("mimetype"), "application/vnd.recordare.musicxml")
-        archive.writestr(zipfile.ZipInfo("META-INF/container.xml"), container, zipfile.ZIP_DEFLATED)
-        archive.writestr(zipfile.ZipInfo("score.musicxml"), musicxml, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
+            return reduce(midi.read_midi(files.read_bytes(path, midi.MAX_BYTES)), track)
+        return reduce(read_musicxml(files.read_bytes(path, MAX_XML_BYTES)), track)
 
 
 def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> None:
@@ -159,20 +134,14 @@ def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> Non
     if suffix in ABC_SUFFIXES:
         data = abc_text.encode()
     elif suffix in MIDI_SUFFIXES:
-        from .midi import write_midi
-
-        data = write_midi(music)
+        data = midi.write_midi(music)
     elif suffix in MUSICXML_SUFFIXES:
-        from .musicxml_writer import write_musicxml
-
-        data = _compress(write_musicxml(music)) if suffix == ".mxl" else write_musicxml(music)
+        data = compress(write_musicxml(music)) if suffix == ".mxl" else write_musicxml(music)
     elif suffix in PREVIEW_SUFFIXES:
         from ...common.audio import encode_audio
         from .preview import RATE, synthesize
 
         data = encode_audio(synthesize(music)[None], suffix[1:], rate=RATE)
     else:
-        from .svg import engrave
-
         data = engrave(music)
     files.write_bytes(path, data, overwrite)

@@ -9,10 +9,12 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ...common.errors import RequestError
-from ..chords import is_no_chord, label_of, reduce_chord
+from ...lyrics.headings import read_label
+from ..chords import reduce_chord
 from ..edits import VOCAL_RANGE, middle_pitch
 from ..guessing import correct_key, guess_bar, guess_key
-from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, QUARTER, WHOLE, Bar, Meter, Music, Note, ScoreError
+from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, WHOLE, Bar, Meter, Music, Note, ScoreError, check_count
+from ..reader import Reading
 from ..theory import transpose_key
 
 COMMON_TIME = Meter(4, 4)
@@ -47,7 +49,7 @@ class ImportedScore:
     parts: list[Part] = field(default_factory=list)
     # (beats, denominator). Each begins a bar, and so cuts short the bar before: restate the meter after an odd bar.
     meters: list[tuple[Fraction, tuple[int, int]]] = field(default_factory=list)
-    # As theory.key_with or chords.key_of_mode names them. With none, the key is guessed from the notes.
+    # As theory.key_with or chords.choose_key names them. With none, the key is guessed from the notes.
     keys: list[tuple[Fraction, str]] = field(default_factory=list)
     keys_are_signatures: bool = False  # The format's keys often have the wrong mode, or are a program's default.
     tempos: list[tuple[Fraction, Fraction]] = field(default_factory=list)  # Quarter notes a minute.
@@ -187,8 +189,7 @@ def _lay_out_bars(changes: dict[int, Meter], end: int) -> list[Meter]:
     for start, stop in pairwise([*(time for time in changes if time < end), end]):
         meter = changes[start]
         count, rest = divmod(stop - start, meter.ticks)
-        if len(bars) + count > MAX_BARS:
-            raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
+        check_count(len(bars) + count, MAX_BARS, "bars")
         bars += [meter] * count
         if rest and stop == end:
             bars.append(meter)
@@ -259,14 +260,14 @@ def _guess_meter(imported: ImportedScore, end: Fraction, report: list[str]) -> I
     notes = (Note(round(tone.start * WHOLE), round(tone.length * WHOLE), tone.pitch) for tone in tones)
     beats, upbeat = guess_bar(notes, (round(time * WHOLE) for time, _ in imported.chords))
     report.append(f"the file's meter of 1/{single[0][0][-1]} marks only the beats; the notes suggest {beats}/4")
-    return replace(imported, meters=[(Fraction(0), (beats, 4))], pickup=Fraction(upbeat * QUARTER, WHOLE))
+    return replace(imported, meters=[(Fraction(0), (beats, 4))], pickup=Fraction(upbeat, 4))
 
 
 def _reduce_chords(events: Iterable[tuple[int, str]], report: list[str]) -> dict[int, str]:
     """The dialect's chord symbols by tick. An empty symbol ends the chord before it."""
     chords, changed, unknown = {}, [], []
     for time, text in events:
-        symbol = "" if is_no_chord(text) else reduce_chord(text.strip())
+        symbol = reduce_chord(text.strip())
         if symbol is None:
             unknown.append(f"{text[:24]!r}")
             continue
@@ -285,14 +286,14 @@ def _reduce_markers(
 ) -> dict[int, list[str]]:
     """The section labels by bar index. With `as_given`, the markers' text is taken as it is."""
     labels: dict[int, list[str]] = {}
-    letters = {} if any(label_of(text) for _, text in events) else REHEARSAL_LETTERS
+    letters = {} if any(read_label(text) for _, text in events) else REHEARSAL_LETTERS
     unknown, guessed, last = [], [], None
     for time, text in events:
         index = bisect_right(starts, time) - 1
         if index == len(starts) - 1:
             continue
         index = min(index + (2 * time >= starts[index] + starts[index + 1]), len(starts) - 2)
-        label = text if as_given and text.isprintable() else label_of(text) or letters.get(text.strip())
+        label = text if as_given and text.isprintable() else read_label(text) or letters.get(text.strip())
         if label is None:
             unknown.append(f"{text[:24]!r}")
         elif as_given or label != last:
@@ -316,12 +317,11 @@ def _group_by_bar(changes: dict[int, str], starts: Sequence[int]) -> Iterable[di
         yield {0: changes[times[first - 1]] if first else "", **within}
 
 
-def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Music, list[str]]:
+def reduce(imported: ImportedScore, track: int | str | None = None) -> Reading:
     """The music, and a report of what was lost or chosen. `track` is the melody's number from 1, or its name."""
     report, ours = list(dict.fromkeys(imported.losses)), imported.unit is not None
     voices = _choose_voices(imported.parts, track, report)
-    if sum(map(len, voices)) > MAX_NOTES:
-        raise ScoreError(f"the piece has more than the limit of {MAX_NOTES:,} notes")
+    check_count(sum(map(len, voices)), MAX_NOTES, "notes")
     if not all(0 <= tone.pitch <= 127 for voice in voices for tone in voice):
         raise ScoreError("a note is outside the MIDI range")
     end = max([imported.end, *(tone.start + tone.length for voice in voices for tone in voice)])
@@ -332,8 +332,7 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Mus
         end = max([end, *(time + Fraction(1, 16) for time in chord_times if time >= end)])
         if end <= 0 or not (chord_times or has_our_voices):
             raise ScoreError("there are no pitched notes")
-    if end > 32 * MAX_BARS:
-        raise ScoreError(f"the piece is longer than the limit of {MAX_BARS:,} bars")
+    check_count(end // 32, MAX_BARS, "bars")  # No bar is longer than 32 whole notes.
     imported = imported if ours else _guess_meter(imported, end, report)
     meters = _reduce_meters(imported, report)
     padding = -imported.pickup % Fraction(*meters[Fraction(0)])
@@ -373,4 +372,5 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> tuple[Mus
         bars.append(Bar(meter, own_keys.pop(0), tuple(labels.get(index, ())), symbols, tuple(own_keys.items())))
     finest = max(meter.denominator for meter in bar_meters)
     unit = max(unit, finest) if ours else max(unit, 4 * finest)
-    return Music(_reduce_tempos(imported.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins)), report
+    music = Music(_reduce_tempos(imported.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins))
+    return Reading(music, None, tuple(report))

@@ -84,7 +84,7 @@ def test_edits():
         (lambda: score.transpose(100), "MIDI range"),
         (lambda: score.cut("bridge"), "it has intro, verse, chorus"),
         (lambda: score.arrange([]), "1 to 20,000 bars"),
-        (lambda: score.repeat("verse", 20_000), "at most 20,000 bars"),
+        (lambda: score.repeat("verse", 20_000), "limit of 20,000 bars"),
     ):
         with pytest.raises(ValueError, match=message):
             edit()

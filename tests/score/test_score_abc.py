@@ -43,7 +43,7 @@ def music_lines(text):
 
 
 def test_the_dialect_keeps_its_text_however_it_was_saved(tmp_path):
-    clean = (read_abc(DIALECT).music, DIALECT, [])
+    clean = (read_abc(DIALECT).music, DIALECT, ())
     for text in (
         DIALECT,
         DIALECT.rstrip(),
@@ -186,8 +186,8 @@ def test_a_chat_answer_with_voices_a_wrong_bar_and_a_second_tune():
         (tune("c''''''''|"), "MIDI range"),
         (tune("C4|Z999999|"), "20,000 bars"),
         (tune("C9999|", unit="9999/1"), "20,000 bars"),
-        ("P:((A999)999)999\n" + tune("P:A\nC4|"), "unrolls"),
-        ("P:(A999)19\n" + tune("P:A\nC4::::|"), "unrolls"),
+        ("P:((A999)999)999\n" + tune("P:A\nC4|"), "bars when it is unrolled"),
+        ("P:(A999)19\n" + tune("P:A\nC4::::|"), "bars when it is unrolled"),
     ],
 )
 def test_refusals_name_their_cause(text, message):

@@ -6,7 +6,8 @@ import pytest
 import symusic
 from score_support import random_music
 
-from yue2_hf.score.chords import label_of, reduce_chord
+from yue2_hf.lyrics.headings import read_label
+from yue2_hf.score.chords import reduce_chord
 from yue2_hf.score.formats.midi import read_midi, write_midi
 from yue2_hf.score.formats.reading import read_score, write_score
 from yue2_hf.score.formats.reduction import ImportedNote, ImportedScore, Part, reduce
@@ -48,7 +49,7 @@ def pitches(notes):
 def test_round_trip_gives_equal_music_and_loses_nothing():
     for seed in range(150):
         music = random_music(random.Random(seed))
-        assert reduce(read_midi(write_midi(music))) == (music, []), seed
+        assert reduce(read_midi(write_midi(music))) == (music, None, ()), seed
 
 
 def test_an_independent_reader_hears_the_same_pitches_at_the_same_seconds():
@@ -147,7 +148,7 @@ def test_chords_and_labels_are_put_in_the_models_words():
         assert reduce_chord(pair.split("=")[0]) == pair.split("=")[1]
     assert [reduce_chord(text) for text in ("Chorus", "Fine", "Bass", "")] == [None] * 4
     texts = ("[Verse 2]", "Pre Chorus", "2nd verse", "Chorus (x2)", "Universe")
-    assert list(map(label_of, texts)) == ["verse", "pre-chorus", "verse", "chorus", None]
+    assert list(map(read_label, texts)) == ["verse", "pre-chorus", "verse", "chorus", None]
 
 
 def test_damaged_files_are_refused_or_give_a_valid_score():
@@ -170,8 +171,8 @@ def test_damaged_files_are_refused_or_give_a_valid_score():
 
 def test_refusals_name_their_cause(tmp_path):
     for tracks, options, message in (
-        ([track("", [(0, 2**27, 60)])], {"ticks_per_beat": 1}, "longer than the limit"),
-        ([track("", [(0, 2**26, 60)])], {}, "longer than the limit"),
+        ([track("", [(0, 2**27, 60)])], {"ticks_per_beat": 1}, "limit of 20,000 bars"),
+        ([track("", [(0, 2**26, 60)])], {}, "limit of 20,000 bars"),
         ([track("", SCALE)], {"ticks_per_beat": -6360}, "SMPTE"),
         ([track("", SCALE)] * 2, {"type": 2}, "type 2"),
         ([track("", SCALE, 9)], {}, "no pitched notes"),

@@ -66,7 +66,7 @@ def read(data):
 @pytest.mark.parametrize("seed", range(40))
 def test_an_export_reads_back_equal(seed):
     music = random_music(random.Random(seed))
-    assert reduce(read(write_musicxml(music))) == (music, [])
+    assert reduce(read(write_musicxml(music))) == (music, None, ())
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -141,7 +141,7 @@ def test_a_clarinet_lead_sheet_comes_in_at_concert_pitch():
 
 
 def test_a_bar_split_by_a_repeat_sign_is_one_bar_and_a_short_bar_stays_short():
-    music, _ = reduce(read(document(note("C", 3), note("D"), note("E", 9) + CLOSE, note("F"))))
+    music, *_ = reduce(read(document(note("C", 3), note("D"), note("E", 9) + CLOSE, note("F"))))
     assert [str(bar.meter) for bar in music.bars] == ["4/4", "4/4", "4/4", "4/4", "3/4", "4/4"]
 
 
