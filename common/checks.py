@@ -3,6 +3,7 @@
 import difflib
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,8 @@ def check_number(name: str, value: object, low: float, high: float, *, above: bo
 
 
 def check_path(value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+    """Return `value` as a Path if a file system can take it."""
+    if not isinstance(value, str | os.PathLike) or re.search("[\0\ud800-\udc7f]", str(value)):
         raise RequestError(f"path must be a file's name or a Path, not {value!r:.60}")
     return Path(value)
 

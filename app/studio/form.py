@@ -31,10 +31,9 @@ def read_score(text: str) -> Score:
     if not text.strip():
         raise RequestError(NO_SCORE)
     try:
-        music, clean, warnings = read_any_abc(text)
+        return Score(*read_any_abc(text))._log_warnings()
     except ScoreError as error:
         raise ScoreError(f"the score cannot be read: {error}") from None
-    return Score(music, clean, tuple(warnings))._log_warnings()
 
 
 def import_score(upload: Path, bpm: str = "") -> str:

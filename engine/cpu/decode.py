@@ -1,24 +1,20 @@
 """The token path's decode step on the Numba kernels, straight from the stored weights."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..cache import SlotCache
 from ..protocols import Body, Layer
 from . import decode_kernels as kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
 
-if TYPE_CHECKING:
-    from ..cache import SlotCache
-
 Projection = tuple[np.ndarray, np.ndarray]  # A weight and, if that is in 8 bits, its scale.
 
 
-def projection(linear: nn.Module) -> Projection:
+def view_projection(linear: nn.Module) -> Projection:
     stored = dict(linear.named_parameters())
     if "levels" in stored:
         return as_array(stored["levels"]), as_array(stored["scale"])
@@ -41,12 +37,12 @@ class LayerWeights(NamedTuple):
     down: Projection
 
     @classmethod
-    def of(cls, layer: Layer) -> LayerWeights:
+    def of(cls, layer: Layer) -> Self:
         attention, mlp = layer.self_attn, layer.mlp
         norms = (layer.input_layernorm, attention.q_norm, attention.k_norm, layer.post_attention_layernorm)
         linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
         linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-        return cls._make([*(as_array(norm.weight) for norm in norms), *map(projection, linears)])
+        return cls._make([*(as_array(norm.weight) for norm in norms), *map(view_projection, linears)])
 
 
 class NumbaStep:

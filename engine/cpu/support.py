@@ -1,20 +1,15 @@
 """What this processor offers, and which models the Numba kernels take. It does not import Numba."""
 
-from __future__ import annotations
-
 import functools
 import os
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from ...configuration_yue2 import Yue2Config
 from ..int8 import Yue2Int8Linear, is_plain_linear, projections
 from ..protocols import Model
-
-if TYPE_CHECKING:
-    from ...configuration_yue2 import Yue2Config
 
 ISAS_WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 # The kernels have no loops for a remainder, so every width must be a multiple of four of the widest vectors.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ...common.audio import Floats as Samples
 from ...common.audio_input import read_audio
 from ...common.extras import require
 from ..guessing import MAJOR_SCALE
@@ -18,8 +19,6 @@ from .reduction import ImportedNote, ImportedScore, Part
 
 if TYPE_CHECKING:
     from swift_f0 import PitchResult
-
-    from ...common.audio import Floats as Samples
 
 RATE = 16_000  # SwiftF0's own.
 FRAME_SECONDS = 0.016
@@ -72,7 +71,7 @@ def _find_dips(loudness: Floats) -> list[int]:
     return dips[1:]
 
 
-def _find_harmonic(samples: "Samples", hertz: float) -> int:
+def _find_harmonic(samples: Samples, hertz: float) -> int:
     """Which harmonic of the note `hertz` is. It should be the first, but SwiftF0 errs on some very steady tones."""
     size = max(len(samples), RATE // 4)
     spectrum = np.abs(np.fft.rfft(samples * np.hanning(len(samples)), size))
@@ -82,7 +81,7 @@ def _find_harmonic(samples: "Samples", hertz: float) -> int:
     return strongest if peaks[strongest] > spectrum.max() / 2 else 1
 
 
-def _find_runs(track: "PitchResult", samples: "Samples") -> tuple[Floats, list[slice]]:
+def _find_runs(track: "PitchResult", samples: Samples) -> tuple[Floats, list[slice]]:
     """The pitch of each frame as a MIDI note number, and the runs of frames that hold one pitch."""
     pitch, runs = 69 + 12 * np.log2(np.maximum(track.pitch_hz, 1) / 440), list[slice]()
     for found in _import_swift_f0().segment_notes(track, pitch_hold_ms=HOLD_MILLISECONDS):
@@ -96,7 +95,7 @@ def _find_runs(track: "PitchResult", samples: "Samples") -> tuple[Floats, list[s
     return pitch, runs
 
 
-def _find_notes(track: "PitchResult", samples: "Samples") -> list[SungNote]:
+def _find_notes(track: "PitchResult", samples: Samples) -> list[SungNote]:
     (pitch, runs), notes = _find_runs(track, samples), []
     for run in runs:
         for start, end in pairwise(

@@ -145,6 +145,12 @@ def test_a_bar_split_by_a_repeat_sign_is_one_bar_and_a_short_bar_stays_short():
     assert [str(bar.meter) for bar in music.bars] == ["4/4", "4/4", "4/4", "4/4", "3/4", "4/4"]
 
 
+def test_a_long_measure_gets_a_meter_of_its_own():
+    music, _, report = reduce(read(document(note("C"), note("D", 18), note("E"))))
+    assert [str(bar.meter) for bar in music.bars] == ["4/4", "6/4", "4/4"]
+    assert "bars that do not fit the meter get one of their own: 2" in report
+
+
 def test_every_way_of_saving_reads_the_same():
     text = document(note("C"), note("D")).decode()
     declared = f'<?xml version="1.0" encoding="UTF-8"?>\r\n{text}'

@@ -21,8 +21,7 @@ MINOR = (69, 72, 76, 72, 74, 77, 74, 69, 76, 68, 71, 76, 69, 72, 71, 69)
 
 
 def abc(text):
-    music, clean, warnings = read_any_abc(text)
-    return Score(music, clean, tuple(warnings))
+    return Score(*read_any_abc(text))
 
 
 def loaded(tmp_path, name, data):
