@@ -124,7 +124,7 @@ def play_voices(voices: Sequence[Voice], losses: list[str], strict: bool = False
         raise ScoreError("a voice has only endings that are never played")
     imported, events = ImportedScore(losses=losses), 0
     for one in (measure for voice in voices for measure in voice.measures):
-        events += len(one.notes) + max(1, *map(len, (one.keys, one.tempos, one.chords, one.markers)))
+        events += len(one.notes) + max(1, len(one.keys), len(one.tempos), len(one.chords), len(one.markers))
         check_count(events, MAX_EVENTS, "notes and marks when it is unrolled")
     lengths = [[measure.length for measure in voice.measures] for voice in voices]
     # Where the voices have the same bars, one wrong bar must not shift all that follows.

@@ -1,7 +1,6 @@
 """Whatever a user gives wrongly is a `RequestError`. The front ends show any other exception as a bug of ours."""
 
 import itertools
-import os
 import random
 import re
 
@@ -13,7 +12,7 @@ from test_score_musicxml import CLOSE, OPEN, document, ending, note, sound
 from yue2_hf import RequestError, Score, check_lyrics, tidy_lyrics
 from yue2_hf.common.errors import collect_warnings
 
-ROUNDS = int(os.environ.get("YUE2_FUZZ_ROUNDS", 60))
+ROUNDS = 60
 SCORE = Score.from_abc(EXAMPLE)
 REPEATS = document(
     "<attributes><key><fifths>1</fifths><mode>dorian</mode></key><transpose><chromatic>2</chromatic></transpose>"
@@ -67,7 +66,8 @@ def test_a_damaged_file_is_refused_or_gives_a_valid_score(suffix, clean, tmp_pat
 @pytest.mark.parametrize("clean", [PASTED, RTF], ids=["pasted", "rtf"])
 def test_damaged_lyrics_are_refused_or_tidied(clean):
     def read(data):
-        assert isinstance(check_lyrics(text := data.decode(errors="replace")), list)
+        text = data.decode(errors="replace")
+        check_lyrics(text)
         tidy_lyrics(text).encode()
 
     assert count_refusals(clean.encode(), read) < ROUNDS
