@@ -64,7 +64,7 @@ def time_warm(run: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def token_slowdown(pipe: Yue2Pipeline) -> float:
+def time_token_slowdown(pipe: Yue2Pipeline) -> float:
     """How many times its floor a token step takes here."""
     sampling = replace(MUSIC.defaults, min_tokens=TIMED_TOKENS, max_tokens=TIMED_TOKENS)
     with TokenEngine(pipe.model, 1) as engine:
@@ -78,7 +78,7 @@ def token_slowdown(pipe: Yue2Pipeline) -> float:
 
 
 @torch.no_grad()
-def flow_slowdown(pipe: Yue2Pipeline) -> float:
+def time_flow_slowdown(pipe: Yue2Pipeline) -> float:
     """The same for a flow evaluation, from one layer of it."""
     model = first_layers(pipe.model, 1)
     prefix = model.acoustic_prefix([EOD], TIMED_FRAMES)
@@ -90,8 +90,8 @@ def flow_slowdown(pipe: Yue2Pipeline) -> float:
 def estimate_seconds(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> dict[str, float]:
     """For each stage that a task still needs."""
     stages = {stage for task in tasks for stage in task.remaining}
-    tokens = token_slowdown(pipe) if stages & {"abc", "semantic"} else 0.0
-    products = flow_slowdown(pipe) if stages else 0.0
+    tokens = time_token_slowdown(pipe) if stages & {"abc", "semantic"} else 0.0
+    products = time_flow_slowdown(pipe) if stages else 0.0
     seconds: dict[str, float] = {}
     for task in tasks:
         work = expect_work(pipe, task.song)

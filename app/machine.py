@@ -19,7 +19,7 @@ def version_of(name: str) -> str:
         return "not installed"
 
 
-def device_name(device: "torch.device") -> str:
+def describe_device(device: "torch.device") -> str:
     import torch
 
     if device.type == "cuda":
@@ -27,7 +27,7 @@ def device_name(device: "torch.device") -> str:
     return f"{device.type}, {platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def machine_facts(device: "torch.device") -> dict[str, str]:
+def describe_machine(device: "torch.device") -> dict[str, str]:
     import psutil
     import torch
 
@@ -38,6 +38,6 @@ def machine_facts(device: "torch.device") -> dict[str, str]:
         "yue2-hf": __version__,
         "system": f"{platform.system()}, Python {platform.python_version()}",
         **{name: version_of(name) for name in LIBRARIES},
-        "device": device_name(device),
+        "device": describe_device(device),
         "memory": f"{free_memory(device) / 2**30:.1f} GiB free of {total / 2**30:.1f}",
     }

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("yue2_hf")
 
 DTYPES = ("bfloat16", "float32", "float16")
+WEIGHT_FLAGS = ("model", "revision", "vae", "vae_revision")
 TORCH_INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 
 T = TypeVar("T", bound="DataclassInstance")
@@ -57,6 +58,12 @@ class Settings:
     @property
     def source(self) -> str:
         return self.model or DEFAULT_MODEL
+
+    def allow_only(self, reason: str, *names: str) -> None:
+        """Raise for any other flag that was given, since the command would ignore it."""
+        for name, value in vars(self).items():
+            if value and name not in ("device", "dtype", "offline", *names):
+                raise RequestError(f"--{name.replace('_', '-')} cannot be used: {reason}")
 
 
 def read_flags(kind: type[T], args: Namespace, **others: object) -> T:
@@ -109,7 +116,7 @@ def pick_device(name: str) -> "torch.device":
         raise RequestError(f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}") from error
 
 
-def no_gpu_warning(platform: str, torch_has_gpu_support: bool) -> str:
+def describe_missing_gpu(platform: str, torch_has_gpu_support: bool) -> str:
     """What to tell someone who is about to download the weights, and then to wait for a CPU."""
     if torch_has_gpu_support:
         remedy = "If this machine has a GPU, check its driver."
@@ -129,7 +136,7 @@ def resolve_device(settings: Settings) -> Settings:
 
     device = pick_device(settings.device)
     if settings.device == "auto" and device.type == "cpu" and settings.model != SYNTHETIC:
-        logger.warning(no_gpu_warning(sys.platform, torch.backends.cuda.is_built()))
+        logger.warning(describe_missing_gpu(sys.platform, torch.backends.cuda.is_built()))
     return replace(settings, device=str(device))
 
 

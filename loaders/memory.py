@@ -37,38 +37,38 @@ class MemoryPlan(NamedTuple):
     tile_frames: int
 
 
-def cache_values(positions: int, rows: int) -> int:
+def count_cache_values(positions: int, rows: int) -> int:
     return rows * -(-positions // CACHE_STEP) * CACHE_STEP * CACHE_VALUES
 
 
-def flow_values(prompt: int, frames: int) -> float:
+def count_flow_values(prompt: int, frames: int) -> float:
     """The acoustic prefix of one chunk, in which each two layers share their room for the latent rows."""
     frames = min(frames, (CONTEXT - prompt) // 2)
     return (prompt + 1.5 * frames) * CACHE_VALUES + (prompt + frames) * ACTIVATION_VALUES
 
 
-def bytes_without_offload(song: SongSize, itemsize: int, int8_paths: int) -> float:
+def estimate_resident_bytes(song: SongSize, itemsize: int, int8_paths: int) -> float:
     """The peak if the song runs to its caps. The decode cache is freed before the flow begins."""
     prompt = song.prompt + song.score
-    tokens = cache_values(prompt + song.frames, 2 if song.guided else 1) + prompt * ACTIVATION_VALUES
-    stage = max(tokens, flow_values(prompt, song.frames)) * itemsize
-    return weight_bytes(itemsize, int8_paths) + max(stage, tile_bytes(TILES[-1])) + WORKING_BYTES
+    tokens = count_cache_values(prompt + song.frames, 2 if song.guided else 1) + prompt * ACTIVATION_VALUES
+    stage = max(tokens, count_flow_values(prompt, song.frames)) * itemsize
+    return count_weight_bytes(itemsize, int8_paths) + max(stage, count_tile_bytes(TILES[-1])) + WORKING_BYTES
 
 
-def bytes_with_offload(song: SongSize, itemsize: int, int8_paths: int) -> float:
+def estimate_offload_bytes(song: SongSize, itemsize: int, int8_paths: int) -> float:
     """The peak for a song of usual length. A longer one may run out, which is better than a crawl for all."""
     prompt, frames = song.prompt + min(song.score, USUAL_SCORE), max(song.least_frames, min(song.frames, USUAL_FRAMES))
-    score = SCORE_TABLE_VALUES + cache_values(song.prompt + song.score, 1) if song.score else 0
-    music = MUSIC_TABLE_VALUES + cache_values(prompt + song.frames, 2 if song.guided else 1)
+    score = SCORE_TABLE_VALUES + count_cache_values(song.prompt + song.score, 1) if song.score else 0
+    music = MUSIC_TABLE_VALUES + count_cache_values(prompt + song.frames, 2 if song.guided else 1)
     layers = PATH_VALUES * (1 if int8_paths == 2 else itemsize)
-    return layers + max(score, music, flow_values(prompt, frames)) * itemsize + WORKING_BYTES / 2
+    return layers + max(score, music, count_flow_values(prompt, frames)) * itemsize + WORKING_BYTES / 2
 
 
-def weight_bytes(itemsize: int, int8_paths: int) -> float:
+def count_weight_bytes(itemsize: int, int8_paths: int) -> float:
     return int8_paths * PATH_VALUES + ((2 - int8_paths) * PATH_VALUES + SHARED_VALUES) * itemsize + VAE_BYTES
 
 
-def tile_bytes(frames: int) -> int:
+def count_tile_bytes(frames: int) -> int:
     return (frames + 32) * TILE_BYTES_PER_FRAME
 
 
@@ -77,8 +77,8 @@ def plan_memory(
 ) -> MemoryPlan:
     """The least offload with which each of `songs` fits. 8-bit weights change a song, so they are never chosen here."""
     if offload is None:
-        resident = max(bytes_without_offload(song, itemsize, int8_paths) for song in songs or [SongSize()])
-        by_stage = max(bytes_with_offload(song, itemsize, int8_paths) for song in songs or [SongSize(guided=False)])
+        resident = max(estimate_resident_bytes(song, itemsize, int8_paths) for song in songs or [SongSize()])
+        by_stage = max(estimate_offload_bytes(song, itemsize, int8_paths) for song in songs or [SongSize(guided=False)])
         offload = "none" if free >= resident else "model" if free >= by_stage else "sequential"
-    spare = free - (weight_bytes(itemsize, int8_paths) if offload == "none" else VAE_BYTES)
-    return MemoryPlan(offload, next((tile for tile in TILES if tile_bytes(tile) <= spare), TILES[-1]))
+    spare = free - (count_weight_bytes(itemsize, int8_paths) if offload == "none" else VAE_BYTES)
+    return MemoryPlan(offload, next((tile for tile in TILES if count_tile_bytes(tile) <= spare), TILES[-1]))

@@ -115,7 +115,7 @@ class RayPool:
         """Whether this is the row's last try. It then runs alone, so that it takes no other song with it."""
         return self.deaths[row.number] >= MOST_DEATHS - 1
 
-    def _new_rows(self, actor: Actor, rows: Iterator[SongRow]) -> list[SongRow]:
+    def _take_rows(self, actor: Actor, rows: Iterator[SongRow]) -> list[SongRow]:
         fresh: list[SongRow] = []
         while len(actor.held) < min(actor.capacity, self.share):
             if actor.held and any(map(self._is_suspect, [*actor.held.values(), *list(self.retries)[:1]])):
@@ -129,7 +129,7 @@ class RayPool:
     def _send(self, rows: Iterator[SongRow]) -> None:
         for actor in self.actors:
             while actor.capacity and len(actor.calls) < CALLS_AHEAD:
-                fresh = self._new_rows(actor, rows)
+                fresh = self._take_rows(actor, rows)
                 if not actor.held:
                     break
                 actor.calls.append(actor.handle.step.remote(fresh))

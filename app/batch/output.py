@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 SUMMARY, LOCK, STAGING = "_summary.jsonl", ".yue2-batch.lock", ".yue2-batch-saving"
 
 
-def request_digest(request: Request) -> str:
+def hash_request(request: Request) -> str:
     """Defaults are left out, so that a field added to `Request` does not outdate every song."""
     defaults = {field.name: field.default for field in fields(request)}
     given = {name: value for name, value in vars(request).items() if value != defaults.get(name, MISSING)}
@@ -40,7 +40,7 @@ def _is_intact(folder: Path, name: str, result: dict[str, Any]) -> bool:
     return hashlib.sha256(read_bytes(path, MAX_ARTIFACT_BYTES)).hexdigest() == record["sha256"]
 
 
-def _difference(folder: Path, request: Request, weights: str) -> str | None:
+def _find_difference(folder: Path, request: Request, weights: str) -> str | None:
     """Why the song in `folder` is not the one asked for."""
     try:
         result = read_json(folder / "result.json")
@@ -48,7 +48,7 @@ def _difference(folder: Path, request: Request, weights: str) -> str | None:
             return "holds a song that no batch made"
         if mark["format_version"] != FORMAT_VERSION:
             return "was made by a newer yue2-hf"
-        if mark["request"] != request_digest(request):
+        if mark["request"] != hash_request(request):
             return "was made from another request"
         if mark["weights"] != weights:
             return "was made with other weights, adapters or precision"
@@ -79,7 +79,7 @@ class Output:
         """Whether the song is done. Raises if something else is in its place and has to stay."""
         folder = self.folder / folder_name(request.id)
         if folder.is_dir() and not is_unused(folder):
-            if (difference := _difference(folder, request, weights)) is None:
+            if (difference := _find_difference(folder, request, weights)) is None:
                 return True
             check_folder_target(folder, overwrite=True)
             if not self.overwrite:
@@ -88,7 +88,7 @@ class Output:
         return False
 
     def save(self, song: Song, weights: str) -> None:
-        mark = {"format_version": FORMAT_VERSION, "request": request_digest(song.request), "weights": weights}
+        mark = {"format_version": FORMAT_VERSION, "request": hash_request(song.request), "weights": weights}
         song, folder = replace(song, origin={"batch": mark}), self.folder / folder_name(song.request.id)
         if folder.exists():
             write_folder(song, folder, self.overwrite)

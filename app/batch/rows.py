@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...common.errors import RequestError
 from ...common.files import MAX_TEXT_BYTES, parse_json
-from .sheets import SheetRow, header_of, sheet_rows
+from .sheets import SheetRow, parse_header, read_sheet_rows
 
 MAX_ROW_CHARACTERS = MAX_TEXT_BYTES
 # An array is read whole, where lines are read as they are needed.
@@ -53,7 +53,7 @@ def _read_lines(text: io.TextIOBase) -> Iterator[str]:
             line = text.readline(MAX_ROW_CHARACTERS)
 
 
-def _array_rows(path: Path, text: str) -> Iterator[JsonRow]:
+def _split_array(path: Path, text: str) -> Iterator[JsonRow]:
     """The elements of an array. They are parsed again one by one, so that a key given twice fails only its row."""
     if len(text) > MAX_ARRAY_CHARACTERS:
         raise RequestError(f"{path} is an array of more than {MAX_ARRAY_CHARACTERS:,} characters; use JSON lines")
@@ -68,15 +68,15 @@ def _array_rows(path: Path, text: str) -> Iterator[JsonRow]:
         yield JsonRow(line, text[start:end])
 
 
-def _rows_of_lines(path: Path, lines: Iterator[str], first: int) -> Iterator[Row]:
+def _read_line_rows(path: Path, lines: Iterator[str], first: int) -> Iterator[Row]:
     """A sheet's rows if a header comes before any JSON object, and JSON lines otherwise."""
     opening = []
     for line in islice(lines, LINES_BEFORE_HEADER):
         opening.append(line)
         if line.lstrip(BLANK).startswith("{"):
             break
-        if header := header_of(line[:1000].rstrip("\n"), path):
-            return sheet_rows(lines, header, first + len(opening))
+        if header := parse_header(line[:1000].rstrip("\n"), path):
+            return read_sheet_rows(lines, header, first + len(opening))
     if path.suffix.lower() in SHEET_SUFFIXES and not opening[0].lstrip(BLANK).startswith("{"):
         raise RequestError(f"{path} has no header; its first row must name the columns, such as id,style,lyrics")
     numbered = enumerate(chain(opening, lines), first)
@@ -92,8 +92,8 @@ def read_rows(path: Path) -> Iterator[Row]:
         number, first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip(BLANK)), (1, ""))
         if first.lstrip(BLANK).startswith("["):
             array = "\n" * (number - 1) + first.lstrip(BLANK) + text.read(MAX_ARRAY_CHARACTERS)
-            yield from _array_rows(path, array)
+            yield from _split_array(path, array)
         elif first.strip(BLANK) == "{":
             raise RequestError(f"{path} spreads a request over several lines; put each on one line, or all in [ and ]")
         elif first:
-            yield from _rows_of_lines(path, chain([first], lines), number)
+            yield from _read_line_rows(path, chain([first], lines), number)

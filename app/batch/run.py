@@ -17,7 +17,7 @@ from .cluster import RayPool
 from .output import Output
 from .rows import Row
 from .settings import BatchSettings
-from .sheets import json_value, with_json_types
+from .sheets import convert_value, with_json_types
 from .worker import LocalPool, SongRow
 
 logger = logging.getLogger("yue2_hf")
@@ -25,12 +25,12 @@ logger = logging.getLogger("yue2_hf")
 Fields = dict[str, Any]  # A row's own values, as arguments for `Request`.
 
 
-def _id_of(values: object) -> str | None:
+def _find_id(values: object) -> str | None:
     """A row's id, even if the row is otherwise bad: mending the row must not make it clash with a later one."""
     if isinstance(values, dict):
         with suppress(RequestError):
             return check_id(
-                json_value("id", next((values[key] for key in values if key.strip().lower() == "id"), None))
+                convert_value("id", next((values[key] for key in values if key.strip().lower() == "id"), None))
             )
     return None
 
@@ -52,29 +52,29 @@ class BatchRun:
             self.bar.set_postfix(failed=self.output.counts["failed"], refresh=False)
         self.bar.update()
 
-    def _fields(self, values: object) -> Fields:
+    def _read_fields(self, values: object) -> Fields:
         fields = request_fields(values, "the row", self.settings.requests.parent)
         require_texts(fields, "the row")
         if fields.get("id") is None:
             raise RequestError("the row has no id, which names its folder")
         return with_official_seed(fields) | {"num_inference_steps": self.settings.steps}
 
-    def _song_rows(self, rows: Iterator[Row]) -> Iterator[tuple[SongRow, Fields]]:
+    def _make_song_rows(self, rows: Iterator[Row]) -> Iterator[tuple[SongRow, Fields]]:
         for number, row in enumerate(rows):
             name = None
             try:
                 values = row.parse()
-                if name := _id_of(values):
+                if name := _find_id(values):
                     self.output.claim(name, row.line)
                 with collect_warnings() as warnings:
-                    request = make_request(fields := self._fields(with_json_types(values)))
+                    request = make_request(fields := self._read_fields(with_json_types(values)))
             except Exception as error:
                 self._record(number, row.line, name, "failed", report_error(error))
             else:
                 self._log(logging.WARNING, row.line, name, warnings)
                 yield SongRow(number, row.line, request), fields
 
-    def _to_do(self, rows: Iterable[tuple[SongRow, Fields]], pool: LocalPool | RayPool) -> Iterator[SongRow]:
+    def _skip_finished(self, rows: Iterable[tuple[SongRow, Fields]], pool: LocalPool | RayPool) -> Iterator[SongRow]:
         """The rows, with the model's defaults, whose songs the output does not have yet."""
         for row, fields in rows:
             try:
@@ -89,12 +89,12 @@ class BatchRun:
                 yield replace(row, request=request)
 
     def finish(self, rows: Iterator[Row], total: int | None) -> None:
-        song_rows = self._song_rows(rows)
+        song_rows = self._make_song_rows(rows)
         if (first := next(song_rows, None)) is None:
             return  # No row is worth loading the weights for.
         pool = LocalPool(self.settings) if self.settings.ray is None else RayPool(self.settings, total)
         with closing(pool):
-            for row, (_, song, error, warnings) in pool.make(self._to_do(chain([first], song_rows), pool)):
+            for row, (_, song, error, warnings) in pool.make(self._skip_finished(chain([first], song_rows), pool)):
                 self._log(logging.WARNING, row.line, row.request.id, warnings)
                 try:
                     if song is not None:

@@ -48,7 +48,7 @@ class SheetRow(NamedTuple):
         return {name: value for name, value in given.items() if name in FILE_KEYS}
 
 
-def header_of(line: str, where: object) -> Header | None:
+def parse_header(line: str, where: object) -> Header | None:
     """The columns, if this line is a sheet's header: one that names a style column among others."""
     for delimiter in DELIMITERS:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -67,7 +67,7 @@ def header_of(line: str, where: object) -> Header | None:
     return None
 
 
-def sheet_rows(lines: Iterable[str], header: Header, first_line: int) -> Iterator[SheetRow]:
+def read_sheet_rows(lines: Iterable[str], header: Header, first_line: int) -> Iterator[SheetRow]:
     """The rows of the lines after the header. A cell in quotation marks may have several lines."""
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -83,7 +83,7 @@ def sheet_rows(lines: Iterable[str], header: Header, first_line: int) -> Iterato
                 yield SheetRow(line, header.columns, cells)
 
 
-def _number(name: str, text: str) -> object:
+def _parse_number(name: str, text: str) -> object:
     """The number in `text`; or `text` itself, for the request's own check to read or refuse."""
     if re.fullmatch(r"[+-]?[0-9]{1,3}[.,][0-9]{3}", text) and (FIELDS[name].kind is int or "," in text):
         raise RequestError(f"{name} is ambiguous: {text} may have thousands or decimals; write it without separators")
@@ -98,7 +98,7 @@ def _number(name: str, text: str) -> object:
     return text
 
 
-def json_value(name: str, value: object) -> object:
+def convert_value(name: str, value: object) -> object:
     kind = FIELDS[name].kind if name in FIELDS else str
     if isinstance(value, float) and math.isnan(value):
         return None
@@ -113,7 +113,7 @@ def json_value(name: str, value: object) -> object:
     if kind is bool and isinstance(value, str | int):
         return TRUTH.get(str(value).strip().lower(), value)
     if kind in (int, float) and isinstance(value, str):
-        return _number(name, unicodedata.normalize("NFKC", value).strip())
+        return _parse_number(name, unicodedata.normalize("NFKC", value).strip())
     if kind is dict and isinstance(value, str):
         return parse_json(value, name)
     return value
@@ -123,4 +123,4 @@ def with_json_types(values: object) -> object:
     """A row with each value in its field's type: 96 for 96.0, 7 for "7", "2" for the id 2, null for an empty cell."""
     if not isinstance(values, dict):
         return values
-    return {key: json_value(key.strip().lower(), value) for key, value in values.items()}
+    return {key: convert_value(key.strip().lower(), value) for key, value in values.items()}

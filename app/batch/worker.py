@@ -47,8 +47,7 @@ class Ready(NamedTuple):
 class Worker:
     def __init__(self, settings: BatchSettings) -> None:
         self.settings = settings
-        self.numbers: dict[SongTask, int] = {}
-        self.warnings: dict[SongTask, list[str]] = {}
+        self.held: dict[SongTask, Outcome] = {}
 
     def load(self) -> Ready:
         pipe, slots = load_pipeline(self.settings.pipeline), self.settings.slots
@@ -65,20 +64,18 @@ class Worker:
             except RequestError as error:
                 outcomes.append(Outcome(row.number, None, report_error(error)))
             else:
-                self.numbers[task], self.warnings[task] = row.number, []
+                self.held[task] = Outcome(row.number, None, None)
         while self.engine.busy and not outcomes and time.monotonic() < until:
             for task, event in self.engine.step():
-                if isinstance(event, Warned):
-                    self.warnings[task].append(event.message)
-                elif isinstance(event, Done | Failed):
-                    outcomes.append(self._outcome(task, event))
+                match event:
+                    case Warned(message):
+                        self.held[task] = self.held[task]._replace(warnings=(*self.held[task].warnings, message))
+                    case Failed(error=failure):
+                        outcomes.append(self.held.pop(task)._replace(error=report_error(failure, self.engine.pipe)))
+                    case Done(song):
+                        song = replace(song, weights=song.weights | self.weights)
+                        outcomes.append(self.held.pop(task)._replace(song=song))
         return outcomes
-
-    def _outcome(self, task: SongTask, event: Done | Failed) -> Outcome:
-        number, warnings = self.numbers.pop(task), tuple(self.warnings.pop(task))
-        if isinstance(event, Failed):
-            return Outcome(number, None, report_error(event.error, self.engine.pipe), warnings)
-        return Outcome(number, replace(event.song, weights=event.song.weights | self.weights), None, warnings)
 
 
 class LocalPool:

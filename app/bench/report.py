@@ -80,7 +80,7 @@ def format_rows(trial: Trial) -> Iterator[str]:
         yield f"| {' | '.join(cells)} |"
 
 
-def report_page(facts: Mapping[str, str], trials: Sequence[Trial]) -> str:
+def format_report(facts: Mapping[str, str], trials: Sequence[Trial]) -> str:
     problems = [f"- **{trial.backend} failed:** {trial.failure}" for trial in trials if trial.failure]
     problems += [f"- {trial.backend}: {note}" for trial in trials for note in trial.notes]
     lines = [

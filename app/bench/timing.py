@@ -29,7 +29,7 @@ from ...workflows.events import Failed
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
 from ...workflows.streaming import FIRST_WINDOW
-from ..machine import device_name, version_of
+from ..machine import describe_device, version_of
 from .workloads import WORKLOADS, Workload, floor_seconds
 
 logger = logging.getLogger("yue2_hf")
@@ -169,7 +169,7 @@ def run_benchmark(
         "workload": workload,
         "tokens": work._asdict(),
         "size": size,
-        "device": device_name(device),
+        "device": describe_device(device),
         "dtype": dtype,
         "widened_products": widens(device, pipe.model.dtype),
         "versions": {name: version_of(name) for name in ("torch", "transformers")},

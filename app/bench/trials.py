@@ -48,7 +48,7 @@ def time_stages(pipe: Yue2Pipeline, work: Workload) -> tuple[Song, dict[str, dic
     return song, figures
 
 
-def music_logits(pipe: Yue2Pipeline, song: Song) -> Tensor:
+def compute_music_logits(pipe: Yue2Pipeline, song: Song) -> Tensor:
     """The logits before each of the song's last codes."""
     assert song.prompt_ids is not None and song.codes is not None
     codes, logits = (song.codes + MUSIC.tokens.start).tolist(), []
@@ -72,10 +72,10 @@ def run_trial(pipe: Yue2Pipeline, backend: str, work: Workload) -> Trial:
     (_, cold), (song, warm) = time_stages(pipe, work), time_stages(pipe, work)
     trial = Trial(backend, cold, warm, dict(song.execution))
     if backend != PLAIN:
-        logits = music_logits(pipe, song)
+        logits = compute_music_logits(pipe, song)
         pipe.set_backend(PLAIN)
         trial.errors = {
-            "semantic": relative_error(logits, music_logits(pipe, song)),
+            "semantic": relative_error(logits, compute_music_logits(pipe, song)),
             "acoustic": relative_error(song.latents, pipe.synthesize(song).latents),
             "vae": relative_error(song.audio, pipe.decode(song).audio),
         }

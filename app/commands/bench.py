@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.checks import check_integer
+from ...common.errors import RequestError
 from ...common.files import read_text
 from ...loaders.sources import DEFAULT_MODEL
 from ..bench.workloads import WORKLOADS
@@ -56,6 +57,8 @@ def run(args: Namespace) -> None:
     device = pick_device(args.device)
     if args.songs is not None:
         check_integer("--songs", args.songs, 1, 1000)
+    if args.model and not args.score:
+        raise RequestError("--model goes with --score; the weights are always synthetic")
     text = args.score and read_text(args.score)
     from ...loaders.pretrained import load_tokenizer
     from ..bench.timing import run_benchmark

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from ...common.backends import AUTO, NUMBA
 from ...common.errors import RequestError
 from ...common.files import check_file_target, write_bytes
-from ..bench.report import report_page, run_trials
-from ..machine import machine_facts
-from ..options import Settings, add_model_options, pick_device, read_flags
+from ..bench.report import format_report, run_trials
+from ..machine import describe_machine
+from ..options import WEIGHT_FLAGS, Settings, add_model_options, pick_device, read_flags
 
 if TYPE_CHECKING:
     import torch
@@ -18,16 +18,10 @@ REPORT_SIZE = "full"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--verify",
-        action="store_true",
-        help="check the weights' hashes and outputs (downloads them; needs 16 GiB of memory)",
-    )
-    parser.add_argument(
-        "--report",
-        type=Path,
-        metavar="FILE",
-        help="time every backend against the plain one at full size, and write a page for a bug report (no download)",
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--verify", action="store_true", help="download and check the weights (needs 16 GiB of memory)")
+    mode.add_argument(
+        "--report", type=Path, metavar="FILE", help="time every backend, and write a page for a bug report"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the report if it exists")
     add_model_options(parser)
@@ -59,20 +53,16 @@ def probe_backends(device: "torch.device", dtype: "torch.dtype", backend: str) -
     }
 
 
-def write_report(path: Path, overwrite: bool, settings: Settings, verifies: bool) -> None:
-    # A report makes its own weights and tries every backend, so the other flags would mean nothing to it.
-    given = [name for name, value in vars(settings).items() if value and name not in ("device", "dtype", "offline")]
-    if given or verifies:
-        flag = (given or ["verify"])[0].replace("_", "-")
-        raise RequestError(f"--report tries every backend on synthetic weights, so --{flag} cannot go with it")
+def write_report(path: Path, overwrite: bool, settings: Settings) -> None:
+    settings.allow_only("--report tries every backend on synthetic weights")
     check_file_target(path, overwrite)
     from ...loaders.pretrained import pick_dtype
 
     device = pick_device(settings.device)
     dtype = str(pick_dtype(device, settings.dtype)).removeprefix("torch.")
-    facts = machine_facts(device) | {"dtype": dtype}
+    facts = describe_machine(device) | {"dtype": dtype}
     trials = run_trials(str(device), dtype, REPORT_SIZE)
-    write_bytes(path, report_page(facts, trials).encode(), overwrite)
+    write_bytes(path, format_report(facts, trials).encode(), overwrite)
     print(path)
     if failed := [trial.backend for trial in trials if trial.failure]:
         raise RequestError(f"{' and '.join(failed)} failed; {path} says how")
@@ -81,15 +71,16 @@ def write_report(path: Path, overwrite: bool, settings: Settings, verifies: bool
 def run(args: Namespace) -> None:
     settings = read_flags(Settings, args)
     if args.report is not None:
-        write_report(args.report, args.overwrite, settings, args.verify)
+        write_report(args.report, args.overwrite, settings)
         return
     if args.overwrite:
         raise RequestError("--overwrite goes with --report")
+    settings.allow_only("doctor makes no song, and only --verify reads weights", "backend", *WEIGHT_FLAGS * args.verify)
     from ...loaders.pretrained import pick_dtype
 
     device = pick_device(settings.device)
     dtype = pick_dtype(device, settings.dtype)
-    for name, value in (machine_facts(device) | probe_backends(device, dtype, settings.backend or AUTO)).items():
+    for name, value in (describe_machine(device) | probe_backends(device, dtype, settings.backend or AUTO)).items():
         print(f"{name:14} {value}", flush=True)
     if not args.verify:
         return

@@ -17,14 +17,14 @@ from ...song.spans import Extension, Retake
 from ..options import Settings, add_model_options, load_pipeline, read_flags
 from ..resuming import inherit_settings, read_recorded_flags, record_settings
 from .output import Output, add_output_flags, is_file_output, lock_output, number_paths
-from .request_flags import flag_type
+from .request_flags import make_flag_type
 
 if TYPE_CHECKING:
     from ...pipeline_yue2 import Yue2Pipeline
 
 logger = logging.getLogger("yue2_hf")
 
-SECONDS = flag_type(parse_seconds)
+SECONDS = make_flag_type(parse_seconds)
 
 
 def add_edit_arguments(parser: ArgumentParser, lyrics_help: str) -> None:

@@ -18,7 +18,7 @@ from ...song.folder import LOCK, check_folder_target, is_song_folder, take_folde
 from ...song.release import OPTIONS, Release
 from ...song.song import Song
 from ..options import read_flags
-from .request_flags import flag_settings
+from .request_flags import make_flag_options
 
 logger = logging.getLogger("yue2_hf")
 
@@ -43,7 +43,7 @@ def add_output_flags(parser: ArgumentParser, meaning: str, required: bool = Fals
     group.add_argument("--overwrite", action="store_true", help="replace the output")
     for name, spec in OPTIONS.items():
         if title or name != "title":
-            group.add_argument(f"--{name.replace('_', '-')}", **flag_settings(name, spec))
+            group.add_argument(f"--{name.replace('_', '-')}", **make_flag_options(name, spec))
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ DEFAULTS = {
 }
 
 
-def flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
+def make_flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
     """`parse` as argparse's `type`, which would otherwise replace the error's message with its own."""
 
     def parse_flag(text: str) -> float:
@@ -40,7 +40,7 @@ def flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
     return parse_flag
 
 
-def flag_settings(name: str, spec: FieldSpec) -> dict[str, Any]:
+def make_flag_options(name: str, spec: FieldSpec) -> dict[str, Any]:
     text = spec.description
     if spec.bounds is not None and name != "seed":
         text += ", from {} to {}".format(*spec.bounds)
@@ -56,7 +56,7 @@ def flag_settings(name: str, spec: FieldSpec) -> dict[str, Any]:
         return {"type": str.lower, "choices": spec.choices, "help": text}
     if spec.kind is str:
         return {"help": text}
-    return {"type": spec.kind if spec.parse is None else flag_type(spec.parse), "metavar": "N", "help": text}
+    return {"type": spec.kind if spec.parse is None else make_flag_type(spec.parse), "metavar": "N", "help": text}
 
 
 def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted lyrics first") -> None:
@@ -66,11 +66,11 @@ def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted 
         spec, flags = FIELDS[name], FLAG_NAMES.get(name, [f"--{name.replace('_', '-')}"])
         if name == "lyrics":
             lyrics = song.add_mutually_exclusive_group()
-            lyrics.add_argument(*flags, **flag_settings(name, spec))
+            lyrics.add_argument(*flags, **make_flag_options(name, spec))
             lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE", help="the same, from a text file")
             song.add_argument("--tidy", action="store_true", help=tidy_help)
         else:
-            (steering if spec.steers else song).add_argument(*flags, dest=name, **flag_settings(name, spec))
+            (steering if spec.steers else song).add_argument(*flags, dest=name, **make_flag_options(name, spec))
 
 
 def read_fields(args: Namespace) -> dict[str, Any]:

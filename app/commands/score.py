@@ -10,7 +10,7 @@ from ...score.formats.reading import AUDIO_SUFFIXES
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.fields import parse_bpm
-from .request_flags import flag_type
+from .request_flags import make_flag_type
 
 MAX_TIMES = 99
 INPUTS = "ABC, MIDI, MusicXML, or a recording of a hummed melody"
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         one.add_argument("--track", help="the melody's track or part, by name or by number from 1")
         tempo = "the tempo at which a recording was performed (default: a guess)"
         tempo = f"the new tempo in quarter notes a minute; also {tempo}" if name == "edit" else tempo
-        one.add_argument("--bpm", type=flag_type(parse_bpm), metavar="N", help=tempo)
+        one.add_argument("--bpm", type=make_flag_type(parse_bpm), metavar="N", help=tempo)
         return one
 
     action("check", "Say whether an ABC file is in the model's dialect, or whether another file can be imported.")
@@ -70,7 +70,7 @@ def load_score(file: Path, track: str | None, bpm: int | None, sets_tempo: bool 
     return Score.load(file, int(track) if track and track.isdecimal() else track)
 
 
-def summary(score: Score) -> str:
+def summarize(score: Score) -> str:
     bars, chords = score.sections[-1].bars.stop, "with chords" if score.has_chords else "no chords"
     length = "1 bar" if bars == 1 else f"{bars} bars"
     return f"{score.key}, {score.meter}, {score.bpm} bpm, {length}, {score.seconds:.1f} s, {chords}"
@@ -84,7 +84,7 @@ def check(args: Namespace) -> None:
             raise ScoreError(f"{args.file}: {error}. `yue2-hf score convert` rewrites ordinary ABC") from None
     else:
         score = load_score(args.file, args.track, args.bpm)
-    print(f"{args.file}: {summary(score)}")
+    print(f"{args.file}: {summarize(score)}")
 
 
 def convert(args: Namespace) -> None:
@@ -148,7 +148,7 @@ def edit(args: Namespace) -> None:
         print(score.save(args.output, args.overwrite))
 
 
-def clock(seconds: float) -> str:
+def format_clock(seconds: float) -> str:
     minutes, tenths = divmod(round(seconds * 10), 600)
     return f"{minutes}:{tenths / 10:04.1f}"
 
@@ -159,9 +159,9 @@ def show(args: Namespace) -> None:
     for number, (label, bars, start, end, sung) in enumerate(score.sections, 1):
         name = label if label.isprintable() else ascii(label)
         span = f"{bars.start + 1}-{bars.stop}" if len(bars) > 1 else str(bars.stop)
-        rows.append((str(number), name[:40] or "-", span, clock(start), f"{end - start:.1f}", str(sung)))
+        rows.append((str(number), name[:40] or "-", span, format_clock(start), f"{end - start:.1f}", str(sung)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(summary(score))
+    print(summarize(score))
     for row in rows:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "><>>>>", widths, strict=True)))
 

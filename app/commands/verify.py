@@ -47,7 +47,7 @@ def check_files(place: Place, releases: list[dict[str, Any]]) -> Iterator[Check]
             yield label, None if same else f"its sha256 {digest[:12]}... is not the release's"
 
 
-def _near(name: str, found: torch.Tensor, expected: float | Sequence[float], atol: float) -> Check:
+def _check_near(name: str, found: torch.Tensor, expected: float | Sequence[float], atol: float) -> Check:
     error = float((found.cpu() - torch.tensor(expected)).abs().max())
     return name, None if error <= atol else f"off by {error:.3g}, where {atol} is allowed"
 
@@ -60,10 +60,10 @@ def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[
     top_ids, top_values = zip(*last["top3"], strict=True)
     best = logits.topk(3).indices.tolist()
     yield "the three likeliest tokens", None if best == list(top_ids) else f"{best}, not {list(top_ids)}"
-    yield _near("their logits", logits[list(top_ids)], top_values, last["top3_atol"])
+    yield _check_near("their logits", logits[list(top_ids)], top_values, last["top3_atol"])
     for name, tokens in (("text", SCORE.tokens), ("codec", MUSIC.tokens)):
         mean = logits[tokens.start : tokens.stop].mean()
-        yield _near(f"the mean {name} logit", mean, last[f"{name}_mean"], last["mean_atol"])
+        yield _check_near(f"the mean {name} logit", mean, last[f"{name}_mean"], last["mean_atol"])
 
     frames = len(flow["codes"])
     state = 0.5 * torch.sin(0.21 * torch.arange(1, frames + 1)[:, None] + 0.13 * torch.arange(64))
@@ -74,9 +74,9 @@ def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[
             f"velocity at {case['raw_time']}",
         )
         moments, extremes = torch.stack([found.mean(), found.std()]), torch.stack(found.aminmax())
-        yield _near(f"{name}, mean and deviation", moments, [case["mean"], case["std"]], flow["mean_std_atol"])
-        yield _near(f"{name}, extremes", extremes, [case["min"], case["max"]], flow["min_max_atol"])
-        yield _near(f"{name}, first values", found[0, :4], case["first4"], flow["first4_atol"])
+        yield _check_near(f"{name}, mean and deviation", moments, [case["mean"], case["std"]], flow["mean_std_atol"])
+        yield _check_near(f"{name}, extremes", extremes, [case["min"], case["max"]], flow["min_max_atol"])
+        yield _check_near(f"{name}, first values", found[0, :4], case["first4"], flow["first4_atol"])
 
     greedy = expected["greedy"]
     options = {"semantic_sampling": greedy["semantic_sampling"], "guidance_scale": 1.0}

@@ -67,8 +67,8 @@ def test_a_missing_gpu_is_warned_of_before_the_download(cli, monkeypatch):
     words = ["generate", "--style", STYLE, "--model", "./absent"]
     assert cli(*SONG, "--stop-after", "abc")[2].count("No GPU was found") == 1
     assert "No GPU was found" in cli(*words)[2] and "No GPU" not in cli(*words, "--device", "cpu")[2]
-    assert "pip uninstall torch" in options.no_gpu_warning("win32", torch_has_gpu_support=False)
-    assert "driver" in options.no_gpu_warning("win32", torch_has_gpu_support=True)
+    assert "pip uninstall torch" in options.describe_missing_gpu("win32", torch_has_gpu_support=False)
+    assert "driver" in options.describe_missing_gpu("win32", torch_has_gpu_support=True)
 
 
 @pytest.mark.parametrize("length", ["150", "150s", "2:30", "2m30s", "2 min 30 sec", " 2.5 MIN"])
@@ -224,6 +224,7 @@ def test_a_cut_off_weights_file(cli, checkpoint, tmp_path):
 def test_doctor(cli):
     code, out, _ = cli("doctor", "--device", "cpu")
     assert code == 0 and "GiB free" in out and out.count(" tuned") == 3 and "token loop     tuned-numba" in out
+    assert_refused(cli("doctor", "--model", "TINY"), "--model cannot be used")
     result = cli("doctor", "--verify", "--model", "TINY")
     assert_refused(result, "not the released weights")
     assert "ok" in next(line for line in result[1].splitlines() if "qwen.tiktoken" in line)

@@ -49,7 +49,7 @@ def test_a_report_on_the_cpu(cli, tmp_path):
 def test_the_report_goes_on_after_a_path_has_faulted_the_card(monkeypatch):
     monkeypatch.setattr(report, "COMMAND", [sys.executable, "-c", ON_A_FAULTY_CARD])
     trials = report.run_trials("cuda:0", "bfloat16", "tiny")
-    page = report.report_page({}, trials)
+    page = report.format_report({}, trials)
     assert "**tuned-graph-flash failed:** cuda:0 has faulted" in page and "--backend tuned-graph" in page
     ran_on, *_, error = rows_of(page)["tuned-graph", "codec tokens"]
     assert ran_on == "tuned-graph" and float(error) < 0.05

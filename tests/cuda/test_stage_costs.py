@@ -10,7 +10,7 @@ from simulated_cuda import H100, simulate
 
 from yue2_hf import modeling_vae
 from yue2_hf.engine import offload
-from yue2_hf.loaders.memory import GIB, SongSize, bytes_with_offload
+from yue2_hf.loaders.memory import GIB, SongSize, estimate_offload_bytes
 from yue2_hf.protocol_yue2 import ABC_END, ABC_START, EOD, MUSIC_START
 
 WITHOUT_TRITON = replace(H100, triton=False)
@@ -88,5 +88,5 @@ def test_the_reference_songs_peaks_with_offload(tokenizer, int8, gib):
             stage()
             peaks[name] = card.memory.peak
     print({name: round(peak / GIB, 2) for name, peak in peaks.items()})
-    planned = bytes_with_offload(SongSize(600, 2200, 5400, guided=False), 2, 2 if int8 else 0)
+    planned = estimate_offload_bytes(SongSize(600, 2200, 5400, guided=False), 2, 2 if int8 else 0)
     assert max(peaks.values()) <= min(gib * GIB, planned)
