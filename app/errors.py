@@ -8,10 +8,10 @@ from ..common.backends import DeviceFaultError
 from ..common.errors import is_out_of_memory, is_user_error, one_line
 
 if TYPE_CHECKING:
-    from ..pipeline_yue2 import Yue2Pipeline
+    from ..workflows.protocols import Pipeline
 
 
-def suggest_memory_flag(error: BaseException, pipe: "Yue2Pipeline | None") -> str:
+def suggest_memory_flag(error: BaseException, pipe: "Pipeline | None") -> str:
     """What to try after running out of memory. Offload helps only if it was the card's that ran out."""
     import torch
 
@@ -26,7 +26,7 @@ def suggest_memory_flag(error: BaseException, pipe: "Yue2Pipeline | None") -> st
     )
 
 
-def report_error(error: BaseException, pipe: "Yue2Pipeline | None" = None) -> str:
+def report_error(error: BaseException, pipe: "Pipeline | None" = None) -> str:
     """Return the error's line. A bug, which its line does not explain, also has its traceback printed."""
     is_bug = False
     if isinstance(error, KeyboardInterrupt):

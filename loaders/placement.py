@@ -83,7 +83,7 @@ class PlacementMixin:
     def _place(self, device: torch.device, offload: str, tile_frames: int) -> None:
         self.vae.config.decode_core_frames = tile_frames
         methods = {"model": self.enable_model_cpu_offload, "sequential": self.enable_sequential_cpu_offload}
-        methods.get(offload, self.to)(device=device)  # type: ignore[operator]
+        methods.get(offload, self.to)(device=device)
 
     def _fit_dtype(self, device: torch.device) -> None:
         if self._dtype_is_open:

@@ -32,7 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def format_table(report: dict[str, Any]) -> str:
-    tuned, columns = report["tuned"], {}
+    tuned = report["tuned"]
+    columns: dict[str, dict[str, float]] = {}
     for side in filter(report.__contains__, SIDES):
         columns |= {side: report[side], f"{side} cold": report[side]["cold"]}
     columns |= {"H100 floor": report["floor"]} if "floor" in report else {}

@@ -20,9 +20,7 @@ REPORT_SIZE = "full"
 def add_arguments(parser: ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--verify", action="store_true", help="download and check the weights (needs 16 GiB of memory)")
-    mode.add_argument(
-        "--report", type=Path, metavar="FILE", help="time every backend, and write a page for a bug report"
-    )
+    mode.add_argument("--report", type=Path, metavar="FILE", help="time every backend, for a bug report")
     parser.add_argument("--overwrite", action="store_true", help="replace the report if it exists")
     add_model_options(parser)
 

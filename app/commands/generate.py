@@ -98,7 +98,7 @@ def propose_outputs(job: Job, overwrite: bool) -> Iterator[Path]:
     if overwrite or job.request is None:
         yield first
     for output in outputs.number_paths(first):
-        if not any(map(os.path.lexists, (output, f"{output}{TAKES_SUFFIX}", find_work_folder(output)))):
+        if not any(map(os.path.lexists, (output, Path(f"{output}{TAKES_SUFFIX}"), find_work_folder(output)))):
             yield output
 
 
