@@ -126,15 +126,19 @@ def hold_lock(lock: Path, message: str) -> Iterator[None]:
                 folder.rmdir()
 
 
-def make_exists_error(path: Path) -> FileExistsError:
-    return FileExistsError(f"{path} already exists; choose another path, or overwrite it (--overwrite)")
+def check_overwrite(path: Path, overwrite: bool, foreign_to: str | None = None) -> None:
+    """For a path that is taken. `foreign_to` names what we would write, if a folder holds something else."""
+    if foreign_to is not None:
+        raise FileExistsError(f"{path} holds other files and is not {foreign_to}; choose another path")
+    if not overwrite:
+        raise FileExistsError(f"{path} already exists; choose another path, or overwrite it (--overwrite)")
 
 
 def check_file_target(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder")
-    if os.path.lexists(path) and not overwrite:
-        raise make_exists_error(path)
+    if os.path.lexists(path):
+        check_overwrite(path, overwrite)
     check_writable(path.parent)
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from .. import __version__
 from ..common.errors import RequestError
-from ..common.files import check_writable, json_bytes, make_exists_error, stage_folder
+from ..common.files import check_overwrite, check_writable, json_bytes, stage_folder
 from ..common.hub import Place
 from ..modeling.checkpoint import get_place, release_files
 from ..modeling_vae import Yue2Vae
@@ -133,10 +133,7 @@ def check_export_target(folder: Path, overwrite: bool) -> None:
     check_writable(folder.resolve().parent)
     if not folder.is_dir() or not any(folder.iterdir()):
         return
-    if not (folder / CODE_LICENCE).is_file():
-        raise FileExistsError(f"{folder} holds other files and is not an export; choose another path")
-    if not overwrite:
-        raise make_exists_error(folder)
+    check_overwrite(folder, overwrite, None if (folder / CODE_LICENCE).is_file() else "an export")
     for path in (*folder.iterdir(), *folder.glob("vae/*")):
         if not any(path.match(pattern) for pattern in WRITTEN):
             raise FileExistsError(f"{path} is not part of an export and would be lost; move it, or choose another path")

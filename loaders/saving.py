@@ -2,10 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_torch_state_dict_into_shards
 
 from ..common.checks import check_keys
-from ..common.errors import RequestError
-from ..common.files import check_writable, json_bytes, make_exists_error, stage_folder
+from ..common.errors import RequestError, blame_input
+from ..common.files import check_overwrite, check_writable, json_bytes, stage_folder
 from ..engine.int8 import int8_paths
 from ..modeling.checkpoint import release_files
 from ..remote.entry import save_code
@@ -18,10 +21,8 @@ ENTRIES = (*PARTS, "remote", INDEX)
 def check_save_target(folder: Path, overwrite: bool) -> None:
     check_writable(folder)
     if any(os.path.lexists(folder / name) for name in ENTRIES):
-        if not ((folder / INDEX).is_file() and (folder / "model").is_dir()):
-            raise FileExistsError(f"{folder} holds other files and is not a saved pipeline; choose another path")
-        if not overwrite:
-            raise make_exists_error(folder)
+        is_ours = (folder / INDEX).is_file() and (folder / "model").is_dir()
+        check_overwrite(folder, overwrite, None if is_ours else "a saved pipeline")
 
 
 def save_components(parts: Components, folder: Path, overwrite: bool, options: dict[str, object]) -> None:
@@ -29,13 +30,15 @@ def save_components(parts: Components, folder: Path, overwrite: bool, options: d
     check_keys("save_pretrained()", options, ("max_shard_size", "safe_serialization"))
     if options.get("safe_serialization") is False:
         raise RequestError("safe_serialization=False cannot be followed: only safetensors are written")
+    sharding: dict[str, Any] = {name: value for name, value in options.items() if name == "max_shard_size"}
+    with blame_input("max_shard_size must be a size such as '5GB'"):
+        split_torch_state_dict_into_shards({}, **sharding)
     if int8_paths(parts["model"]):
         raise RequestError(
             "8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading"
         )
     check_save_target(folder, overwrite)
     with stage_folder(folder, ENTRIES) as staging:
-        sharding = {name: value for name, value in options.items() if name == "max_shard_size"}
         for name, model in (("model", parts["model"]), ("vae", parts["vae"])):
             model.save_pretrained(staging / name, **sharding)
             release_files(model, folder)

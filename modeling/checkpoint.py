@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,12 +25,6 @@ ZERO_SAMPLES, SAMPLE_ROWS = 3, 8
 
 # Kept beside the models, not on them: a place may hold a token, which must not be pickled or saved with a model.
 _places: WeakKeyDictionary[nn.Module, Place] = WeakKeyDictionary()
-
-
-class Rows(Protocol):
-    """A tensor, or one in a file that is read a slice at a time."""
-
-    def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
 def get_place(model: nn.Module) -> Place | None:
@@ -80,10 +74,11 @@ def read_shapes(path: Path) -> Shapes:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
-def check_not_zeroed(path: Path, name: str, shape: tuple[int, ...], rows: Rows) -> None:
+def check_not_zeroed(path: Path, name: str, shape: tuple[int, ...], rows: Tensor) -> None:
     """An interrupted download or copy can leave a file of the right size with zeros where its data should be.
 
     No trained matrix has a long run of rows that are all zeros, so a few samples find that without reading the file.
+    `rows` may also be a tensor in a file, which safetensors reads a slice at a time.
     """
     if len(shape) < 2 or not name.endswith((".weight", ".weight_v", ".pe")):
         return

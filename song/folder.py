@@ -18,10 +18,10 @@ from ..common.audio import SAMPLING_RATE, Floats, encode_audio
 from ..common.errors import RequestError
 from ..common.files import (
     STAGING_PREFIX,
+    check_overwrite,
     check_writable,
     json_bytes,
     locate_entry,
-    make_exists_error,
     read_json,
     stage_folder,
 )
@@ -49,7 +49,7 @@ OWN_RECORDS = ("execution", "ranking", "origin")
 OFFICIAL_TIMINGS = {"acoustic": "nar_seconds", "vae": "vae_seconds"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, match_args=False)  # This makes the fields read-only, as a song has them.
 class SongFields(Protocol):
     """What a folder stores of a `Song`, beside its `OWN_RECORDS`."""
 
@@ -93,12 +93,8 @@ def is_unused(folder: Path) -> bool:
 
 def check_folder_target(folder: Path, overwrite: bool) -> None:
     check_writable(folder)
-    if is_unused(folder):
-        return
-    if not is_song_folder(folder):
-        raise FileExistsError(f"{folder} holds other files and is not a song folder; choose another path")
-    if not overwrite:
-        raise make_exists_error(folder)
+    if not is_unused(folder):
+        check_overwrite(folder, overwrite, None if is_song_folder(folder) else "a song folder")
 
 
 def sha256(data: bytes) -> str:

@@ -29,7 +29,8 @@ LAYOUTS: dict[str, Layout] = {
 
 
 def _check_layout(value: Any, layout: Layout, where: str) -> None:
-    if not isinstance(value, dict if isinstance(layout, dict) else layout):
+    kind: Any = dict if isinstance(layout, dict) else layout
+    if not isinstance(value, kind):
         raise RequestError(f"{where} cannot be {value!r:.60}")
     if isinstance(layout, dict):
         if missing := [key[:-1] for key in layout if key.endswith("!") and key[:-1] not in value]:

@@ -74,5 +74,5 @@ def test_links_lead_somewhere(page):
 
 def test_every_subpackage_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = [*ROOT.glob("*/__init__.py"), *ROOT.glob("[ase]*/*/**/__init__.py")]
+    found = [*ROOT.glob("*/__init__.py"), *ROOT.glob("[aels]*/*/**/__init__.py")]
     assert set(listed) == {"yue2_hf", *(".".join(["yue2_hf", *path.relative_to(ROOT).parts[:-1]]) for path in found)}

@@ -96,7 +96,7 @@ def _with_names(path: Path, stored: dict[str, Any]) -> dict[str, Any]:
 def _read_pickle(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged pickle can fail in any way.
+    except Exception as error:  # A damaged pickle can fail in any way, and torch's message advises running its code.
         raise RequestError(f"{path} is damaged, or holds objects that only running its code could load") from error
     if not isinstance(stored, dict):
         raise RequestError(f"{path} must hold named tensors, not a {type(stored).__name__}")

@@ -363,3 +363,29 @@ def test_a_missing_or_cut_off_vocabulary_is_an_error(release):
         Yue2Tokenizer.from_pretrained(path.parent)
     with pytest.raises(ValueError, match="needs a vocabulary"):
         Yue2Tokenizer()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"hidden_size": "wide"}, "sizes in this config|hidden_size"),
+        ({"intermediate_size": -1}, "sizes in this config|intermediate_size"),
+        ({"weights_repo": 5}, "weights_repo|a Hub id"),
+    ],
+)
+def test_a_wrong_setting_in_a_config_is_a_request_error(checkpoint, tmp_path, change, words):
+    source = checkpoint() / "YuE2-3B"
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_bytes()) | change))
+    (tmp_path / "model.safetensors").symlink_to(source / "model.safetensors")
+    with pytest.raises(RequestError, match=words):
+        Yue2ForCausalLM.from_pretrained(tmp_path)
+
+
+def test_other_formats_than_safetensors_are_refused(pipe, checkpoint, tmp_path):
+    with pytest.raises(RequestError, match="only safetensors are read"):
+        Yue2ForCausalLM.from_pretrained(checkpoint() / "YuE2-3B", use_safetensors=False)
+    with pytest.raises(RequestError, match="only safetensors are written"):
+        pipe.save_pretrained(tmp_path, safe_serialization=False)
+    with pytest.raises(RequestError, match="max_shard_size"):
+        pipe.save_pretrained(tmp_path, max_shard_size="large")
+    assert not list(tmp_path.iterdir())
