@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 
 
@@ -10,6 +11,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_local_host(header: str) -> bool:
+    """Checks a Host header. A web page can point its own domain at loopback, and could then read the replies."""
+    return is_loopback(re.sub(r":[0-9]+$", "", header))
 
 
 def listen(host: str, port: int) -> socket.socket:

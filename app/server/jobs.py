@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from ...common.errors import RequestError
 from ...common.files import read_bytes
 from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
@@ -17,7 +18,7 @@ from ...workflows.records import weights_record
 from ...workflows.song_task import SongTask
 from ..saving import save_finished_stage
 from ..weights import weights_digest
-from .errors import ApiError, disk_full, failure, is_disk_full
+from .errors import DISK_FULL, ApiError, is_disk_full, report_failure
 from .store import JobRecord, JobStore
 from .worker import EngineThread
 
@@ -33,7 +34,7 @@ class Jobs:
     def __init__(self, worker: EngineThread, store: JobStore) -> None:
         self.worker, self.store, self.digest = worker, store, weights_digest(worker.pipe)
         self.tasks: dict[str, SongTask] = {}
-        self.unsaved: dict[str, Song] = {}  # Finished songs that wait for room on the disk.
+        self.unsaved: dict[str, Done] = {}  # Finished songs that wait for room on the disk.
         self._last_try = time.monotonic()
         self._lock = threading.RLock()
 
@@ -47,10 +48,9 @@ class Jobs:
                         self._set_aside(job)
                     else:
                         self._enqueue(job, song, force=True)
-                except (OSError, ValueError) as error:
+                except (OSError, RequestError) as error:
                     logger.warning(f"{job.id} cannot be taken up again: {error}.")
-                    lost = ApiError(500, "song_failed", "the job's files could not be read after a restart")
-                    job.status, job.error = "failed", lost.details()
+                    self._fail(job, ApiError(500, "song_failed", "the job's files could not be read after a restart"))
                     self._close(job)
 
     def _has_other_weights(self, song: Song) -> bool:
@@ -65,27 +65,27 @@ class Jobs:
         """Fail the job in memory alone, so that a server with its own weights still finishes it."""
         reason = "was begun with other weights; it goes on when the server is restarted with those"
         logger.warning(f"{job.id} {reason}.")
-        job.status, job.error = "failed", ApiError(500, "weights_changed", f"the job {reason}").details()
+        self._fail(job, ApiError(500, "weights_changed", f"the job {reason}"))
 
     def submit(self, request: Request, idempotency_key: str | None, body: bytes) -> dict[str, Any]:
         """Store and queue a job. With a key that an earlier job had, that job is returned instead."""
         hashes = [hashlib.sha256(data).hexdigest() for data in ((idempotency_key or "").encode(), body)]
         with self._lock:
-            if idempotency_key and (earlier := self._job_with_key(*hashes)):
+            if idempotency_key and (earlier := self._find_by_key(*hashes)):
                 return self.describe(earlier.id)
             self.save_again()
             if self.unsaved:
-                raise disk_full()
-            self.worker.check_room()
+                raise ApiError(*DISK_FULL)
+            self.worker.engine.check_room()
             job = self.store.create(song := Song(request), hashes if idempotency_key else None)
             try:
                 self._enqueue(job, song)
-            except Exception:  # A speech request may have taken the last place meanwhile.
+            except Exception:  # The engine has stopped, or a speech request has taken the last place meanwhile.
                 self.store.remove(job)
                 raise
             return self.describe(job.id)
 
-    def _job_with_key(self, key: str, body: str) -> JobRecord | None:
+    def _find_by_key(self, key: str, body: str) -> JobRecord | None:
         for job in self.store.jobs.values():
             if job.idempotency is not None and job.idempotency[0] == key:
                 if job.idempotency[1] != body:
@@ -95,32 +95,33 @@ class Jobs:
 
     def _enqueue(self, job: JobRecord, song: Song, force: bool = False) -> None:
         task = SongTask(self.worker.pipe, replace(song, weights=song.weights | {"digest": self.digest}))
-        self.worker.submit(task, partial(self._on_event, job, task), force)
+        self.worker.submit(task, partial(self._on_event, job), force)
         self.tasks[job.id] = task
 
-    def _on_event(self, job: JobRecord, task: SongTask, event: Event) -> None:
+    def _on_event(self, job: JobRecord, event: Event) -> None:
         try:
             save_finished_stage(event, self.store.folder(job))
             if isinstance(event, Done):
                 event.song.save(self.store.folder(job), overwrite=True)
-        except (OSError, ValueError) as error:
+        except Exception as error:
             with self._lock:
                 if not is_disk_full(error):
-                    task.cancel()
                     self._fail(job, error)
                 elif isinstance(event, Done) and job.status == "queued":
                     logger.warning(f"The disk is full, so {job.id} is kept in memory until there is room.")
-                    self.unsaved[job.id] = event.song
+                    self.unsaved[job.id] = event
         if isinstance(event, Ended):
             with self._lock:
-                del self.tasks[job.id]
                 self._end(job, event)
 
     def _fail(self, job: JobRecord, error: Exception) -> None:
         if job.status == "queued":
-            job.status, job.error = "failed", failure(error).details()
+            job.status, job.error = "failed", report_failure(error).details
+        if job.id in self.tasks:
+            self.tasks[job.id].cancel()
 
     def _end(self, job: JobRecord, event: Ended) -> None:
+        self.tasks.pop(job.id, None)
         if isinstance(event, Failed) and self.worker.fault is None:
             self._fail(job, event.error)
         elif isinstance(event, Done) and job.status == "queued" and job.id not in self.unsaved:
@@ -139,22 +140,14 @@ class Jobs:
     def save_again(self, at_once: bool = False) -> None:
         """Try to save the songs that met a full disk."""
         with self._lock:
-            if not self.unsaved or not (at_once or time.monotonic() - self._last_try >= RETRY_SECONDS):
-                return
-            for name, song in list(self.unsaved.items()):
-                job = self.store.jobs[name]
-                try:
-                    song.save(self.store.folder(job), overwrite=True)
-                    job.status, job.truncated = "completed", bool(song.truncated)
-                except OSError as error:
-                    if is_disk_full(error):
+            if self.unsaved and (at_once or time.monotonic() - self._last_try >= RETRY_SECONDS):
+                for name in list(self.unsaved):
+                    self._on_event(self.store.jobs[name], self.unsaved.pop(name))
+                    if name in self.unsaved:
                         break
-                    self._fail(job, error)
-                del self.unsaved[name]
-                self._close(job)
-            self._last_try = time.monotonic()
+                self._last_try = time.monotonic()
 
-    def _job(self, name: str) -> JobRecord:
+    def _find(self, name: str) -> JobRecord:
         self.save_again()
         if (job := self.store.jobs.get(name)) is None:
             raise ApiError(404, "job_not_found", f"there is no job {name!r:.60}; old jobs are removed to make room")
@@ -163,10 +156,10 @@ class Jobs:
     def describe(self, name: str) -> dict[str, Any]:
         """The fields of a `JobReply`."""
         with self._lock:
-            job, task = self._job(name), self.tasks.get(name)
+            job, task = self._find(name), self.tasks.get(name)
             state = asdict(job) | {"progress": None}
             if name in self.unsaved:
-                state |= {"status": "running", "error": disk_full().details()}
+                state |= {"status": "running", "error": ApiError(*DISK_FULL).details}
             elif job.status == "queued" and task is not None and task.status != "waiting":
                 progress = {"stage": task.stage or "vae", "done": task.done, "total": task.total}
                 state |= {"status": "running", "progress": progress}
@@ -175,7 +168,7 @@ class Jobs:
     def cancel(self, name: str) -> dict[str, Any]:
         """A job that has ended stays as it is."""
         with self._lock:
-            job = self._job(name)
+            job = self._find(name)
             if job.status == "queued":
                 job.status = "cancelled"
                 self.unsaved.pop(name, None)
@@ -186,18 +179,18 @@ class Jobs:
                     self._close(job)
             return self.describe(name)
 
-    def audio(self, name: str) -> tuple[bytes, JobRecord]:
+    def read_audio(self, name: str) -> tuple[bytes, JobRecord]:
         """A completed job's audio, as FLAC."""
-        job = self._job(name)
+        job = self._find(name)
         if job.status != "completed":
             raise ApiError(409, "not_ready", f"the job has no audio: it is {self.describe(name)['status']}")
         return self._read(job, "audio.flac", "the job's audio has been removed"), job
 
-    def score(self, name: str) -> bytes:
+    def read_score(self, name: str) -> bytes:
         with self._lock:
-            job, task = self._job(name), self.tasks.get(name)
             # The folder of an unfinished job may be in the middle of a save.
-            song = self.unsaved.get(name) if task is None else task.song
+            job, work = self._find(name), self.tasks.get(name) or self.unsaved.get(name)
+            song = None if work is None else work.song
         if song is not None and song.abc is not None:
             return song.abc.encode()
         if song is not None and song.request.cot != "off":

@@ -41,15 +41,3 @@ class Queue(BaseModel):
 class Health(BaseModel):
     status: Literal["ok", "stopped"]
     queue: Queue
-
-
-class Model(BaseModel):
-    id: str = "YuE2-3B"
-    object: Literal["model"] = "model"
-    created: int = 0
-    owned_by: str = "m-a-p"
-
-
-class ModelList(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[Model]

@@ -3,10 +3,13 @@
 import asyncio
 import base64
 import json
+from collections.abc import AsyncIterator
 
 from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
+from fastapi.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
+from starlette.types import Receive
 
 from ...song.request import Request
 from ...song.song import Song
@@ -14,87 +17,68 @@ from ...workflows.events import Chunk, Done, Ended, Event, Failed
 from ...workflows.song_task import SongTask
 from ...workflows.streaming import StreamTask
 from .bodies import SpeechBody
-from .errors import ApiError, failure
-from .formats import COMPRESSED, audio_headers, encoded, pcm, wav_header
+from .errors import ApiError, report_failure
+from .formats import UNCOMPRESSED, encode, encode_pcm, make_headers
 from .worker import EngineThread
 
 
-def server_sent_event(kind: str, **fields: object) -> bytes:
-    kind = f"speech.audio.{kind}"
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
+async def make_reply(worker: EngineThread, speech: SpeechBody, request: Request, receive: Receive) -> Response:
+    name = speech.response_format
+    task = (StreamTask if speech.streams and name in UNCOMPRESSED else SongTask)(worker.pipe, Song(request))
+    parts = make_audio(worker, task, name, receive)
+    # The headers wait for the first audio, so that an early failure still gets its status.
+    first = await anext(parts, b"")
+    if not speech.streams:
+        return Response(first, headers=make_headers(name, request.seed, bool(task.song.truncated)))
+
+    async def all_parts() -> AsyncIterator[bytes]:
+        yield first
+        async for part in parts:
+            yield part
+
+    headers = make_headers(name, request.seed, None)
+    if speech.stream_format != "sse":
+        # An error leaves this reply without its end, which tells the client that the song is not whole.
+        return StreamingResponse(all_parts(), headers=headers)
+    headers |= {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    return EventSourceResponse(make_events(all_parts(), task, name), headers=headers)
 
 
-def usage(song: Song) -> dict[str, int]:
-    prompt, drawn = len(song.prompt_ids or []), 0 if song.codes is None else len(song.codes)
-    return {"input_tokens": prompt, "output_tokens": drawn, "total_tokens": prompt + drawn}
+async def make_audio(worker: EngineThread, task: SongTask, name: str, receive: Receive) -> AsyncIterator[bytes]:
+    """The song in the format `name`: a stream's chunks as they come, or else all of it at once."""
+    loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Chunk | Ended):
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+    await run_in_threadpool(worker.submit, task, on_event)  # It tokenizes the request.
+    # The body has been read, so the only message left is that of a closed connection.
+    disconnect, has_begun = asyncio.ensure_future(receive()), False
+    disconnect.add_done_callback(lambda _: task.cancel())
+    try:
+        while isinstance(event := await events.get(), Chunk):
+            yield encode_pcm(event.audio) if has_begun else encode(event.audio, name, is_whole=False)
+            has_begun = True
+    finally:
+        disconnect.cancel()
+    if isinstance(event, Failed):
+        raise report_failure(event.error)
+    if isinstance(event, Done) and not has_begun:
+        assert event.song.audio is not None
+        yield await run_in_threadpool(encode, event.song.audio, name)
 
 
-class SpeechResponse(Response):
-    def __init__(self, worker: EngineThread, speech: SpeechBody, request: Request) -> None:
-        super().__init__()
-        self.worker, self.speech, self.request = worker, speech, request
-        self.format, self.sends_events = speech.response_format, speech.stream_format == "sse"
-        self.started = False  # Whether the headers have been sent.
+async def make_events(parts: AsyncIterator[bytes], task: SongTask, name: str) -> AsyncIterator[bytes]:
+    def format_event(kind: str, **fields: object) -> bytes:
+        return format_sse_event(event=kind, data_str=json.dumps({"type": kind, **fields}))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        end = await self._make_song(receive, send)
-        if isinstance(end, Failed):
-            await self._fail(send, failure(end.error))
-        elif isinstance(end, Done):
-            if not self.started:
-                assert end.song.audio is not None
-                data = await run_in_threadpool(encoded, end.song.audio, self.format)
-                if not self.sends_events:
-                    headers = audio_headers(self.format, self.request.seed, bool(end.song.truncated))
-                    await Response(data, headers=headers)(scope, receive, send)
-                    return
-                await self._send_audio(send, data)
-            last = server_sent_event("done", usage=usage(end.song)) if self.sends_events else b""
-            await send({"type": "http.response.body", "body": last})
-
-    async def _fail(self, send: Send, error: ApiError) -> None:
-        """A stream of audio is left without its end, which tells the client that the song is not whole."""
-        if not self.started:
-            raise error
-        if self.sends_events:
-            await send({"type": "http.response.body", "body": server_sent_event("error", error=error.details())})
-
-    async def _make_song(self, receive: Receive, send: Send) -> Ended:
-        """Send the song's chunks as they come, and return its last event."""
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-        in_chunks = self.speech.streams and self.format not in COMPRESSED
-        task = (StreamTask if in_chunks else SongTask)(self.worker.pipe, Song(self.request))
-
-        def listener(event: Event) -> None:
-            if isinstance(event, Chunk | Ended):
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        async def cancel_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            task.cancel()
-
-        await run_in_threadpool(self.worker.submit, task, listener)  # It tokenizes the request.
-        watcher = asyncio.create_task(cancel_on_disconnect())
-        try:
-            while isinstance(event := await events.get(), Chunk):
-                header = wav_header(len(event.audio)) if self.format == "wav" and not self.started else b""
-                await self._send_audio(send, header + pcm(event.audio))
-        finally:
-            watcher.cancel()
-            task.cancel()
-        assert isinstance(event, Ended)
-        return event
-
-    async def _send_audio(self, send: Send, data: bytes) -> None:
-        """The headers wait for the first audio, so that an early failure still gets its status."""
-        if not self.started:
-            headers = audio_headers(self.format, self.request.seed, None)
-            if self.sends_events:
-                headers |= {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-            raw = [(key.lower().encode(), value.encode()) for key, value in headers.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw})
-            self.started = True
-        if self.sends_events:
-            data = server_sent_event("delta", audio=base64.b64encode(data).decode(), response_format=self.format)
-        await send({"type": "http.response.body", "body": data, "more_body": True})
+    try:
+        async for part in parts:
+            yield format_event("speech.audio.delta", audio=base64.b64encode(part).decode(), response_format=name)
+    except ApiError as error:
+        yield format_event("speech.audio.error", error=error.details)
+    else:
+        prompt, codes = len(task.song.prompt_ids or []), 0 if task.song.codes is None else len(task.song.codes)
+        usage = {"input_tokens": prompt, "output_tokens": codes, "total_tokens": prompt + codes}
+        yield format_event("speech.audio.done", usage=usage)

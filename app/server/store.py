@@ -5,9 +5,12 @@ import re
 import secrets
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import ValidationError
+from pydantic.dataclasses import dataclass
 
 from ...common.errors import RequestError
 from ...common.files import check_writable, hold_lock, json_bytes, read_json, write_bytes
@@ -21,7 +24,6 @@ RECORD = "job.json"
 # The record takes this name while its folder is emptied, so that the next start can finish the removal.
 REMOVING = "job.removing"
 ID = re.compile(r"job_[0-9a-f]{32}")
-STATUSES = ("queued", "completed", "failed", "cancelled")
 BLOCK_BYTES = 4096
 
 
@@ -30,7 +32,7 @@ class JobRecord:
     id: str
     created_at: float
     seed: int
-    status: str = "queued"
+    status: Literal["queued", "completed", "failed", "cancelled"] = "queued"
     truncated: bool = False
     error: dict[str, Any] | None = None
     idempotency: list[str] | None = None  # The hashes of the Idempotency-Key that it came with, and of its body.
@@ -40,9 +42,8 @@ def read_job(folder: Path) -> JobRecord:
     record = read_json(folder / RECORD)
     if (version := record.pop("format_version", None)) != FORMAT_VERSION:
         raise RequestError(f"its format version {version!r} needs a newer yue2-hf")
-    job = JobRecord(**record)
-    if job.id != folder.name or job.status not in STATUSES or not isinstance(job.created_at, int | float):
-        raise RequestError(f"its {RECORD} was changed, or is another job's")
+    if (job := JobRecord(**record)).id != folder.name:
+        raise RequestError(f"its {RECORD} is another job's")
     return job
 
 
@@ -55,14 +56,14 @@ class JobStore:
         busy = f"another server keeps its jobs in {root}; choose another --output"
         self._lock = ExitStack()
         self._lock.enter_context(hold_lock(root / ".yue2-serve.lock", busy))
-        self.jobs = {job.id: job for job in sorted(self._found(), key=lambda job: job.created_at)}
+        self.jobs = {job.id: job for job in sorted(self._find_jobs(), key=lambda job: job.created_at)}
         # Only jobs that have ended may be removed. The next to go comes first.
-        self._sizes = {job.id: self._size(job) for job in self.jobs.values() if job.status != "queued"}
+        self._sizes = {job.id: self._measure(job) for job in self.jobs.values() if job.status != "queued"}
 
     def close(self) -> None:
         self._lock.close()
 
-    def _found(self) -> list[JobRecord]:
+    def _find_jobs(self) -> list[JobRecord]:
         jobs = []
         for folder in self.root.iterdir():
             if not ID.fullmatch(folder.name) or folder.is_symlink():
@@ -72,7 +73,7 @@ class JobStore:
                     remove_folder(folder, also=[REMOVING])
                 elif (folder / RECORD).exists():
                     jobs.append(read_job(folder))
-            except (OSError, TypeError, ValueError) as error:
+            except (OSError, RequestError, ValidationError) as error:
                 logger.warning(f"{folder} is left alone: {error}.")
         return jobs
 
@@ -93,13 +94,11 @@ class JobStore:
 
     def write(self, job: JobRecord) -> None:
         record = {"format_version": FORMAT_VERSION, **asdict(job)}
-        if job.idempotency is None:
-            del record["idempotency"]
         write_bytes(self.folder(job) / RECORD, json_bytes(record), overwrite=True)
 
     def settle(self, job: JobRecord) -> None:
         """Count a job that has ended, and remove older ones until the cap holds. The job itself always stays."""
-        self._sizes[job.id] = self._size(job)
+        self._sizes[job.id] = self._measure(job)
         excess = sum(self._sizes.values()) - self.most_bytes
         for name in list(self._sizes):
             if excess <= 0 or name == job.id:
@@ -119,7 +118,7 @@ class JobStore:
         except OSError as error:
             logger.warning(f"{folder} could not be removed: {error}.")
 
-    def _size(self, job: JobRecord) -> int:
+    def _measure(self, job: JobRecord) -> int:
         size = 0
         for name in (*FILE_NAMES, RECORD):
             with suppress(OSError):

@@ -8,7 +8,7 @@ from ...pipeline_yue2 import Yue2Pipeline
 from ...workflows.events import Ended, Event, Failed, Warned
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
-from .errors import engine_stopped
+from .errors import ENGINE_STOPPED, ApiError
 
 logger = logging.getLogger("yue2_hf")
 
@@ -39,17 +39,11 @@ class EngineThread:
     def alive(self) -> bool:
         return self.fault is None and self._thread.is_alive()
 
-    def check_room(self) -> None:
-        """Raise what `submit` would about the server's state."""
-        if self.fault is not None:
-            raise engine_stopped()
-        self.engine.check_room()
-
     def submit(self, task: SongTask, listener: Listener, force: bool = False) -> None:
         """Queue a song; with `force`, even past the capacity. `listener` is called in the engine's thread."""
         with self._lock:
             if self.fault is not None:
-                raise engine_stopped()
+                raise ApiError(*ENGINE_STOPPED)
             self.listeners[task] = listener
             try:
                 self.engine.add(task, force=force)
@@ -66,7 +60,7 @@ class EngineThread:
                 logger.error(f"The server can make no more songs, and has to be restarted: {error}", exc_info=error)
                 with self._lock:
                     self.fault = error
-                self._deliver([(task, Failed(task.song, engine_stopped())) for task in self.listeners])
+                self._deliver([(task, Failed(task.song, ApiError(*ENGINE_STOPPED))) for task in self.listeners])
 
     def _deliver(self, events: list[tuple[SongTask, Event]]) -> None:
         for task, event in events:

@@ -4,24 +4,22 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ...common.checks import check_integer
 from ...common.errors import RequestError, warn
 from ...loaders.synthetic.models import is_synthetic
 from ...lyrics.words import lyric_lines
-from ...pipeline_yue2 import EventCallback, Yue2Pipeline
+from ...pipeline_yue2 import Yue2Pipeline
 from ...song.request import Request
 from ...song.song import Song
-from ...song.spans import Extension, Retake
-from ...workflows.call import Callbacks
-from ...workflows.editing import ExtendTask, RetakeTask
 from ...workflows.recognition import Recognizer
 from ...workflows.timed_lyrics import align
 from ..model_defaults import request_defaults
 from .downloads import Downloads
-from .edits import audio_seconds
-from .form import Form, clock
+from .edits import Edit, audio_seconds
+from .form import Form, format_clock
 from .library import Library
 from .operation import Action, Operation
 
@@ -49,88 +47,80 @@ class Studio:
     def start(self, action: Action) -> Operation:
         """Run `action` in the background, where it goes on if the page is closed."""
         with self._lock:
-            if self.running():
+            if self.current:
                 raise RequestError("the studio is still working: wait for it, or press Stop")
             self._latest = operation = Operation()
             self._worker.submit(operation.run, action)
             return operation
 
-    def running(self) -> Operation | None:
+    @property
+    def current(self) -> Operation | None:
         latest = self._latest
         return None if latest is None or latest.finished.is_set() else latest
 
     def stop(self) -> None:
-        if running := self.running():
-            running.stop()
+        if operation := self.current:
+            operation.stopped = True
 
-    def _request(self, form: Form) -> Request:
+    def _make_request(self, form: Form) -> Request:
         if not form.style.strip():
             raise RequestError("describe a style first, such as 'warm piano pop, female vocal'")
-        return form.request(self.defaults)
+        return form.to_request(self.defaults)
 
-    def _planned(self, operation: Operation, form: Form) -> Song:
-        request = self._request(form._replace(score=""))
-        if self.is_synthetic and not request.is_steered:
+    def plan(self, operation: Operation, form: Form) -> Song:
+        song = Song(self._make_request(form._replace(score="")))
+        if self.is_synthetic and not song.request.is_steered:
             raise RequestError("synthetic weights can write a score only if you set a length, a tempo or a key")
-        plans: dict[int, Song] = {}
-        with operation.following(self.pipe, [Song(request)], plans.__setitem__) as on_event:
-            self.pipe(Song(request), stop_after="abc", callback_on_event=on_event)
-        song = plans[0]
-        operation.replaced_score, operation.score = form.score, song.abc
-        return song
-
-    def plan(self, operation: Operation, form: Form) -> None:
-        self._planned(operation, form)
+        output = self.pipe(song, stop_after="abc", callback_on_event=operation.follow([song]))
+        operation.check()
+        assert not isinstance(output, tuple)
+        operation.replaced_score, operation.score = form.score, output.songs[0].abc
         operation.summary = "The score is ready. Hear it or edit it if you like, then press Render."
+        return output.songs[0]
 
     def render(self, operation: Operation, form: Form, takes: int = 1) -> None:
         """Takes of one score, which is planned first if the form has none."""
         takes = check_integer("the number of takes", takes, 1, MOST_TAKES)
-        first = Song(self._request(form)) if form.score.strip() else self._planned(operation, form)
+        first = Song(self._make_request(form)) if form.score.strip() else self.plan(operation, form)
         songs = [replace(first, request=take) for take in first.request.takes(takes)]
-        self._make(operation, songs, lambda on_event: self.pipe(songs, callback_on_event=on_event))
+        self._make_takes(operation, songs, partial(self.pipe, songs))
 
-    def edit(self, operation: Operation, name: str, ask: Callable[[Song], Retake | Extension]) -> None:
-        """Make a new take out of the take `name`. `ask` is one of the functions in `edits`."""
-        song = self.library.open(name)
-        asked, operation.original = ask(song), name
-        task = (
-            ExtendTask(self.pipe, song, asked) if isinstance(asked, Extension) else RetakeTask(self.pipe, song, asked)
-        )
-        self._make(operation, [task.song], lambda on_event: self.pipe._run([task], Callbacks(on_event=on_event)))
-        if isinstance(asked, Retake) and asked.changed:
-            operation.summary += f" Sung again: {', '.join(asked.changed)}."
+    def edit(self, operation: Operation, name: str, prepare: Callable[..., Edit], **fields: object) -> None:
+        """Make a new take out of the take `name`. `prepare` is a function of `edits`, and `fields` are for it."""
+        song, operation.original = self.library.open(name), name
+        self._make_takes(operation, [song], prepare(self.pipe, song, **fields))
 
-    def _make(self, operation: Operation, songs: list[Song], run: Callable[[EventCallback], object]) -> None:
-        """Save each song as soon as `run` has finished it."""
+    def _make_takes(self, operation: Operation, songs: list[Song], call: Callable[..., object]) -> None:
+        """Save each song as soon as `call`, a call of the pipeline, has finished it."""
         lengths: dict[str, str] = {}
 
         def save(index: int, song: Song) -> None:
             if operation.original is not None:
-                song = replace(
-                    song, origin=song.origin | {"from": song.origin["from"] | {"folder": operation.original}}
-                )
-            lengths[song.save(folders[index]).name] = clock(audio_seconds(song))
-            operation.saved = [folder.name for folder in folders if folder.name in lengths]
+                song.origin["from"]["folder"] = operation.original
+            lengths[song.save(folders[index]).name] = format_clock(audio_seconds(song))
+            operation.takes = [folder.name for folder in folders if folder.name in lengths]
+            operation.summary = f"Saved {', '.join(f'{name} ({lengths[name]})' for name in operation.takes)}."
+            if sections := song.origin.get("changed"):
+                operation.summary += f" Sung again: {', '.join(sections)}."
 
-        with self.library.new_folders(len(songs)) as folders, operation.following(self.pipe, songs, save) as on_event:
-            run(on_event)
-        operation.summary = f"Saved {', '.join(f'{name} ({lengths[name]})' for name in operation.saved)}."
+        with self.library.reserve_folders(len(songs)) as folders:
+            call(callback_on_event=operation.follow(songs, save))
+        operation.check()
 
     def time_lyrics(self, operation: Operation, name: str) -> None:
         song = self.library.open(name)
         if song.audio is None or song.request.instrumental or not lyric_lines(song.request.lyrics):
             raise RequestError("this take has no sung words to time")
-        operation.doing = "Loading the speech recognizer, which is downloaded the first time"
+        operation.progress = "Loading the speech recognizer, which is downloaded the first time", None
         whisper = Recognizer(self.recognizer, None, self.pipe._recognizer_device, self.offline)
-        operation.doing = "Listening for the words"
+        operation.progress = "Listening for the words", None
         # The recognizer has no way to be stopped but from inside its own steps.
         with whisper.model.register_forward_pre_hook(lambda *_: operation.check()):
-            timed = align(song, recognizer=whisper)
-        if not timed.lines:
+            lyrics = align(song, recognizer=whisper)
+        if not lyrics.lines:
             raise RequestError("no line of the lyrics was heard in this take")
-        for line in timed.unsung:
+        for line in lyrics.unsung:
             warn(f"Not heard: {line}")
-        paths = [self.downloads.path(name, song, suffix) for suffix in (".lrc", ".srt")]
-        operation.files = [timed.save(path, overwrite=True) for path in paths]
+        paths = [self.downloads.make_path(name, song, suffix) for suffix in (".lrc", ".srt")]
+        operation.files = [lyrics.save(path, overwrite=True) for path in paths]
         operation.summary = f"The timed lyrics of {name} are under Download."

@@ -38,33 +38,32 @@ class Downloads:
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def path(self, name: str, song: Song, suffix: str) -> Path:
+    def make_path(self, name: str, song: Song, suffix: str) -> Path:
         """A file that is named after the title. It is the same each time, so opening a take again takes no space."""
         stem = re.sub(r"[^\w-]+", "_", song.request.title or name)[:60]
         return self.folder / hashlib.sha256(os.fsencode(name)).hexdigest() / (stem + suffix)
 
-    def take(self, name: str, source: Path) -> Take:
+    def open_take(self, name: str, source: Path) -> Take:
         song, score, audio, files = Song.load(source), None, None, []
         if song.audio is not None:
             stored = locate_entry(source if source.is_dir() else take_folder(source), "audio.flac")
-            files.append(audio := self.path(name, song, ".flac"))
+            files.append(audio := self.make_path(name, song, ".flac"))
             write_bytes(audio, stored.read_bytes(), overwrite=True)
         with suppress(ScoreError):
             score = parse_score(song.abc or "")
-            files += [score.save(self.path(name, song, suffix), overwrite=True) for suffix in (".mid", ".musicxml")]
+            files += [
+                score.save(self.make_path(name, song, suffix), overwrite=True) for suffix in (".mid", ".musicxml")
+            ]
         return Take(name, song, score, audio, files)
 
-    def mp3(self, name: str, song: Song, artist: str, album: str) -> Path:
+    def save_mp3(self, name: str, song: Song, artist: str, album: str) -> Path:
         if song.audio is None:
             raise RequestError("this take has no audio yet: open it in the editor and render it")
         return song.save(
-            self.path(name, song, ".mp3"),
+            self.make_path(name, song, ".mp3"),
             overwrite=True,
             title=song.request.title or name,
             artist=artist.strip() or None,
             album=album.strip() or None,
             loudness=STREAMING_LOUDNESS,
         )
-
-    def preview(self, score: Score) -> Path:
-        return score.save(self.folder / "score.flac", overwrite=True)

@@ -1,21 +1,24 @@
-"""Turns what was typed for a retake, an extension or a change into the edit that the engine makes.
+"""Turns what was typed for a retake, an extension or a change into a call of the pipeline.
 
 The page's times are those of the audio that its player shows. A take that was padded to a length has silence after its
 music, and the library's edits count only the music.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ...common.errors import RequestError, warn
+from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import FRAMES_PER_SECOND
-from ...song import spans
 from ...song.fields import parse_seconds
-from ...song.request import check_title
 from ...song.song import Song
+from ...song.spans import editable_frames
 from .form import Form
 
-SHORTEST_EXTENSION, LONGEST_EXTENSION = 1, 360
+# `pipe.retake` or `pipe.extend`, with all but its callbacks.
+Edit = Callable[..., Song]
 
 
 def music_seconds(song: Song) -> float:
@@ -27,54 +30,49 @@ def audio_seconds(song: Song) -> float:
     return max(heard, music_seconds(song))
 
 
-def _seconds(label: str, typed: str) -> float:
+def _parse_time(label: str, text: str) -> float:
     try:
-        return parse_seconds(typed)
-    except ValueError as error:
+        return parse_seconds(text)
+    except RequestError as error:
         raise RequestError(f"{label}: {error}") from None
 
 
-def _time_in(song: Song, label: str, typed: str, default: float) -> float:
+def _parse_time_in(song: Song, label: str, text: str, default: float) -> float:
     """A time inside the take. The lists round its length, so a time up to the next whole second is its end."""
-    spans.editable_frames(song)
+    editable_frames(song)
     length = audio_seconds(song)
-    time = _seconds(label, typed) if typed.strip() else default
+    time = _parse_time(label, text) if text.strip() else default
     if time > math.ceil(length):
         raise RequestError(f"{label} is {time:g} s, and the take ends at {length:.1f} s")
     return min(time, length)
 
 
-def retake(song: Song, section: int | None, start: str, end: str) -> spans.Retake | spans.Extension:
+def retake(pipe: Yue2Pipeline, song: Song, section: int | None, start: str, end: str) -> Edit:
     """Of a section, or else between two times. Without either, of the whole take."""
     if section is not None:
-        return spans.retake(song, None, None, section, None, None)
+        return partial(pipe.retake, song, section=section)
     music, length = music_seconds(song), audio_seconds(song)
-    first, last = _time_in(song, "From", start, 0), _time_in(song, "To", end, length)
+    first, last = _parse_time_in(song, "From", start, 0), _parse_time_in(song, "To", end, length)
     if last <= first:
         raise RequestError(f"To ({last:g} s) must come after From ({first:g} s)")
-    if round(first * FRAMES_PER_SECOND) < spans.editable_frames(song):
-        return spans.retake(song, first, last, None, None, None)
+    if round(first * FRAMES_PER_SECOND) < editable_frames(song):
+        return partial(pipe.retake, song, first, last)
     warn(f"The music ended at {music:.1f} s and the rest was silence, so the new take plays on from there.")
-    return spans.extension(song, max(SHORTEST_EXTENSION, length - music), None, None, None, None)
+    return partial(pipe.extend, song, max(1, length - music))
 
 
-def extension(song: Song, seconds: str, lyrics: str, keep: str) -> spans.Extension:
+def extend(pipe: Yue2Pipeline, song: Song, seconds: str, lyrics: str, keep: str) -> Edit:
     """The new take ends `seconds` after `keep`, which is the old take's end if it is empty."""
-    added = _seconds("Time to add", seconds)
-    if not SHORTEST_EXTENSION <= added <= LONGEST_EXTENSION:
-        raise RequestError(f"the time to add must be from {SHORTEST_EXTENSION} to {LONGEST_EXTENSION} s, not {added:g}")
-    music, kept = music_seconds(song), _time_in(song, "Go on from", keep, audio_seconds(song))
-    if kept == 0:
+    music, start = music_seconds(song), _parse_time_in(song, "Go on from", keep, audio_seconds(song))
+    if start == 0:
         raise RequestError("going on from 0 would keep nothing; press Render for a new song")
-    words = lyrics if lyrics.strip() else None
-    if kept < music:
-        return spans.extension(song, added, words, kept, None, None)
-    return spans.extension(song, added + kept - music, words, None, None, None)
+    length, words = _parse_time("Time to add", seconds) + max(0, start - music), lyrics if lyrics.strip() else None
+    return partial(pipe.extend, song, length, words, keep=start if start < music else None)
 
 
-def change(song: Song, form: Form) -> spans.Retake:
+def change(pipe: Yue2Pipeline, song: Song, form: Form) -> Edit:
     """Sings again the sections in which the editor's lyrics or score differ from the take's."""
-    old = Form.of(song)
+    old = Form.from_song(song)
     if form.style.strip() != old.style.strip():
         raise RequestError(
             "a change keeps the take's style, and the editor has another: open the take in the editor first, "
@@ -88,7 +86,6 @@ def change(song: Song, form: Form) -> spans.Retake:
     same_score = form.score == old.score and not (form.length or form.bpm or form.key)
     if lyrics is None and same_score:
         raise RequestError("the editor has this take's own words and score: change a word, a note or a chord first")
-    score = None if same_score else form.sung_score()
-    asked = spans.retake(song, None, None, None, form.seed_number(), None, lyrics, score)
-    title = check_title(form.title) if form.title.strip() else song.request.title
-    return asked._replace(request=replace(asked.request, title=title))
+    song = replace(song, request=replace(song.request, title=form.title.strip() or song.request.title))
+    score = None if same_score else form.fit_score()
+    return partial(pipe.retake, song, lyrics=lyrics, abc=score, seed=form.parse_seed())

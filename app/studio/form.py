@@ -18,12 +18,16 @@ from ...song.steering import parse_score
 NO_SCORE = "there is no score yet: plan one, hum one, or open a file"
 
 
-def clock(seconds: float) -> str:
+def to_sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+
+
+def format_clock(seconds: float) -> str:
     return "{}:{:02}".format(*divmod(round(seconds), 60))
 
 
-def _number(field: str, label: str, typed: str) -> float | None:
-    return FIELDS[field].check(label, typed) if typed.strip() else None
+def _parse_number(field: str, label: str, text: str) -> float | None:
+    return FIELDS[field].check(label, text) if text.strip() else None
 
 
 def read_score(text: str) -> Score:
@@ -41,7 +45,7 @@ def import_score(upload: Path, bpm: str = "") -> str:
     tempo = FIELDS["bpm"].check("the hum's tempo", bpm) if bpm.strip() else None
     try:
         return (Score.load(upload) if tempo is None else Score.from_audio(upload, tempo)).to_abc()
-    except ValueError as error:
+    except RequestError as error:
         raise RequestError(str(error).replace(str(upload), f"the file {upload.name}")) from None
 
 
@@ -58,7 +62,7 @@ class Form(NamedTuple):
     score: str = ""
 
     @classmethod
-    def of(cls, song: Song) -> "Form":
+    def from_song(cls, song: Song) -> "Form":
         """The fields that would make this song again. Its score has the tempo and the key."""
         request = song.request
         return cls(
@@ -70,26 +74,22 @@ class Form(NamedTuple):
             score=song.abc or request.abc or "",
         )
 
-    def with_imported(self, score: str) -> "Form":
-        """An imported score keeps its own length, tempo and key."""
-        return self._replace(length="", bpm="", key="", score=score)
-
-    def seed_number(self) -> int | None:
+    def parse_seed(self) -> int | None:
         if not re.fullmatch(r"[0-9]{0,20}", seed := self.seed.strip()):
             raise RequestError("the seed must be a whole number, or empty for a new one each time")
         return FIELDS["seed"].check("the seed", int(seed)) if seed else None
 
-    def request(self, defaults: Mapping[str, object]) -> Request:
+    def to_request(self, defaults: Mapping[str, object]) -> Request:
         """`defaults` are for what the form leaves open, as in `make_request`."""
         score = read_score(self.score) if self.score.strip() else None
         fields = {
             "style": self.style,
             "lyrics": self.lyrics if self.lyrics.strip() else None,
             "title": self.title.strip() or None,
-            "audio_duration": _number("audio_duration", "the length in seconds", self.length),
-            "bpm": _number("bpm", "the tempo", self.bpm),
+            "audio_duration": _parse_number("audio_duration", "the length in seconds", self.length),
+            "bpm": _parse_number("bpm", "the tempo", self.bpm),
             "key": self.key or None,
-            "seed": self.seed_number(),
+            "seed": self.parse_seed(),
             "abc": score,
         }
         with collect_warnings() as warnings:
@@ -103,13 +103,13 @@ class Form(NamedTuple):
             written, sung = score, parse_score(request.abc)
             if (written.key, written.bpm, written.seconds) != (sung.key, sung.bpm, sung.seconds):
                 warn(
-                    f"The score's text is in {written.key} at {written.bpm} bpm and lasts {clock(written.seconds)}. "
+                    f"The score's text is in {written.key} at {written.bpm} bpm and lasts {format_clock(written.seconds)}. "
                     "It is fitted to the length, tempo and key under Options; clear those to keep it as written."
                 )
         return request
 
-    def sung_score(self) -> Score:
+    def fit_score(self) -> Score:
         """The score as Render would sing it."""
         if not self.score.strip():
             raise RequestError(NO_SCORE)
-        return parse_score(self._replace(title="", seed="").request({}).abc or "")
+        return parse_score(self._replace(title="", seed="").to_request({}).abc or "")

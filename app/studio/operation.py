@@ -2,127 +2,83 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from ...common.errors import collect_warnings, is_out_of_memory, is_user_error, one_line
 from ...pipeline_yue2 import EventCallback, Yue2Pipeline
 from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...song.song import Song
-from ...workflows.events import Cancelled, Done, Event, Failed, Progress, Warned
-from .form import clock
+from ...workflows.events import Done, Event, Failed, Progress, Warned
+from .form import format_clock, to_sentence
 
 logger = logging.getLogger("yue2_hf")
 
-Action = Callable[["Operation"], None]
+Action = Callable[["Operation"], object]
 
 
 class StoppedError(Exception):
     """The user pressed Stop."""
 
 
-def as_sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
-
-
-def explain(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """What the page shows for an error."""
     if is_out_of_memory(error):
         return "There is not enough memory. Try fewer takes or a shorter song, or restart with --offload sequential."
     if is_user_error(error):
-        return as_sentence(one_line(error))
+        return to_sentence(one_line(error))
     logger.error("The studio met an unexpected error.", exc_info=error)
     return f"Something went wrong ({type(error).__name__}). The terminal that runs the studio has the details."
 
 
-def add_notes(notes: list[str], warnings: Iterable[str]) -> None:
-    """Add each warning once: the takes of one song tend to share theirs."""
-    for note in map(as_sentence, warnings):
-        if note not in notes:
-            notes.append(note)
-
-
-@contextmanager
-def collecting(notes: list[str]) -> Iterator[None]:
-    """Adds to `notes` what the library warns of in the block."""
-    with collect_warnings() as warnings:
-        try:
-            yield
-        finally:
-            add_notes(notes, warnings)
-
-
 class Operation:
-    """What one press of a button does. `progress` and `stop` may be called from any thread."""
+    """What one press of a button does. Any thread may read it, and set `stopped`."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
-        self.saved: list[str] = []  # The names of the songs that it has finished.
+        self.takes: list[str] = []  # The names of the songs that it has finished.
         self.original: str | None = None  # The take that it edits.
         self.score: str | None = None  # The score that it has planned.
         self.replaced_score = ""  # What the editor held when that plan was asked for.
         self.files: list[Path] = []  # What it has made for downloading.
         self.summary, self.failed, self.finished = "Done.", False, threading.Event()
-        self.doing, self.stopped = "Starting", False
-        self._pipe: Yue2Pipeline | None = None  # While it makes songs.
-        self._progress: tuple[str, float | None] | None = None
+        self.stopped = False
+        # What is happening, and the share of this stage that is done, if that can be known.
+        self.progress: tuple[str, float | None] = "Starting", None
 
     def run(self, action: Action) -> None:
         """Call `action` with this operation. Whatever it raises becomes the summary."""
         try:
-            with collecting(self.notes):
+            with collect_warnings() as self.notes:
                 action(self)
         except StoppedError:
             self.summary = "Stopped. Takes that were finished are kept."
         except Exception as error:
-            self.summary, self.failed = explain(error), True
+            self.summary, self.failed = describe_error(error), True
         finally:
             self.finished.set()
-
-    def stop(self) -> None:
-        self.stopped = True
-        if (pipe := self._pipe) is not None:
-            pipe.interrupt = True
 
     def check(self) -> None:
         if self.stopped:
             raise StoppedError
 
-    @contextmanager
-    def following(
-        self, pipe: Yue2Pipeline, songs: Sequence[Song], on_done: Callable[[int, Song], object]
-    ) -> Iterator[EventCallback]:
-        """Yields the `callback_on_event` for a call of the pipeline that makes `songs`."""
-        cancelled: list[int] = []
+    def follow(self, songs: list[Song], on_done: Callable[[int, Song], None] | None = None) -> EventCallback:
+        """The `callback_on_event` for a call of the pipeline that makes `songs`."""
 
         def on_event(pipe: Yue2Pipeline, index: int, event: Event) -> None:
             if self.stopped:
-                pipe.interrupt = True  # Stop may have come just before the call began.
-            if isinstance(event, Done):
+                pipe.interrupt = True
+            if isinstance(event, Done) and on_done is not None:
                 on_done(index, event.song)
             elif isinstance(event, Progress):
-                doing, share = describe_progress(event, songs[index])
-                self._progress = f"Take {index + 1} of {len(songs)}: {doing}" if len(songs) > 1 else doing, share
+                activity, share = describe_progress(event, songs[index])
+                self.progress = f"Take {index + 1} of {len(songs)}: {activity}" if len(songs) > 1 else activity, share
             elif isinstance(event, Warned):
-                add_notes(self.notes, [event.message])
-            elif isinstance(event, Cancelled):
-                cancelled.append(index)
+                self.notes.append(event.message)
             elif isinstance(event, Failed) and len(songs) > 1:
-                add_notes(self.notes, [f"Take {index + 1} failed. {explain(event.error)}"])
+                self.notes.append(f"Take {index + 1} failed. {describe_error(event.error)}")
 
-        self.check()
-        self._pipe = pipe
-        try:
-            yield on_event
-        finally:
-            self._pipe = self._progress = None
-        if cancelled:
-            raise StoppedError
-
-    def progress(self) -> tuple[str, float | None]:
-        """What is happening, and the share of this stage that is done, if that can be known."""
-        return ("Stopping", None) if self.stopped else self._progress or (self.doing, None)
+        return on_event
 
 
 def describe_progress(event: Progress, song: Song) -> tuple[str, float | None]:
@@ -131,6 +87,6 @@ def describe_progress(event: Progress, song: Song) -> tuple[str, float | None]:
         return f"Writing the score ({event.done} symbols so far)", None
     if event.stage == "semantic":
         # Without a length, the total is only a cap.
-        known = song.request.audio_duration is not None
-        return f"Performing ({clock(event.done / FRAMES_PER_SECOND)} so far)", share if known else None
+        has_length = song.request.audio_duration is not None
+        return f"Performing ({format_clock(event.done / FRAMES_PER_SECOND)} so far)", share if has_length else None
     return "Shaping the sound" if event.stage == "acoustic" else "Making the audio", share

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from accelerate.utils import patch_environment
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...score.formats.musicxml_file import MAX_XML_BYTES
-from ..network import is_loopback
+from ..network import is_local_host, is_loopback
 from .actions import Studio
 from .page.layout import Page
 from .page.theme import SCRIPT, STYLESHEET, THEME
@@ -33,8 +35,7 @@ class Guard:
         self.app, self.folder, self.local = app, folder.resolve(), local
 
     def _allows(self, scope: Scope) -> bool:
-        host = re.sub(r":[0-9]+$", "", dict(scope["headers"]).get(b"host", b"").decode("latin-1"))
-        if self.local and not is_loopback(host):
+        if self.local and not is_local_host(Headers(scope=scope).get("host", "")):
             return False
         asked = re.search(r"/gradio_api/(?:file[=/]|proxy=)(.*)", scope["path"], re.DOTALL)
         return not asked or Path(os.path.normpath(asked[1])).is_relative_to(self.folder)
@@ -50,25 +51,11 @@ class Guard:
 
 
 @contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-
-
-@contextmanager
-def serving(studio: Studio, host: str, port: int) -> Iterator[str]:
+def serve_page(studio: Studio, host: str, port: int) -> Iterator[str]:
     """Yields the page's URL."""
     # Gradio serves all of its cache, which by default it shares with every other Gradio app.
     cache = studio.downloads.folder.resolve()
-    with _environment(GRADIO_TEMP_DIR=str(cache), **NO_ANALYTICS):
+    with patch_environment(GRADIO_TEMP_DIR=str(cache), **NO_ANALYTICS):
         blocks = Page(studio).blocks
         try:
             _, url, _ = blocks.launch(

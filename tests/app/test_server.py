@@ -15,10 +15,11 @@ import soundfile
 from server_support import ENDLESS, SPEECH, alone, assert_audio, assert_error, job, serving, speech, until
 from support import LYRICS, ROOT, STYLE
 
-from yue2_hf.app.server import bodies
-from yue2_hf.app.server.speech import SpeechResponse
+from yue2_hf.app.network import is_local_host
+from yue2_hf.app.server import bodies, routes
 from yue2_hf.common.audio_input import read_audio
 from yue2_hf.common.backends import DeviceFaultError
+from yue2_hf.common.errors import RequestError
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.song.request import FIELDS
 from yue2_hf.song.song import Song
@@ -26,6 +27,11 @@ from yue2_hf.workflows import streaming
 from yue2_hf.workflows.song_task import SongTask
 
 JSON = {"Content-Type": "application/json"}
+
+
+def read_request(route, body):
+    data = json.dumps(body).encode()
+    return bodies.SpeechBody.from_bytes(data).to_request({}) if route == SPEECH else bodies.read_job_body(data, {})
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +57,11 @@ def test_the_openai_client_gets_songs_and_errors(pipe, tmp_path):
         api = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="sesame", max_retries=0)
         asked = {"model": "m-a-p/YuE2-3B", "input": LYRICS, "instructions": STYLE, "voice": "default"}
         extra = {"seed": 5, "max_new_tokens": 6, "extra_params": {"num_inference_steps": 1}}
-        reply = api.audio.speech.with_raw_response.create(**asked, extra_body=extra)
+        reply = api.audio.speech.with_raw_response.create(**asked, speed=1.0, extra_body=extra)
         assert (reply.headers["x-audio-truncated"], reply.headers["x-seed"]) == ("true", "5")
         assert soundfile.info(io.BytesIO(reply.content)).subtype == "PCM_16"
         assert_audio(reply.content, expected.audio)
-        with pytest.raises(openai.BadRequestError, match="speed must be 1") as refused:
+        with pytest.raises(openai.BadRequestError, match="speed: Input should be 1 .*bpm") as refused:
             api.audio.speech.create(**asked, speed=1.5)
         assert (refused.value.type, refused.value.code) == ("invalid_request_error", "invalid_request")
         with pytest.raises(openai.AuthenticationError):
@@ -81,8 +87,7 @@ def test_the_schema_has_every_field_of_a_request_with_its_bounds(client):
     for bpm in (jobs["properties"]["bpm"], spoken["properties"]["extra_params"]["properties"]["bpm"]):
         assert (bpm["type"], bpm["minimum"], bpm["maximum"]) == ("integer", 20, 400)
     for path, schema in (("/v1/jobs", jobs), (SPEECH, spoken)):
-        body = bodies.SpeechBody if path == SPEECH else bodies.JobBody
-        assert body.model_validate(schema["example"]).request({}).style == "slow folk, low voice"
+        assert read_request(path, schema["example"]).style == "slow folk, low voice"
 
 
 def test_every_format_is_readable(client):
@@ -107,6 +112,7 @@ def test_a_stream_is_the_pipelines_stream(pipe, client, small_windows):
     reply = client.post(SPEECH, json=speech(frames=30) | {"stream": True})
     assert len(chunks) == 2 and reply.headers["transfer-encoding"] == "chunked"
     assert_audio(reply.content, song.audio)
+    assert int.from_bytes(reply.content[40:44], "little") > 2**32 - 50  # No player stops early.
 
 
 def events_of(reply):
@@ -176,9 +182,9 @@ def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypa
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"ref_audio": "voice.wav"}, "ref_audio is not supported"),
-        ({"ref_text": "la"}, "ref_text is not supported"),
-        ({"voice": "alloy"}, "voice must be"),
+        ({"ref_audio": "voice.wav"}, "ref_audio: Input should be None (not supported"),
+        ({"ref_text": "la"}, "ref_text: Input should be None (not supported"),
+        ({"voice": "alloy"}, "voice: Input should be 'default'"),
         ({"response_format": "wma"}, "wav, pcm"),
         ({"response_format": "mp3", "stream": True}, "wav or pcm"),
         ({"stream_format": "text"}, "stream_format"),
@@ -197,7 +203,7 @@ def test_bad_speech_requests_are_named(client, change, word):
 
 def test_a_clients_text_is_never_taken_for_a_files_name(tmp_path):
     name = str(shutil.copy(ROOT / "examples/score.abc", tmp_path))
-    request = bodies.JobBody.model_validate(job(abc=name, lyrics=name)).request({})
+    request = read_request("/v1/jobs", job(abc=name, lyrics=name))
     assert request.abc == request.lyrics == name
 
 
@@ -205,15 +211,38 @@ def test_odd_values_raise_only_what_becomes_a_400():
     values = [None, True, -1, 2, 1e400, 10**400, float("nan"), "", "\ud800", "x\0", [], [1], {}, {"a": 1}, "X:1"]
     draw, refused = random.Random(0), 0
     for _ in range(1500):
-        extra = {"cot": "full", draw.choice(list(bodies.ExtraParams.model_fields)): draw.choice(values)}
+        extra = {"cot": "full", draw.choice(list(FIELDS)): draw.choice(values)}
         top = {draw.choice(list(bodies.SpeechBody.model_fields)): draw.choice(values)}
-        for kind, body in [(bodies.SpeechBody, speech() | top), (bodies.JobBody, job(**extra))]:
+        for route, body in [
+            (SPEECH, speech() | top),
+            (SPEECH, speech() | {"extra_params": extra}),
+            ("/v1/jobs", job() | extra),
+        ]:
             try:
-                kind.from_bytes(json.dumps(body).encode()).request({})
-            except (TypeError, ValueError) as error:
+                read_request(route, body)
+            except RequestError as error:
                 refused += 1
                 assert "\n" not in str(error)
-    assert 1500 < refused < 3000
+    assert 2250 < refused < 4500
+
+
+@pytest.mark.parametrize("bug", [TypeError, ValueError])
+def test_a_bug_is_not_the_clients_mistake(client, monkeypatch, caplog, bug):
+    def fail(*_, **__):
+        raise bug("private detail")
+
+    monkeypatch.setattr(bodies, "make_request", fail)
+    monkeypatch.setattr(routes, "check_format", fail)
+    replies = client.post(SPEECH, json=speech()), client.post("/v1/jobs", json=job()), client.get("/v1/jobs/x/audio")
+    for reply in replies:
+        assert_error(reply, 500, bug.__name__)
+        assert "private" not in reply.text
+    until(lambda: sum(bool(record.exc_info) and record.exc_info[0] is bug for record in caplog.records) == 3)
+
+
+def test_only_loopback_names_are_local_hosts():
+    assert all(map(is_local_host, ["localhost", "LOCALHOST:8000", "127.0.0.2:80", "[::1]", "[::1]:8000"]))
+    assert not any(map(is_local_host, ["", "localhost.example", "127.0.0.1.example:80", "a@localhost", "[::2]:80"]))
 
 
 def test_bodies_are_limited_and_must_be_json(client):
@@ -303,7 +332,7 @@ def crowd(client, expected):
 def test_fifty_clients_get_their_own_songs_and_leave_nothing(pipe, tmp_path):
     def alive():
         gc.collect()
-        return {id(one) for one in gc.get_objects() if type(one) in (SongTask, Song, SpeechResponse)}
+        return {id(one) for one in gc.get_objects() if type(one) in (SongTask, Song)}
 
     expected = [alone(pipe, seed).audio for seed in range(13)]
     assert min(np.abs(one - expected[0]).max() for one in expected[1:]) > 1e-2

@@ -6,14 +6,14 @@ from functools import partial
 import gradio as gr
 from gradio.components import Component
 
+from ....common.errors import RequestError
 from ....lyrics.tidying import check_lyrics, tidy_lyrics
 from ....score.theory import MAJOR_KEYS, MINOR_KEYS
 from ..actions import MOST_TAKES
-from ..examples import EXAMPLES, Example
+from ..examples import EXAMPLES
 from ..form import Form
-from ..operation import as_sentence, explain
 from . import markup
-from .events import Updates, Values, follow, small_button
+from .events import Updates, Values, follow, make_button
 from .status_bar import Answer, StatusBar
 
 SYNTHETIC_LENGTH = "0:15"
@@ -27,7 +27,7 @@ LYRICS_HINT = "[Verse]\nThe harbour folds its chairs away\n\n[Chorus]\nHold the 
 SCORE_HINT = 'Letters are notes, numbers their lengths, z a rest and "Am" a chord. Every bar must stay full.'
 
 
-def options_label(form: Form, takes: int) -> str:
+def label_options(form: Form, takes: int) -> str:
     """The closed accordion says what is set in it."""
     settings = {"title": form.title[:30], "length": form.length, "tempo": form.bpm, "key": form.key, "seed": form.seed}
     chosen = [f"{name} {value}" for name, value in settings.items() if value.strip()]
@@ -44,13 +44,13 @@ class Editor:
         self.render = gr.Button("Render", variant="primary")
         with gr.Row(elem_classes="small-buttons", elem_id="examples") as self.example_row:
             gr.HTML("Or start from an example:")
-            self.examples = {small_button(example.name): example for example in EXAMPLES}
+            self.examples = {make_button(name): example for name, example in EXAMPLES.items()}
         with gr.Row(elem_classes="small-buttons"):
-            self.tidy = small_button("Tidy the lyrics", visible=False)
-            self.undo = small_button("Undo", visible=False)
+            self.tidy = make_button("Tidy the lyrics", visible=False)
+            self.undo = make_button("Undo", visible=False)
         self.lyrics_notes = gr.HTML(elem_id="lyrics-notes")
         length = SYNTHETIC_LENGTH if is_synthetic else ""
-        with gr.Accordion(options_label(Form(length=length), 1), open=False, elem_id="options") as self.options:
+        with gr.Accordion(label_options(Form(length=length), 1), open=False, elem_id="options") as self.options:
             self.title = gr.Textbox(label="Title", placeholder="None", max_lines=1)
             with gr.Row():
                 self.length = gr.Textbox(length, label="Length (m:ss)", placeholder="Any", max_lines=1, min_width=100)
@@ -65,24 +65,24 @@ class Editor:
         # A JSON list of the values that buttons have replaced. It is a field so that it is kept with the draft.
         self.history = gr.Textbox("[]", visible="hidden")
         self.fields: dict[str, Component] = {name: getattr(self, name) for name in Form._fields}
-        self.inputs = self.outputs = [*self.fields.values(), self.history]
+        self.components = [*self.fields.values(), self.history]
         self.draft = self.fields | {"takes": self.takes, "history": self.history}
 
     def connect(self, bar: StatusBar) -> None:
         for button, example in self.examples.items():
-            bar.answer(button.click, partial(self.on_example, example), self.inputs, self.outputs)
-        bar.answer(self.tidy.click, self.on_tidy, self.inputs, self.outputs)
-        bar.answer(self.undo.click, self.on_undo, self.inputs, self.outputs)
+            bar.answer(button.click, partial(self.on_example, *example), self.components, self.components)
+        bar.answer(self.tidy.click, self.on_tidy, self.components, self.components)
+        bar.answer(self.undo.click, self.on_undo, self.components, self.components)
         hints = [self.example_row, self.tidy, self.undo, self.lyrics_notes, self.options]
         follow(list(self.draft.values()), self.on_typing, hints)
 
-    def form(self, values: Values) -> Form:
+    def read_form(self, values: Values) -> Form:
         """The fields that are not among the handler's inputs are empty."""
         return Form(**{name: values.get(field) or "" for name, field in self.fields.items()})
 
     def _swap(self, values: Values, new: dict[str, str]) -> tuple[Updates, list[dict[str, str]]]:
         """Updates that put `new` into the fields; and a step for Undo with what they held, unless they were empty."""
-        old = self.form(values)._asdict()
+        old = self.read_form(values)._asdict()
         displaced = {name: old[name] for name, value in new.items() if value != old[name]}
         updates: Updates = {self.fields[name]: new[name] for name in displaced}
         return updates, [displaced] if any(map(str.strip, displaced.values())) else []
@@ -93,24 +93,24 @@ class Editor:
         return updates | {self.history: json.dumps([*json.loads(values[self.history]), *step][-UNDO_STEPS:])}
 
     def on_typing(self, values: Values) -> Updates:
-        form = self.form(values)
+        form = self.read_form(values)
         try:
-            faults = [as_sentence(fault) for fault in check_lyrics(form.lyrics)] if form.lyrics.strip() else []
-        except ValueError as error:
-            faults = [explain(error)]
+            faults = check_lyrics(form.lyrics) if form.lyrics.strip() else []
+        except RequestError as error:
+            faults = [str(error)]
         return {
             self.example_row: gr.update(visible=not (form.style or form.lyrics)),
             self.tidy: gr.update(visible=bool(faults)),
             self.undo: gr.update(visible=values[self.history] != "[]"),
-            self.lyrics_notes: markup.notes(faults),
-            self.options: gr.update(label=options_label(form, values[self.takes])),
+            self.lyrics_notes: markup.format_notes(faults),
+            self.options: gr.update(label=label_options(form, values[self.takes])),
         }
 
-    def on_example(self, example: Example, values: Values) -> Answer:
-        return "", self.replace(values, self.form(values)._replace(style=example.style, lyrics=example.lyrics))
+    def on_example(self, style: str, lyrics: str, values: Values) -> Answer:
+        return "", self.replace(values, self.read_form(values)._replace(style=style, lyrics=lyrics))
 
     def on_tidy(self, values: Values) -> Answer:
-        form = self.form(values)
+        form = self.read_form(values)
         if (tidy := tidy_lyrics(form.lyrics)).strip() == form.lyrics.strip():
             return "What is left has to be changed by hand.", {}
         return "The lyrics are tidied. Undo brings yours back.", self.replace(values, form._replace(lyrics=tidy))

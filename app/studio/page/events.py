@@ -44,14 +44,14 @@ def keep_draft(blocks: gr.Blocks, fields: Mapping[str, Component]) -> None:
     gr.on(changes, None, inputs, js=f"(...values) => studio.saveDraft({names}, values)", trigger_mode="multiple")
 
 
-def player(name: str, visible: bool = True) -> gr.Audio:
-    """An audio player that pauses the others when it starts."""
+def make_player(name: str) -> gr.Audio:
+    """A hidden audio player, which pauses the others when it starts."""
     audio = gr.Audio(
-        show_label=False, interactive=False, buttons=[], visible=visible, elem_id=name, elem_classes="player"
+        show_label=False, interactive=False, buttons=[], visible=False, elem_id=name, elem_classes="player"
     )
     audio.play(None, js=f"() => studio.pauseOthers('{name}')")
     return audio
 
 
-def small_button(label: str, visible: bool = True) -> gr.Button:
+def make_button(label: str, visible: bool = True) -> gr.Button:
     return gr.Button(label, size="md", visible=visible)

@@ -6,10 +6,11 @@ from functools import partial
 import gradio as gr
 from gradio.components import Component
 
+from ....common.errors import RequestError
 from .. import edits
 from ..actions import Studio
 from ..form import Form
-from ..operation import Action, Operation, explain
+from ..operation import Operation
 from . import markup
 from .editor import Editor
 from .events import OPTIONS, Trigger, Updates, Values, connect, keep_draft
@@ -20,12 +21,15 @@ from .takes_panel import TakesPanel
 POLL_SECONDS = 0.5
 SCORE_KEPT = "You edited the score meanwhile, so it was not replaced by the planned one."
 
+Action = Callable[[Operation, Values], object]
+
 
 class Page:
     def __init__(self, studio: Studio) -> None:
         self.studio = studio
         with gr.Blocks(title="YuE2 Studio", analytics_enabled=False) as self.blocks:
-            gr.HTML(markup.heading(studio.is_synthetic), elem_id="heading")
+            banner = markup.BANNER if studio.is_synthetic else ""
+            gr.HTML(f"<header><h1>YuE2 Studio</h1>{banner}</header>", elem_id="heading")
             with gr.Row():
                 with gr.Column(scale=2):
                     self.editor = Editor(studio.is_synthetic)
@@ -33,7 +37,7 @@ class Page:
                     self.score = ScorePanel(self.editor, studio.downloads)
             self.takes = TakesPanel(studio)
             self.bar = StatusBar()
-            self.followed = gr.State()  # The operation whose progress this page shows.
+            self.operation = gr.State()  # The operation whose progress this page shows.
             self._connect()
 
     def _connect(self) -> None:
@@ -41,107 +45,101 @@ class Page:
         for panel in (editor, self.score, self.takes):
             panel.connect(bar)
         keep_draft(self.blocks, editor.draft | self.score.draft | tools.draft)
-        connect(self.blocks.load, lambda _: self.takes.show(), [self.followed], self.takes.outputs)
+        connect(self.blocks.load, lambda _: self.takes.show(), [self.operation], self.takes.outputs)
         opened = bar.answer(
-            tools.reopen.click, self.on_reopen, [*editor.inputs, self.takes.a], [*editor.outputs, self.score.tabs]
+            tools.reopen.click,
+            self.on_reopen,
+            [*editor.components, self.takes.a],
+            [*editor.components, self.score.tabs],
         )
         opened.then(None, js="() => window.scrollTo(0, 0)")
         bar.stop.click(self.studio.stop, **OPTIONS)
 
-        self.actions: dict[gr.Button, Callable[[Values], Action]] = {
-            self.score.plan: self.plan,
+        self.actions: dict[gr.Button, Action] = {
+            self.score.plan: lambda operation, values: self.studio.plan(operation, editor.read_form(values)),
             editor.render: self.render,
             tools.change: self.change,
             tools.retake: self.retake,
             tools.extend: self.extend,
-            tools.time_lyrics: self.time_lyrics,
+            tools.time_lyrics: lambda operation, values: self.studio.time_lyrics(operation, values[self.takes.a]),
         }
-        inputs = [*editor.inputs, editor.takes, self.takes.a, tools.section, *tools.draft.values()]
+        inputs = [*editor.components, editor.takes, self.takes.a, tools.section, *tools.draft.values()]
         for button, action in self.actions.items():
             self._connect_slow(button.click, partial(self.on_start, action), inputs)
-        self._connect_slow(self.blocks.load, self.on_load, [self.followed])
+        self._connect_slow(self.blocks.load, self.on_load, [self.operation])
 
     def _connect_slow(
         self, trigger: Trigger, handler: Callable[[Values], Iterator[Updates]], inputs: list[Component]
     ) -> None:
         """The end is an event of its own, so that it reads the fields as they are by then."""
-        status = [*self.actions, self.bar.stop, self.bar.activity, self.followed]
+        status = [*self.actions, self.bar.stop, self.bar.activity, self.operation]
         following = connect(trigger, handler, inputs, [*status, self.bar.message])
-        results = [*self.editor.outputs, self.score.tabs, *self.takes.outputs]
-        connect(following.then, self.on_end, [*self.editor.inputs, self.takes.a, self.followed], [*status, *results])
+        results = [*self.editor.components, self.score.tabs, *self.takes.outputs]
+        connect(
+            following.then, self.on_end, [*self.editor.components, self.takes.a, self.operation], [*status, *results]
+        )
 
-    def plan(self, values: Values) -> Action:
-        return partial(self.studio.plan, form=self.editor.form(values))
+    def render(self, operation: Operation, values: Values) -> None:
+        self.studio.render(operation, self.editor.read_form(values), values[self.editor.takes])
 
-    def render(self, values: Values) -> Action:
-        return partial(self.studio.render, form=self.editor.form(values), takes=values[self.editor.takes])
+    def change(self, operation: Operation, values: Values) -> None:
+        self.studio.edit(operation, values[self.takes.a], edits.change, form=self.editor.read_form(values))
 
-    def change(self, values: Values) -> Action:
-        ask = partial(edits.change, form=self.editor.form(values))
-        return partial(self.studio.edit, name=values[self.takes.a], ask=ask)
-
-    def retake(self, values: Values) -> Action:
+    def retake(self, operation: Operation, values: Values) -> None:
         tools = self.takes.tools
         section = int(values[tools.section]) if values[tools.section] else None
-        ask = partial(edits.retake, section=section, start=values[tools.start] or "", end=values[tools.end] or "")
-        return partial(self.studio.edit, name=values[self.takes.a], ask=ask)
+        start, end = values[tools.start] or "", values[tools.end] or ""
+        self.studio.edit(operation, values[self.takes.a], edits.retake, section=section, start=start, end=end)
 
-    def extend(self, values: Values) -> Action:
+    def extend(self, operation: Operation, values: Values) -> None:
         tools = self.takes.tools
         seconds, lyrics, keep = (values[field] or "" for field in (tools.seconds, tools.more_lyrics, tools.keep))
-        ask = partial(edits.extension, seconds=seconds, lyrics=lyrics, keep=keep)
-        return partial(self.studio.edit, name=values[self.takes.a], ask=ask)
+        self.studio.edit(operation, values[self.takes.a], edits.extend, seconds=seconds, lyrics=lyrics, keep=keep)
 
-    def time_lyrics(self, values: Values) -> Action:
-        return partial(self.studio.time_lyrics, name=values[self.takes.a])
-
-    def _buttons(self, busy: bool) -> Updates:
+    def _set_buttons(self, busy: bool) -> Updates:
         updates: Updates = {button: gr.update(interactive=not busy) for button in self.actions}
         return updates | {self.bar.stop: gr.update(visible=busy)}
 
-    def _unchanged(self) -> Updates:
-        """Gradio does not take an empty dict for this."""
-        return {self.followed: gr.skip()}
-
-    def _progress(self, operation: Operation) -> Iterator[Updates]:
-        yield self._buttons(busy=True) | {self.followed: operation}
-        while not operation.finished.is_set():
-            yield {self.bar.activity: markup.progress(*operation.progress())}
+    def _show_progress(self, operation: Operation | None) -> Iterator[Updates]:
+        # Gradio does not take an empty dict for "no change".
+        yield self._set_buttons(busy=True) | {self.operation: operation} if operation else {self.operation: gr.skip()}
+        while operation and not operation.finished.is_set():
+            progress = ("Stopping", None) if operation.stopped else operation.progress
+            yield {self.bar.activity: markup.format_progress(*progress)}
             operation.finished.wait(POLL_SECONDS)
+
+    def on_start(self, action: Action, values: Values) -> Iterator[Updates]:
+        operation: Operation | None
+        try:
+            operation, message = self.studio.start(lambda operation: action(operation, values)), ""
+        except RequestError as error:  # Another page is at work, and this one follows it.
+            operation, message = self.studio.current, markup.format_error(error)
+        activity = markup.format_progress("Starting", None) if operation else ""
+        yield {self.bar.message: message, self.bar.activity: activity}
+        yield from self._show_progress(operation)
 
     def on_load(self, values: Values) -> Iterator[Updates]:
         """Follows work that was started before the page was opened."""
-        running = self.studio.running()
-        yield from self._progress(running) if running else [self._unchanged()]
-
-    def on_start(self, action: Callable[[Values], Action], values: Values) -> Iterator[Updates]:
-        operation: Operation | None
-        try:
-            operation, message = self.studio.start(action(values)), ""
-        except ValueError as error:  # Another page is at work, and this one follows it.
-            operation, message = self.studio.running(), markup.status(explain(error), failed=True)
-        yield {self.bar.message: message, self.bar.activity: markup.progress("Starting", None) if operation else ""}
-        if operation is not None:
-            yield from self._progress(operation)
+        yield from self._show_progress(self.studio.current)
 
     def on_end(self, values: Values) -> Updates:
-        operation: Operation | None = values[self.followed]
+        operation: Operation | None = values[self.operation]
         if operation is None or not operation.finished.is_set():
-            return self._unchanged()
-        updates, form = self._buttons(busy=False) | {self.followed: None}, self.editor.form(values)
+            return {self.operation: gr.skip()}
+        updates, form = self._set_buttons(busy=False) | {self.operation: None}, self.editor.read_form(values)
         notes = list(operation.notes)
         if operation.score is not None and form.score == operation.replaced_score:
             updates |= self.editor.replace(values, form._replace(score=operation.score)) | self.score.show_sheet()
         elif operation.score is not None:
             notes.insert(0, SCORE_KEPT)
-        if operation.saved:
-            updates |= self.takes.show(*[*operation.saved, operation.original or values[self.takes.a]][:2])
+        if operation.takes:
+            updates |= self.takes.show(*[*operation.takes, operation.original or values[self.takes.a]][:2])
         if operation.files:
             updates |= self.takes.tools.offer(operation.files)
-        summary = markup.status(operation.summary, operation.failed, markup.LISTEN if operation.saved else "")
-        return updates | {self.bar.activity: summary + markup.notes(notes)}
+        summary = markup.format_status(operation.summary, operation.failed, markup.LISTEN if operation.takes else "")
+        return updates | {self.bar.activity: summary + markup.format_notes(notes)}
 
     def on_reopen(self, values: Values) -> Answer:
         name = values[self.takes.a]
-        updates = self.editor.replace(values, Form.of(self.studio.library.open(name))) | self.score.show_sheet()
+        updates = self.editor.replace(values, Form.from_song(self.studio.library.open(name))) | self.score.show_sheet()
         return f"The editor has {name}, with its seed: clear that under Options for another performance.", updates

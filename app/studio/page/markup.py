@@ -10,7 +10,8 @@ from ....score.score import Score
 from ....song.listing import SongSummary
 from ..downloads import Take
 from ..edits import audio_seconds, music_seconds
-from ..form import clock
+from ..form import format_clock, to_sentence
+from ..operation import describe_error
 
 # In Verovio's units: two or three bars to a line, so that a phone shows the notes at a readable size.
 PHONE_PAGE_WIDTH = 950
@@ -25,61 +26,58 @@ NO_SHEET = (
 )
 
 
-def text(words: str) -> str:
+def escape(words: str) -> str:
     # Gradio's HTML is a template, in which these signs have a meaning too.
     return html.escape(words).translate({ord(sign): f"&#{ord(sign)};" for sign in "${}`\\"})
 
 
-def heading(is_synthetic: bool) -> str:
-    return f"<header><h1>YuE2 Studio</h1>{BANNER if is_synthetic else ''}</header>"
-
-
-def notes(messages: Iterable[str]) -> str:
-    paragraphs = "".join(f'<p class="note">{text(message)}</p>' for message in messages)
+def format_notes(messages: Iterable[str]) -> str:
+    """Each message once: the takes of one song tend to share their warnings."""
+    paragraphs = "".join(f'<p class="note">{escape(note)}</p>' for note in dict.fromkeys(map(to_sentence, messages)))
     return f'<div class="notes">{paragraphs}</div>' if paragraphs else ""
 
 
-def status(message: str, failed: bool = False, link: str = "") -> str:
+def format_status(message: str, failed: bool = False, link: str = "") -> str:
     if failed:
-        return f'<p class="error" role="alert">{text(message)}</p>'
-    return f'<p role="status">{text(message)} {link}</p>' if message else ""
+        return f'<p class="error" role="alert">{escape(message)}</p>'
+    return f'<p role="status">{escape(message)} {link}</p>' if message else ""
 
 
-def progress(message: str, share: float | None) -> str:
+def format_error(error: Exception) -> str:
+    return format_status(describe_error(error), failed=True)
+
+
+def format_progress(message: str, share: float | None) -> str:
     value = "" if share is None else f' value="{share:.3f}"'
-    return f"{status(f'{message}…')}<progress{value}></progress>"
+    return f"{format_status(f'{message}…')}<progress{value}></progress>"
 
 
-def _score_facts(score: Score) -> str:
+def _describe_score(score: Score) -> str:
     return f"{score.key}, {score.meter}, {score.bpm} bpm"
 
 
-def _svg_url(svg: bytes) -> str:
+def _to_data_url(svg: bytes) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
 
 
 @lru_cache(4)  # Typing lyrics asks for the same score again and again.
-def sheet(score: Score) -> str:
+def draw_sheet(score: Score) -> str:
     """As an image, in which a browser runs no script and loads nothing."""
-    wide, narrow = _svg_url(engrave(score._music)), _svg_url(engrave(score._music, PHONE_PAGE_WIDTH))
+    wide, narrow = _to_data_url(engrave(score._music)), _to_data_url(engrave(score._music, PHONE_PAGE_WIDTH))
     images = f'<source media="(max-width: 640px)" srcset="{narrow}"><img alt="Sheet music" src="{wide}">'
-    facts = text(f"Render sings this score: {_score_facts(score)}, {clock(score.seconds)}")
+    facts = escape(f"Render sings this score: {_describe_score(score)}, {format_clock(score.seconds)}")
     return f'<div class="sheet"><picture>{images}</picture></div><small>{facts}</small>'
 
 
-def no_sheet(error: str) -> str:
-    return f'<div class="sheet empty">{status(error, failed=True)}</div>'
-
-
-def take_label(name: str, song: SongSummary) -> str:
+def label_take(name: str, song: SongSummary) -> str:
     """A take's line in the lists. It is plain text, which Gradio escapes."""
-    length = "no audio yet" if song.seconds is None else clock(song.seconds)
+    length = "no audio yet" if song.seconds is None else format_clock(song.seconds)
     parts = [name, song.title or " ".join(song.style.split())[:STYLE_CHARACTERS], length, f"seed {song.seed}"]
     return " · ".join(parts if song.origin == "generate" else [*parts, song.origin])
 
 
-def take_summary(letter: str, take: Take) -> str:
-    song, facts = take.song, [] if take.score is None else [_score_facts(take.score)]
+def summarize_take(letter: str, take: Take) -> str:
+    song, facts = take.song, [] if take.score is None else [_describe_score(take.score)]
     facts.append(f"seed {song.request.seed}")
     if song.audio is None:
         facts.append("no audio yet: open it in the editor and render it")
@@ -90,4 +88,4 @@ def take_summary(letter: str, take: Take) -> str:
     if "semantic" in song.truncated:
         facts.append("cut off at the length limit")
     name = take.name if song.request.title is None else f"{song.request.title} ({take.name})"
-    return f"<b>{letter}: {text(name)}</b><br>{text(' · '.join(facts))}"
+    return f"<b>{letter}: {escape(name)}</b><br>{escape(' · '.join(facts))}"

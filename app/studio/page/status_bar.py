@@ -7,7 +7,7 @@ from gradio.blocks import Block
 from gradio.components import Component
 from gradio.events import Dependency
 
-from ..operation import collecting, explain
+from ....common.errors import collect_warnings
 from . import markup
 from .events import Trigger, Updates, Values, connect
 
@@ -35,14 +35,13 @@ class StatusBar:
     ) -> Dependency:
         """Connect a quick handler, and show its sentence, its warnings or its error."""
 
-        def answered(values: Values) -> Updates:
-            notes: list[str] = []
-            try:
-                with collecting(notes):
+        def respond(values: Values) -> Updates:
+            with collect_warnings() as notes:
+                try:
                     sentence, updates = handler(values)
-                message = markup.status(sentence)
-            except Exception as error:
-                message, updates = markup.status(explain(error), failed=True), {}
-            return updates | {self.message: message + markup.notes(notes)}
+                    message = markup.format_status(sentence)
+                except Exception as error:
+                    message, updates = markup.format_error(error), {}
+            return updates | {self.message: message + markup.format_notes(notes)}
 
-        return connect(trigger, answered, inputs, [*outputs, self.message])
+        return connect(trigger, respond, inputs, [*outputs, self.message])

@@ -5,8 +5,8 @@ from pathlib import Path
 import gradio as gr
 
 from ..downloads import STREAMING_LOUDNESS, Take
-from .events import Updates, small_button
-from .score_panel import section_labels
+from .events import Updates, make_button
+from .score_panel import list_sections
 
 BY_TIME = ("The times below", "")
 CHANGE_HINT = (
@@ -15,7 +15,7 @@ CHANGE_HINT = (
 )
 
 
-def file_list(name: str, visible: bool = True) -> gr.File:
+def make_file_list(name: str, visible: bool = True) -> gr.File:
     return gr.File(
         file_count="multiple",
         show_label=False,
@@ -30,38 +30,38 @@ class TakeTools:
     def __init__(self) -> None:
         with gr.Tabs(elem_id="take-tabs"):
             with gr.Tab("Download"):
-                self._download_fields()
+                self._add_download_fields()
             with gr.Tab("Change"):
                 gr.HTML(CHANGE_HINT)
                 with gr.Row():
                     self.reopen = gr.Button("Open in the editor")
                     self.change = gr.Button("Sing the changes")
             with gr.Tab("Retake"):
-                self._retake_fields()
+                self._add_retake_fields()
             with gr.Tab("Extend"):
-                self._extend_fields()
+                self._add_extend_fields()
         self.outputs = [self.files, self.made, self.section]
-        typed = ("artist", "album", "start", "end", "more_lyrics", "seconds", "keep")
-        self.draft = {name: getattr(self, name) for name in typed}
+        names = ("artist", "album", "start", "end", "more_lyrics", "seconds", "keep")
+        self.draft = {name: getattr(self, name) for name in names}
 
-    def _download_fields(self) -> None:
-        self.files = file_list("files")
+    def _add_download_fields(self) -> None:
+        self.files = make_file_list("files")
         with gr.Row():
             self.artist = gr.Textbox(label="Artist", placeholder="For the tags", max_lines=1, min_width=120)
             self.album = gr.Textbox(label="Album", placeholder="For the tags", max_lines=1, min_width=120)
         with gr.Row(elem_classes="small-buttons"):
-            self.mp3 = small_button(f"Make an MP3 for streaming ({STREAMING_LOUDNESS} LUFS)")
-            self.time_lyrics = small_button("Make timed lyrics")
-        self.made = file_list("made", visible=False)
+            self.mp3 = make_button(f"Make an MP3 for streaming ({STREAMING_LOUDNESS} LUFS)")
+            self.time_lyrics = make_button("Make timed lyrics")
+        self.made = make_file_list("made", visible=False)
 
-    def _retake_fields(self) -> None:
+    def _add_retake_fields(self) -> None:
         self.section = gr.Dropdown([BY_TIME], value=BY_TIME[1], label="Part to sing again")
         with gr.Row():
             self.start = gr.Textbox(label="From (m:ss)", placeholder="The start", max_lines=1, min_width=120)
             self.end = gr.Textbox(label="To (m:ss)", placeholder="The end", max_lines=1, min_width=120)
         self.retake = gr.Button("Retake")
 
-    def _extend_fields(self) -> None:
+    def _add_extend_fields(self) -> None:
         self.more_lyrics = gr.Textbox(label="Words for the new part", placeholder="[Chorus] ...", lines=3, max_lines=8)
         with gr.Row():
             self.seconds = gr.Textbox("20 s", label="Time to add", min_width=120)
@@ -69,12 +69,10 @@ class TakeTools:
         self.extend = gr.Button("Extend")
 
     def show(self, take: Take | None) -> Updates:
-        labels = [] if take is None or take.score is None else section_labels(take.score)
-        sections = [(label, str(index)) for index, label in enumerate(labels)]
         return {
             self.files: [str(path) for path in take.files] if take and take.files else None,
             self.made: gr.update(value=None, visible=False),
-            self.section: gr.update(choices=[BY_TIME, *sections], value=BY_TIME[1]),
+            self.section: gr.update(choices=[BY_TIME, *list_sections(take.score if take else None)], value=BY_TIME[1]),
         }
 
     def offer(self, files: list[Path]) -> Updates:

@@ -4,11 +4,11 @@ from itertools import islice
 
 import gradio as gr
 
+from ....common.errors import collect_warnings
 from ..actions import Studio
 from ..downloads import Take
-from ..operation import collecting, explain
 from . import markup
-from .events import Updates, Values, follow, player, small_button
+from .events import Updates, Values, follow, make_button, make_player
 from .status_bar import Answer, StatusBar
 from .take_tools import TakeTools
 
@@ -20,19 +20,19 @@ class Player:
     def __init__(self, letter: str, studio: Studio) -> None:
         self.letter, self.studio = letter, studio
         self.summary = gr.HTML(elem_id=f"summary-{letter}")
-        self.audio = player(f"audio-{letter}", visible=False)
+        self.audio = make_player(f"audio-{letter}")
         self.outputs = [self.summary, self.audio]
 
     def open(self, name: str | None) -> tuple[Take | None, Updates]:
         """A take that cannot be opened says why in its own place, and holds nothing else up."""
-        take, summary, notes = None, "", list[str]()
+        take, summary = None, ""
         try:
             if name:
-                with collecting(notes):
-                    take = self.studio.downloads.take(name, self.studio.library.path(name))
-                summary = markup.take_summary(self.letter, take) + markup.notes(notes)
+                with collect_warnings() as notes:
+                    take = self.studio.downloads.open_take(name, self.studio.library.find(name))
+                summary = markup.summarize_take(self.letter, take) + markup.format_notes(notes)
         except Exception as error:
-            summary = markup.status(explain(error), failed=True)
+            summary = markup.format_error(error)
         audio = None if take is None or take.audio is None else str(take.audio)
         return take, {self.summary: summary, self.audio: gr.update(value=audio, visible=audio is not None)}
 
@@ -49,9 +49,9 @@ class TakesPanel:
                     self.list_notes = gr.HTML(elem_id="list-notes")
                     self.title = gr.Textbox(label="Take A's title", placeholder="None", max_lines=1)
                     with gr.Row(elem_classes="small-buttons"):
-                        self.rename = small_button("Save the title")
-                        self.delete = small_button("Delete take A")
-                        self.restore = small_button("Restore", visible=False)
+                        self.rename = make_button("Save the title")
+                        self.delete = make_button("Delete take A")
+                        self.restore = make_button("Restore", visible=False)
                 with gr.Column(scale=3):
                     self.player_a = Player("A", studio)
                     self.b = gr.Dropdown([NO_TAKE], value=NO_TAKE[1], label="Take B, to compare", interactive=True)
@@ -73,16 +73,15 @@ class TakesPanel:
         bar.answer(tools.mp3.click, self.on_mp3, [self.a, tools.artist, tools.album], [tools.made])
         follow([self.search], self.on_search, [self.a, self.list_notes])
 
-    def _choices(self, words: str) -> tuple[list[tuple[str, str]], list[str]]:
+    def _list_choices(self, words: str) -> tuple[list[tuple[str, str]], list[str]]:
         """A label and a name for each take that has the words, and notes about the list."""
-        notes: list[str] = []
-        with collecting(notes):
-            songs = self.library.songs(words)
+        with collect_warnings() as notes:
+            songs = self.library.list_songs(words)
         if len(songs) > MOST_LISTED:
             notes.append(f"These are the newest {MOST_LISTED} of {len(songs):,} takes. Search to find the others.")
         if words.strip() and not songs:
             notes.append("No take has all of these words.")
-        return [(markup.take_label(name, song), name) for name, song in islice(songs.items(), MOST_LISTED)], notes
+        return [(markup.label_take(name, song), name) for name, song in islice(songs.items(), MOST_LISTED)], notes
 
     def _open_a(self, name: str | None) -> Updates:
         take, updates = self.player_a.open(name)
@@ -90,27 +89,27 @@ class TakesPanel:
 
     def show(self, a: str | None = None, b: str | None = None, words: str = "") -> Updates:
         """The lists as the folder now is, with two takes open. If `a` is not there, the newest take is."""
-        choices, notes = self._choices(words)
-        with collecting([]):
-            songs = self.library.songs()
+        choices, notes = self._list_choices(words)
+        with collect_warnings():
+            songs = self.library.list_songs()
         a = a if a in songs else next((name for _, name in choices), None)
         b = b if b in songs and b != a else NO_TAKE[1]
-        others = [(markup.take_label(name, song), name) for name, song in songs.items()]
-        deleted = self.library.last_deleted()
+        others = [(markup.label_take(name, song), name) for name, song in songs.items()]
+        deleted = self.library.find_last_deleted()
         return {
             self.panel: gr.update(visible=bool(songs or notes or deleted)),
             self.search: words,
             self.a: gr.update(choices=choices, value=a),
             self.b: gr.update(choices=[NO_TAKE, *others], value=b),
-            self.list_notes: markup.notes(notes),
-            self.restore: gr.update(value=f"Restore {deleted}", visible=deleted is not None),
+            self.list_notes: markup.format_notes(notes),
+            self.restore: gr.update(value=f"Restore {deleted and deleted[1]}", visible=deleted is not None),
             **self._open_a(a),
             **self.player_b.open(b)[1],
         }
 
     def on_search(self, values: Values) -> Updates:
-        choices, notes = self._choices(values[self.search] or "")
-        return {self.a: gr.update(choices=choices), self.list_notes: markup.notes(notes)}
+        choices, notes = self._list_choices(values[self.search] or "")
+        return {self.a: gr.update(choices=choices), self.list_notes: markup.format_notes(notes)}
 
     def on_choose_a(self, values: Values) -> Answer:
         return "", self._open_a(values[self.a])
@@ -133,5 +132,5 @@ class TakesPanel:
 
     def on_mp3(self, values: Values) -> Answer:
         name, artist, album = values[self.a], values[self.tools.artist] or "", values[self.tools.album] or ""
-        mp3 = self.downloads.mp3(name, self.library.open(name), artist, album)
+        mp3 = self.downloads.save_mp3(name, self.library.open(name), artist, album)
         return f"{mp3.name} is ready to download.", self.tools.offer([mp3])
