@@ -81,7 +81,7 @@ class FrontEnds:
         for note in operation.notes:
             if "under Options" not in note:  # This one is about the page's own fields.
                 logging.getLogger("yue2_hf").warning(note)
-        return operation.summary if operation.failed else Path("studio", *operation.saved)
+        return operation.summary if operation.failed else Path("studio", *operation.takes)
 
 
 def record_of(song):

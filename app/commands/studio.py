@@ -34,13 +34,13 @@ def run(args: Namespace) -> None:
     for module in ("gradio", "mido", "pyloudnorm", "verovio"):
         require(module, "studio")
     from ..studio.actions import Studio
-    from ..studio.serving import serving
+    from ..studio.serving import serve_page
 
     listen(args.host, args.port).close()
     if not is_loopback(args.host):
         logger.warning(f"The page has no password: anyone who can reach {args.host} can use it and hear its songs.")
     studio = Studio(load_pipeline(read_flags(Settings, args)), songs, args.recognizer, args.offline)
-    with closing(studio), serving(studio, args.host, args.port) as url, suppress(KeyboardInterrupt):
+    with closing(studio), serve_page(studio, args.host, args.port) as url, suppress(KeyboardInterrupt):
         print(f"The studio is at {url} and keeps its songs in {songs}. Ctrl+C ends it.", flush=True)
         while not threading.Event().wait(1):  # On Windows, Ctrl+C does not end a wait without a timeout.
             pass

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
+import fastapi
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
+from starlette.requests import ClientDisconnect
 
 from ...common.checks import check_keys
 from ...common.errors import RequestError
@@ -11,8 +13,10 @@ from ...common.files import decode_text, parse_json
 from ...protocol_yue2 import MUSIC
 from ...song.arguments import make_request
 from ...song.request import FIELDS, Request, request_fields, require_texts
+from .errors import ApiError
 from .formats import MEDIA_TYPES, UNCOMPRESSED, check_format
 
+MAX_BODY_BYTES = 2**20
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
 EXTRA_PARAMS = [name for name in FIELDS if name not in ("style", "lyrics", "seed", "id", "title")]
 NO_REFERENCE = "not supported: YuE2 takes no reference, so describe the sound in instructions"
@@ -46,6 +50,21 @@ def drop_nulls(values: object, where: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise RequestError(f"{where} must be a JSON object, not {type(values).__name__}")
     return {name: value for name, value in values.items() if value is not None}
+
+
+async def read_body(connection: fastapi.Request) -> bytes:
+    # Browsers let any page post the other types to any server.
+    if connection.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "not_json", "send the body with 'Content-Type: application/json'")
+    body = bytearray()
+    try:
+        async for part in connection.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                raise ApiError(413, "body_too_large", f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
+    except ClientDisconnect:
+        raise RequestError("the body is cut off") from None
+    return bytes(body)
 
 
 def parse_body(data: bytes) -> dict[str, Any]:

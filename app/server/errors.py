@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from ...common.errors import RequestError, is_out_of_memory, is_user_error
 from ...workflows.song_engine import QueueFullError
+from .replies import Error
 
 logger = logging.getLogger("yue2_hf")
 
@@ -24,7 +25,7 @@ class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.status, self.details = status, {"message": message, "type": kind, "param": None, "code": code}
+        self.status, self.details = status, Error(message=message, type=kind, param=None, code=code)
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -63,5 +64,6 @@ def to_api_error(error: Exception) -> ApiError:
 async def handle_error(request: Request, error: Exception) -> Response:
     reply = to_api_error(error)
     headers = error.headers if isinstance(error, HTTPException) else HEADERS.get(reply.status)
-    body = json.dumps({"error": reply.details})  # As ASCII, since a message may quote half of a surrogate pair.
+    # As ASCII, since a message may quote half of a surrogate pair.
+    body = json.dumps({"error": dict(reply.details)})
     return Response(body, reply.status, {**NO_RETRY, **(headers or {})}, "application/json")

@@ -4,9 +4,8 @@ import hashlib
 import logging
 import threading
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from ...common.errors import RequestError
 from ...common.files import read_bytes
@@ -19,6 +18,7 @@ from ...workflows.song_task import SongTask
 from ..saving import save_finished_stage
 from ..weights import weights_digest
 from .errors import DISK_FULL, ApiError, is_disk_full, report_failure
+from .replies import JobReply
 from .store import JobRecord, JobStore
 from .worker import EngineThread
 
@@ -45,7 +45,10 @@ class Jobs:
                 try:
                     song = Song.load(self.store.folder(job))
                     if self._has_other_weights(song):
-                        self._set_aside(job)
+                        # It fails in memory alone, so that a server with its own weights still finishes it.
+                        reason = "was begun with other weights; it goes on when the server is restarted with those"
+                        logger.warning(f"{job.id} {reason}.")
+                        self._fail(job, ApiError(500, "weights_changed", f"the job {reason}"))
                     else:
                         self._enqueue(job, song, force=True)
                 except (OSError, RequestError) as error:
@@ -61,18 +64,15 @@ class Jobs:
         # Release 0.1.0 recorded only the model's name, dtype and adapters.
         return song.weights.get("model") != weights_record(self.worker.pipe.model)["model"]
 
-    def _set_aside(self, job: JobRecord) -> None:
-        """Fail the job in memory alone, so that a server with its own weights still finishes it."""
-        reason = "was begun with other weights; it goes on when the server is restarted with those"
-        logger.warning(f"{job.id} {reason}.")
-        self._fail(job, ApiError(500, "weights_changed", f"the job {reason}"))
-
-    def submit(self, request: Request, idempotency_key: str | None, body: bytes) -> dict[str, Any]:
+    def submit(self, request: Request, idempotency_key: str | None, body: bytes) -> JobReply:
         """Store and queue a job. With a key that an earlier job had, that job is returned instead."""
         hashes = [hashlib.sha256(data).hexdigest() for data in ((idempotency_key or "").encode(), body)]
         with self._lock:
-            if idempotency_key and (earlier := self._find_by_key(*hashes)):
-                return self.describe(earlier.id)
+            for earlier in self.store.jobs.values():
+                if idempotency_key and earlier.idempotency is not None and earlier.idempotency[0] == hashes[0]:
+                    if earlier.idempotency == hashes:
+                        return self.describe(earlier.id)
+                    raise ApiError(409, "idempotency_conflict", "this Idempotency-Key came with another body before")
             self.save_again()
             if self.unsaved:
                 raise ApiError(*DISK_FULL)
@@ -84,14 +84,6 @@ class Jobs:
                 self.store.remove(job)
                 raise
             return self.describe(job.id)
-
-    def _find_by_key(self, key: str, body: str) -> JobRecord | None:
-        for job in self.store.jobs.values():
-            if job.idempotency is not None and job.idempotency[0] == key:
-                if job.idempotency[1] != body:
-                    raise ApiError(409, "idempotency_conflict", "this Idempotency-Key came with another body before")
-                return job
-        return None
 
     def _enqueue(self, job: JobRecord, song: Song, force: bool = False) -> None:
         task = SongTask(self.worker.pipe, replace(song, weights=song.weights | {"digest": self.digest}))
@@ -153,19 +145,18 @@ class Jobs:
             raise ApiError(404, "job_not_found", f"there is no job {name!r:.60}; old jobs are removed to make room")
         return job
 
-    def describe(self, name: str) -> dict[str, Any]:
-        """The fields of a `JobReply`."""
+    def describe(self, name: str) -> JobReply:
         with self._lock:
             job, task = self._find(name), self.tasks.get(name)
-            state = asdict(job) | {"progress": None}
+            state = dict(job) | {"progress": None}
             if name in self.unsaved:
                 state |= {"status": "running", "error": ApiError(*DISK_FULL).details}
             elif job.status == "queued" and task is not None and task.status != "waiting":
                 progress = {"stage": task.stage or "vae", "done": task.done, "total": task.total}
                 state |= {"status": "running", "progress": progress}
-            return state
+            return JobReply(**state)
 
-    def cancel(self, name: str) -> dict[str, Any]:
+    def cancel(self, name: str) -> JobReply:
         """A job that has ended stays as it is."""
         with self._lock:
             job = self._find(name)
@@ -183,7 +174,7 @@ class Jobs:
         """A completed job's audio, as FLAC."""
         job = self._find(name)
         if job.status != "completed":
-            raise ApiError(409, "not_ready", f"the job has no audio: it is {self.describe(name)['status']}")
+            raise ApiError(409, "not_ready", f"the job has no audio: it is {self.describe(name).status}")
         return self._read(job, "audio.flac", "the job's audio has been removed"), job
 
     def read_score(self, name: str) -> bytes:

@@ -22,22 +22,21 @@ class Progress(BaseModel):
     total: int
 
 
-class JobReply(BaseModel):
+class Job(BaseModel):
+    """What is both stored and told of a job."""
+
     id: str
     status: Literal["queued", "running", "completed", "failed", "cancelled"]
     created_at: float
     seed: int
+    truncated: bool = False
+    error: Error | None = None
+
+
+class JobReply(Job):
     progress: Progress | None
-    truncated: bool
-    error: Error | None
-
-
-class Queue(BaseModel):
-    running: int
-    waiting: int
-    capacity: int
 
 
 class Health(BaseModel):
     status: Literal["ok", "stopped"]
-    queue: Queue
+    queue: dict[Literal["running", "waiting", "capacity"], int]

@@ -1,5 +1,7 @@
 """The server's routes."""
 
+import hashlib
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
@@ -14,10 +16,9 @@ from ...common.errors import RequestError
 from ...workflows.song_engine import QueueFullError
 from ..model_defaults import request_defaults
 from ..network import is_local_host
-from .bodies import JOB_SCHEMA, SpeechBody, read_job_body
+from .bodies import JOB_SCHEMA, SpeechBody, read_body, read_job_body
 from .errors import ApiError, handle_error
 from .formats import MEDIA_TYPES, check_format, convert_flac, make_headers
-from .guards import check_key, read_body
 from .jobs import Jobs
 from .replies import ErrorReply, Health, JobReply
 from .speech import make_reply
@@ -57,19 +58,19 @@ def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None
         request = await run_in_threadpool(speech.to_request, defaults)
         return await make_reply(worker, speech, request, connection.receive)
 
-    @router.post("/jobs", status_code=202, response_model=JobReply, openapi_extra=document_body(JOB_SCHEMA))
-    def create_job(body: Body, idempotency_key: IdempotencyKey = None) -> dict[str, Any]:
+    @router.post("/jobs", status_code=202, openapi_extra=document_body(JOB_SCHEMA))
+    def create_job(body: Body, idempotency_key: IdempotencyKey = None) -> JobReply:
         """Queue a song. Once accepted, it is finished even if the server restarts."""
         worker.engine.check(request := read_job_body(body, defaults))
         return jobs.submit(request, idempotency_key, body)
 
-    @router.get("/jobs/{job_id}", response_model=JobReply)
-    def get_job(job_id: str) -> dict[str, Any]:
+    @router.get("/jobs/{job_id}")
+    def get_job(job_id: str) -> JobReply:
         """The job's status and progress."""
         return jobs.describe(job_id)
 
-    @router.post("/jobs/{job_id}/cancel", response_model=JobReply)
-    def cancel_job(job_id: str) -> dict[str, Any]:
+    @router.post("/jobs/{job_id}/cancel")
+    def cancel_job(job_id: str) -> JobReply:
         """Stop the job. One that has ended stays as it is."""
         return jobs.cancel(job_id)
 
@@ -103,7 +104,11 @@ def make_app(worker: EngineThread, store: JobStore, key: str | None = None, loca
 
     async def authorize(request: Request, bearer: Bearer) -> None:
         if key is not None:
-            check_key(bearer.credentials if bearer else "", key)
+            # Digests are equally long, so the time does not tell the key's length either.
+            digests = (hashlib.sha256(text.encode()).digest() for text in (bearer.credentials if bearer else "", key))
+            if not secrets.compare_digest(*digests):
+                message = "the API key is missing or wrong; send 'Authorization: Bearer KEY'"
+                raise ApiError(401, "invalid_api_key", message)
         elif local and not is_local_host(request.headers.get("host", "")):
             raise ApiError(403, "host_not_allowed", "without an API key, this server answers only as localhost")
 
@@ -117,7 +122,7 @@ def make_app(worker: EngineThread, store: JobStore, key: str | None = None, loca
     @app.get("/health", response_model=Health)
     async def get_health(response: Response) -> dict[str, Any]:
         """The queue's state, with status 503 once the device has failed. Needs no key."""
-        response.status_code = 200 if worker.alive else 503
-        return {"status": "ok" if worker.alive else "stopped", "queue": worker.engine.state()}
+        response.status_code = 200 if worker.is_working else 503
+        return {"status": "ok" if worker.is_working else "stopped", "queue": worker.engine.state()}
 
     return app

@@ -77,7 +77,7 @@ async def make_events(parts: AsyncIterator[bytes], task: SongTask, name: str) ->
         async for part in parts:
             yield format_event("speech.audio.delta", audio=base64.b64encode(part).decode(), response_format=name)
     except ApiError as error:
-        yield format_event("speech.audio.error", error=error.details)
+        yield format_event("speech.audio.error", error=dict(error.details))
     else:
         prompt, codes = len(task.song.prompt_ids or []), 0 if task.song.codes is None else len(task.song.codes)
         usage = {"input_tokens": prompt, "output_tokens": codes, "total_tokens": prompt + codes}

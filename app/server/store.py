@@ -5,21 +5,18 @@ import re
 import secrets
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
 
 from pydantic import ValidationError
-from pydantic.dataclasses import dataclass
 
 from ...common.errors import RequestError
 from ...common.files import check_writable, hold_lock, json_bytes, read_json, write_bytes
 from ...song.folder import FILE_NAMES, remove_folder
 from ...song.song import Song
+from .replies import Job
 
 logger = logging.getLogger("yue2_hf")
 
-FORMAT_VERSION = 1
 RECORD = "job.json"
 # The record takes this name while its folder is emptied, so that the next start can finish the removal.
 REMOVING = "job.removing"
@@ -27,24 +24,17 @@ ID = re.compile(r"job_[0-9a-f]{32}")
 BLOCK_BYTES = 4096
 
 
-@dataclass
-class JobRecord:
-    id: str
-    created_at: float
-    seed: int
-    status: Literal["queued", "completed", "failed", "cancelled"] = "queued"
-    truncated: bool = False
-    error: dict[str, Any] | None = None
+class JobRecord(Job):
+    format_version: int = 1
     idempotency: list[str] | None = None  # The hashes of the Idempotency-Key that it came with, and of its body.
 
 
 def read_job(folder: Path) -> JobRecord:
-    record = read_json(folder / RECORD)
-    if (version := record.pop("format_version", None)) != FORMAT_VERSION:
+    if (version := (record := read_json(folder / RECORD)).get("format_version")) != 1:
         raise RequestError(f"its format version {version!r} needs a newer yue2-hf")
-    if (job := JobRecord(**record)).id != folder.name:
-        raise RequestError(f"its {RECORD} is another job's")
-    return job
+    if record.get("id") != folder.name or record.get("status") == "running":
+        raise RequestError(f"its {RECORD} was changed, or is another job's")
+    return JobRecord(**record)
 
 
 class JobStore:
@@ -81,7 +71,8 @@ class JobStore:
         return self.root / job.id
 
     def create(self, song: Song, idempotency: list[str] | None = None) -> JobRecord:
-        job = JobRecord(f"job_{secrets.token_hex(16)}", time.time(), song.request.seed, idempotency=idempotency)
+        name, seed = f"job_{secrets.token_hex(16)}", song.request.seed
+        job = JobRecord(id=name, status="queued", created_at=time.time(), seed=seed, idempotency=idempotency)
         self.folder(job).mkdir(parents=True)
         try:
             song.save(self.folder(job))
@@ -93,8 +84,7 @@ class JobStore:
         return job
 
     def write(self, job: JobRecord) -> None:
-        record = {"format_version": FORMAT_VERSION, **asdict(job)}
-        write_bytes(self.folder(job) / RECORD, json_bytes(record), overwrite=True)
+        write_bytes(self.folder(job) / RECORD, json_bytes(job.model_dump()), overwrite=True)
 
     def settle(self, job: JobRecord) -> None:
         """Count a job that has ended, and remove older ones until the cap holds. The job itself always stays."""

@@ -16,28 +16,25 @@ MOST_DEFAULT_ROWS = 8
 Listener = Callable[[Event], None]
 
 
-class EngineThread:
+class EngineThread(threading.Thread):
     """Steps a `SongEngine`, and hands each song's events to its listener. Thread-safe."""
 
     def __init__(self, pipe: Yue2Pipeline, capacity: int, rows: int | None = None) -> None:
+        super().__init__(name="yue2-engine", daemon=True)
         self.pipe = pipe
         self.engine = SongEngine(pipe, rows, max_rows=MOST_DEFAULT_ROWS, capacity=capacity)
         self.listeners: dict[SongTask, Listener] = {}
         self.fault: Exception | None = None  # What stopped the engine for good, such as a crash of the GPU.
         self._lock = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="yue2-engine", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
 
     def stop(self) -> None:
         """Running songs end as cancelled, and waiting ones never start."""
         self.engine.stop()
-        self._thread.join()
+        self.join()
 
     @property
-    def alive(self) -> bool:
-        return self.fault is None and self._thread.is_alive()
+    def is_working(self) -> bool:
+        return self.fault is None and self.is_alive()
 
     def submit(self, task: SongTask, listener: Listener, force: bool = False) -> None:
         """Queue a song; with `force`, even past the capacity. `listener` is called in the engine's thread."""
@@ -51,7 +48,7 @@ class EngineThread:
                 del self.listeners[task]
                 raise
 
-    def _run(self) -> None:
+    def run(self) -> None:
         with self.engine:
             try:
                 while self.engine.wait():

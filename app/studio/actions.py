@@ -85,10 +85,10 @@ class Studio:
         songs = [replace(first, request=take) for take in first.request.takes(takes)]
         self._make_takes(operation, songs, partial(self.pipe, songs))
 
-    def edit(self, operation: Operation, name: str, prepare: Callable[..., Edit], **fields: object) -> None:
+    def edit(self, operation: Operation, name: str, prepare: Callable[..., Edit], *fields: object) -> None:
         """Make a new take out of the take `name`. `prepare` is a function of `edits`, and `fields` are for it."""
         song, operation.original = self.library.open(name), name
-        self._make_takes(operation, [song], prepare(self.pipe, song, **fields))
+        self._make_takes(operation, [song], prepare(self.pipe, song, *fields))
 
     def _make_takes(self, operation: Operation, songs: list[Song], call: Callable[..., object]) -> None:
         """Save each song as soon as `call`, a call of the pipeline, has finished it."""

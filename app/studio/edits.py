@@ -12,7 +12,7 @@ from functools import partial
 from ...common.errors import RequestError, warn
 from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import FRAMES_PER_SECOND
-from ...song.fields import parse_seconds
+from ...song.fields import FieldSpec, parse_seconds
 from ...song.song import Song
 from ...song.spans import editable_frames
 from .form import Form
@@ -30,27 +30,21 @@ def audio_seconds(song: Song) -> float:
     return max(heard, music_seconds(song))
 
 
-def _parse_time(label: str, text: str) -> float:
-    try:
-        return parse_seconds(text)
-    except RequestError as error:
-        raise RequestError(f"{label}: {error}") from None
+def _parse_time(label: str, text: str, bounds: tuple[int, int] | None = None) -> float:
+    return FieldSpec(float, "a time", bounds, parse=parse_seconds).check(label, text)
 
 
 def _parse_time_in(song: Song, label: str, text: str, default: float) -> float:
     """A time inside the take. The lists round its length, so a time up to the next whole second is its end."""
     editable_frames(song)
     length = audio_seconds(song)
-    time = _parse_time(label, text) if text.strip() else default
-    if time > math.ceil(length):
-        raise RequestError(f"{label} is {time:g} s, and the take ends at {length:.1f} s")
-    return min(time, length)
+    return min(length, _parse_time(label, text, (0, math.ceil(length)))) if text.strip() else default
 
 
-def retake(pipe: Yue2Pipeline, song: Song, section: int | None, start: str, end: str) -> Edit:
-    """Of a section, or else between two times. Without either, of the whole take."""
-    if section is not None:
-        return partial(pipe.retake, song, section=section)
+def retake(pipe: Yue2Pipeline, song: Song, section: str, start: str, end: str) -> Edit:
+    """Of the section with this index, or else between two times. Without either, of the whole take."""
+    if section:
+        return partial(pipe.retake, song, section=int(section))
     music, length = music_seconds(song), audio_seconds(song)
     first, last = _parse_time_in(song, "From", start, 0), _parse_time_in(song, "To", end, length)
     if last <= first:

@@ -100,10 +100,10 @@ class Form(NamedTuple):
             if not any(fault in warning.lower() for fault in shown):
                 warn(warning)
         if score is not None and request.abc is not None:
-            written, sung = score, parse_score(request.abc)
-            if (written.key, written.bpm, written.seconds) != (sung.key, sung.bpm, sung.seconds):
+            sung, length = parse_score(request.abc), format_clock(score.seconds)
+            if (score.key, score.bpm, score.seconds) != (sung.key, sung.bpm, sung.seconds):
                 warn(
-                    f"The score's text is in {written.key} at {written.bpm} bpm and lasts {format_clock(written.seconds)}. "
+                    f"The score's text is in {score.key} at {score.bpm} bpm and lasts {length}. "
                     "It is fitted to the length, tempo and key under Options; clear those to keep it as written."
                 )
         return request

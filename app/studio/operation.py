@@ -9,16 +9,12 @@ from ...common.errors import collect_warnings, is_out_of_memory, is_user_error, 
 from ...pipeline_yue2 import EventCallback, Yue2Pipeline
 from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...song.song import Song
-from ...workflows.events import Done, Event, Failed, Progress, Warned
+from ...workflows.events import Done, Event, Failed, Progress, StageDone, Warned
 from .form import format_clock, to_sentence
 
 logger = logging.getLogger("yue2_hf")
 
 Action = Callable[["Operation"], object]
-
-
-class StoppedError(Exception):
-    """The user pressed Stop."""
 
 
 def describe_error(error: Exception) -> str:
@@ -51,7 +47,7 @@ class Operation:
         try:
             with collect_warnings() as self.notes:
                 action(self)
-        except StoppedError:
+        except InterruptedError:
             self.summary = "Stopped. Takes that were finished are kept."
         except Exception as error:
             self.summary, self.failed = describe_error(error), True
@@ -60,7 +56,7 @@ class Operation:
 
     def check(self) -> None:
         if self.stopped:
-            raise StoppedError
+            raise InterruptedError
 
     def follow(self, songs: list[Song], on_done: Callable[[int, Song], None] | None = None) -> EventCallback:
         """The `callback_on_event` for a call of the pipeline that makes `songs`."""
@@ -73,6 +69,8 @@ class Operation:
             elif isinstance(event, Progress):
                 activity, share = describe_progress(event, songs[index])
                 self.progress = f"Take {index + 1} of {len(songs)}: {activity}" if len(songs) > 1 else activity, share
+            elif isinstance(event, StageDone) and event.stage == "semantic":
+                self.progress = "Shaping the sound", None  # The flow's first step is its longest.
             elif isinstance(event, Warned):
                 self.notes.append(event.message)
             elif isinstance(event, Failed) and len(songs) > 1:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import gradio as gr
 from accelerate.utils import patch_environment
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
@@ -16,8 +17,8 @@ from ...score.formats.musicxml_file import MAX_XML_BYTES
 from ..network import is_local_host, is_loopback
 from .actions import Studio
 from .page.layout import Page
-from .page.theme import SCRIPT, STYLESHEET, THEME
 
+PAGE = Path(__file__).with_name("page")
 # The browser then loads nothing from another host, whatever Gradio's own page asks for.
 POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
 NO_ANALYTICS = {
@@ -26,6 +27,21 @@ NO_ANALYTICS = {
     # Otherwise Gradio tabulates all events so far after each one, and every keystroke is an event.
     "GRADIO_ANALYTICS_CACHE_FREQUENCY": str(10**9),
 }
+# Gradio's own hints, placeholders and orange are too pale to read. These have a contrast of 4.5:1 or more.
+THEME = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]).set(
+    body_text_color_subdued="*neutral_600",
+    body_text_color_subdued_dark="*neutral_300",
+    input_placeholder_color="*neutral_500",
+    input_placeholder_color_dark="*neutral_400",
+    color_accent="*primary_700",
+    button_primary_background_fill="*primary_700",
+    button_primary_background_fill_dark="*primary_700",
+    button_primary_background_fill_hover="*primary_800",
+    button_primary_background_fill_hover_dark="*primary_800",
+    button_cancel_background_fill="#b91c1c",
+    link_text_color="*secondary_700",
+    link_text_color_dark="*secondary_400",
+)
 
 
 class Guard:
@@ -62,8 +78,8 @@ def serve_page(studio: Studio, host: str, port: int) -> Iterator[str]:
                 server_name=f"[{host.strip('[]')}]" if ":" in host else host,
                 server_port=port,
                 theme=THEME,
-                css=STYLESHEET,
-                head=f"<script>{SCRIPT}</script>",
+                css_paths=PAGE / "studio.css",
+                head=f"<script>{(PAGE / 'studio.js').read_text(encoding='utf-8')}</script>",
                 footer_links=[],
                 max_file_size=MAX_XML_BYTES,
                 app_kwargs={"middleware": [Middleware(Guard, folder=cache, local=is_loopback(host))]},

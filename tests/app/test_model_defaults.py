@@ -86,7 +86,7 @@ def test_the_server(pipe, expected, tmp_path):
 
 def test_the_studio(pipe, expected, tmp_path):
     with closing(Studio(pipe, tmp_path / "songs", num_inference_steps=1)) as studio:
-        request = Form(STYLE, LYRICS).request(studio.defaults)
+        request = Form(STYLE, LYRICS).to_request(studio.defaults)
     assert request == replace(expected, semantic_sampling=replace(expected.semantic_sampling, top_p=0.95))
 
 

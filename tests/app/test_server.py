@@ -6,6 +6,7 @@ import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -61,7 +62,7 @@ def test_the_openai_client_gets_songs_and_errors(pipe, tmp_path):
         assert (reply.headers["x-audio-truncated"], reply.headers["x-seed"]) == ("true", "5")
         assert soundfile.info(io.BytesIO(reply.content)).subtype == "PCM_16"
         assert_audio(reply.content, expected.audio)
-        with pytest.raises(openai.BadRequestError, match="speed: Input should be 1 .*bpm") as refused:
+        with pytest.raises(openai.BadRequestError, match=r"speed: Input should be 1 .*bpm") as refused:
             api.audio.speech.create(**asked, speed=1.5)
         assert (refused.value.type, refused.value.code) == ("invalid_request_error", "invalid_request")
         with pytest.raises(openai.AuthenticationError):
@@ -176,7 +177,7 @@ def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypa
     monkeypatch.setattr(streaming.StreamTask, "decode", lambda *_: 1 / 0)
     with pytest.raises(httpx.RemoteProtocolError):
         client.post(SPEECH, json=speech(frames=30) | {"stream": True})
-    assert_error(client.post(SPEECH, json=speech() | {"stream": True}), 500, "division")
+    assert_error(client.post(SPEECH, json=speech() | {"stream": True}), 500, "ZeroDivisionError")
 
 
 @pytest.mark.parametrize(
@@ -213,11 +214,8 @@ def test_odd_values_raise_only_what_becomes_a_400():
     for _ in range(1500):
         extra = {"cot": "full", draw.choice(list(FIELDS)): draw.choice(values)}
         top = {draw.choice(list(bodies.SpeechBody.model_fields)): draw.choice(values)}
-        for route, body in [
-            (SPEECH, speech() | top),
-            (SPEECH, speech() | {"extra_params": extra}),
-            ("/v1/jobs", job() | extra),
-        ]:
+        spoken = [(SPEECH, speech() | top), (SPEECH, speech() | {"extra_params": extra})]
+        for route, body in [*spoken, ("/v1/jobs", job() | extra)]:
             try:
                 read_request(route, body)
             except RequestError as error:
@@ -228,9 +226,7 @@ def test_odd_values_raise_only_what_becomes_a_400():
 
 @pytest.mark.parametrize("bug", [TypeError, ValueError])
 def test_a_bug_is_not_the_clients_mistake(client, monkeypatch, caplog, bug):
-    def fail(*_, **__):
-        raise bug("private detail")
-
+    fail = Mock(side_effect=bug("private detail"))
     monkeypatch.setattr(bodies, "make_request", fail)
     monkeypatch.setattr(routes, "check_format", fail)
     replies = client.post(SPEECH, json=speech()), client.post("/v1/jobs", json=job()), client.get("/v1/jobs/x/audio")
@@ -238,6 +234,11 @@ def test_a_bug_is_not_the_clients_mistake(client, monkeypatch, caplog, bug):
         assert_error(reply, 500, bug.__name__)
         assert "private" not in reply.text
     until(lambda: sum(bool(record.exc_info) and record.exc_info[0] is bug for record in caplog.records) == 3)
+
+
+def test_a_message_may_quote_any_text(client, monkeypatch):
+    monkeypatch.setattr(routes, "check_format", Mock(side_effect=RequestError("half of a pair: \ud800")))
+    assert_error(client.get("/v1/jobs/x/audio"), 400, "\ud800")
 
 
 def test_only_loopback_names_are_local_hosts():

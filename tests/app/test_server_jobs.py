@@ -168,7 +168,7 @@ def test_the_first_format_of_a_job_keeps_opening(tmp_path):
     (tmp_path / name).mkdir()
     (tmp_path / name / "job.json").write_text(json.dumps({"format_version": 1, **record}))
     with closing(JobStore(tmp_path, 1)) as store:
-        assert vars(store.jobs[name]) == record | {"idempotency": None}
+        assert dict(store.jobs[name]) == record | {"idempotency": None, "format_version": 1}
 
 
 def test_bad_settings_are_refused_before_the_weights_load(cli, tmp_path, monkeypatch):

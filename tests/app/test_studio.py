@@ -6,6 +6,8 @@ from argparse import ArgumentParser
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -15,17 +17,17 @@ from speech import recording
 from studio_support import MARKUP, SCORE, SMALL, flow_held, free_port
 from support import LYRICS, STYLE, run_python
 
-from yue2_hf import Score, Song
+from yue2_hf import Score, Song, Yue2Pipeline
 from yue2_hf.app.commands import studio as command
 from yue2_hf.app.studio import edits
 from yue2_hf.app.studio.actions import Studio
 from yue2_hf.app.studio.examples import EXAMPLES
 from yue2_hf.app.studio.form import Form, import_score
 from yue2_hf.app.studio.library import Library
-from yue2_hf.app.studio.operation import Operation, StoppedError
+from yue2_hf.app.studio.operation import Operation
 from yue2_hf.app.studio.page import markup
-from yue2_hf.app.studio.serving import serving
-from yue2_hf.common.errors import collect_warnings
+from yue2_hf.app.studio.serving import serve_page
+from yue2_hf.common.errors import RequestError, collect_warnings
 from yue2_hf.loaders.synthetic.models import is_synthetic, synthetic_model, synthetic_vae
 from yue2_hf.lyrics.tidying import check_lyrics
 from yue2_hf.song.request import Request
@@ -49,91 +51,115 @@ def studio(pipe, tmp_path):
         yield studio
 
 
-def done(studio, action, **arguments):
-    operation = studio.start(partial(action, **arguments))
+def done(studio, action, *arguments):
+    operation = studio.start(lambda operation: action(operation, *arguments))
     assert operation.finished.wait(300)
     return operation
 
 
 def rendered(studio, form=FORM, takes=1):
-    return done(studio, studio.render, form=form, takes=takes)
+    return done(studio, studio.render, form, takes)
 
 
 def opened(studio, name):
-    return studio.downloads.take(name, studio.library.path(name))
+    return studio.downloads.open_take(name, studio.library.find(name))
 
 
 def test_takes_are_the_pipelines_songs_and_reopen(studio):
     operation = rendered(studio, FORM._replace(bpm="100 bpm", key="A", title="The Kettle"), 2)
-    assert operation.saved == ["take-001", "take-002"]
+    assert operation.takes == ["take-001", "take-002"]
     assert all(any(words in note for note in operation.notes) for words in ("in G at 88 bpm", "truncated"))
     wanted = studio.pipe(STYLE, LYRICS, abc=Score.from_abc(SCORE), bpm=100, key="A", seed=8, **SMALL).songs[0]
     take = opened(studio, "take-002")
     assert take.song.codes.tolist() == wanted.codes.tolist()
     assert [path.name for path in take.files] == ["The_Kettle.flac", "The_Kettle.mid", "The_Kettle.musicxml"]
     assert Score.load(take.files[2]) == Score.from_abc(wanted.abc)
-    assert Form.of(take.song) == Form(STYLE, LYRICS, "The Kettle", seed="8", score=wanted.abc)
+    assert Form.from_song(take.song) == Form(STYLE, LYRICS, "The Kettle", seed="8", score=wanted.abc)
 
 
 def test_takes_are_numbered_and_listed_by_seed_whichever_finishes_first(studio, monkeypatch):
-    songs = Operation.songs
-    monkeypatch.setattr(Operation, "songs", lambda *arguments: sorted(songs(*arguments), key=lambda pair: -pair[0]))
-    assert rendered(studio, takes=2).saved == ["take-001", "take-002"]
-    assert [(name, song.seed) for name, song in studio.library.songs().items()] == [("take-002", 8), ("take-001", 7)]
+    def call_last_first(pipe, songs, callback_on_event, call=Yue2Pipeline.__call__):
+        for index, song in reversed(list(enumerate(songs))):
+            call(pipe, song, callback_on_event=lambda pipe, _, event, at=index: callback_on_event(pipe, at, event))
+
+    monkeypatch.setattr(Yue2Pipeline, "__call__", call_last_first)
+    assert rendered(studio, takes=2).takes == ["take-001", "take-002"]
+    assert [(name, song.seed) for name, song in studio.library.list_songs().items()] == [
+        ("take-002", 8),
+        ("take-001", 7),
+    ]
 
 
 def test_edits_are_new_songs(studio):
-    def edited(ask, **typed):
-        return studio.library.open(*done(studio, studio.edit, name="take-001", ask=partial(ask, **typed)).saved)
+    def edited(prepare, *fields):
+        return studio.library.open(*done(studio, studio.edit, "take-001", prepare, *fields).takes)
 
     rendered(studio)
     old = studio.library.open("take-001")
-    longer = edited(edits.extension, seconds="1", lyrics="[Chorus]\noh", keep="")
+    longer = edited(edits.extend, "1", "[Chorus]\noh", "")
     assert len(longer.codes) == len(old.codes) + 25 and longer.request.lyrics.endswith("oh")
-    again = edited(edits.retake, section=None, start="1", end="")
+    again = edited(edits.retake, "", "1", "")
     assert again.codes[:25].tolist() == old.codes[:25].tolist() != again.codes[25:].tolist()
-    assert studio.library.songs()["take-003"].origin == "retake of take-001"
+    assert studio.library.list_songs()["take-003"].origin == "retake of take-001"
+    changed = edited(edits.change, FORM._replace(score=SCORE.replace('"G"', '"Em"', 1), title=" New  chord", seed="3"))
+    assert (changed.request.title, changed.request.seed, changed.origin["changed"]) == ("New chord", 3, ["intro"])
     np.testing.assert_array_equal(studio.library.open("take-001").audio, old.audio)
 
 
-def test_times_are_those_of_the_audio_and_not_of_the_music():
-    assert edits.retake(PADDED, None, "", "").spans == [(0, 268, 268)]
-    assert edits.retake(PADDED, None, "0:10", "12 s").spans == [(250, 268, 18)]
-    assert edits.retake(replace(PADDED, audio=None), None, "10", "11").spans == [(250, 268, 18)]
+def prepared(pipe, monkeypatch, prepare, *fields, song=PADDED):
+    """The task that the pipeline would run for these fields."""
+    monkeypatch.setattr(pipe, "_edit", lambda task, callbacks: task)
+    return prepare(pipe, song, *fields)()
+
+
+def test_times_are_those_of_the_audio_and_not_of_the_music(pipe, monkeypatch):
+    task = partial(prepared, pipe, monkeypatch)
+    assert task(edits.retake, "", "", "").retake.spans == [(0, 268, 268)]
+    assert task(edits.retake, "", "0:10", "12 s").retake.spans == [(250, 268, 18)]
+    assert task(edits.retake, "", "10", "11", song=replace(PADDED, audio=None)).retake.spans == [(250, 268, 18)]
+    assert task(edits.retake, "0", "5", "").retake.spans[0].start == 0
     with collect_warnings() as warnings:
-        assert edits.retake(PADDED, None, "11", "12")[2:] == (268, 300) and "ended at 10.7 s" in warnings[0]
+        assert task(edits.retake, "", "11", "12").extension[2:] == (268, 300) and "ended at 10.7 s" in warnings[0]
     for keep, kept, frames in (("", 268, 400), ("11", 268, 375), ("8", 200, 300)):
-        assert edits.extension(PADDED, "4", "", keep)[2:] == (kept, frames)
+        assert task(edits.extend, "4", "", keep).extension[2:] == (kept, frames)
 
 
-@pytest.mark.parametrize(
-    ("ask", "typed", "words"),
-    [
-        (edits.retake, (None, "5", "13"), "To is 13 s, and the take ends at 12.0 s"),
-        (edits.retake, (None, "5", "4"), "must come after From"),
-        (edits.retake, (None, "soon", ""), "From: 'soon' is not a time"),
-        (edits.extension, ("0", "", ""), "the time to add must be from 1 to 360"),
-        (edits.extension, ("4", "", "0"), "would keep nothing"),
-        (edits.change, (Form.of(PADDED),), "own words and score"),
-        (edits.change, (Form.of(PADDED)._replace(style="punk"),), "keeps the take's style"),
-        (edits.change, (Form.of(PADDED)._replace(lyrics=""),), "has no lyrics"),
-    ],
-)
-def test_an_edit_is_refused_in_the_pages_words(ask, typed, words):
-    with pytest.raises(ValueError, match=words):
-        ask(PADDED, *typed)
+def test_an_edit_is_refused_in_the_pages_words(pipe, monkeypatch):
+    form = Form.from_song(PADDED)
+    for prepare, fields, words in [
+        (edits.retake, ("", "5", "13"), "To must be from 0 to 12, not 13"),
+        (edits.retake, ("", "5", "4"), "must come after From"),
+        (edits.retake, ("", "soon", ""), "From: 'soon' is not a time"),
+        (edits.extend, ("0", "", "8"), "seconds must be from 1 to 360"),
+        (edits.extend, ("4", "", "0"), "would keep nothing"),
+        (edits.change, (form,), "own words and score"),
+        (edits.change, (form._replace(style="punk"),), "keeps the take's style"),
+        (edits.change, (form._replace(lyrics=""),), "has no lyrics"),
+    ]:
+        with pytest.raises(RequestError, match=words):
+            prepared(pipe, monkeypatch, prepare, *fields)
+
+
+@pytest.mark.parametrize("bug", [TypeError, ValueError])
+def test_a_bug_is_not_the_users_mistake(studio, monkeypatch, caplog, bug):
+    monkeypatch.setattr(Score, "load", Mock(side_effect=bug("private detail")))
+    monkeypatch.setattr(studio.pipe.model, "generate", Mock(side_effect=bug("private detail")))
+    for operation in (rendered(studio), done(studio, lambda _: import_score(Path("tune.mid")))):
+        assert operation.failed and operation.summary.startswith(f"Something went wrong ({bug.__name__})")
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [bug, bug]
 
 
 def test_stop_ends_the_work_and_the_next_operation_runs(studio):
     with flow_held(studio) as held:
         operation = studio.start(partial(studio.render, form=FORM, takes=2))
-        assert held.reached.wait(300) and operation.progress()[0].endswith("of 2: Shaping the sound")
+        assert held.reached.wait(300) and operation.progress == ("Shaping the sound", None)
         with pytest.raises(ValueError, match="still working"):
             rendered(studio)
         studio.stop()
     assert operation.finished.wait(300) and operation.summary.startswith("Stopped") and not operation.failed
+    assert operation.progress == ("Take 1 of 2: Shaping the sound", 0.5)
     assert not list(studio.library.folder.iterdir())
-    assert rendered(studio).saved == ["take-001"]
+    assert rendered(studio).takes == ["take-001"]
 
 
 @pytest.mark.parametrize(
@@ -160,18 +186,18 @@ def test_a_file_with_its_take_is_titled_deleted_and_restored_whole(tmp_path):
         song.save(tmp_path / name)
     library.set_title("album/one.wav", " The  Kettle ")
     assert library.open("album/one.wav").request.title == "The Kettle"
-    assert list(library.songs()) == ["take-004", "album/one.wav"]
+    assert list(library.list_songs()) == ["take-004", "album/one.wav"]
     before = files()
-    for name in library.songs():
+    for name in library.list_songs():
         library.delete(name)
-    assert not library.songs() and not list((tmp_path / "album").iterdir())
-    with library.new_folders(1) as (folder,):
+    assert not library.list_songs() and not list((tmp_path / "album").iterdir())
+    with library.reserve_folders(1) as (folder,):
         assert folder.name == "take-005"
     (tmp_path / "album/one.wav").write_bytes(b"another")
     with pytest.raises(FileExistsError, match="another song is named"):
         library.restore()
     (tmp_path / "album/one.wav").unlink()
-    assert [library.restore(), library.restore(), library.last_deleted()] == ["album/one.wav", "take-004", None]
+    assert [library.restore(), library.restore(), library.find_last_deleted()] == ["album/one.wav", "take-004", None]
     assert files() == before
 
 
@@ -184,7 +210,7 @@ def test_names_are_not_paths_and_text_is_not_markup(studio, tmp_path):
         for use in (studio.library.open, studio.library.delete):
             with pytest.raises(FileNotFoundError, match="no song named"):
                 use(name)
-    assert not set("<>${}") & set(markup.text(MARKUP))
+    assert not set("<>${}") & set(markup.escape(MARKUP))
     (tmp_path / "bad.mid").write_bytes(b"no")
     with pytest.raises(ValueError, match=r"the file bad\.mid") as caught:
         import_score(tmp_path / "bad.mid")
@@ -192,7 +218,7 @@ def test_names_are_not_paths_and_text_is_not_markup(studio, tmp_path):
 
 
 def test_the_examples_need_no_tidying():
-    assert [check_lyrics(example.lyrics) for example in EXAMPLES] == [[]] * len(EXAMPLES)
+    assert [check_lyrics(lyrics) for _, lyrics in EXAMPLES.values()] == [[]] * len(EXAMPLES)
 
 
 def test_synthetic_weights_are_known_by_their_values(pipe):
@@ -213,8 +239,9 @@ def test_offloaded_synthetic_weights_are_known_too(pipe, offload):
 def test_stop_ends_the_timing_of_lyrics(studio):
     line, studio.recognizer = "The morning light is on the water", "openai/whisper-tiny"
     Song(Request(STYLE, line), audio=recording({1: line}, 4)).save(studio.library.folder / "spoken")
-    (operation := Operation()).stop()
-    with pytest.raises(StoppedError):
+    operation = Operation()
+    operation.stopped = True
+    with pytest.raises(InterruptedError):
         studio.time_lyrics(operation, "spoken")
 
 
@@ -229,7 +256,7 @@ def test_the_command_refuses_before_loading(tmp_path):
 
 def test_only_the_pages_own_files_are_served(studio, tmp_path):
     rendered(studio)
-    with serving(studio, "127.0.0.1", free_port()) as url, httpx.Client(base_url=url, trust_env=False) as client:
+    with serve_page(studio, "127.0.0.1", free_port()) as url, httpx.Client(base_url=url, trust_env=False) as client:
         assert client.get(f"gradio_api/file={opened(studio, 'take-001').audio.resolve()}").content[:4] == b"fLaC"
         for other in (tmp_path / "songs/take-001/request.json", f"{url}config"):
             assert client.get(f"gradio_api/file={other}").status_code == 403

@@ -20,7 +20,7 @@ from tinytag import TinyTag
 from yue2_hf import Score, Song
 from yue2_hf.app.studio.actions import Studio
 from yue2_hf.app.studio.operation import Operation
-from yue2_hf.app.studio.serving import serving
+from yue2_hf.app.studio.serving import serve_page
 from yue2_hf.song.request import Request
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
@@ -69,7 +69,7 @@ class Server:
     def restart(self):
         self.stack.close()
         self.studio = self.stack.enter_context(closing(Studio(self.pipe, self.songs, "openai/whisper-tiny")))
-        self.url = self.stack.enter_context(serving(self.studio, "127.0.0.1", self.port))
+        self.url = self.stack.enter_context(serve_page(self.studio, "127.0.0.1", self.port))
 
 
 class User:
@@ -173,8 +173,8 @@ def user(tab, server):
     answered = []
     tab.on("response", record := lambda response: answered.append(response.url))
     yield User(tab, server)
-    if running := server.studio.running():
-        running.stop()
+    if running := server.studio.current:
+        server.studio.stop()
         running.finished.wait()
     tab.remove_listener("response", record)
     assert tab.title() == "YuE2 Studio" and not tab.locator("img[src=x]").count()
@@ -184,8 +184,8 @@ def user(tab, server):
 @contextmanager
 def songs_held():
     """The studio's work waits at its start until the block ends."""
-    freed, songs = threading.Event(), Operation.songs
-    with patch.object(Operation, "songs", lambda *arguments: freed.wait(600) and songs(*arguments)):
+    freed, follow = threading.Event(), Operation.follow
+    with patch.object(Operation, "follow", lambda *arguments: freed.wait(600) and follow(*arguments)):
         try:
             yield
         finally:

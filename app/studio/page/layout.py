@@ -46,61 +46,49 @@ class Page:
             panel.connect(bar)
         keep_draft(self.blocks, editor.draft | self.score.draft | tools.draft)
         connect(self.blocks.load, lambda _: self.takes.show(), [self.operation], self.takes.outputs)
-        opened = bar.answer(
-            tools.reopen.click,
-            self.on_reopen,
-            [*editor.components, self.takes.a],
-            [*editor.components, self.score.tabs],
-        )
-        opened.then(None, js="() => window.scrollTo(0, 0)")
+        outputs = [*editor.components, self.score.tabs]
+        reopen = bar.answer(tools.reopen.click, self.on_reopen, [*editor.components, self.takes.a], outputs)
+        reopen.then(None, js="() => window.scrollTo(0, 0)")
         bar.stop.click(self.studio.stop, **OPTIONS)
 
         self.actions: dict[gr.Button, Action] = {
             self.score.plan: lambda operation, values: self.studio.plan(operation, editor.read_form(values)),
             editor.render: self.render,
             tools.change: self.change,
-            tools.retake: self.retake,
-            tools.extend: self.extend,
+            tools.retake: partial(self.edit, edits.retake, [tools.section, tools.start, tools.end]),
+            tools.extend: partial(self.edit, edits.extend, [tools.seconds, tools.more_lyrics, tools.keep]),
             tools.time_lyrics: lambda operation, values: self.studio.time_lyrics(operation, values[self.takes.a]),
         }
         inputs = [*editor.components, editor.takes, self.takes.a, tools.section, *tools.draft.values()]
         for button, action in self.actions.items():
             self._connect_slow(button.click, partial(self.on_start, action), inputs)
-        self._connect_slow(self.blocks.load, self.on_load, [self.operation])
+        self._connect_slow(self.blocks.load, partial(self.show_progress, None), [self.operation])
 
     def _connect_slow(
         self, trigger: Trigger, handler: Callable[[Values], Iterator[Updates]], inputs: list[Component]
     ) -> None:
         """The end is an event of its own, so that it reads the fields as they are by then."""
         status = [*self.actions, self.bar.stop, self.bar.activity, self.operation]
-        following = connect(trigger, handler, inputs, [*status, self.bar.message])
+        work = connect(trigger, handler, inputs, [*status, self.bar.message])
         results = [*self.editor.components, self.score.tabs, *self.takes.outputs]
-        connect(
-            following.then, self.on_end, [*self.editor.components, self.takes.a, self.operation], [*status, *results]
-        )
+        connect(work.then, self.on_end, [*self.editor.components, self.takes.a, self.operation], [*status, *results])
 
     def render(self, operation: Operation, values: Values) -> None:
         self.studio.render(operation, self.editor.read_form(values), values[self.editor.takes])
 
     def change(self, operation: Operation, values: Values) -> None:
-        self.studio.edit(operation, values[self.takes.a], edits.change, form=self.editor.read_form(values))
+        self.studio.edit(operation, values[self.takes.a], edits.change, self.editor.read_form(values))
 
-    def retake(self, operation: Operation, values: Values) -> None:
-        tools = self.takes.tools
-        section = int(values[tools.section]) if values[tools.section] else None
-        start, end = values[tools.start] or "", values[tools.end] or ""
-        self.studio.edit(operation, values[self.takes.a], edits.retake, section=section, start=start, end=end)
-
-    def extend(self, operation: Operation, values: Values) -> None:
-        tools = self.takes.tools
-        seconds, lyrics, keep = (values[field] or "" for field in (tools.seconds, tools.more_lyrics, tools.keep))
-        self.studio.edit(operation, values[self.takes.a], edits.extend, seconds=seconds, lyrics=lyrics, keep=keep)
+    def edit(self, prepare: Callable, fields: list[Component], operation: Operation, values: Values) -> None:
+        self.studio.edit(operation, values[self.takes.a], prepare, *(values[field] or "" for field in fields))
 
     def _set_buttons(self, busy: bool) -> Updates:
         updates: Updates = {button: gr.update(interactive=not busy) for button in self.actions}
         return updates | {self.bar.stop: gr.update(visible=busy)}
 
-    def _show_progress(self, operation: Operation | None) -> Iterator[Updates]:
+    def show_progress(self, operation: Operation | None, values: Values) -> Iterator[Updates]:
+        """Without `operation`, follows the work that another page has started, if there is any."""
+        operation = operation or self.studio.current
         # Gradio does not take an empty dict for "no change".
         yield self._set_buttons(busy=True) | {self.operation: operation} if operation else {self.operation: gr.skip()}
         while operation and not operation.finished.is_set():
@@ -109,18 +97,13 @@ class Page:
             operation.finished.wait(POLL_SECONDS)
 
     def on_start(self, action: Action, values: Values) -> Iterator[Updates]:
-        operation: Operation | None
         try:
             operation, message = self.studio.start(lambda operation: action(operation, values)), ""
-        except RequestError as error:  # Another page is at work, and this one follows it.
-            operation, message = self.studio.current, markup.format_error(error)
+        except RequestError as error:  # Another page is at work.
+            operation, message = None, markup.format_error(error)
         activity = markup.format_progress("Starting", None) if operation else ""
         yield {self.bar.message: message, self.bar.activity: activity}
-        yield from self._show_progress(operation)
-
-    def on_load(self, values: Values) -> Iterator[Updates]:
-        """Follows work that was started before the page was opened."""
-        yield from self._show_progress(self.studio.current)
+        yield from self.show_progress(operation, values)
 
     def on_end(self, values: Values) -> Updates:
         operation: Operation | None = values[self.operation]

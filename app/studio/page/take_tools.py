@@ -30,43 +30,36 @@ class TakeTools:
     def __init__(self) -> None:
         with gr.Tabs(elem_id="take-tabs"):
             with gr.Tab("Download"):
-                self._add_download_fields()
+                self.files = make_file_list("files")
+                with gr.Row():
+                    self.artist = gr.Textbox(label="Artist", placeholder="For the tags", max_lines=1, min_width=120)
+                    self.album = gr.Textbox(label="Album", placeholder="For the tags", max_lines=1, min_width=120)
+                with gr.Row(elem_classes="small-buttons"):
+                    self.mp3 = make_button(f"Make an MP3 for streaming ({STREAMING_LOUDNESS} LUFS)")
+                    self.time_lyrics = make_button("Make timed lyrics")
+                self.made = make_file_list("made", visible=False)
             with gr.Tab("Change"):
                 gr.HTML(CHANGE_HINT)
                 with gr.Row():
                     self.reopen = gr.Button("Open in the editor")
                     self.change = gr.Button("Sing the changes")
             with gr.Tab("Retake"):
-                self._add_retake_fields()
+                self.section = gr.Dropdown([BY_TIME], value=BY_TIME[1], label="Part to sing again")
+                with gr.Row():
+                    self.start = gr.Textbox(label="From (m:ss)", placeholder="The start", max_lines=1, min_width=120)
+                    self.end = gr.Textbox(label="To (m:ss)", placeholder="The end", max_lines=1, min_width=120)
+                self.retake = gr.Button("Retake")
             with gr.Tab("Extend"):
-                self._add_extend_fields()
+                self.more_lyrics = gr.Textbox(
+                    label="Words for the new part", placeholder="[Chorus] ...", lines=3, max_lines=8
+                )
+                with gr.Row():
+                    self.seconds = gr.Textbox("20 s", label="Time to add", min_width=120)
+                    self.keep = gr.Textbox(label="Go on from (m:ss)", placeholder="The end", max_lines=1, min_width=120)
+                self.extend = gr.Button("Extend")
         self.outputs = [self.files, self.made, self.section]
         names = ("artist", "album", "start", "end", "more_lyrics", "seconds", "keep")
         self.draft = {name: getattr(self, name) for name in names}
-
-    def _add_download_fields(self) -> None:
-        self.files = make_file_list("files")
-        with gr.Row():
-            self.artist = gr.Textbox(label="Artist", placeholder="For the tags", max_lines=1, min_width=120)
-            self.album = gr.Textbox(label="Album", placeholder="For the tags", max_lines=1, min_width=120)
-        with gr.Row(elem_classes="small-buttons"):
-            self.mp3 = make_button(f"Make an MP3 for streaming ({STREAMING_LOUDNESS} LUFS)")
-            self.time_lyrics = make_button("Make timed lyrics")
-        self.made = make_file_list("made", visible=False)
-
-    def _add_retake_fields(self) -> None:
-        self.section = gr.Dropdown([BY_TIME], value=BY_TIME[1], label="Part to sing again")
-        with gr.Row():
-            self.start = gr.Textbox(label="From (m:ss)", placeholder="The start", max_lines=1, min_width=120)
-            self.end = gr.Textbox(label="To (m:ss)", placeholder="The end", max_lines=1, min_width=120)
-        self.retake = gr.Button("Retake")
-
-    def _add_extend_fields(self) -> None:
-        self.more_lyrics = gr.Textbox(label="Words for the new part", placeholder="[Chorus] ...", lines=3, max_lines=8)
-        with gr.Row():
-            self.seconds = gr.Textbox("20 s", label="Time to add", min_width=120)
-            self.keep = gr.Textbox(label="Go on from (m:ss)", placeholder="The end", max_lines=1, min_width=120)
-        self.extend = gr.Button("Extend")
 
     def show(self, take: Take | None) -> Updates:
         return {
