@@ -69,8 +69,6 @@ class Studio:
 
     def plan(self, operation: Operation, form: Form) -> Song:
         song = Song(self._make_request(form._replace(score="")))
-        if self.is_synthetic and not song.request.is_steered:
-            raise RequestError("synthetic weights can write a score only if you set a length, a tempo or a key")
         output = self.pipe(song, stop_after="abc", callback_on_event=operation.follow([song]))
         operation.check()
         assert not isinstance(output, tuple)
