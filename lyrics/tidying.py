@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from ..common.errors import RequestError
+from ..common.errors import RequestError, blame_input
 from .headings import Heading
 from .pasted_lines import Fault, Line, read_lines
 
@@ -48,10 +48,8 @@ def _read_in_order(lyrics: str) -> list[Line]:
     if _is_rtf(lyrics):
         from striprtf.striprtf import rtf_to_text  # Not among the packages that remote code can rely on.
 
-        try:
+        with blame_input("the lyrics are a damaged RTF document"):
             text = rtf_to_text(lyrics)
-        except (LookupError, OverflowError, TypeError, ValueError) as error:
-            raise RequestError(f"the lyrics are a damaged RTF document ({error!s:.100}); use plain text") from None
         # RTF writes an emoji as two halves, which have to be joined.
         lyrics = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     lines = read_lines(lyrics)

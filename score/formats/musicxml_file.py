@@ -7,7 +7,6 @@ import zlib
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from ...common.errors import RequestError
 from ...common.files import decode_text
 from ..music import ScoreError, check_count
 
@@ -15,6 +14,8 @@ from ..music import ScoreError, check_count
 MAX_XML_BYTES = 32 * 2**20
 MAX_ELEMENTS = 1_000_000
 CONTAINER = "META-INF/container.xml"
+ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
+DAMAGED = "it is a damaged or encrypted archive ({!s:.120})"
 
 
 def parse_xml(data: bytes) -> Element:
@@ -48,27 +49,27 @@ def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     # Python unpacks the other methods without regard to the size asked for.
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ScoreError("it is not compressed with Deflate, as .mxl files are")
-    with archive.open(entry) as file:
-        return file.read(MAX_XML_BYTES + 1)
+    try:
+        return archive.open(entry).read(MAX_XML_BYTES + 1)
+    except ARCHIVE_ERRORS as error:
+        raise ScoreError(DAMAGED.format(error)) from None
 
 
 def unpack(data: bytes) -> bytes:
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            names = archive.namelist()
-            scores = [name for name in names if name.lower().endswith((".xml", ".musicxml"))]
-            scores = [name for name in scores if not name.upper().startswith(("__MACOSX/", "META-INF/"))]
-            # The container is read only when there is a choice, since many are not well-formed or misspell the name.
-            if len(scores) != 1 and CONTAINER in names:
-                listed = parse_xml(_read_member(archive, CONTAINER)).iter("rootfile")
-                scores = [entry.get("full-path", "") for entry in listed][:1]
-            if len(scores) != 1 or scores[0] not in names:
-                raise ScoreError("the archive does not hold one MusicXML score")
-            return _read_member(archive, scores[0])
-    except RequestError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError) as error:
-        raise ScoreError(f"it is a damaged or encrypted archive ({error!s:.120})") from None
+        archive = zipfile.ZipFile(io.BytesIO(data))
+    except ARCHIVE_ERRORS as error:
+        raise ScoreError(DAMAGED.format(error)) from None
+    names = archive.namelist()
+    scores = [name for name in names if name.lower().endswith((".xml", ".musicxml"))]
+    scores = [name for name in scores if not name.upper().startswith(("__MACOSX/", "META-INF/"))]
+    # The container is read only when there is a choice, since many are not well-formed or misspell the name.
+    if len(scores) != 1 and CONTAINER in names:
+        listed = parse_xml(_read_member(archive, CONTAINER)).iter("rootfile")
+        scores = [entry.get("full-path", "") for entry in listed][:1]
+    if len(scores) != 1 or scores[0] not in names:
+        raise ScoreError("the archive does not hold one MusicXML score")
+    return _read_member(archive, scores[0])
 
 
 def open_musicxml(data: bytes) -> Element:
