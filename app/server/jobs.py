@@ -154,7 +154,7 @@ class Jobs:
             elif job.status == "queued" and task is not None and task.status != "waiting":
                 progress = {"stage": task.stage or "vae", "done": task.done, "total": task.total}
                 state |= {"status": "running", "progress": progress}
-            return JobReply(**state)
+            return JobReply.model_validate(state)
 
     def cancel(self, name: str) -> JobReply:
         """A job that has ended stays as it is."""
