@@ -16,11 +16,11 @@ from transformers.utils import ModelOutput
 
 from .common.errors import RequestError
 from .engine.batch_state import SamplingBatch
-from .engine.callbacks import BatchCallbacks, TokenCallback
+from .engine.callbacks import BatchCallbacks
 from .engine.drafting import Guesser
 from .engine.generate_options import GenerateOptions, is_per_prompt, model_options, remove_padding
 from .engine.offload import execution_device
-from .engine.phases import PhaseRunner
+from .engine.phases import PhaseRunner, TokenCallback
 from .engine.sequence import Processor, TokenSequence, pad_left, tokens_of
 from .protocol_yue2 import CODEC_OFFSET, EOD, MAX_PENALTY_WINDOW, MUSIC, SCORE, Sampling
 

@@ -222,12 +222,8 @@ class Yue2Model(Yue2PreTrainedModel):
 
     def prefill(self, input_ids: Tensor, attend: Attend, fused: bool = False) -> None:
         """Run the token path for the keys and values that `attend` keeps."""
-        self.run(
-            self.embed_tokens(input_ids),
-            torch.arange(input_ids.shape[1], device=input_ids.device)[None],
-            attend,
-            fused=fused,
-        )
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        self.run(self.embed_tokens(input_ids), positions, attend, fused=fused)
 
     def embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if (input_ids is None) == (inputs_embeds is None):

@@ -238,33 +238,14 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             >>> out.songs[0].save("kettle.flac")
         """
         # 1. Check the arguments, and make a task for each song.
+        arguments = locals()
         check_keys("callback_on_step_end_tensor_inputs", callback_on_step_end_tensor_inputs, ["latents"])
         last = last_stage(stop_after, output_type)
         device, offline = self._recognizer_device, self._local_files_only
         judge = make_judge(best_of, recognizer, language, rank, last, num_waveforms_per_prompt, device, offline)
-        songs = make_songs(
-            self,
-            prompt,
-            lyrics,
-            cot=cot,
-            abc=abc,
-            audio_duration=audio_duration,
-            bpm=bpm,
-            key=key,
-            meter=meter,
-            instrumental=instrumental,
-            abc_prefix=abc_prefix,
-            title=title,
-            seed=seed,
-            generator=generator,
-            num_waveforms_per_prompt=best_of or num_waveforms_per_prompt,
-            guidance_scale=guidance_scale,
-            abc_sampling=abc_sampling,
-            semantic_sampling=semantic_sampling,
-            num_inference_steps=num_inference_steps,
-            seamless=seamless,
-            **unknown,
-        )
+        request = {name: arguments[name] for name in RequestArguments.__annotations__}
+        request["num_waveforms_per_prompt"] = best_of or num_waveforms_per_prompt
+        songs = make_songs(self, prompt, lyrics, **request, **unknown)
         tasks = make_tasks(self, songs, last, latents, logits_processor)
 
         # 2. Write the scores, draw the codec tokens, solve the flows and decode the latents.

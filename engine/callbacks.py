@@ -1,4 +1,4 @@
-"""Serves the callbacks of `generate()` on either loop: those for each song, and transformers' own for the batch."""
+"""Serves transformers' own callbacks of `generate()`, which see the whole batch, on either loop."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,35 +10,6 @@ from transformers.generation import BaseStreamer
 from ..protocol_yue2 import ABC_END, EOD, MUSIC_END, MUSIC_START, SCORE
 from .batch_state import Hooks
 from .sequence import Processor, TokenSequence, pad_left
-
-# Gets the index of a sequence, the name of the phase and the ids that are new.
-TokenCallback = Callable[[int, str, list[int]], object]
-
-
-class SongCallbacks:
-    """Reports each sequence's new tokens, and stops all sequences when the caller cancels."""
-
-    def __init__(
-        self, sequences: dict[int, TokenSequence], on_tokens: TokenCallback | None, cancelled: Callable[[], bool] | None
-    ) -> None:
-        self.sequences, self.on_tokens, self.cancelled = dict(sequences), on_tokens, cancelled
-        self.reported = {index: len(sequence.tokens) for index, sequence in sequences.items()}
-
-    def check(self) -> None:
-        for index, sequence in list(self.sequences.items()):
-            if sequence.started is None:
-                break  # Sequences start in order, and a long queue should not slow each step down.
-            new, self.reported[index] = sequence.tokens[self.reported[index] :], len(sequence.tokens)
-            if new and self.on_tokens is not None:
-                try:
-                    self.on_tokens(index, sequence.phase.name, new)
-                except Exception as error:
-                    sequence.fail(error)
-            if sequence.outcome is not None:
-                del self.sequences[index]
-        if self.cancelled is not None and self.cancelled():
-            for sequence in self.sequences.values():
-                sequence.stop()
 
 
 class BatchCallbacks:

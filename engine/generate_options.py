@@ -59,8 +59,9 @@ def draw_seed() -> int:
     return int(torch.randint(2**32, (), device="cpu"))
 
 
-def _drop_unset(options: Options) -> Options:
-    return {
+def _check_options(where: str, options: Options) -> Options:
+    """The options that are set. One that is unknown, or that cannot change, is refused."""
+    kept = {
         name: value
         for name, value in options.items()
         if value is not None
@@ -68,10 +69,6 @@ def _drop_unset(options: Options) -> Options:
         and name != "transformers_version"
         and value not in FIXED_OPTIONS.get(name, ())
     }
-
-
-def _check_options(where: str, options: Options) -> Options:
-    kept = _drop_unset(options)
     for name in kept.keys() & FIXED_OPTIONS.keys():
         raise RequestError(f"{name} in {where} can only be {FIXED_OPTIONS[name][0]}, not {kept[name]!r:.60}")
     check_keys(where, kept, KNOWN_OPTIONS)

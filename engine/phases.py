@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 
 from ..common.errors import RequestError
 from ..protocol_yue2 import Phase
-from .callbacks import BatchCallbacks, SongCallbacks, TokenCallback
+from .callbacks import BatchCallbacks
 from .generate_options import GenerateOptions
 from .protocols import Model
 from .sequence import TokenSequence
 from .token_engine import TokenEngine, batch_rows
+
+# Gets the index of a sequence, the name of the phase and the ids that are new.
+TokenCallback = Callable[[int, str, list[int]], object]
 
 
 @dataclass
@@ -51,7 +54,8 @@ class PhaseRunner:
         rows = sum(len(sequence.prompts) for sequence in group.values())
         if len(group) > 1 and not self.batch.in_use:
             rows = batch_rows(self.model, max(sequence.positions for sequence in group.values()), rows)
-        hooks = self.batch.follow(group, SongCallbacks(group, self.on_tokens, self.cancelled).check)
+        reported = {index: len(sequence.tokens) for index, sequence in group.items()}
+        hooks = self.batch.follow(group, lambda: self._report(group, reported))
         with TokenEngine.from_options(self.model, rows, hooks, self.options) as engine:
             self.execution[phase.name] = engine.backend
             for sequence in group.values():
@@ -60,3 +64,20 @@ class PhaseRunner:
                 for sequence in engine.step():
                     if sequence.error is not None and not self.return_errors:
                         raise sequence.error
+
+    def _report(self, group: dict[int, TokenSequence], reported: dict[int, int]) -> None:
+        """Pass on the new tokens, and stop if the caller cancels. `reported` counts those of unfinished sequences."""
+        for index, count in list(reported.items()):
+            if (sequence := group[index]).started is None:
+                break  # Sequences start in order, and a long queue should not slow each step down.
+            new, reported[index] = sequence.tokens[count:], len(sequence.tokens)
+            if new and self.on_tokens is not None:
+                try:
+                    self.on_tokens(index, sequence.phase.name, new)
+                except Exception as error:
+                    sequence.fail(error)
+            if sequence.outcome is not None:
+                del reported[index]
+        if self.cancelled is not None and self.cancelled():
+            for index in reported:
+                group[index].stop()

@@ -4,8 +4,12 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from .labels import LABELS
-
+# The names of a song's sections, which its lyrics and its score share.
+LABELS = (
+    *("intro", "verse", "pre-chorus", "chorus", "bridge", "interlude", "outro", "instrumental"),
+    *("silence", "post-chorus", "pre-outro", "fade-out", "solo", "rap", "loop", "theme", "variation"),
+    *("development", "preshot", "irregular", "intro and verse", "verse and pre-chorus", "pre-chorus and chorus"),
+)
 WORDS = {
     **{label.replace("-", "").replace(" ", ""): label for label in LABELS},
     **{"introduction": "intro", "refrain": "chorus", "hook": "chorus", "middle": "bridge", "middleeight": "bridge"},

@@ -3,12 +3,9 @@
 import functools
 import re
 import unicodedata
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from .tidying import extract_words
-
-if TYPE_CHECKING:
-    from opencc import OpenCC
 
 HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 KANA = "\u3041-\u30ff"
@@ -21,10 +18,10 @@ HIRAGANA = {code: code - 0x60 for code in range(0x30A1, 0x30F7)}
 
 
 @functools.cache
-def _load_simplifier() -> "OpenCC":
+def _load_simplifier() -> Callable[[str], str]:
     import opencc
 
-    return opencc.OpenCC("t2s")
+    return opencc.OpenCC("t2s").convert
 
 
 def split_units(text: str) -> list[str]:
@@ -32,7 +29,7 @@ def split_units(text: str) -> list[str]:
     text = re.sub("['’‘ʼ`´\u00ad]", "", text)
     text = unicodedata.normalize("NFKC", text).casefold().translate(HIRAGANA)
     text = "".join(one if unicodedata.category(one)[0] in "LMN" else " " for one in text)
-    return UNIT.findall(_load_simplifier().convert(text) if re.search(f"[{HAN}]", text) else text)
+    return UNIT.findall(_load_simplifier()(text) if re.search(f"[{HAN}]", text) else text)
 
 
 def lyric_lines(lyrics: str) -> list[str]:

@@ -1,7 +1,5 @@
 """The flow-matching loss. The official training recipe is unpublished, so this one is ours."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..lyrics.labels import LABELS
+from ..lyrics.headings import LABELS
 from .music import DENOMINATORS, QUARTER, WHOLE, Meter, Music
 from .theory import NATURALS, QUALITIES, SIGNATURES, Spelling, key_alteration
 from .writer import ACCIDENTALS, BARS_PER_GROUP, LENGTHS, VOICE_LINES

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..lyrics.labels import LABELS
+from ..lyrics.headings import LABELS
 from .music import MAX_BARS, MAX_BPM, MAX_NOTES, VOICES, WHOLE, Bar, LineError, Meter, Music, Note, ScoreError
 from .theory import CHORD, NATURALS, SIGNATURES, key_alteration, transpose_key
 from .writer import ACCIDENTALS, BARS_PER_GROUP, LENGTHS, VOICE_LINES

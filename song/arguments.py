@@ -35,7 +35,7 @@ SamplingSettings = Mapping[str, float] | Sampling
 
 
 class RequestArguments(TypedDict, total=False):
-    """What `plan` and `stream` take as `Yue2Pipeline.__call__` does."""
+    """The arguments of `Yue2Pipeline.__call__` that make a request. `plan` and `stream` take them too."""
 
     cot: PerSong[str]
     abc: PerSong[ScoreSource]
@@ -101,12 +101,6 @@ def score_source(score: ScoreSource) -> ScoreSource:
     return Path(score).expanduser() if isinstance(score, str) and SCORE_FILE_NAME.fullmatch(score) else score
 
 
-def _with_files(fields: dict[str, Any]) -> dict[str, Any]:
-    """Only for the caller's own arguments: a request from a file or a client must not name the files to read."""
-    readers: dict[str, Callable[[Any], object]] = {"lyrics": lyrics_text} | dict.fromkeys(SCORE_FIELDS, score_source)
-    return fields | {name: read(fields[name]) for name, read in readers.items() if name in fields}
-
-
 def _merge_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """`fields` over `defaults`. The two dicts of sampling settings are merged key by key."""
     fields = {name: value for name, value in fields.items() if value is not None}
@@ -136,8 +130,11 @@ def requests_from(
     rows = split_rows(arguments)
     takes = check_integer("num_waveforms_per_prompt", takes, 1, MAX_SONGS)
     check_integer("the number of songs in one call", len(rows) * takes, 1, MAX_SONGS)
+    readers: dict[str, Callable[[Any], object]] = {"lyrics": lyrics_text} | dict.fromkeys(SCORE_FIELDS, score_source)
     requests = []
     for given in rows:
         fields = {RENAMED.get(name, name): value for name, value in given.items() if value is not None}
-        requests += make_request(_with_files(fields), draw_seed, defaults).takes(takes)
+        # Only for the caller's own arguments: a request from a file or a client must not name the files to read.
+        fields |= {name: read(fields[name]) for name, read in readers.items() if name in fields}
+        requests += make_request(fields, draw_seed, defaults).takes(takes)
     return requests

@@ -96,10 +96,8 @@ def _phrase_start(score: Score, index: int) -> float:
 
 def find_changes(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -> list[Change]:
     """The changes in order. Raises if words change that the score has no sung section for."""
-    (old_words, old_unplaced), (new_words, unplaced) = (
-        _words_by_section(old_lyrics, old),
-        _words_by_section(new_lyrics, new),
-    )
+    old_words, old_unplaced = _words_by_section(old_lyrics, old)
+    new_words, unplaced = _words_by_section(new_lyrics, new)
     for name, words in unplaced.items():
         if words not in old_unplaced.values():
             sung = [name for name, one in zip(section_names(new), new.sections, strict=True) if one.vocal_notes]

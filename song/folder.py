@@ -6,10 +6,10 @@ import json
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -49,20 +49,23 @@ OWN_RECORDS = ("execution", "ranking", "origin")
 OFFICIAL_TIMINGS = {"acoustic": "nar_seconds", "vae": "vae_seconds"}
 
 
-@dataclass(frozen=True, match_args=False)  # This makes the fields read-only, as a song has them.
-class SongFields(Protocol):
-    """What a folder stores of a `Song`, beside its `OWN_RECORDS`."""
+@dataclass(frozen=True, eq=False)
+class SongFields:
+    """The fields of a `Song`, all of which its folder stores."""
 
     request: Request
-    abc: str | None
-    abc_ids: list[int] | None
-    prompt_ids: list[int] | None
-    codes: npt.NDArray[np.int32] | None
-    latents: Floats | None
-    audio: Floats | None
-    truncated: tuple[str, ...]
-    timings: dict[str, float]
-    weights: dict[str, Any]
+    abc: str | None = None  # Stays None with cot="off".
+    abc_ids: list[int] | None = field(default=None, repr=False)
+    prompt_ids: list[int] | None = field(default=None, repr=False)  # The music prompt, score included.
+    codes: npt.NDArray[np.int32] | None = field(default=None, repr=False)  # [frames], from 0 to 32767.
+    latents: Floats | None = field(default=None, repr=False)  # [frames, 64]
+    audio: Floats | None = field(default=None, repr=False)  # [2, samples]
+    truncated: tuple[str, ...] = ()  # The phases that reached their token limit before the model ended them.
+    timings: dict[str, float] = field(default_factory=dict)  # Seconds, by stage.
+    execution: dict[str, str] = field(default_factory=dict)  # The backend that ran, by stage.
+    weights: dict[str, Any] = field(default_factory=dict)
+    ranking: dict[str, Any] = field(default_factory=dict)  # Its place and score among the takes of `best_of`.
+    origin: dict[str, Any] = field(default_factory=dict)  # What it was extended, retaken or streamed from.
 
 
 def take_folder(file: Path) -> Path:

@@ -15,14 +15,7 @@ from ..common.errors import RequestError, blame_input, warn
 from ..common.files import STAGING_PREFIX, locate_entry, read_bytes, read_text
 from ..common.interrupts import defer_interrupts
 from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC_START
-from .folder import (
-    MAX_ARTIFACT_BYTES,
-    OFFICIAL_TIMINGS,
-    OWN_RECORDS,
-    is_song_folder,
-    sha256,
-    take_folder,
-)
+from .folder import MAX_ARTIFACT_BYTES, OFFICIAL_TIMINGS, OWN_RECORDS, is_song_folder, sha256, take_folder
 from .records import read_record
 from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
 

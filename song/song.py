@@ -4,16 +4,13 @@ import base64
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
-import numpy.typing as npt
-
-from ..common.audio import SAMPLING_RATE, Floats, audio_format, encode_audio
+from ..common.audio import SAMPLING_RATE, audio_format, encode_audio
 from ..common.checks import check_keys
 from ..common.errors import RequestError, warn
 from ..common.files import check_file_target, write_bytes
-from .folder import STAGE_FIELDS, holds_another_song, take_folder, write_folder
+from .folder import STAGE_FIELDS, SongFields, holds_another_song, take_folder, write_folder
 from .folder_reader import read_folder
 from .release import Release
 from .request import Request
@@ -24,7 +21,7 @@ PROMPT_FIELDS = ("style", "lyrics", "cot", "abc", "abc_prefix", "instrumental")
 
 
 @dataclass(frozen=True, eq=False)
-class Song:
+class Song(SongFields):
     """A request with its score, codec tokens, latents and audio.
 
     Each stage of the pipeline returns a copy with more fields filled in; those still to come are None. A notebook
@@ -36,19 +33,6 @@ class Song:
         (2, 48000)
     """
 
-    request: Request
-    abc: str | None = None  # Stays None with cot="off".
-    abc_ids: list[int] | None = field(default=None, repr=False)
-    prompt_ids: list[int] | None = field(default=None, repr=False)  # The music prompt, score included.
-    codes: npt.NDArray[np.int32] | None = field(default=None, repr=False)  # [frames], from 0 to 32767.
-    latents: Floats | None = field(default=None, repr=False)  # [frames, 64]
-    audio: Floats | None = field(default=None, repr=False)  # [2, samples]
-    truncated: tuple[str, ...] = ()  # The phases that reached their token limit before the model ended them.
-    timings: dict[str, float] = field(default_factory=dict)  # Seconds, by stage.
-    execution: dict[str, str] = field(default_factory=dict)  # The backend that ran, by stage.
-    weights: dict[str, Any] = field(default_factory=dict)
-    ranking: dict[str, Any] = field(default_factory=dict)  # Its place and score among the takes of `best_of`.
-    origin: dict[str, Any] = field(default_factory=dict)  # What it was extended, retaken or streamed from.
     # The prompt and the request that it was made from. `dataclasses.replace` carries it along.
     _prompted: tuple[list[int], Request] | None = field(default=None, repr=False)
 

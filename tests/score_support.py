@@ -2,7 +2,7 @@ import os
 from itertools import pairwise
 from pathlib import Path
 
-from yue2_hf.lyrics.labels import LABELS
+from yue2_hf.lyrics.headings import LABELS
 from yue2_hf.score.music import WHOLE, Bar, Meter, Music, Note
 from yue2_hf.score.theory import MAJOR_KEYS, MINOR_KEYS, QUALITIES, SIGNATURES, Spelling
 

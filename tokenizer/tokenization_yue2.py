@@ -34,9 +34,8 @@ class Budget(NamedTuple):
 def _pad_left(rows: Sequence[list[int]]) -> tuple[list[list[int]], list[list[int]]]:
     """The ids and their mask. `pad()` would follow the side and the token that a user has set for other texts."""
     width = max(map(len, rows))
-    return [[EOD] * (width - len(row)) + row for row in rows], [
-        [0] * (width - len(row)) + [1] * len(row) for row in rows
-    ]
+    ids = [[EOD] * (width - len(row)) + row for row in rows]
+    return ids, [[0] * (width - len(row)) + [1] * len(row) for row in rows]
 
 
 class Yue2Tokenizer(PreTrainedTokenizerFast):

@@ -9,7 +9,7 @@ from ..common.audio import SAMPLING_RATE, Floats
 from ..modeling_vae import Yue2Vae
 from ..protocol_yue2 import FRAMES_PER_SECOND
 from ..song.song import Song
-from .flow import Step, Steps, run_steps
+from .flow import Step, Steps
 from .records import with_stage
 from .steering import fades_out, with_duration
 
@@ -40,8 +40,3 @@ def decode_song(vae: Yue2Vae, song: Song) -> Steps[Song]:
     if fades_out(song):
         audio = with_duration(audio, song.request.audio_duration or audio.shape[1] / SAMPLING_RATE)
     return with_stage(song, "vae", vae, vae.decode_backend(), time.perf_counter() - started, audio=audio)
-
-
-def decode(vae: Yue2Vae, song: Song) -> Song:
-    """The last stage, for a caller who has loaded only the VAE."""
-    return run_steps(decode_song(vae, song))

@@ -54,12 +54,10 @@ class Ended(Event):
     song: Song
 
 
-@dataclass(frozen=True, eq=False)
 class Done(Ended):
     """Every stage that the task asked for is finished."""
 
 
-@dataclass(frozen=True, eq=False)
 class Cancelled(Ended):
     """The task was cancelled, or the engine was stopped while it ran."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoProcessor, WhisperForConditionalGeneration
+from transformers import AutoConfig, AutoProcessor, BatchFeature, WhisperForConditionalGeneration
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ..common.audio import Floats
@@ -17,7 +17,7 @@ from ..common.errors import RequestError
 from ..lyrics.words import UNSPACED, languages_by_script
 
 if TYPE_CHECKING:
-    from transformers import BatchFeature, Pipeline, WhisperFeatureExtractor, WhisperTokenizer
+    from transformers import Pipeline
 
 # A Whisper model's Hub id or folder, a transformers pipeline of one, or None for the default.
 RecognizerSource: TypeAlias = "str | os.PathLike[str] | Pipeline | None"
@@ -34,7 +34,9 @@ LANGUAGE_WINDOWS = 6
 USUAL_WORD_SECONDS = 0.5
 
 
-class Word(NamedTuple):
+class TimedText(NamedTuple):
+    """A word or a line. Its times are in seconds."""
+
     text: str
     start: float
     end: float
@@ -58,26 +60,6 @@ def language_code(language: str | None) -> str | None:
     return code
 
 
-def _load(
-    source: str, device: torch.device | str, offline: bool
-) -> tuple[WhisperForConditionalGeneration, "WhisperFeatureExtractor", "WhisperTokenizer"]:
-    source = str(folder) if (folder := Path(source).expanduser()).is_dir() else source
-    try:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
-        if config.model_type != "whisper":
-            raise RequestError(f"it is a {config.model_type!r} model, not Whisper")
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
-        dtype = torch.float16 if torch.device(device).type == "cuda" else torch.float32
-        model = WhisperForConditionalGeneration.from_pretrained(
-            source, use_safetensors=True, dtype=dtype, local_files_only=offline
-        )
-    except (OSError, ValueError) as error:
-        kind = OSError if isinstance(error, OSError) else RequestError
-        where = " from the files that are already downloaded" if offline else ""
-        raise kind(f"cannot load the recognizer {source!r}{where}: {str(error).strip().splitlines()[0]}") from error
-    return model.to(device), processor.feature_extractor, processor.tokenizer
-
-
 class Recognizer:
     """`source` is a Hub id, a folder or a transformers pipeline, which is not moved. Audio is mono at RATE."""
 
@@ -91,7 +73,7 @@ class Recognizer:
         self.language = language_code(language)
         source = DEFAULT_RECOGNIZER if source is None else source
         if isinstance(source, str | os.PathLike):
-            self.model, self.extractor, self.tokenizer = _load(os.fspath(source), device, offline)
+            self._load(os.fspath(source), device, offline)
         elif getattr(source, "type", None) == "seq2seq_whisper":
             self.model, self.extractor, self.tokenizer = source.model, source.feature_extractor, source.tokenizer
         else:
@@ -106,7 +88,24 @@ class Recognizer:
                 f"this recognizer does not know the language {language!r}; use a newer, multilingual one"
             )
 
-    def _features(self, audio: Floats) -> "BatchFeature":
+    def _load(self, source: str, device: torch.device | str, offline: bool) -> None:
+        source = str(folder) if (folder := Path(source).expanduser()).is_dir() else source
+        try:
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
+            if config.model_type != "whisper":
+                raise RequestError(f"it is a {config.model_type!r} model, not Whisper")
+            processor = AutoProcessor.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
+            dtype = torch.float16 if torch.device(device).type == "cuda" else torch.float32
+            model = WhisperForConditionalGeneration.from_pretrained(
+                source, use_safetensors=True, dtype=dtype, local_files_only=offline
+            )
+        except (OSError, ValueError) as error:
+            kind = OSError if isinstance(error, OSError) else RequestError
+            where = " from the files that are already downloaded" if offline else ""
+            raise kind(f"cannot load the recognizer {source!r}{where}: {str(error).strip().splitlines()[0]}") from error
+        self.model, self.extractor, self.tokenizer = model.to(device), processor.feature_extractor, processor.tokenizer
+
+    def _features(self, audio: Floats) -> BatchFeature:
         whole = {"truncation": False, "padding": "longest"} if len(audio) > WINDOW else {}
         features = self.extractor(audio, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
         return features.to(self.model.device, self.model.dtype)
@@ -148,16 +147,16 @@ class Recognizer:
         pieces = [self._decode(one["tokens"].tolist()) for one in self._generate(audio, language)]
         return " ".join(SOUND.sub(" ", " ".join(pieces)).split())
 
-    def words(self, audio: Floats, language: str) -> list[Word]:
+    def words(self, audio: Floats, language: str) -> list[TimedText]:
         if not getattr(self.model.generation_config, "alignment_heads", None):
             raise RequestError("this recognizer cannot time words: its generation_config.json has no alignment_heads")
         if is_silent(audio):
             return []
-        words: list[Word] = []
+        words: list[TimedText] = []
         offset = 0
         while offset < len(audio):
             found, used = self._words_in_block(audio[offset : offset + BLOCK], language, offset + BLOCK >= len(audio))
-            words += [Word(text, start + offset / RATE, end + offset / RATE) for text, start, end in found]
+            words += [TimedText(text, start + offset / RATE, end + offset / RATE) for text, start, end in found]
             offset += used
         return words
 
@@ -175,7 +174,7 @@ class Recognizer:
             hook.remove()
             self.model.set_attn_implementation(attention)
 
-    def _words_in_block(self, audio: Floats, language: str, is_last: bool) -> tuple[list[Word], int]:
+    def _words_in_block(self, audio: Floats, language: str, is_last: bool) -> tuple[list[TimedText], int]:
         """The words, and the number of samples that they account for."""
         with self._cross_attention_maps():
             segments = self._generate(audio, language, return_token_timestamps=True)
@@ -184,7 +183,7 @@ class Recognizer:
             # A segment in the last window may be cut off by the block's end, so the next block hears it again.
             segments = [one for one in segments if float(one["start"]) * RATE < len(audio) - WINDOW]
             used = max([len(audio) - WINDOW, *(round(float(one["end"]) * RATE) for one in segments)])
-        words: list[Word] = []
+        words: list[TimedText] = []
         window = None
         for segment in segments:
             if not (found := self._words_of(segment)):
@@ -197,8 +196,8 @@ class Recognizer:
             window = segment["result"]
         return words, used
 
-    def _words_of(self, segment: dict[str, Any]) -> list[Word]:
-        words: list[Word] = []
+    def _words_of(self, segment: dict[str, Any]) -> list[TimedText]:
+        words: list[TimedText] = []
         pending: list[int] = []
         start = float(segment["start"])
         for token, end in zip(segment["tokens"].tolist(), segment["token_timestamps"].tolist(), strict=True):
@@ -210,9 +209,9 @@ class Recognizer:
                 if words and not re.match(f"[\\s{UNSPACED}]", text):
                     # Punctuation takes up the pause after a word.
                     spoken = any(one.isalnum() for one in text)
-                    words[-1] = Word(words[-1].text + text, words[-1].start, end if spoken else words[-1].end)
+                    words[-1] = TimedText(words[-1].text + text, words[-1].start, end if spoken else words[-1].end)
                 else:
-                    words.append(Word(text, min(start, end), end))
+                    words.append(TimedText(text, min(start, end), end))
             pending, start = [], end
         sounds = [match.span() for match in SOUND.finditer("".join(word.text for word in words))]
         ends = np.cumsum([len(word.text) for word in words])

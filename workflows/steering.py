@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from ..common.audio import SAMPLING_RATE, Floats
-from ..lyrics.labels import LABELS
+from ..lyrics.headings import LABELS
 from ..protocol_yue2 import ABC_END, EOD, FRAMES_PER_SECOND, Sampling
 from ..score.fitting import fit_tempo
 from ..score.grammar import EARLIEST_END, NAMES, Cursor, Goal, Grammar

@@ -3,29 +3,23 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from ..common.audio_input import AudioSource, read_audio
 from ..common.checks import check_path
 from ..common.errors import RequestError
-from ..common.files import check_file_target, read_text, write_bytes
+from ..common.files import check_file_target, write_bytes
 from ..lyrics.words import lyric_lines, split_units
+from ..song.arguments import lyrics_text
 from ..song.song import Song
 from .line_matching import match_lines
-from .recognition import RATE, Recognizer, RecognizerSource, Word
+from .recognition import RATE, Recognizer, RecognizerSource, TimedText
 
 MAX_CHARACTERS = 50_000
 # An .lrc line stays up until the next one, so a longer pause gets an empty line.
 PAUSE_SECONDS = 3.0
 SHORTEST_LINE_SECONDS = 0.5
-
-
-class Line(NamedTuple):
-    text: str
-    start: float
-    end: float
 
 
 def check_lyrics_target(path: Path, overwrite: bool) -> None:
@@ -46,7 +40,7 @@ def _format_srt(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class TimedLyrics:
-    lines: list[Line]  # In the order in which they were sung; times in seconds.
+    lines: list[TimedText]  # In the order in which they were sung.
     unsung: list[str]
     language: str
 
@@ -74,7 +68,7 @@ class TimedLyrics:
         return path
 
 
-def _drop_strays(heard: list[Word], first: int, last: int, line: list[str]) -> tuple[int, int]:
+def _drop_strays(heard: list[TimedText], first: int, last: int, line: list[str]) -> tuple[int, int]:
     """A wrong word at a line's edge is the line's own, misheard, unless a pause sets it apart."""
     own = [at for at in range(first, last + 1) if heard[at].text in line] or [first, last]
     pauses = [at for at in range(first, last) if heard[at + 1].start - heard[at].start > PAUSE_SECONDS]
@@ -84,16 +78,16 @@ def _drop_strays(heard: list[Word], first: int, last: int, line: list[str]) -> t
     )
 
 
-def time_lines(texts: list[str], words: list[Word], language: str, seconds: float) -> TimedLyrics:
-    heard = [Word(unit, word.start, word.end) for word in words for unit in split_units(word.text)]
+def time_lines(texts: list[str], words: list[TimedText], language: str, seconds: float) -> TimedLyrics:
+    heard = [TimedText(unit, word.start, word.end) for word in words for unit in split_units(word.text)]
     matches = match_lines([split_units(text) for text in texts], [word.text for word in heard])
-    lines: list[Line] = []
+    lines: list[TimedText] = []
     limit = seconds
     for number, first, last in reversed(matches):
         first, last = _drop_strays(heard, first, last, split_units(texts[number]))
         start = max(0.0, min(heard[first].start, limit - 0.01))
         end = min(max(heard[last].end, start + SHORTEST_LINE_SECONDS), limit)
-        lines.append(Line(texts[number], round(start, 2), round(end, 2)))
+        lines.append(TimedText(texts[number], round(start, 2), round(end, 2)))
         limit = start
     sung = {match.line for match in matches}
     return TimedLyrics(lines[::-1], [text for number, text in enumerate(texts) if number not in sung], language)
@@ -126,8 +120,7 @@ def align(
         if lyrics is None:
             lyrics = "" if audio.sung_request.instrumental else audio.sung_request.lyrics
         audio = (audio.audio, audio.sampling_rate)
-    if isinstance(lyrics, os.PathLike):
-        lyrics = read_text(Path(lyrics).expanduser())
+    lyrics = None if lyrics is None else lyrics_text(lyrics)
     if not isinstance(lyrics, str):
         raise RequestError(f"lyrics must be the text or a Path to it, not {type(lyrics).__name__}")
     if len(lyrics) > MAX_CHARACTERS:

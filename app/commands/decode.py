@@ -31,7 +31,8 @@ def run(args: Namespace) -> None:
     device = pick_device(settings.device)
 
     from ...loaders.pretrained import resolve_vae
-    from ...workflows.decoding import decode
+    from ...workflows.decoding import decode_song
+    from ...workflows.flow import run_steps
 
     name, revision, recorded = settings.vae or settings.model, settings.vae_revision, read_recorded_flags(song)
     if name is None and recorded["vae"]:
@@ -41,7 +42,7 @@ def run(args: Namespace) -> None:
     vae.set_backend(settings.backend or AUTO)
     if settings.tile_frames is not None:
         vae.config.decode_core_frames = settings.tile_frames
-    song = decode(vae.to(device), song)
+    song = run_steps(decode_song(vae.to(device), song))
     if "flags" in song.weights:
         song = replace(song, weights=song.weights | {"flags": song.weights["flags"] | {"vae_revision": revision}})
     output.save(song)

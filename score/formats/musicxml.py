@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from xml.etree.ElementTree import Element
 
-from ...lyrics.labels import LABELS
+from ...lyrics.headings import LABELS
 from ..chords import MODES, NO_CHORD, choose_key
 from ..music import MAX_BARS, WHOLE, ScoreError, check_count
 from ..theory import NATURALS, Spelling, fifths_of

@@ -20,9 +20,9 @@ from yue2_hf.common.errors import RequestError
 from yue2_hf.lyrics.words import languages_by_script
 from yue2_hf.song.request import Request
 from yue2_hf.workflows import recognition
-from yue2_hf.workflows.recognition import Recognizer, Word, language_code
+from yue2_hf.workflows.recognition import Recognizer, TimedText, language_code
 from yue2_hf.workflows.takes import Judge, lyric_error
-from yue2_hf.workflows.timed_lyrics import Line, TimedLyrics, align, time_lines
+from yue2_hf.workflows.timed_lyrics import TimedLyrics, align, time_lines
 
 TINY = "openai/whisper-tiny"
 VERSE = ["The morning light is on the water", "I walk along the empty street"]
@@ -45,7 +45,7 @@ def take(audio, seed=0, lyrics=LYRICS, **fields):
 def heard(*lines):
     """Line n starts at 10 n seconds."""
     starts = [(word, 10 * n + at / 2) for n, line in enumerate(lines) for at, word in enumerate(line.split())]
-    return [Word(word, start, start + 0.5) for word, start in starts]
+    return [TimedText(word, start, start + 0.5) for word, start in starts]
 
 
 @needs_speech
@@ -227,7 +227,9 @@ def test_any_lines_may_be_dropped_and_any_word_misheard(seed):
 
 
 def test_the_files(tmp_path):
-    lyrics = TimedLyrics([Line("月亮", 1.5, 3), Line("<i> --> b", 59.999, 61), Line("c", 62, 63.25)], [], "zh")
+    lyrics = TimedLyrics(
+        [TimedText("月亮", 1.5, 3), TimedText("<i> --> b", 59.999, 61), TimedText("c", 62, 63.25)], [], "zh"
+    )
     assert lyrics.save(tmp_path / "a.LRC").read_text("utf-8") == (
         "[00:01.50]月亮\n[00:03.00]\n[01:00.00]<i> --> b\n[01:02.00]c\n[01:03.25]\n"
     )
