@@ -243,9 +243,9 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         last = last_stage(stop_after, output_type)
         device, offline = self._recognizer_device, self._local_files_only
         judge = make_judge(best_of, recognizer, language, rank, last, num_waveforms_per_prompt, device, offline)
-        request = {name: arguments[name] for name in RequestArguments.__annotations__}
+        request: dict[str, Any] = {name: arguments[name] for name in RequestArguments.__annotations__} | unknown
         request["num_waveforms_per_prompt"] = best_of or num_waveforms_per_prompt
-        songs = make_songs(self, prompt, lyrics, **request, **unknown)
+        songs = make_songs(self, prompt, lyrics, **request)
         tasks = make_tasks(self, songs, last, latents, logits_processor)
 
         # 2. Write the scores, draw the codec tokens, solve the flows and decode the latents.
