@@ -122,6 +122,15 @@ class Place(NamedTuple):
             raise FileNotFoundError(f"{self.source} has no {path}")
         return found
 
+    def get_loader_path(self) -> str:
+        """The name to give to transformers, which offline is the cached folder.
+
+        With a Hub id, the Hub's client fetches data for its User-Agent once a day, in spite of `local_files_only`.
+        """
+        if self.is_folder or not self.is_offline:
+            return self.source
+        return str(self.require("config.json").parents[len(Path(self._path_of("config.json")).parts) - 1])
+
     def _path_of(self, name: str) -> str:
         return f"{self.hub['subfolder']}/{name}" if self.hub.get("subfolder") else name
 

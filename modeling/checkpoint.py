@@ -191,7 +191,8 @@ class CheckedPreTrainedModel(PreTrainedModel):
         if "_adapter_model_path" not in adapter:
             # transformers looks for an adapter beside the weights, and would ask for the code's revision, or for main.
             options["adapter_kwargs"] = adapter | {"revision": place.hub.get("revision")}
-        model = super().from_pretrained(place.source, *args, config=config, **place.hub, **options)
+        model = super().from_pretrained(place.get_loader_path(), *args, config=config, **place.hub, **options)
+        model.name_or_path = model.config.name_or_path = place.source
         remember_place(model, place)
         return model
 

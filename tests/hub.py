@@ -43,6 +43,13 @@ def serve_here(repos, **options):
         yield url, asked
 
 
+def start_a_new_day(monkeypatch, folder):
+    """The Hub's client fetches a list for its User-Agent once a day. This makes that request due."""
+    monkeypatch.setattr("huggingface_hub.utils._detect_agent._registry", None)
+    monkeypatch.setattr(constants, "AGENT_HARNESSES_PATH", str(folder / "agents.json"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+
+
 @contextmanager
 def serve(repos, tokens=None, refusals=None):
     """Yields the URL and the paths asked for.

@@ -14,6 +14,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from ..common.audio import Floats
 from ..common.errors import RequestError
+from ..common.hub import Place
 from ..lyrics.words import UNSPACED, languages_by_script
 
 if TYPE_CHECKING:
@@ -91,14 +92,13 @@ class Recognizer:
     def _load(self, source: str, device: torch.device | str, offline: bool) -> None:
         source = str(folder) if (folder := Path(source).expanduser()).is_dir() else source
         try:
-            config = AutoConfig.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
+            path = Place(source, {"local_files_only": offline}).get_loader_path()
+            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
             if config.model_type != "whisper":
                 raise RequestError(f"it is a {config.model_type!r} model, not Whisper")
-            processor = AutoProcessor.from_pretrained(source, trust_remote_code=False, local_files_only=offline)
+            processor = AutoProcessor.from_pretrained(path, trust_remote_code=False)
             dtype = torch.float16 if torch.device(device).type == "cuda" else torch.float32
-            model = WhisperForConditionalGeneration.from_pretrained(
-                source, use_safetensors=True, dtype=dtype, local_files_only=offline
-            )
+            model = WhisperForConditionalGeneration.from_pretrained(path, use_safetensors=True, dtype=dtype)
         except (OSError, ValueError) as error:
             kind = OSError if isinstance(error, OSError) else RequestError
             where = " from the files that are already downloaded" if offline else ""

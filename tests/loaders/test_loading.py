@@ -50,7 +50,7 @@ def test_our_config_file_restates_the_release():
     assert (ours["auto_map"], ours["custom_pipelines"]) == (Yue2Config().auto_map, Yue2Config().custom_pipelines)
 
 
-def test_the_release_loads_by_name_and_then_without_a_request(release, checkpoint, tmp_path, pipe):
+def test_the_release_loads_by_name_and_then_without_a_request(release, checkpoint, tmp_path, pipe, monkeypatch):
     repos = {f"m-a-p/{name}": {"main": release / name} for name in ("YuE2-3B", "YuE2-Vae")}
     repos["m-a-p/YuE2-Vae-legacy"] = {"old": checkpoint("tiny-variant") / "YuE2-Vae"}
     with hub.serve_here(repos) as (_, asked):
@@ -62,8 +62,9 @@ def test_the_release_loads_by_name_and_then_without_a_request(release, checkpoin
         Yue2Pipeline.from_pretrained(cache_dir=tmp_path / "cache")
         options = {"tokenizer": pipe.tokenizer, "cache_dir": tmp_path / "cache"}
         Yue2Pipeline.from_pretrained(ROOT, **options)
-        Yue2Pipeline.from_pretrained(local_files_only=True, **options)
-        assert not asked
+        hub.start_a_new_day(monkeypatch, tmp_path)
+        offline = Yue2Pipeline.from_pretrained(local_files_only=True, cache_dir=tmp_path / "cache")
+        assert not asked and offline.model.name_or_path == "m-a-p/YuE2-3B"
         legacy = Yue2Pipeline.from_pretrained(vae="m-a-p/YuE2-Vae-legacy", vae_revision="old", **options)
     assert not torch.equal(legacy.vae.decoder.layers[0].bias, pipe.vae.decoder.layers[0].bias)
 

@@ -112,6 +112,7 @@ def test_offline_asks_the_hub_for_nothing(cli, checkpoint, tokenizer, tmp_path, 
     folder = take(np.ones((2, 999), np.float32)).save(tmp_path / "song")
     pipe = Yue2Pipeline.from_pretrained(checkpoint(), tokenizer=tokenizer, local_files_only=True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    hub.start_a_new_day(monkeypatch, tmp_path)
     options = "--recognizer", "someone/whisper", "--offline"
     best_of = "generate", "--model", "TINY", "--style", "pop", *QUICK_FLAGS, "--best-of", "2", "-o", tmp_path / "a"
     with hub.serve_here({}) as (_, asked):
