@@ -1,7 +1,6 @@
 """Says roughly how long a run will take on a CPU, from a token step and a flow layer that are timed there."""
 
 import copy
-import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from ..common.backends import NUMBA
+from ..common.errors import logger
 from ..engine.cpu.support import has_numba
 from ..engine.sequence import TokenSequence
 from ..engine.token_check import first_layers
@@ -25,8 +25,6 @@ from ..song.steering import parse_score
 from ..workflows.prompts import token_budget
 from ..workflows.song_task import SongTask
 from .bench.workloads import WORKLOADS, Workload, floor_seconds
-
-logger = logging.getLogger("yue2_hf")
 
 # A model of less is a toy, whose songs take about as long as timing it would.
 LEAST_PARAMETERS = 10**8

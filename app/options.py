@@ -1,6 +1,5 @@
 """The flags that choose weights and a device, which several commands share."""
 
-import logging
 import sys
 from argparse import ArgumentParser, Namespace, _ActionsContainer
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ..common.backends import BACKENDS, PLAIN
 from ..common.checks import check_integer
-from ..common.errors import RequestError
+from ..common.errors import RequestError, logger
 from ..loaders.memory import OFFLOADS, TILES, SongSize
 from ..loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ..protocol_yue2 import CONTEXT
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
     from ..pipeline_yue2 import Yue2Pipeline
 
-logger = logging.getLogger("yue2_hf")
 
 DTYPES = ("bfloat16", "float32", "float16")
 WEIGHT_FLAGS = ("model", "revision", "vae", "vae_revision")

@@ -1,26 +1,27 @@
-"""Records what a song was started with, and holds a resumed run to it."""
+"""Lets a song go on after a stop: saves its stages and what it was started with, and holds the next run to that."""
 
-import logging
+import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..common.backends import PLAIN
-from ..common.errors import RequestError
+from ..common.errors import RequestError, logger
 from ..loaders.sources import is_on_hub
 from ..song.arguments import SAMPLING_FIELDS, make_request
 from ..song.song import Song
+from ..workflows.events import Event, StageDone
 from .options import Settings
 
 if TYPE_CHECKING:
     from ..pipeline_yue2 import Yue2Pipeline
 
-logger = logging.getLogger("yue2_hf")
 
 # Each of these makes another song from the same seed.
 SONG_FLAGS = ("dtype", "revision", "int8", "lora", "fast")
 # The backend is taken over too, but it may be changed, so that a song can go on after a kernel has failed.
 STORED_FLAGS = ("revision", "backend", "int8", "lora", "fast", "vae_revision")
+SAMPLES_PER_TENSOR = 256
 
 
 def load_to_resume(folder: Path, fields: dict[str, Any], settings: Settings) -> tuple[Song, Settings]:
@@ -86,3 +87,23 @@ def with_weights(song: Song, pipe: "Yue2Pipeline", settings: Settings, folder: P
     if (before := song.weights.get("flags", now["flags"])["device"]) != (device := now["flags"]["device"]):
         logger.warning(f"This song was started on {before}; on {device} its remaining stages come out otherwise.")
     return replace(song, weights=song.weights | now)
+
+
+def save_finished_stage(event: Event, folder: Path) -> None:
+    """Write the song into `folder` if `event` ends a stage before the audio. The caller saves the finished song."""
+    if isinstance(event, StageDone) and event.song.audio is None:
+        event.song.save(folder, overwrite=True)
+
+
+def weights_digest(pipe: "Yue2Pipeline") -> str:
+    """A hash of evenly spread values from every tensor. Unlike a name, it changes with a folder or a Hub branch."""
+    from accelerate.utils import align_module_device
+
+    digest = hashlib.sha256()
+    for module in (*pipe.model.modules(), *pipe.vae.modules()):
+        with align_module_device(module):  # Sequential offload leaves only placeholders in the module.
+            for tensor in module.parameters(recurse=False):
+                values = tensor.detach().flatten()
+                digest.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+                digest.update(values[:: len(values) // SAMPLES_PER_TENSOR | 1].cpu().float().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,24 +1,18 @@
 """Writes code, weights, vocabulary and a model card as one folder for the Hub."""
 
-import logging
 import shutil
 from importlib import metadata
 from pathlib import Path
-from typing import Protocol
 
 from .. import __version__
-from ..common.errors import RequestError
+from ..common.errors import RequestError, logger
 from ..common.files import check_overwrite, check_writable, json_bytes, stage_folder
 from ..common.hub import Place
 from ..modeling.checkpoint import get_place, release_files
-from ..modeling_vae import Yue2Vae
-from ..modeling_yue2 import Yue2ForCausalLM
-from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
-from .pretrained import DIFFUSERS_INDEX, INDEX
+from .lora.mixin import check_saveable
+from .pretrained import DIFFUSERS_INDEX, INDEX, Components
 from .sources import DEFAULT_MODEL
 from .synthetic.models import is_synthetic
-
-logger = logging.getLogger("yue2_hf")
 
 CARD, CODE_LICENCE = "README.md", "LICENSE-CODE"
 NOTICES = ("LICENSE", "THIRD_PARTY_NOTICES.md")
@@ -75,24 +69,12 @@ The code is Apache-2.0; see `{code_licence}`.
 """
 
 
-class Exportable(Protocol):
-    """What an export needs of a `Yue2Pipeline`, which this module cannot import without a circle."""
-
-    model: Yue2ForCausalLM
-    tokenizer: Yue2Tokenizer
-    vae: Yue2Vae
-
-    def fuse_lora(self) -> None: ...
-
-    def unload_lora_weights(self) -> None: ...
-
-
-def model_card(pipe: Exportable, adapted: bool, has_licence: bool) -> str:
+def model_card(parts: Components, adapted: bool, has_licence: bool) -> str:
     """Sources and adapters go unnamed: a name may be a path on the user's machine."""
-    parts = {"transformer": pipe.model, "VAE": pipe.vae}
-    synthetic = [name for name, part in parts.items() if is_synthetic(part)]
+    model = parts["model"]
+    synthetic = [name for name, part in (("transformer", model), ("VAE", parts["vae"])) if is_synthetic(part)]
     notes = [f"**The {name}'s weights are synthetic: the result is noise, not music.**" for name in synthetic]
-    notes.append(f"The transformer is stored in {str(pipe.model.dtype).removeprefix('torch.')}; the VAE is in `vae/`.")
+    notes.append(f"The transformer is stored in {str(model.dtype).removeprefix('torch.')}; the VAE is in `vae/`.")
     if adapted:
         notes.append("The weights are changed: LoRA adapters are merged into them, and their terms apply too.")
     return CARD_TEXT.format(
@@ -139,21 +121,19 @@ def check_export_target(folder: Path, overwrite: bool) -> None:
             raise FileExistsError(f"{path} is not part of an export and would be lost; move it, or choose another path")
 
 
-def export(pipe: Exportable, folder: Path, overwrite: bool = False) -> None:
-    """Write the folder, whole or not at all. Adapters are merged into `pipe` for good."""
+def export(parts: Components, folder: Path, overwrite: bool = False) -> None:
+    """Write the folder, whole or not at all. Adapters must have been fused."""
     check_export_target(folder, overwrite)
-    adapters = getattr(pipe.model, "adapters_in_use", [])
-    if not all(adapter["fused"] for adapter in adapters):
-        pipe.fuse_lora()
-    pipe.unload_lora_weights()
+    check_saveable(parts["model"])
+    adapted = bool(getattr(parts["model"], "adapters_in_use", []))
     with stage_folder(folder) as new:
-        for part, target in ((pipe.model, new), (pipe.vae, new / "vae")):
+        for part, target in ((parts["model"], new), (parts["vae"], new / "vae")):
             part.save_pretrained(target)
             if (place := get_place(part)) and not Path(place.source).is_file():
                 copy_notices(place, target)
             release_files(part, folder)
-        pipe.tokenizer.save_pretrained(new)
+        parts["tokenizer"].save_pretrained(new)
         (new / INDEX).write_bytes(json_bytes(DIFFUSERS_INDEX))
         (new / CODE_LICENCE).write_text(code_licence(), "utf-8")
-        (new / CARD).write_text(model_card(pipe, bool(adapters), (new / "LICENSE").is_file()), "utf-8")
+        (new / CARD).write_text(model_card(parts, adapted, (new / "LICENSE").is_file()), "utf-8")
         check_export_target(folder, overwrite)

@@ -1,6 +1,5 @@
 """The pipeline's methods for devices, offload, 8-bit weights and fast mode."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ from diffusers import SchedulerMixin
 
 from ..common.backends import AUTO, check_backend
 from ..common.checks import check_keys
-from ..common.errors import RequestError
+from ..common.errors import RequestError, logger
 from ..engine import offload
 from ..engine.backends import DeviceFacts, is_int8_faster
 from ..engine.int8 import quantize
@@ -21,8 +20,6 @@ from ..modeling_yue2 import Yue2ForCausalLM
 from ..scheduling_yue2 import FlowMatchAdamsBashforthScheduler
 from .memory import GIB, TILES, MemoryPlan, SongSize, plan_memory
 from .pretrained import Source, suit_dtype_to_device
-
-logger = logging.getLogger("yue2_hf")
 
 TO_OPTIONS = ("device", "dtype", "silence_dtype_warnings")
 # With any of these, device_map="auto" is left to transformers, which spreads the layers.

@@ -1,6 +1,5 @@
 """Finds and loads the pipeline's four parts."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import scheduling_yue2
 from ..common.checks import check_keys
-from ..common.errors import RequestError
+from ..common.errors import RequestError, logger
 from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
 from ..engine.backends import default_dtype
@@ -26,8 +25,6 @@ from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .sources import DEFAULT_VAE, SYNTHETIC, is_on_hub
 from .synthetic.models import synthetic_model, synthetic_tokenizer, synthetic_vae
-
-logger = logging.getLogger("yue2_hf")
 
 # Version 2 has the code, and an index that diffusers can follow. The parts are stored as in version 1.
 FORMAT_VERSION = 2
@@ -166,15 +163,6 @@ def load_generation_config(source: Source, revision: str | None = None, **access
     return read_generation_config(path) if path else GenerationConfig()
 
 
-def load_vae(source: Source | Place, revision: str | None = None, **access: object) -> Yue2Vae:
-    with explain_load_error(source.source if isinstance(source, Place) else os.fspath(source), "--vae"):
-        place = source if isinstance(source, Place) else find_place(source, revision, access)
-        if place.source == SYNTHETIC:
-            logger.warning("The VAE's weights are synthetic: the result is noise, not music.")
-            return synthetic_vae()
-        return Yue2Vae.from_pretrained(place.source, **place.hub)
-
-
 def load_scheduler(place: Place | None) -> SchedulerMixin:
     if place is None:
         return scheduling_yue2.FlowMatchMidpointScheduler()
@@ -272,4 +260,11 @@ def resolve_vae(vae: Yue2Vae | Source | Place, revision: str | None, access: Hub
     """The `vae` argument of the loaders, which is a loaded VAE or says where one is."""
     if not is_on_hub(vae):
         refuse_unused("the VAE is not named by a Hub id", vae_revision=revision)
-    return load_vae(vae, revision, **access) if isinstance(vae, str | os.PathLike | Place) else vae
+    if not isinstance(vae, str | os.PathLike | Place):
+        return vae
+    with explain_load_error(vae.source if isinstance(vae, Place) else os.fspath(vae), "--vae"):
+        place = vae if isinstance(vae, Place) else find_place(vae, revision, access)
+        if place.source == SYNTHETIC:
+            logger.warning("The VAE's weights are synthetic: the result is noise, not music.")
+            return synthetic_vae()
+        return Yue2Vae.from_pretrained(place.source, **place.hub)

@@ -9,12 +9,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.extras import require
-from .settings import BatchSettings
-from .worker import Outcome, Ready, SongRow, Worker
-
-logger = logging.getLogger("yue2_hf")
+from .worker import BatchSettings, Outcome, Ready, SongRow, Worker
 
 # How many workers may die with one song, and how often a worker may die while loading, before it is given up.
 MOST_DEATHS = 3
@@ -23,17 +20,9 @@ CALLS_AHEAD = 2
 PATIENCE_SECONDS = 60
 
 
-class RayWorker(Worker):
-    def load(self) -> Ready:
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()  # Ray would print each of its updates as a line.
-        return super().load()
-
-
 @dataclass(eq=False)
 class Actor:
-    """A `RayWorker`, with its unanswered calls and the rows that it holds."""
+    """A `Worker`, with its unanswered calls and the rows that it holds."""
 
     handle: Any  # Ray's, which has no type for its methods.
     calls: deque[Any]
@@ -98,7 +87,7 @@ class RayPool:
             connect(settings.ray or "")
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count, resources = plan_workers(nodes, settings.workers, settings.pipeline.device)
-        self.actor_class = ray.remote(RayWorker).options(**resources, scheduling_strategy="SPREAD")
+        self.actor_class = ray.remote(Worker).options(**resources, scheduling_strategy="SPREAD")
         # Without this limit, the first worker to load would take all of a small batch.
         self.share = math.ceil(total / count) if total else math.inf
         logger.info(f"Starting {count} Ray workers.")

@@ -9,18 +9,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...common.errors import RequestError, collect_warnings
+from ...common.errors import RequestError, collect_warnings, logger
 from ...song.arguments import make_request, with_defaults
 from ...song.request import check_id, request_fields, require_texts, with_official_seed
 from ..errors import report_error
 from .cluster import RayPool
 from .output import Output
 from .rows import Row
-from .settings import BatchSettings
 from .sheets import convert_value, with_json_types
-from .worker import LocalPool, SongRow
-
-logger = logging.getLogger("yue2_hf")
+from .worker import BatchSettings, LocalPool, SongRow
 
 Fields = dict[str, Any]  # A row's own values, as arguments for `Request`.
 

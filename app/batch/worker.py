@@ -4,9 +4,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers.utils.logging import disable_progress_bar
+
+from ...common.checks import check_integer
 from ...common.errors import RequestError
+from ...common.extras import require
+from ...protocol_yue2 import check_steps
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Done, Failed, Warned
@@ -14,12 +20,32 @@ from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
 from ..errors import report_error
 from ..model_defaults import request_defaults
-from ..options import load_pipeline
-from ..resuming import record_settings
-from ..weights import weights_digest
-from .settings import BatchSettings
+from ..options import Settings, load_pipeline
+from ..resuming import record_settings, weights_digest
 
 STEP_SECONDS = 1.0
+MOST_SLOTS, MOST_WORKERS = 256, 4096
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    requests: Path
+    pipeline: Settings
+    steps: int | None = None
+    slots: int | None = None
+    ray: str | None = None  # The cluster's address, which is empty for this machine's.
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value, most in (("--slots", self.slots, MOST_SLOTS), ("--workers", self.workers, MOST_WORKERS)):
+            if value is not None:
+                check_integer(flag, value, 1, most)
+        if self.steps is not None:
+            check_steps(self.steps)
+        if self.ray is not None:
+            require("ray", "ray")
+        elif self.workers is not None:
+            raise RequestError("--workers goes with --ray")
 
 
 @dataclass(frozen=True)
@@ -50,6 +76,8 @@ class Worker:
         self.held: dict[SongTask, Outcome] = {}
 
     def load(self) -> Ready:
+        if self.settings.ray is not None:
+            disable_progress_bar()  # Ray would print each of its updates as a line.
         pipe, slots = load_pipeline(self.settings.pipeline), self.settings.slots
         self.engine = SongEngine(pipe, slots and max(2, slots))  # A guided song takes two rows.
         self.weights = record_settings(pipe, self.settings.pipeline)

@@ -1,7 +1,6 @@
 """The page of `doctor --report`: every backend of this device against the plain one, timed and compared."""
 
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -11,8 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...common.backends import YUE2_BACKEND
-
-logger = logging.getLogger("yue2_hf")
+from ...common.errors import logger
 
 FAST = "fast mode"
 COMMAND = [sys.executable, "-m", f"{__package__}.trials"]

@@ -1,6 +1,5 @@
 """Runs the benchmark's workloads through the real pipeline."""
 
-import logging
 import random
 import threading
 import time
@@ -13,7 +12,7 @@ import psutil
 import torch
 
 from ...common.backends import AUTO, PLAIN, TRITON
-from ...common.errors import collect_warnings
+from ...common.errors import collect_warnings, logger
 from ...engine.cpu.matmul import widens
 from ...engine.drafting import Guesser
 from ...engine.token_engine import TokenEngine
@@ -31,8 +30,6 @@ from ...workflows.song_task import SongTask
 from ...workflows.streaming import FIRST_WINDOW
 from ..machine import describe_device, version_of
 from .workloads import WORKLOADS, Workload, floor_seconds
-
-logger = logging.getLogger("yue2_hf")
 
 
 class CountingTokenizer(Yue2Tokenizer):

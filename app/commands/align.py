@@ -1,15 +1,12 @@
 """Time the lines of the lyrics in a recording, as .lrc or .srt."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...song.folder import is_song_folder, take_folder
 from ...song.song import Song
 from ..options import add_device, pick_device
-
-logger = logging.getLogger("yue2_hf")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

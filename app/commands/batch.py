@@ -1,19 +1,15 @@
 """Make a song for each row of a file, on one device or on a Ray cluster."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
 
-from ...common.errors import RequestError, collect_warnings
+from ...common.errors import RequestError, collect_warnings, logger
 from ..batch.output import SUMMARY, open_output
 from ..batch.rows import read_rows
-from ..batch.settings import BatchSettings
 from ..options import Settings, add_model_options, read_flags
-
-logger = logging.getLogger("yue2_hf")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,18 +27,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    batch = read_flags(BatchSettings, args, pipeline=read_flags(Settings, args))
     with collect_warnings():  # They come again below. A pipe can be read only once, so its rows are not counted.
         total = sum(1 for _ in read_rows(args.requests)) if args.requests.is_file() else None
     rows = read_rows(args.requests)
     if (first := next(rows, None)) is None:
         raise RequestError(f"{args.requests} has no requests")
+    from ..batch.run import BatchRun
+    from ..batch.worker import BatchSettings
+
+    batch = read_flags(BatchSettings, args, pipeline=read_flags(Settings, args))
     with (
         open_output(args.output, args.overwrite) as output,
         tqdm(total=total, desc="Songs", unit="song", disable=None) as bar,
     ):
-        from ..batch.run import BatchRun
-
         try:
             BatchRun(batch, output, bar).finish(chain([first], rows), total)
         except BaseException as error:

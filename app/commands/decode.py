@@ -1,19 +1,16 @@
 """Decode a saved song's latents again, with its own VAE or another."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
 from ...common.backends import AUTO
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...loaders.sources import DEFAULT_VAE, SYNTHETIC
 from ...song.song import Song
 from ..options import Settings, add_vae_options, pick_device, read_flags
 from ..resuming import read_recorded_flags
 from .output import Output, add_output_flags
-
-logger = logging.getLogger("yue2_hf")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,6 +1,5 @@
 """What `extend` and `retake` share: a song folder in, a new song out."""
 
-import logging
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...common.errors import RequestError, collect_warnings
+from ...common.errors import RequestError, collect_warnings, logger
 from ...common.files import read_text
 from ...song.fields import parse_seconds
 from ...song.folder import take_folder
@@ -22,7 +21,6 @@ from .request_flags import make_flag_type
 if TYPE_CHECKING:
     from ...pipeline_yue2 import Yue2Pipeline
 
-logger = logging.getLogger("yue2_hf")
 
 SECONDS = make_flag_type(parse_seconds)
 

@@ -23,5 +23,5 @@ def run(args: Namespace) -> None:
     check_export_target(args.output, args.overwrite)
     pipe = load_pipeline(replace(settings, offload="none"))
     pipe.vae.config.decode_core_frames = Yue2VaeConfig().decode_core_frames  # Not the one chosen for this machine.
-    export(pipe, args.output, args.overwrite)
+    export(pipe.components, args.output, args.overwrite)
     print(args.output)

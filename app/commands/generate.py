@@ -1,6 +1,5 @@
 """`yue2-hf generate`: one song, or the best of several takes. Each has a folder that it can be resumed from."""
 
-import logging
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ...common.checks import check_integer
-from ...common.errors import RequestError, collect_warnings
-from ...common.files import LockedError
+from ...common.errors import RequestError, collect_warnings, logger
+from ...common.files import LockedError, folder_name
 from ...protocol_yue2 import MAX_TAKES
 from ...song.arguments import make_request
 from ...song.folder import check_folder_target, is_song_folder, remove_folder
@@ -24,8 +23,6 @@ from ..resuming import load_to_resume, with_weights
 from . import output as outputs
 from .output import Output, hint_to_resume, is_file_output, is_score_file
 from .request_flags import add_request_flags, read_fields
-
-logger = logging.getLogger("yue2_hf")
 
 TAKES_SUFFIX = ".takes"
 
@@ -92,7 +89,7 @@ def run(args: Namespace) -> None:
 
 def propose_outputs(job: Job, overwrite: bool) -> Iterator[Path]:
     """Without --output: the song to resume, or else the free names in runs. Another run may just be taking one."""
-    first = outputs.default_output(job.request.id if job.request else "song")
+    first = outputs.RUNS / folder_name(job.request.id if job.request else "song")
     if job.resume and (found := find_song_to_resume(job)):
         yield found
     if overwrite or job.request is None:

@@ -1,13 +1,11 @@
 """List the songs in a folder, the newest first, or search them."""
 
-import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ...common.errors import logger
 from ...song.listing import list_songs
 from .output import RUNS
-
-logger = logging.getLogger("yue2_hf")
 
 NAME_CHARACTERS = 40
 

@@ -1,7 +1,6 @@
 """Where a command's song goes: into a song folder, or into a file that has its take beside it."""
 
 import itertools
-import logging
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.audio import audio_format
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.files import check_file_target, check_writable, folder_name, hold_lock, write_bytes
 from ...score.score import Score
 from ...song.folder import LOCK, check_folder_target, is_song_folder, take_folder
@@ -19,8 +18,6 @@ from ...song.release import OPTIONS, Release
 from ...song.song import Song
 from ..options import read_flags
 from .request_flags import make_flag_options
-
-logger = logging.getLogger("yue2_hf")
 
 RUNS = Path("runs")
 SCORE_SUFFIXES = (".abc", ".mid", ".midi", ".musicxml", ".mxl", ".svg")
@@ -110,13 +107,9 @@ def number_paths(path: Path) -> Iterator[Path]:
         yield path.with_name(f"{path.name}-{number}")
 
 
-def default_output(song_id: str) -> Path:
-    return RUNS / folder_name(song_id)
-
-
 def find_earlier_outputs(song_id: str | None, suffix: str) -> list[Path]:
     """The default outputs of this id, or of any, for which OUTPUT + `suffix` exists; the last to change comes first."""
-    name = ".+" if song_id is None else rf"{re.escape(default_output(song_id).name)}(?:-[0-9]+)?"
+    name = ".+" if song_id is None else rf"{re.escape(folder_name(song_id))}(?:-[0-9]+)?"
     pattern = re.compile(rf"({name}){re.escape(suffix)}")
     entries = sorted(RUNS.glob("*"), key=lambda entry: entry.lstat().st_mtime_ns, reverse=True)
     return [RUNS / found[1] for entry in entries if (found := pattern.fullmatch(entry.name))]

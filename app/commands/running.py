@@ -11,7 +11,7 @@ from ...workflows.events import Event, Warned
 from ...workflows.song_task import SongTask
 from ..errors import report_error
 from ..estimate import log_estimate
-from ..saving import save_finished_stage
+from ..resuming import save_finished_stage
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Serve songs over HTTP: an OpenAI-style speech route, and jobs that survive a restart."""
 
-import logging
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -8,13 +7,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ...common.checks import check_integer, check_number
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.extras import require
 from ...loaders.memory import GIB
 from ..network import is_loopback, listen
 from ..options import Settings, add_model_options, load_pipeline, read_flags
-
-logger = logging.getLogger("yue2_hf")
 
 KEY_VARIABLE = "YUE2_API_KEY"
 # How long open requests may go on after a signal to stop.

@@ -1,20 +1,17 @@
 """Open a page for writing, rendering and comparing songs."""
 
-import logging
 import threading
 from argparse import ArgumentParser, Namespace
 from contextlib import closing, suppress
 from pathlib import Path
 
 from ...common.checks import check_integer
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.extras import require
 from ...common.files import check_writable
 from ...song.folder import is_song_folder
 from ..network import is_loopback, listen
 from ..options import Settings, add_model_options, load_pipeline, read_flags
-
-logger = logging.getLogger("yue2_hf")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -69,10 +69,8 @@ def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[
     state = 0.5 * torch.sin(0.21 * torch.arange(1, frames + 1)[:, None] + 0.13 * torch.arange(64))
     prefix = model.acoustic_prefix(acoustic_prefix(prompt, flow["codes"]), frames)
     for case in flow["cases"]:
-        found, name = (
-            model.velocity(state.to(model.device), case["raw_time"], prefix),
-            f"velocity at {case['raw_time']}",
-        )
+        found = model.velocity(state.to(model.device), case["raw_time"], prefix)
+        name = f"velocity at {case['raw_time']}"
         moments, extremes = torch.stack([found.mean(), found.std()]), torch.stack(found.aminmax())
         yield _check_near(f"{name}, mean and deviation", moments, [case["mean"], case["std"]], flow["mean_std_atol"])
         yield _check_near(f"{name}, extremes", extremes, [case["min"], case["max"]], flow["min_max_atol"])
@@ -84,10 +82,7 @@ def check_outputs(model: Yue2ForCausalLM, expected: dict[str, Any]) -> Iterator[
     assert not isinstance(output, torch.Tensor) and output.codes is not None
     codes = output.codes[0]
     parting = next((at for at, pair in enumerate(zip(codes, greedy["codes"], strict=True)) if len(set(pair)) > 1), None)
-    yield (
-        f"{len(codes)} greedy codec tokens",
-        None if parting is None else f"they differ from token {parting} on",
-    )
+    yield f"{len(codes)} greedy codec tokens", None if parting is None else f"they differ from token {parting} on"
 
 
 def verify(settings: Settings, device: torch.device) -> Iterator[Check]:

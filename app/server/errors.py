@@ -2,16 +2,13 @@
 
 import errno
 import json
-import logging
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from ...common.errors import RequestError, is_out_of_memory, is_user_error
+from ...common.errors import RequestError, is_out_of_memory, is_user_error, logger
 from ...workflows.song_engine import QueueFullError
 from .replies import Error
-
-logger = logging.getLogger("yue2_hf")
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "10", "x-should-retry": "true"}}

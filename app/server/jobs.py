@@ -1,13 +1,12 @@
 """A job's life: stored when it is accepted, saved after each stage, and taken up again after a restart."""
 
 import hashlib
-import logging
 import threading
 import time
 from dataclasses import replace
 from functools import partial
 
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.files import read_bytes
 from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
@@ -15,14 +14,11 @@ from ...song.song import Song
 from ...workflows.events import Done, Ended, Event, Failed
 from ...workflows.records import weights_record
 from ...workflows.song_task import SongTask
-from ..saving import save_finished_stage
-from ..weights import weights_digest
+from ..resuming import save_finished_stage, weights_digest
 from .errors import DISK_FULL, ApiError, is_disk_full, report_failure
 from .replies import JobReply
 from .store import JobRecord, JobStore
 from .worker import EngineThread
-
-logger = logging.getLogger("yue2_hf")
 
 # How often a song that met a full disk is saved again, at most. Each try encodes its audio.
 RETRY_SECONDS = 5.0

@@ -1,6 +1,5 @@
 """Jobs on disk. Each is a song folder named by its id, with a job.json that marks it as the server's."""
 
-import logging
 import re
 import secrets
 import time
@@ -9,13 +8,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.files import check_writable, hold_lock, json_bytes, read_json, write_bytes
 from ...song.folder import FILE_NAMES, remove_folder
 from ...song.song import Song
 from .replies import Job
-
-logger = logging.getLogger("yue2_hf")
 
 RECORD = "job.json"
 # The record takes this name while its folder is emptied, so that the next start can finish the removal.

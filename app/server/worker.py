@@ -1,16 +1,14 @@
 """The one thread that runs the model. The songs of all clients share its engine, and so its decode steps."""
 
-import logging
 import threading
 from collections.abc import Callable
 
+from ...common.errors import logger
 from ...pipeline_yue2 import Yue2Pipeline
 from ...workflows.events import Ended, Event, Failed, Warned
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
 from .errors import ENGINE_STOPPED, ApiError
-
-logger = logging.getLogger("yue2_hf")
 
 MOST_DEFAULT_ROWS = 8
 Listener = Callable[[Event], None]

@@ -1,18 +1,15 @@
 """One piece of work that the page asked for: its progress, its warnings, and stopping it."""
 
-import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from ...common.errors import collect_warnings, is_out_of_memory, is_user_error, one_line
+from ...common.errors import collect_warnings, is_out_of_memory, is_user_error, logger, one_line
 from ...pipeline_yue2 import EventCallback, Yue2Pipeline
 from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...song.song import Song
 from ...workflows.events import Done, Event, Failed, Progress, StageDone, Warned
 from .form import format_clock, to_sentence
-
-logger = logging.getLogger("yue2_hf")
 
 Action = Callable[["Operation"], object]
 

@@ -1,6 +1,5 @@
 """Reads the LoRA layouts of other tools into one form, under this model's own names."""
 
-import logging
 import math
 import os
 import re
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...common.checks import check_keys
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.files import parse_json
 from ...common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS
 from ...configuration_yue2 import Yue2Config
@@ -30,12 +29,10 @@ from .names import (
     ROLES,
     SHARED_NORM,
     TOKEN,
+    VARIANTS,
     module_of,
     rename_split_keys,
-    variant_of,
 )
-
-logger = logging.getLogger("yue2_hf")
 
 BRANCHES = {"ar": TOKEN, TOKEN: TOKEN, "nar": ACOUSTIC, ACOUSTIC: ACOUSTIC, "both": None, "joint": None, "": None}
 ALPHA_NAMES = ("alpha", "lora_alpha", "network_alpha", "ss_network_alpha")
@@ -166,7 +163,7 @@ def read_adapter(source: str | os.PathLike[str], weight_name: str | None = None,
     check_keys("load_lora_weights()", hub, (*ACCESS_OPTIONS, *LOCATION_OPTIONS))
     file = read_adapter_file(source, weight_name, {name: value for name, value in hub.items() if value is not None})
     for key in file.tensors:
-        if method := variant_of(key):
+        if method := next((method for mark, method in VARIANTS.items() if f".{mark}" in key), None):
             raise _refusal(file.source, key, f"belongs to a {method} adapter, and only plain LoRA is supported")
     _check_config(file)
     file = file._replace(tensors=rename_split_keys(file.tensors))

@@ -1,7 +1,6 @@
 """LoRA adapters for the pipeline: PEFT's layers for low-rank changes, and the weights themselves for the rest."""
 
 import itertools
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,14 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ...common.checks import check_keys, check_number
-from ...common.errors import RequestError
+from ...common.errors import RequestError, logger
 from ...common.extras import require
 from ...modeling_yue2 import Yue2ForCausalLM
 from .layouts import Adapter, Change, announce, apply_changes, fit_adapter, parameter_shapes, read_adapter
 from .names import ACOUSTIC, TOKEN
 from .peft_layers import is_wrapper, unwrap, wrap, wrappers
-
-logger = logging.getLogger("yue2_hf")
 
 Weight = float | Mapping[str, float] | None
 Strengths = dict[str, float]

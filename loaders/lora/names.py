@@ -68,11 +68,6 @@ def module_of(stem: str, branch: str | None) -> str | None:
     return part and f"model.layers.{int(layer[1])}.{part}"
 
 
-def variant_of(key: str) -> str | None:
-    """The method that a key belongs to, if it is a known one other than LoRA."""
-    return next((method for mark, method in VARIANTS.items() if f".{mark}" in key), None)
-
-
 def rename_split_keys(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Give each part of a split projection its own name, as in `..._k_proj.lora_up.weight`, and its own alpha."""
     renamed = dict(tensors)

@@ -16,8 +16,7 @@ from support import LYRICS, STYLE, assert_same_song
 from yue2_hf import Song
 from yue2_hf.app.batch import cluster as batch_ray
 from yue2_hf.app.batch.cluster import RayPool, plan_workers
-from yue2_hf.app.batch.settings import BatchSettings
-from yue2_hf.app.batch.worker import Outcome, Ready, SongRow
+from yue2_hf.app.batch.worker import BatchSettings, Outcome, Ready, SongRow
 from yue2_hf.app.options import Settings
 
 HEAD = """
@@ -58,7 +57,7 @@ def working(head):
     found = []
     for process in head.children(recursive=True):
         with suppress(psutil.Error):
-            if "ray::RayWorker.step" in " ".join(process.cmdline()):
+            if "ray::Worker.step" in " ".join(process.cmdline()):
                 found.append(process)
     return found
 

@@ -47,15 +47,15 @@ def test_an_export_is_a_whole_pipeline_with_its_notices(cli, release, pipe, tmp_
     assert_refused(cli("export", tmp_path / "small", "--int8", "both"), "--int8", "not stored")
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_adapters_are_merged_into_plain_weights(pipe, tmp_path, fused):
+def test_adapters_are_merged_into_plain_weights(pipe, tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(copy.deepcopy(pipe.model), config)
     adapted.save_pretrained(tmp_path / "lora")
     pipe.load_lora_weights(tmp_path / "lora")
-    if fused:
-        pipe.fuse_lora()
-    export(pipe, tmp_path / "out")
+    with pytest.raises(ValueError, match="fuse_lora"):
+        export(pipe.components, tmp_path / "out")
+    pipe.fuse_lora()
+    export(pipe.components, tmp_path / "out")
     loaded = type(pipe.model).from_pretrained(tmp_path / "out")
     torch.testing.assert_close(loaded.state_dict(), adapted.merge_and_unload().state_dict())
     card = (tmp_path / "out/README.md").read_text()
@@ -64,7 +64,8 @@ def test_adapters_are_merged_into_plain_weights(pipe, tmp_path, fused):
 
 def test_notices_come_from_the_hub(release, tokenizer, tmp_path):
     with hub.serve_here({f"m-a-p/{name}": {"main": release / name} for name in ("YuE2-3B", "YuE2-Vae")}):
-        export(Yue2Pipeline.from_pretrained(tokenizer=tokenizer, cache_dir=tmp_path / "cache"), tmp_path / "out")
+        pipe = Yue2Pipeline.from_pretrained(tokenizer=tokenizer, cache_dir=tmp_path / "cache")
+        export(pipe.components, tmp_path / "out")
     assert_notices(tmp_path / "out")
 
 
@@ -72,7 +73,7 @@ def test_other_weights_are_not_called_synthetic(pipe):
     with torch.no_grad():
         pipe.model.model.norm.weight += 0.1
         pipe.vae.decoder.layers[0].bias += 0.1
-    card = model_card(pipe, adapted=False, has_licence=False)
+    card = model_card(pipe.components, adapted=False, has_licence=False)
     assert "synthetic" not in card and "base_model: m-a-p/YuE2-3B" in card
 
 
@@ -88,17 +89,17 @@ def test_overwriting_loses_nothing(pipe, tmp_path, monkeypatch):
     out = tmp_path / "out"
     (tmp_path / "notes.txt").touch()
     with pytest.raises(FileExistsError, match="not an export"):
-        export(pipe, tmp_path, overwrite=True)
-    export(pipe, out)
+        export(pipe.components, tmp_path, overwrite=True)
+    export(pipe.components, out)
     (out / "README.md").write_text("first")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(pipe.vae, "save_pretrained", lambda _: 1 / 0)
-        export(pipe, out, overwrite=True)
+        export(pipe.components, out, overwrite=True)
     (out / "demo.flac").touch()
     with pytest.raises(FileExistsError, match=r"demo\.flac .* would be lost"):
-        export(pipe, out, overwrite=True)
+        export(pipe.components, out, overwrite=True)
     assert (out / "README.md").read_text() == "first"
     (out / "demo.flac").unlink()
-    export(pipe, out, overwrite=True)
+    export(pipe.components, out, overwrite=True)
     assert (out / "README.md").read_text().startswith("---")
     assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "out"}

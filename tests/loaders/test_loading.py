@@ -305,7 +305,7 @@ def test_rows_of_zeros_for_unused_tokens_are_no_damage(model, tmp_path):
     "save",
     [
         lambda pipe, folder: pipe.save_pretrained(folder, overwrite=True),
-        lambda pipe, folder: export(pipe, folder, overwrite=True),
+        lambda pipe, folder: export(pipe.components, folder, overwrite=True),
         lambda pipe, folder: [pipe.model.save_pretrained(folder), pipe.vae.save_pretrained(folder / "vae")],
     ],
     ids=["pipeline", "export", "models"],

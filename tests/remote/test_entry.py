@@ -70,7 +70,7 @@ def assert_audio(folder, names, pipe):
 
 
 def test_folders_give_the_packages_audio(release, pipe, tmp_path):
-    export(pipe, tmp_path / "export")
+    export(pipe.components, tmp_path / "export")
     script = f"""
     clone, weights, vae = sys.argv[1], "release/YuE2-3B", "release/YuE2-Vae"
     sys.modules["diffusers"] = None
