@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..common.errors import logger
 from .errors import report_error
 
 # Only the module of the command that runs is imported.
@@ -70,7 +71,7 @@ def prepare_stdout() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     prepare_stdout()
     args = parse_arguments(sys.argv[1:] if argv is None else argv)
-    handler, logger = logging.StreamHandler(), logging.getLogger("yue2_hf")
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("yue2-hf: %(message)s"))
     level = logger.level
     logger.addHandler(handler)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+# The one logger of the package. Its name is fixed, since remote code is imported under another.
 logger = logging.getLogger("yue2_hf")
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -22,13 +21,12 @@ from ..common.backends import (
     check_backend,
     resolve_backend,
 )
+from ..common.errors import logger
 from .cpu.support import can_run_step, fits_kernels, has_numba, wants_layer_kernels
 from .cuda.decode import BLOCK_ROWS, can_fuse
 from .int8 import is_plain_linear
 from .offload import execution_device, offload_of
 from .protocols import Model, Module
-
-logger = logging.getLogger("yue2_hf")
 
 DRAFT_TOKENS = BLOCK_ROWS - 1  # With the token that it follows, a draft fills one block of the kernels' rows.
 VOLTA, AMPERE = (7, 0), (8, 0)

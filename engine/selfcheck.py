@@ -1,6 +1,5 @@
 """A tuned backend is used only after it has been seen to agree with the plain one on that device."""
 
-import logging
 from collections.abc import Callable, Hashable, Sequence
 from weakref import WeakKeyDictionary
 
@@ -11,10 +10,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from ..common.backends import EAGER, GRAPH_FLASH, GRAPH_MASKED, PLAIN, TRITON, YUE2_BACKEND, DeviceFaultError
-from ..common.errors import is_out_of_memory
+from ..common.errors import is_out_of_memory, logger
 from .offload import execution_device
-
-logger = logging.getLogger("yue2_hf")
 
 # Two right kernels differ in their errors by tens of percent. A wrong one is off by ten times as much, or more.
 ERROR_FACTOR = 3

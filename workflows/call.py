@@ -1,6 +1,5 @@
 """One call of the pipeline: its tasks, and where their events go. That is to bars, callbacks and the log."""
 
-import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,7 +8,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from ..common.errors import warn
+from ..common.errors import logger, warn
 from ..engine import offload
 from ..engine.sequence import TokenSequence
 from .events import Chunk, Event, Failed, Tokens, Warned
@@ -18,8 +17,6 @@ from .progress import ProgressBars
 from .protocols import Pipeline
 from .song_engine import SongEngine
 from .song_task import SongTask
-
-logger = logging.getLogger("yue2_hf")
 
 P = TypeVar("P", bound=Pipeline)
 

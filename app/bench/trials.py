@@ -4,7 +4,6 @@
 """
 
 import json
-import logging
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...common.backends import AUTO, PLAIN, DeviceFaultError
-from ...common.errors import collect_warnings, one_line
+from ...common.errors import collect_warnings, logger, one_line
 from ...engine import offload
 from ...engine.backends import token_backends
 from ...engine.selfcheck import raise_if_faulted
@@ -90,7 +89,7 @@ def main(arguments: Sequence[str]) -> None:
     pipe = synthetic_pipeline(size, dtype, torch.device("cpu") if small else device)
     if small:
         pipe.enable_model_cpu_offload(device=device)
-    logging.getLogger("yue2_hf").addHandler(warnings)
+    logger.addHandler(warnings)
     # Fast mode comes last, since it changes the weights.
     for backend in [backend for backend in (*token_backends(pipe.model), PLAIN, FAST) if backend not in tried]:
         print(json.dumps({"backend": backend}), flush=True)
