@@ -186,6 +186,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         logits_processor: Sequence[LogitsProcessor] | None = None,
         num_inference_steps: PerSong[int] = None,
         seamless: PerSong[bool] = None,
+        verbatim: PerSong[bool] = None,
         latents: Tensor | Sequence[Tensor] | None = None,
         best_of: int | None = None,
         recognizer: RecognizerSource = None,
@@ -220,7 +221,9 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             abc_sampling, semantic_sampling: Settings for the score and the codec tokens, such as {"top_k": 50}.
             logits_processor: Processors for both token stages. Each call of one gets a single song.
             num_inference_steps: Steps of the flow; 32 by default.
-            seamless: Solve a song that is longer than one acoustic chunk in overlapping windows.
+            seamless: False solves a long song in the official chunks, with a seam, instead of overlapping windows.
+            verbatim: Do just what the official code does. The lyrics and the score go in as they are, the caps are
+                fixed, and any plan is sung.
             latents: Noise to start from instead of the seed's, [frames, 64], or one such per song.
             best_of: Make this many takes of each prompt, and return the one whose lyrics are best recognized.
             recognizer, language: The Whisper model for that, and the lyrics' language; detected if None.
@@ -266,7 +269,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         with call.running():
             while call.busy:
                 for stage in TOKEN_STAGES:
-                    if sequences := call.start_tokens(stage):
+                    while sequences := call.start_tokens(stage):  # A plan may have to go on, or start again.
                         self.model.generate(
                             input_ids=sequences,
                             stop_after=stage,

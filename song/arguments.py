@@ -53,6 +53,7 @@ class RequestArguments(TypedDict, total=False):
     semantic_sampling: PerSong[SamplingSettings]
     num_inference_steps: PerSong[int]
     seamless: PerSong[bool]
+    verbatim: PerSong[bool]
     title: PerSong[str]
 
 

@@ -60,7 +60,7 @@ class SongFields:
     codes: npt.NDArray[np.int32] | None = field(default=None, repr=False)  # [frames], from 0 to 32767.
     latents: Floats | None = field(default=None, repr=False)  # [frames, 64]
     audio: Floats | None = field(default=None, repr=False)  # [2, samples]
-    truncated: tuple[str, ...] = ()  # The phases that reached their token limit before the model ended them.
+    truncated: tuple[str, ...] = ()  # The phases that a cap cut off, or that ended far too early.
     timings: dict[str, float] = field(default_factory=dict)  # Seconds, by stage.
     execution: dict[str, str] = field(default_factory=dict)  # The backend that ran, by stage.
     weights: dict[str, Any] = field(default_factory=dict)
@@ -145,8 +145,8 @@ def _files(song: SongFields) -> dict[str, bytes]:
     }
     config = {"generation": generation, "cot": request.cot, "cfg_scale": request.guidance}
     config["steering"] = {name: value for name in STEERING_FIELDS if (value := getattr(request, name))}
-    if request.seamless:
-        config["seamless"] = True
+    config |= {"seamless": request.seamless, "verbatim": request.verbatim}
+    config |= {name: value for name in ("fixed_caps", "typed_lyrics") if (value := getattr(request, name))}
     files = {"request.json": json_bytes(request.official_fields()), "config.json": json_bytes(config)}
     if song.prompt_ids is not None:
         files |= _plan_files(song)

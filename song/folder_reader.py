@@ -14,7 +14,7 @@ from ..common.checks import check_keys
 from ..common.errors import RequestError, blame_input, warn
 from ..common.files import STAGING_PREFIX, locate_entry, read_bytes, read_text
 from ..common.interrupts import defer_interrupts
-from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC_START
+from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC, MUSIC_START, SCORE
 from .folder import MAX_ARTIFACT_BYTES, OFFICIAL_TIMINGS, OWN_RECORDS, is_song_folder, sha256, take_folder
 from .records import read_record
 from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
@@ -110,10 +110,14 @@ def _read(folder: Path) -> dict[str, Any]:
     request = Request(
         **{name: asked[name] for name in OFFICIAL_FIELDS if name in asked},
         **config.get("steering", {}),
-        abc_sampling=generation.get("abc"),
-        semantic_sampling=generation.get("semantic"),
+        abc_sampling=SCORE.sampling(generation.get("abc")),
+        semantic_sampling=MUSIC.sampling(generation.get("semantic")),
         num_inference_steps=generation.get("ode_steps", Request.num_inference_steps),
-        seamless=config.get("seamless", False),
+        seamless=config.get("seamless"),
+        # A folder that does not say was made as the official code makes a song, and goes on in that way.
+        verbatim=config.get("verbatim", True),
+        typed_lyrics=config.get("typed_lyrics"),
+        fixed_caps=config.get("fixed_caps", ()),
         title=result.get("title"),
     )
     truncated = result.get("truncated", {"abc": plan.get("truncated")})

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 REQUEST: Layout = {"style!": str, "lyrics!": str, "seed": int}
 LAYOUTS: dict[str, Layout] = {
     "request.json": REQUEST,
-    "config.json": {"generation": dict, "steering": dict},
+    "config.json": {"generation": dict, "steering": dict, "typed_lyrics": str, "fixed_caps": list},
     "plan.json": {"request!": REQUEST, "abc!": str | None, "abc_ids!": list, "prefix!": list, "timing": dict | None},
     "result.json": {
         "artifacts": {"*": {"sha256!": str}},

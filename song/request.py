@@ -10,7 +10,7 @@ from typing import Any, Self
 from ..common.checks import check_keys
 from ..common.errors import RequestError
 from ..common.files import read_json, read_text
-from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Sampling, guidance_for, take_seed
+from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Phase, Sampling, guidance_for, take_seed
 from ..score.formats.reading import ABC_SUFFIXES, READABLE
 from ..score.music import Meter
 from ..score.theory import parse_key
@@ -81,21 +81,39 @@ class Request:
         None,
         FieldSpec(str, "an opening for the score", normalize=lambda text: check_text("abc_prefix", text), steers=True),
     )
-    seamless: bool = _field(
-        False, FieldSpec(bool, "overlap the acoustic chunks of a long song, so that it has no seam")
+    seamless: bool | None = _field(
+        None, FieldSpec(bool, "overlap the acoustic chunks of a long song, so that it has no seam; on unless verbatim")
     )
+    verbatim: bool = _field(False, FieldSpec(bool, "do just what the official code does, cuts and seams included"))
     title: str | None = _field(None, FieldSpec(str, "names the song in lists and tags", normalize=check_title))
+    # The lyrics as they were given, if `lyrics` has been cleaned up.
+    typed_lyrics: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    # The phases whose `max_tokens` was set to the very value that it has by default.
+    fixed_caps: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         check_song_text(self.style, self.lyrics, self.cot, self.abc)
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value is None and field.default is None:
+        object.__setattr__(self, "fixed_caps", tuple(phase.name for phase in (SCORE, MUSIC) if self._fixes_cap(phase)))
+        if self.seamless is None:
+            object.__setattr__(self, "seamless", not self.verbatim)
+        for name, spec in FIELDS.items():
+            value = getattr(self, name)
+            if value is None and getattr(Request, name, MISSING) is None:
                 continue
             # The pipeline and the command line know cfg_scale by diffusers' name for it.
-            label = "guidance_scale (cfg_scale)" if field.name == "cfg_scale" else field.name
-            object.__setattr__(self, field.name, FIELDS[field.name].check(label, value))
+            label = "guidance_scale (cfg_scale)" if name == "cfg_scale" else name
+            object.__setattr__(self, name, spec.check(label, value))
         self._check_combinations()
+
+    def _fixes_cap(self, phase: Phase) -> bool:
+        given = getattr(self, f"{phase.name}_sampling")
+        is_given = isinstance(given, Mapping) and given.get("max_tokens") == phase.defaults.max_tokens
+        return not self.verbatim and (is_given or phase.name in self.fixed_caps)
+
+    def has_open_cap(self, phase: Phase) -> bool:
+        """Whether nobody has set the phase's `max_tokens`, so that it may grow with the song."""
+        is_default = getattr(self, f"{phase.name}_sampling").max_tokens == phase.defaults.max_tokens
+        return is_default and not self.verbatim and phase.name not in self.fixed_caps
 
     def _check_combinations(self) -> None:
         for name in STEERING_FIELDS:
@@ -128,7 +146,7 @@ class Request:
         return {name: getattr(self, name) for name in OFFICIAL_FIELDS}
 
 
-FIELDS: dict[str, FieldSpec] = {field.name: field.metadata["spec"] for field in dataclasses.fields(Request)}
+FIELDS: dict[str, FieldSpec] = {one.name: one.metadata["spec"] for one in dataclasses.fields(Request) if one.metadata}
 STEERING_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.steers)
 IGNORED_KEYS = ("lang", "eval_index", "clip_id")
 FILE_KEYS = (*(name for name in FIELDS if name != "num_inference_steps"), "tags", "abc_path", "prompt", *IGNORED_KEYS)

@@ -186,7 +186,7 @@ def _change_request(
     if abc is not None:
         if song.abc is None:
             raise RequestError("this song was made with cot='off', so it has no score to change")
-        fields = with_scores_as_text({"abc": score_source(abc)})
+        fields = with_scores_as_text({"abc": score_source(abc), "verbatim": request.verbatim})
         # The new score says what the tempo, key and meter are.
         request = replace(request, **fields, abc_prefix=None, bpm=None, key=None, meter=None)
     if lyrics is not None:

@@ -8,15 +8,16 @@ from typing import Any
 
 from ..common.errors import RequestError, collect_warnings, warn
 from ..lyrics.syllables import pace_warnings
+from ..score import edits
 from ..score.fitting import fit_length, fit_tempo, is_on_time
-from ..score.formats.reading import AUDIO_SUFFIXES
+from ..score.formats.reading import AUDIO_SUFFIXES, read_any_abc
 from ..score.lyrics_fit import fit_warnings
 from ..score.music import ScoreError
 from ..score.reader import normalize_line_ends, spelling_warnings
 from ..score.score import Score
 from .request import FIELDS, Request
 
-CONVERT = "`yue2-hf score convert` turns ordinary ABC into the dialect"
+CONVERT = "without verbatim, ordinary ABC is converted"
 SCORE_FIELDS = ("abc", "abc_prefix")
 
 
@@ -25,32 +26,63 @@ def parse_score(text: str) -> Score:
     return Score._parse(text)
 
 
-def _load_score(path: os.PathLike[str], bpm: object) -> Score:
-    """Like `Score.load`, but it leaves the spelling of keys to `request_warnings`, since steering may change it.
+def _report_all_but_spelling(score: Score) -> Score:
+    """The spelling of its keys is mended or reported later, since steering may change them."""
+    later = spelling_warnings(score._music)
+    return replace(score, warnings=tuple(one for one in score.warnings if one not in later))._log_warnings()
 
-    The request's `bpm` helps to find the rhythm of a recording.
-    """
+
+def _load_score(path: os.PathLike[str], bpm: object) -> Score:
+    """The request's `bpm` helps to find the rhythm of a recording."""
     with collect_warnings():
         if bpm is not None and Path(path).suffix.lower() in AUDIO_SUFFIXES:
             score = Score.from_audio(path, FIELDS["bpm"].check("bpm", bpm))
         else:
             score = Score.load(path)
-    later = spelling_warnings(score._music)
-    return replace(score, warnings=tuple(one for one in score.warnings if one not in later))._log_warnings()
+    return _report_all_but_spelling(score)
+
+
+def _convert_score(name: str, text: str) -> Score:
+    """A score that was given as text, in the dialect or in any other ABC that a file may hold."""
+    try:
+        score = parse_score(text)
+    except ScoreError:
+        try:
+            music, clean_text, report = read_any_abc(text)
+        except ScoreError as error:
+            raise ScoreError(f"{name} cannot be read as a score: {error}") from None
+        score = Score(music, clean_text, ("it is converted to the model's dialect of ABC", *report))
+    return _report_all_but_spelling(score)
+
+
+def _suit_model(score: Score, fields: dict[str, Any]) -> Score:
+    """The score with its keys spelled as the model writes them, and without chords if the request wants none."""
+    if spelling_warnings(score._music):
+        written, score = score.key, Score(edits.transpose(score._music, 0))
+        if fields.get("key") is None:
+            change = "its keys are" if written == score.key else f"the key {written} is now {score.key},"
+            warn(f"Score: {change} spelled as the model writes it. The notes are the same.")
+    if score.has_chords and fields["cot"] == "melody":
+        warn("Score: its chords are left out, since cot is 'melody'.")
+        return score.without_chords()
+    return score
 
 
 def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
-    """Replace a `Score` or a path in `fields` by the score's text.
+    """Replace each score in `fields` by its text in the model's dialect. With `verbatim`, a string stays as it is.
 
     If `cot` is not given, it is set to match whether the score has chords.
     """
-    fields = dict(fields)
+    fields, verbatim = dict(fields), fields.get("verbatim")
     for name in SCORE_FIELDS:
         score = fields.get(name)
-        score = _load_score(score, fields.get("bpm")) if isinstance(score, os.PathLike) else score
+        if isinstance(score, os.PathLike):
+            score = _load_score(score, fields.get("bpm"))
+        elif isinstance(score, str) and score.strip() and not verbatim and fields.get("cot") != "off":
+            score = _convert_score(name, score)
         if isinstance(score, Score):
-            fields[name] = score.to_abc()
             fields.setdefault("cot", "full" if score.has_chords else "melody")
+            fields[name] = (score if verbatim else _suit_model(score, fields)).to_abc()
     return fields
 
 
@@ -90,7 +122,7 @@ def apply_steering(request: Request, instrumental_implied: bool) -> Request:
         if instrumental_implied and not replace(request, instrumental=False).is_steered:
             return request
         raise ScoreError(
-            f"{name} cannot be steered, as it is outside the model's dialect: {error}. {CONVERT}"
+            f"{name} cannot be steered, as it is outside the model's dialect ({error}); {CONVERT}"
         ) from None
     if score.to_abc() != normalize_line_ends(text):
         warn(f"Score: {score.warnings[-1]}.")
@@ -114,7 +146,7 @@ def request_warnings(request: Request) -> list[str]:
         if score.to_abc() != request.abc:
             is_whole = score.to_abc() == normalize_line_ends(request.abc)
             fault = "has line ends or a byte-order mark that the model does not write" if is_whole else "is cut off"
-            warnings.append(f"the score {fault} and is used as it is; `yue2-hf score convert` mends it")
+            warnings.append(f"the score {fault} and is used as it is; without verbatim, that is mended")
         warnings += spelling_warnings(score._music)
         if score.has_chords != (request.cot == "full"):
             warnings.append(

@@ -214,9 +214,8 @@ def test_songs(case, golden_pipe, tuned):
     request, expect = {"seed": 831001} | case["request"], case["expect"]
     style, lyrics, guidance = request.pop("style"), request.pop("lyrics"), request.pop("cfg_scale", None)
     golden_pipe.tuned = tuned
-    song = golden_pipe(style, lyrics, guidance_scale=guidance, num_inference_steps=case["ode_steps"], **request).songs[
-        0
-    ]
+    options = {"guidance_scale": guidance, "num_inference_steps": case["ode_steps"], "verbatim": True}
+    song = golden_pipe(style, lyrics, **options, **request).songs[0]
     assert expect == {
         "abc": song.abc,
         "abc_ids": song.abc_ids,

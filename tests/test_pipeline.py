@@ -136,7 +136,10 @@ def test_files_as_a_score_and_as_lyrics(pipe, tmp_path):
     with pytest.raises(FileNotFoundError, match="missing"):
         pipe.plan(STYLE, LYRICS, abc="missing.abc")
     # Requests from files and clients do not come through the pipeline's arguments, and may not name a file.
-    assert make_request({"style": STYLE, "lyrics": LYRICS, "abc": str(tmp_path / "a.abc")}).abc.endswith("a.abc")
+    fields = {"style": STYLE, "lyrics": LYRICS, "abc": str(tmp_path / "a.abc")}
+    assert make_request(fields | {"verbatim": True}).abc.endswith("a.abc")
+    with pytest.raises(RequestError, match="this is not ABC"):
+        make_request(fields)
 
 
 def test_the_signature_names_every_part_of_a_request():
@@ -258,13 +261,13 @@ def test_other_noise_for_the_same_performance(pipe, song, tmp_path):
 def test_a_long_song_without_a_seam(pipe, song, monkeypatch):
     long, seen, velocity = replace(song, codes=np.arange(50, dtype=np.int32)), [], pipe.model.velocity
     whole = pipe.synthesize(long)
-    assert np.array_equal(pipe.synthesize(long, seamless=True).latents, whole.latents)
+    assert np.array_equal(pipe.synthesize(long, seamless=False).latents, whole.latents)
     monkeypatch.setattr(pipe.model.config, "max_position_embeddings", len(song.prompt_ids) + 3 + 2 * 40)
     monkeypatch.setattr(pipe.model, "velocity", lambda state, *rest: seen.append(state) or velocity(state, *rest))
-    pipe.synthesize(long)
+    pipe.synthesize(long, seamless=False)
     assert [len(state) for state in seen[::4]] == [40, 10]
     seen.clear()
-    smooth = pipe.synthesize(long, seamless=True)
+    smooth = pipe.synthesize(long)
     assert [len(state) for state in seen[::4]] == [26, 37, 27] and smooth.request.seamless
     # The second window keeps frames 16 to 33, and holds the ten before them on the line to their final latents.
     noise, before = song_noise(1, 50, 64)[6:16], torch.from_numpy(smooth.latents[6:16])

@@ -35,13 +35,20 @@ from .prompts import SEAM_ADVICE, score_prompt
 from .protocols import Pipeline
 from .records import weights_record, with_stage
 from .song_task import SongTask
-from .steering import FADE_SECONDS, LEAST_TOKENS, TOKENS_PER_SECOND, ScoreSteering, fades_out, with_duration
+from .steering import (
+    FADE_SECONDS,
+    LEAST_TOKENS,
+    TOKENS_PER_SECOND,
+    USUAL_TOKENS_PER_SECOND,
+    ScoreSteering,
+    fades_out,
+    with_duration,
+)
 
 MARGIN = 12  # Frames that are solved anew on each side of a retake.
 LEEWAY = 50  # Frames by which a retake may be longer or shorter than planned.
 FOLLOWING = 75  # Old codes after a retake, whose likelihood decides its length.
 CROSSFADE = SAMPLING_RATE // 10
-USUAL_SCORE_TOKENS_PER_SECOND = 18
 
 
 def crossfade(leaving: Floats, coming: Floats) -> Floats:
@@ -53,6 +60,7 @@ def crossfade(leaving: Floats, coming: Floats) -> Floats:
 class EditTask(SongTask):
     """Keeps the first `head` frames of the old song's latents and the last `tail`, with their stored audio."""
 
+    sizes_itself = False
     lead = 0  # Samples before the first solved frame at which the cross-fade starts.
 
     def __init__(
@@ -148,7 +156,7 @@ class ExtendTask(EditTask):
         request, tokenizer, seconds = self.song.request, self.pipe.tokenizer, self.extension.seconds
         if request.cot == "off":
             return self.with_score(None, [])
-        tokens, grammar, more = list(self.old.abc_ids or []), None, math.ceil(USUAL_SCORE_TOKENS_PER_SECOND * seconds)
+        tokens, grammar, more = list(self.old.abc_ids or []), None, math.ceil(USUAL_TOKENS_PER_SECOND * seconds)
         try:
             score, goal = self._opening()
         except ScoreError as error:
@@ -169,7 +177,7 @@ class ExtendTask(EditTask):
             self.steering = ScoreSteering(tokenizer, grammar, sampling, len(tokens), len(prompt))
         return self.score_sequence(prompt + tokens, sampling, music)
 
-    def review_plan(self, song: Song, was_drawn: bool) -> None:
+    def review_plan(self, song: Song) -> None:
         """The length is the one that was asked for, and `plan` has warned of a score that cannot be read."""
 
     def music(self) -> TokenSequence:

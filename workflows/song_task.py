@@ -12,20 +12,32 @@ from ..common.errors import RequestError, collect_warnings, warn, without_tensor
 from ..engine.offload import execution_device
 from ..engine.selfcheck import raise_if_faulted
 from ..engine.sequence import Processor, TokenSequence, warn_of_truncation
-from ..protocol_yue2 import CODEC_OFFSET, MUSIC, SCORE, Sampling
-from ..score.music import ScoreError
+from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, Sampling, room_for, take_seed
+from ..score.grammar import EARLIEST_END
+from ..score.score import Score
 from ..song.song import STAGES, Song
-from ..song.steering import parse_score
 from .decoding import decode_song
 from .events import Cancelled, Done, Event, Failed, Progress, StageDone, Tokens, Warned
 from .flow import FixedLatents, Flow, Step, Steps, song_noise
-from .prompts import length_warnings, music_prompt, score_prompt, token_budget
+from .prompts import fit_context, length_warnings, music_prompt, read_plan, score_prompt, size_music, token_budget
 from .protocols import Pipeline
 from .records import with_stage
-from .steering import ScoreSteering, finish_score, grammar_for, music_sampling
+from .steering import ScoreSteering, finish_score, grammar_for, music_sampling, score_sampling
 
 Status = Literal["waiting", "running", "done", "failed", "cancelled"]
 TOKEN_STAGES = STAGES[:2]
+# By how many tokens a sequence is lengthened at a time. The cache is then no larger than the song needs.
+MORE_TOKENS = 2048
+
+
+def lengthen(sequence: TokenSequence, room: int) -> TokenSequence | None:
+    """A sequence that goes on from `sequence`, to at most `room` tokens; None if it has that many."""
+    if (drawn := len(sequence.tokens)) >= room:
+        return None
+    sampling = replace(sequence.sampling, max_tokens=min(drawn + MORE_TOKENS, room))
+    # With the same seed, it would be drawn with the random numbers of the song's first tokens.
+    seed = take_seed(sequence.seed, drawn)
+    return replace(sequence, sampling=sampling, seed=seed, tokens=[*sequence.tokens], outcome=None, started=None)
 
 
 class SongTask:
@@ -42,6 +54,8 @@ class SongTask:
         noise: The flow's start, instead of the seed's.
         processors: The user's logits processors, for both token stages.
     """
+
+    sizes_itself = True  # The model decides how long the song is. An edit has the length that it was asked for.
 
     def __init__(
         self,
@@ -64,6 +78,8 @@ class SongTask:
         self.steps: Steps[Song | None] | None = None  # The flow or the VAE in progress, or a window of a stream.
         self.steering: ScoreSteering | None = None
         self._events: list[Event] = []
+        self._next_sequence: TokenSequence | None = None  # With which the token stage goes on, or starts again.
+        self._earlier_seconds = 0.0  # What the stage's earlier sequences took.
 
     # What a scheduler reads and calls.
 
@@ -116,7 +132,7 @@ class SongTask:
     def start_tokens(self) -> TokenSequence | None:
         """The sequence to draw for the stage that is due; None if the stage needed none, or has failed."""
         with self.working():
-            started = self.plan() if self.stage == SCORE.name else self.music()
+            started = self._next_sequence or (self.plan() if self.stage == SCORE.name else self.music())
             if isinstance(started, Song):
                 self._finish_stage(started)
             else:
@@ -136,7 +152,7 @@ class SongTask:
             self._events.append(Progress(sequence.phase.name, self.done, self.total))
 
     def finish_tokens(self) -> None:
-        """Put the finished sequence into the song."""
+        """Put the finished sequence into the song, unless the stage needs another."""
         self.follow_tokens()
         sequence, self.sequence = self.sequence, None
         if sequence is None or self.finished:
@@ -148,7 +164,10 @@ class SongTask:
                 raise RequestError(
                     f"max_time or a stopping criterion ended the {self.stage} stage after {len(sequence.tokens)} tokens"
                 )
-            self._finish_stage(self.with_plan(sequence) if sequence.phase == SCORE else self.with_codes(sequence))
+            sequence.seconds += self._earlier_seconds
+            self._next_sequence, self._earlier_seconds = self.next_sequence(sequence), sequence.seconds
+            if self._next_sequence is None:
+                self._finish_stage(self.with_plan(sequence) if sequence.phase == SCORE else self.with_codes(sequence))
 
     def step(self) -> Step | None:
         """Take a step of the flow, or decode a tile. Returns None if that ended the work in progress."""
@@ -184,7 +203,7 @@ class SongTask:
         return events
 
     def _finish_stage(self, song: Song) -> None:
-        self.song, self.done, self.total = song, 0, 0
+        self.song, self.done, self.total, self._earlier_seconds = song, 0, 0, 0.0
         self._events.append(StageDone(self.remaining.pop(0), song))
 
     # The stages.
@@ -194,14 +213,48 @@ class SongTask:
         request, tokenizer = self.song.request, self.pipe.tokenizer
         if not request.needs_score:
             song = self.with_score(request.abc, tokenizer.text_ids(request.abc or ""))
-            self.review_plan(song, was_drawn=False)
+            self.review_plan(song)
             return song
+        return self.start_plan(request.is_steered)
+
+    def start_plan(self, is_steered: bool) -> TokenSequence:
+        request, tokenizer = self.song.request, self.pipe.tokenizer
         prompt, opening = score_prompt(tokenizer, request), tokenizer.text_ids(request.abc_prefix or "")
-        sampling = request.abc_sampling
-        if request.is_steered:
-            sampling = replace(sampling, max_tokens=len(opening) + token_budget(tokenizer, request, self.context).score)
-            self.steering = ScoreSteering(tokenizer, grammar_for(request), sampling, len(opening), len(prompt))
+        sampling, is_open = request.abc_sampling, request.has_open_cap(SCORE)
+        if is_steered or is_open:
+            cap = token_budget(tokenizer, request, self.context).score
+            if cap > sampling.max_tokens and not (is_open or request.verbatim):
+                warn(f"abc_sampling max_tokens is raised from {sampling.max_tokens} to {cap}, to hold a valid score.")
+            sampling = replace(sampling, max_tokens=len(opening) + cap)
+        if is_steered:
+            may_go_on = is_open and request.audio_duration is None
+            limit = replace(sampling, max_tokens=self._score_room(prompt)) if may_go_on else sampling
+            self.steering = ScoreSteering(tokenizer, grammar_for(request), limit, len(opening), len(prompt))
         return self.score_sequence(prompt + opening, sampling, request.semantic_sampling)
+
+    def _score_room(self, prompt: list[int]) -> int:
+        request = self.song.request
+        return room_for(SCORE, len(prompt), request.abc_sampling, request.semantic_sampling, self.context)
+
+    def next_sequence(self, sequence: TokenSequence) -> TokenSequence | None:
+        """How the stage goes on, if `sequence` has reached a cap that nobody set, or is a plan that cannot be read."""
+        request, tokenizer = self.song.request, self.pipe.tokenizer
+        if request.verbatim or not self.sizes_itself:
+            return None
+        reached_cap, is_open = sequence.outcome == "truncated", request.has_open_cap(sequence.phase)
+        may_go_on = reached_cap and is_open and request.audio_duration is None
+        if sequence.phase == MUSIC:
+            # With a score, the cap was sized for it.
+            room = self.context - max(map(len, sequence.prompts))
+            return lengthen(sequence, room) if may_go_on and request.cot == "off" else None
+        if (score := read_plan(tokenizer.decode(sequence.tokens))) is not None:
+            may_go_on = may_go_on and fit_context(tokenizer, request, score, self.context) is score
+            return lengthen(sequence, self._score_room(sequence.prompt)) if may_go_on else None
+        has_room = score_sampling(request, is_steered=True) == request.abc_sampling
+        if self.steering is not None or not has_room or (reached_cap and not is_open):
+            return None  # The user's cap is what stands in the way.
+        warn("The model's plan was no readable score, so it is planned again under the grammar.")
+        return self.start_plan(is_steered=True)
 
     def score_sequence(self, ids: list[int], score: Sampling, music: Sampling) -> TokenSequence:
         """`music` says how much of the context the score has to leave."""
@@ -210,27 +263,36 @@ class SongTask:
 
     def with_plan(self, sequence: TokenSequence) -> Song:
         abc_ids, truncated = sequence.tokens, sequence.outcome == "truncated"
-        abc = self.pipe.tokenizer.decode(abc_ids)
+        abc = drawn = self.pipe.tokenizer.decode(abc_ids)
         if self.steering is not None:
             truncated = truncated or self.steering.cut_short
-            if (edited := finish_score(self.song.request, abc)) != abc:
-                abc, abc_ids = edited, self.pipe.tokenizer.text_ids(edited)
-        if truncated:
+            abc = finish_score(self.song.request, abc)
+        request, score = self.song.request, read_plan(abc)
+        mends = self.sizes_itself and not request.verbatim
+        part = self.end_plan(score) if mends and score is not None else score
+        if part is not None and part is not score:
+            warn(f"The plan ends after {part.seconds:.0f} s, which is all that the model's context holds.")
+            truncated = True
+        elif truncated:
             warn_of_truncation(SCORE, len(sequence.tokens))
+        elif score is None and self.sizes_itself:
+            warn("The model ended its plan with no readable score, and will sing from it all the same.")
+            truncated = mends
+        if mends and part is not None:
+            abc = part.to_abc()  # Without a last bar that was not finished.
+        abc_ids = abc_ids if abc == drawn else self.pipe.tokenizer.text_ids(abc)
         song = self.with_score(abc, abc_ids, sequence.backend, sequence.seconds, truncated)
-        self.review_plan(song, was_drawn=True)
+        self.review_plan(song)
         return song
 
-    def review_plan(self, song: Song, was_drawn: bool) -> None:
+    def end_plan(self, score: Score) -> Score:
+        """The plan up to its last bar that has room for its music."""
+        if (part := fit_context(self.pipe.tokenizer, self.song.request, score, self.context)) is None:
+            raise RequestError("the song cannot fit: its style and lyrics leave no room for the music of one bar")
+        return part
+
+    def review_plan(self, song: Song) -> None:
         """Warn of what the plan shows, before the slow stages begin."""
-        if was_drawn and SCORE.name not in song.truncated:
-            try:
-                parse_score(song.abc or "")
-            except ScoreError as error:
-                warn(
-                    f"The model ended its plan with no readable score ({error}), and will sing from it all the same. "
-                    "Try another seed or a weaker adapter, or give bpm or key, which keeps the plan valid."
-                )
         for message in length_warnings(song.request, song.abc, len(song.prompt_ids or []), self.context):
             warn(message)
 
@@ -248,7 +310,8 @@ class SongTask:
 
     def music(self) -> TokenSequence:
         """The sequence that draws the codes."""
-        return self.music_sequence(music_sampling(self.song.request))
+        room = self.context - len(self._music_prompt())
+        return self.music_sequence(size_music(self.song.request, self.song.abc, room))
 
     def music_sequence(self, sampling: Sampling, kept_codes: Sequence[int] = ()) -> TokenSequence:
         song, request, tokenizer = self.song, self.song.request, self.pipe.tokenizer
@@ -275,9 +338,13 @@ class SongTask:
 
     def with_codes(self, sequence: TokenSequence) -> Song:
         request, frames = self.song.request, len(sequence.tokens)
+        score, seconds = read_plan(self.song.abc), frames / FRAMES_PER_SECOND
         has_its_duration = request.audio_duration is not None and frames == music_sampling(request).max_tokens
         if truncated := sequence.outcome == "truncated" and not has_its_duration:
             warn_of_truncation(MUSIC, frames)
+        elif not request.audio_duration and score is not None and seconds < EARLIEST_END * score.seconds:
+            warn(f"The model ended the music after {seconds:.0f} s, and its score lasts {score.seconds:.0f} s.")
+            truncated = not request.verbatim
         return self.with_tokens(sequence, sequence.tokens, truncated)
 
     def with_tokens(self, sequence: TokenSequence, tokens: list[int], truncated: bool) -> Song:

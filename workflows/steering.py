@@ -15,7 +15,7 @@ from transformers import LogitsProcessor
 
 from ..common.audio import SAMPLING_RATE, Floats
 from ..lyrics.headings import LABELS
-from ..protocol_yue2 import ABC_END, EOD, FRAMES_PER_SECOND, Sampling
+from ..protocol_yue2 import ABC_END, EOD, FRAMES_PER_SECOND, SCORE, Sampling
 from ..score.fitting import fit_tempo
 from ..score.grammar import EARLIEST_END, NAMES, Cursor, Goal, Grammar
 from ..score.lyrics_fit import instrumental_lyrics
@@ -29,7 +29,7 @@ from ..song.steering import parse_score
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 
 # The model writes 7 to 18 tokens a second; the rest is room for dense scores and for a byte-level vocabulary.
-TOKENS_PER_SECOND, LEAST_TOKENS = 40, 512
+USUAL_TOKENS_PER_SECOND, TOKENS_PER_SECOND, LEAST_TOKENS = 18, 40, 512
 # The most that one token, and that any run of tokens, can add to the cost of finishing.
 TOKEN_MARGIN, GROUP_MARGIN = 160, 400
 FADE_SECONDS = 1.5
@@ -149,12 +149,18 @@ def grammar_for(request: Request) -> Grammar:
     return Grammar(goal, None if request.abc_prefix is None else parse_score(request.abc_prefix)._music)
 
 
-def score_sampling(request: Request) -> Sampling:
+def steering_tokens(request: Request) -> int:
+    """A cap that leaves the model free to write what it likes. With half of it, silent bars can still end the score."""
+    return LEAST_TOKENS + math.ceil(TOKENS_PER_SECOND * (request.audio_duration or 0))
+
+
+def score_sampling(request: Request, is_steered: bool) -> Sampling:
+    """Under the grammar, a cap that the user has set is raised only if no valid score might fit in it."""
     sampling = request.abc_sampling
-    if not request.is_steered:
+    if not is_steered:
         return sampling
-    needed = LEAST_TOKENS + math.ceil(TOKENS_PER_SECOND * (request.audio_duration or 0))
-    return replace(sampling, max_tokens=max(sampling.max_tokens, needed))
+    least = steering_tokens(request) // (1 if request.verbatim or request.has_open_cap(SCORE) else 2)
+    return replace(sampling, max_tokens=max(sampling.max_tokens, least))
 
 
 def music_sampling(request: Request) -> Sampling:

@@ -25,7 +25,7 @@ SUMMARY, LOCK, STAGING = "_summary.jsonl", ".yue2-batch.lock", ".yue2-batch-savi
 
 def hash_request(request: Request) -> str:
     """Defaults are left out, so that a field added to `Request` does not outdate every song."""
-    defaults = {field.name: field.default for field in fields(request)}
+    defaults = {field.name: field.default for field in fields(request)} | {"seamless": not request.verbatim}
     given = {name: value for name, value in vars(request).items() if value != defaults.get(name, MISSING)}
     return hashlib.sha256(json.dumps(given, sort_keys=True, default=Sampling.as_dict).encode()).hexdigest()
 

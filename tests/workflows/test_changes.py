@@ -100,7 +100,8 @@ def test_times_place_a_change_that_the_score_cannot():
         (made(), {"lyrics": WORDS.replace("lamp", "fire"), "section": "chorus 1"}, r"chorus 2 \(22 to 26 s\) changes"),
         (made(), {"lyrics": WORDS.replace("moth", "bee"), "start": 0, "end": 3}, "outside the span"),
         (made(), {"lyrics": 5}, "lyrics must be a string"),
-        (made(), {"abc": "X:1\nK:C\nCDEF|"}, "score cannot be read"),
+        (made(verbatim=True), {"abc": "X:1\nK:C\nCDEF|"}, "score cannot be read"),
+        (made(), {"abc": "no score"}, "cannot be read as a score"),
         (made(frames=300), {"lyrics": WORDS.replace("moth", "bee")}, "the song ends at 12 s"),
         (made(instrumental=True), {"lyrics": WORDS + "la"}, "is an instrumental"),
         (made(None, cot="off"), {"lyrics": "new"}, "no score, and so no sections"),
@@ -185,12 +186,12 @@ def test_a_replaced_request_is_sung_or_is_not_saved(pipe, song, tmp_path, caplog
         pipe.generate_codes(replace(song, request=replace(song.request, abc=EXAMPLE)))
 
 
-def test_a_plan_without_a_readable_score_is_warned_of(pipe, caplog):
+def test_a_verbatim_plan_without_a_readable_score_is_warned_of(pipe, caplog):
     def end_at_once(input_ids, scores):
         scores[:, ABC_END] += 1000
         return scores
 
-    plan = pipe.plan(STYLE, WORDS, abc_sampling={"min_tokens": 2}, logits_processor=[end_at_once])
+    plan = pipe.plan(STYLE, WORDS, abc_sampling={"min_tokens": 2}, logits_processor=[end_at_once], verbatim=True)
     assert len(plan.abc_ids) == 2 and not plan.truncated and "no readable score" in caplog.text
 
 
@@ -202,7 +203,7 @@ def test_check_and_the_plan_mention_a_cut_and_a_seam(cli, pipe, tmp_path, caplog
     score = SCORE.with_tempo(bpm).save(tmp_path / "long.abc")  # 336 s or 480 s.
     pipe.plan(STYLE, WORDS, abc=score, semantic_sampling={"max_tokens": cap}, seamless=seamless)
     planned, flags = caplog.text, ["--abc-file", score, "--semantic-sampling", f'{{"max_tokens": {cap}}}']
-    flags += ["--seamless"] if seamless else []
+    flags += [] if seamless else ["--verbatim"]
     code, _, checked = cli("check", "--model", "TINY", "--style", STYLE, "--lyrics", WORDS, *flags)
     for said in (planned, checked):
         assert (

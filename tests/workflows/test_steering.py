@@ -136,8 +136,8 @@ def test_an_unedited_score_keeps_the_official_tokens(pipe, tmp_path, caplog):
     for song in songs[1:]:
         assert_same_song(song, songs[0], atol=0)
     assert "dialect" not in caplog.text
-    assert pipe.plan(STYLE, LYRICS, abc="X:1\nK:C\n(3CDE|").abc == "X:1\nK:C\n(3CDE|"
-    assert "yue2-hf score convert" in caplog.text
+    assert pipe.plan(STYLE, LYRICS, abc="X:1\nK:C\n(3CDE|", verbatim=True).abc == "X:1\nK:C\n(3CDE|"
+    assert "is used as it is" in caplog.text
 
 
 def request(**fields):
@@ -148,7 +148,7 @@ def test_a_supplied_score_is_edited_and_sets_cot(tmp_path):
     score = Score.from_abc(EXAMPLE)
     assert request(abc=EXAMPLE, bpm=120, key="A").abc == score.transpose(2).with_tempo(120).to_abc()
     melody = score.without_chords()
-    assert [request(abc=abc).cot for abc in (score, melody, melody.to_abc())] == ["full", "melody", "full"]
+    assert [request(abc=abc).cot for abc in (score, melody, melody.to_abc())] == ["full", "melody", "melody"]
     cover = request(abc=melody.save(tmp_path / "a.mid"))
     assert (cover.abc, cover.cot, request(abc=melody, cot="full").cot) == (melody.to_abc(), "melody", "full")
     assert Score.from_abc(request(abc=score, audio_duration=21).abc) == score.with_tempo(86)
@@ -179,7 +179,7 @@ def test_a_supplied_score_reaches_any_duration_at_a_given_tempo():
         ({"lyrics": None, "instrumental": False}, "needs lyrics"),
         ({"abc": EXAMPLE, "abc_prefix": EXAMPLE}, "one of them"),
         ({"abc": EXAMPLE, "meter": "3/4"}, "cannot be put into 3/4"),
-        ({"abc": "X:1\nK:C\nCDEF|\n", "bpm": 90}, "score convert"),
+        ({"abc": "X:1\nK:C\nCDEF|\n", "bpm": 90, "verbatim": True}, "cannot be steered"),
         ({"abc_prefix": EXAMPLE, "audio_duration": 15}, "nothing to add"),
     ],
 )
