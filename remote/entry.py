@@ -17,7 +17,10 @@ from transformers.dynamic_module_utils import HF_MODULES_CACHE, create_dynamic_m
 
 # The code that travels with a model. Patterns, so that a user's own scripts in a clone stay out of what they upload.
 ROOT_FILES = ("__init__.py", "*_yue2.py", "modeling_vae.py")
-FOLDERS = ("common", "engine", "loaders", "lyrics", "modeling", "remote", "score", "song", "tokenizer", "workflows")
+FOLDERS = (
+    *("common", "engine", "loaders", "lyrics", "modeling", "remote"),
+    *("score", "song", "tokenizer", "transcriber", "workflows"),
+)
 # A saved folder keeps engine/cache.py as remote/yue2_hf.engine.cache.py. In one flat folder the code replaces none of
 # the user's files, and push_to_hub(), which looks one level deep, uploads all of it.
 SAVED_PREFIX = "yue2_hf."

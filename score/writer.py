@@ -53,7 +53,9 @@ def write_bar(music: Music, index: int, voice: Sequence[Note], with_chords: bool
         if note is None:
             parts += [f"z{length}" for length in write_lengths(units)]
         else:
-            pieces = [write_pitch(note.pitch, key, accidentals) + length for length in write_lengths(units)]
+            # An accidental is repeated on each length, as in the transcriptions that the model learned from.
+            pitch = write_pitch(note.pitch, key, accidentals)
+            pieces = [pitch + length for length in write_lengths(units)]
             parts.append("-".join(pieces) + ("-" if note.end > start + end else ""))
     return "".join(parts)
 

@@ -22,12 +22,14 @@ import torch
 from checkpoints import make_checkpoint
 from filelock import FileLock
 from support import CHECKPOINTS
+from transcriber_support import SINGLE, write_transcriber
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer, Yue2Vae
 from yue2_hf.app.bench.workloads import WORKLOADS, Workload
 from yue2_hf.engine.cuda import decode
 from yue2_hf.loaders import pretrained
 from yue2_hf.modeling.checkpoint import get_place, remember_place
+from yue2_hf.transcriber.modeling_sheetsage2 import SheetSage2ForConditionalGeneration
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -189,3 +191,13 @@ def short_clip(monkeypatch):
 def short_steered_scores(monkeypatch):
     """Synthetic weights fill whatever cap they get, and steering raises a low one."""
     monkeypatch.setattr("yue2_hf.workflows.steering.LEAST_TOKENS", 300)
+
+
+@pytest.fixture(scope="session")
+def transcriber_files(tmp_path_factory):
+    return write_transcriber(tmp_path_factory.mktemp("transcriber"))
+
+
+@pytest.fixture(scope="session")
+def transcriber(transcriber_files):
+    return SheetSage2ForConditionalGeneration.from_pretrained(transcriber_files / SINGLE)
