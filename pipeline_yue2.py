@@ -210,7 +210,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             prompt: The style: genre, instruments, voice and language.
             lyrics: The words under tags such as "[Verse]", or a `Path` to them. None asks for an instrumental.
             cot: What the score holds: "full" (melody and chords; the default), "melody", or "off" for no score.
-            abc: A score to sing instead of planning one: its text, a `Score`, or a file.
+            abc: A score to sing instead of planning one: its text, a `Score`, a file, or a take that sang it.
             audio_duration, bpm, key, meter: Steer the score to this length in seconds, tempo, key and meter.
             instrumental: Give the melody to an instrument.
             abc_prefix: An opening for the model to continue.
@@ -420,6 +420,9 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         section: str | int | None = None,
         lyrics: LyricsSource | None = None,
         abc: ScoreSource | None = None,
+        style: str | None = None,
+        instrumental: bool = False,
+        keep_length: bool | None = None,
         seed: int | None = None,
         num_inference_steps: int | None = None,
         logits_processor: Sequence[LogitsProcessor] | None = None,
@@ -427,7 +430,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         callback_on_step_end: StepCallback | None = None,
         callback_on_event: EventCallback | None = None,
     ) -> Song:
-        """Sing part of a song again, with new words, notes or chords if you give them, and keep the rest.
+        """Sing part of a song again, with new words, notes, chords or style if you give them, and keep the rest.
 
         Args:
             song: A song with its codes and latents.
@@ -436,6 +439,9 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
                 `lyrics` or `abc` change are sung again.
             lyrics: The song's whole new lyrics. With `section`, they may be that section's words alone.
             abc: The song's whole new score.
+            style: Another style for the span or the section. With neither, the whole song is sung again in it.
+            instrumental: Give the sung line to an instrument, in the section or else in the whole song.
+            keep_length: Keep the song exactly as long as it is. By default, only if it was made to a duration.
             seed, num_inference_steps: For the new part. By default the seed is drawn, and the steps are the song's.
             logits_processor, callback_on_tokens, callback_on_step_end, callback_on_event: As in `__call__`.
 
@@ -443,7 +449,8 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             >>> fixed = pipe.retake(song, lyrics=song.request.lyrics.replace("kettle", "teapot"))
         """
         seed = draw_seed() if seed is None else seed
-        asked = spans.retake(song, start, end, section, seed, num_inference_steps, lyrics, abc)
+        changes = lyrics, abc, style, instrumental, keep_length
+        asked = spans.retake(song, start, end, section, seed, num_inference_steps, *changes)
         task = RetakeTask(self, song, asked, check_processors(logits_processor))
         return self._edit(task, Callbacks(callback_on_tokens, callback_on_step_end, callback_on_event))
 

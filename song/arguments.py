@@ -16,7 +16,9 @@ from ..protocol_yue2 import MUSIC, Sampling
 from ..score.formats.reading import READABLE
 from ..score.score import Score
 from .request import NO_LYRICS, Request
+from .song import Song
 from .steering import SCORE_FIELDS, apply_steering, request_warnings, with_scores_as_text
+from .takes import is_take, read_take_score
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +32,7 @@ Value = TypeVar("Value")
 # One value for all songs, or a list with one for each.
 PerSong: TypeAlias = Value | Sequence[Value | None] | None
 LyricsSource = str | os.PathLike[str]
-ScoreSource = str | os.PathLike[str] | Score
+ScoreSource = str | os.PathLike[str] | Score | Song
 SamplingSettings = Mapping[str, float] | Sampling
 
 
@@ -69,7 +71,8 @@ def make_request(
 
     `defaults` are the settings of the model's generation config.
     """
-    given = with_scores_as_text(_merge_defaults(fields, defaults or {}))
+    takes = {name: read_take(fields[name]) for name in SCORE_FIELDS if name in fields}
+    given = with_scores_as_text(_merge_defaults({**fields, **takes}, defaults or {}))
     if "seed" not in given:
         given["seed"] = draw_seed()
     implied = "instrumental" not in given
@@ -100,6 +103,12 @@ def lyrics_text(lyrics: LyricsSource) -> str:
 def score_source(score: ScoreSource) -> ScoreSource:
     """A string that is a file's name cannot be a score, so it is taken as the path."""
     return Path(score).expanduser() if isinstance(score, str) and SCORE_FILE_NAME.fullmatch(score) else score
+
+
+def read_take(score: ScoreSource) -> ScoreSource:
+    """A `Song`, or the path of a saved one, stands for its score."""
+    take = Path(score) if isinstance(score, os.PathLike) else score
+    return read_take_score(take) if isinstance(take, Song) or (isinstance(take, Path) and is_take(take)) else score
 
 
 def _merge_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

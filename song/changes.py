@@ -1,6 +1,7 @@
 """Finds the sections of a song that new lyrics or a new score change."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import groupby
@@ -22,6 +23,8 @@ class Change(NamedTuple):
     growth: float  # How much longer the new sections are.
     names: tuple[str, ...]
     is_last: bool  # Whether it reaches the old score's end.
+    old: range  # The indices of its sections in the old score, and in the new.
+    new: range
 
     def touches(self, start: float, end: float, reaches_end: bool) -> bool:
         """Whether a span of the song, which may run to the song's end, has part of this change in it."""
@@ -94,12 +97,25 @@ def _phrase_start(score: Score, index: int) -> float:
     return music.seconds_at(start)
 
 
+def silence_section(lyrics: str, score: Score, index: int) -> tuple[str, Score, Change]:
+    """The lyrics and the score with one section's sung line given to the instrument, from its upbeat to the next's."""
+    section, music, is_last = score.sections[index], score._music, index + 1 == len(score.sections)
+    start, end = _phrase_start(score, index), score.seconds if is_last else _phrase_start(score, index + 1)
+    played = tuple(note for note in music.vocal if start <= music.seconds_at(note.start) < end)
+    sung = tuple(sorted(set(music.vocal) - set(played)))
+    new = Score(replace(edits.make_instrumental(replace(music, vocal=played)), vocal=sung))
+    with suppress(RequestError):  # Its words stay if another section sings them too.
+        lyrics = _replace_words(lyrics, "", score, index)
+    own = range(index, index + 1)
+    return lyrics, new, Change(start, section.end, 0, (section_names(score)[index],), is_last, own, own)
+
+
 def find_changes(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -> list[Change]:
     """The changes in order. Raises if words change that the score has no sung section for."""
-    old_words, old_unplaced = _words_by_section(old_lyrics, old)
+    old_words, known = _words_by_section(old_lyrics, old)[0], [one.words.split() for one in stanzas(old_lyrics)]
     new_words, unplaced = _words_by_section(new_lyrics, new)
     for name, words in unplaced.items():
-        if words not in old_unplaced.values():
+        if words.split() not in known:
             sung = [name for name, one in zip(section_names(new), new.sections, strict=True) if one.vocal_notes]
             what = "words that are under no section tag" if name.startswith("the opening") else f"the lyrics' {name}"
             raise RequestError(
@@ -124,7 +140,8 @@ def find_changes(old_lyrics: str, old: Score, new_lyrics: str, new: Score) -> li
         if first < stop and old_words[first] and old_words[first:stop] != new_words[new_first:new_stop]:
             start = _phrase_start(old, first)
         names = section_names(new)[new_first:new_stop] or section_names(old)[first:stop]
-        changes.append(Change(start, end, growth, tuple(names), stop == len(before)))
+        indices = range(first, stop), range(new_first, new_stop)
+        changes.append(Change(start, end, round(growth, 6), tuple(names), stop == len(before), *indices))
     return changes
 
 
@@ -137,6 +154,11 @@ def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:
     sung, given, label = stanzas(lyrics), stanzas(new), tag_heading(score.sections[index].label).label
     if len(given) != 1 or given[0].label not in ("", label) or [one.label for one in sung] == [given[0].label]:
         return new
+    return _replace_words(lyrics, given[0].words.strip(), score, index)
+
+
+def _replace_words(lyrics: str, words: str, score: Score, index: int) -> str:
+    sung, label = stanzas(lyrics), tag_heading(score.sections[index].label).label
     places, name = _stanzas_of_each_section(sung, score), section_names(score)[index]
     if not places[index]:
         raise RequestError(f"the lyrics have no words for {name} to replace; give the song's whole new lyrics")
@@ -152,4 +174,4 @@ def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:
         start = lyrics.index(stanza.words, end)
         end = start + len(stanza.words)
     old = sung[place].words
-    return lyrics[:start] + old.replace(old.strip(), given[0].words.strip(), 1) + lyrics[end:]
+    return lyrics[:start] + old.replace(old.strip(), words, 1) + lyrics[end:]

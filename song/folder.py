@@ -33,7 +33,7 @@ MAX_ARTIFACT_BYTES = 512 * 2**20
 # The Song fields that each stage fills.
 STAGE_FIELDS = {
     "abc": ("abc", "abc_ids", "prompt_ids"),
-    "semantic": ("codes",),
+    "semantic": ("section_frames", "codes"),
     "acoustic": ("latents",),
     "vae": ("audio",),
 }
@@ -66,6 +66,8 @@ class SongFields:
     weights: dict[str, Any] = field(default_factory=dict)
     ranking: dict[str, Any] = field(default_factory=dict)  # Its place and score among the takes of `best_of`.
     origin: dict[str, Any] = field(default_factory=dict)  # What it was extended, retaken or streamed from.
+    # After an edit, the frame at which each section of the score begins, and last the one at which the score ends.
+    section_frames: list[int] | None = field(default=None, repr=False)
 
 
 def take_folder(file: Path) -> Path:
@@ -170,6 +172,7 @@ def _files(song: SongFields) -> dict[str, bytes]:
         "truncated": {phase: phase in song.truncated for phase in ("abc", "semantic")},
         "sample_rate": SAMPLING_RATE,
         "audio_seconds": None if song.audio is None else song.audio.shape[1] / SAMPLING_RATE,
+        "section_frames": song.section_frames,
         "weights": song.weights,
         "timing": timing,
         **{name: getattr(song, name) for name in OWN_RECORDS},

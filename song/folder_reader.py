@@ -89,6 +89,25 @@ def _read_arrays(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def read_request(asked: dict[str, Any], config: dict[str, Any], result: dict[str, Any]) -> Request:
+    """From the records in request.json, config.json and result.json."""
+    generation = config.get("generation", {})
+    check_keys("the steering in config.json", config.get("steering", {}), STEERING_FIELDS)
+    return Request(
+        **{name: asked[name] for name in OFFICIAL_FIELDS if name in asked},
+        **config.get("steering", {}),
+        abc_sampling=SCORE.sampling(generation.get("abc")),
+        semantic_sampling=MUSIC.sampling(generation.get("semantic")),
+        num_inference_steps=generation.get("ode_steps", Request.num_inference_steps),
+        seamless=config.get("seamless"),
+        # A folder that does not say was made as the official code makes a song, and goes on in that way.
+        verbatim=config.get("verbatim", True),
+        typed_lyrics=config.get("typed_lyrics"),
+        fixed_caps=config.get("fixed_caps", ()),
+        title=result.get("title"),
+    )
+
+
 def _read(folder: Path) -> dict[str, Any]:
     # The official package writes no result.json for a plan alone.
     result = read_record(folder, "result.json")
@@ -105,21 +124,7 @@ def _read(folder: Path) -> dict[str, Any]:
         if "audio.flac" not in artifacts:
             raise RequestError(f"{lost}; restore it, or start the song again")
         warn(f"In {folder}, {lost}. An edit of this song will use the defaults.")
-    generation = config.get("generation", {})
-    check_keys("the steering in config.json", config.get("steering", {}), STEERING_FIELDS)
-    request = Request(
-        **{name: asked[name] for name in OFFICIAL_FIELDS if name in asked},
-        **config.get("steering", {}),
-        abc_sampling=SCORE.sampling(generation.get("abc")),
-        semantic_sampling=MUSIC.sampling(generation.get("semantic")),
-        num_inference_steps=generation.get("ode_steps", Request.num_inference_steps),
-        seamless=config.get("seamless"),
-        # A folder that does not say was made as the official code makes a song, and goes on in that way.
-        verbatim=config.get("verbatim", True),
-        typed_lyrics=config.get("typed_lyrics"),
-        fixed_caps=config.get("fixed_caps", ()),
-        title=result.get("title"),
-    )
+    request = read_request(asked, config, result)
     truncated = result.get("truncated", {"abc": plan.get("truncated")})
     timing = result.get("timing", {"abc": plan.get("timing")})
     timings = {stage: (timing.get(stage) or {}).get("seconds") for stage in ("abc", "semantic")}
@@ -128,6 +133,7 @@ def _read(folder: Path) -> dict[str, Any]:
         "request": request,
         **(_read_plan(folder, plan, request) if plan else {}),
         **_read_arrays(folder, result),
+        "section_frames": _ids("section_frames", result.get("section_frames") or [], 2**31) or None,
         "truncated": tuple(phase for phase in ("abc", "semantic") if truncated.get(phase)),
         "timings": {stage: float(seconds) for stage, seconds in timings.items() if isinstance(seconds, int | float)},
         **{name: dict(result.get(name, {})) for name in ("weights", *OWN_RECORDS)},

@@ -181,7 +181,7 @@ def request_fields(values: object, where: str, folder: Path | None) -> dict[str,
             raise RequestError(f"abc_path must be a string, not {abc_path!r:.60}")
         # The official package passes the text on as it is; only what is not text has to be imported.
         path = folder / abc_path
-        fields["abc"] = path if path.suffix.lower() in IMPORTED_SUFFIXES else read_text(path)
+        fields["abc"] = path if path.is_dir() or path.suffix.lower() in IMPORTED_SUFFIXES else read_text(path)
     if (prompt := fields.pop("prompt", None)) is not None:
         texts = fields.get("style", ""), fields.get("lyrics", ""), fields.get("cot", "full")
         check_song_text(*texts, None)

@@ -1,6 +1,7 @@
 """`Song`: a request, and what the stages of the pipeline have made of it so far."""
 
 import base64
+import math
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,10 +11,15 @@ from ..common.audio import SAMPLING_RATE, audio_format, encode_audio
 from ..common.checks import check_keys
 from ..common.errors import RequestError, warn
 from ..common.files import check_file_target, write_bytes
+from ..protocol_yue2 import FRAMES_PER_SECOND
+from ..score.music import ScoreError
+from ..score.score import Section
 from .folder import STAGE_FIELDS, SongFields, holds_another_song, take_folder, write_folder
 from .folder_reader import read_folder
 from .release import Release
 from .request import Request
+from .steering import parse_score
+from .timeline import Timeline
 
 STAGES = tuple(STAGE_FIELDS)
 # The fields of a request that its prompt is made from.
@@ -50,6 +56,18 @@ class Song(SongFields):
         if self._prompted is None or self._prompted[1] is self.request:
             return self.request
         return replace(self.request, **{name: getattr(self._prompted[1], name) for name in PROMPT_FIELDS})
+
+    @property
+    def sections(self) -> tuple[Section, ...]:
+        """The sections of the score with their times in this song, which edits may have moved from the written ones.
+
+        A section that the music does not reach begins and ends at its end. Without a readable score there are none.
+        """
+        try:
+            timeline = Timeline.of(parse_score(self.abc or ""), self.section_frames)
+        except ScoreError:
+            return ()
+        return timeline.sections(math.inf if self.codes is None else len(self.codes) / FRAMES_PER_SECOND)
 
     def has(self, stage: str) -> bool:
         """Whether a stage has been done.

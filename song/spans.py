@@ -1,6 +1,7 @@
 """Checks the arguments of `extend` and `retake` against the song, and turns their seconds into frames."""
 
 import hashlib
+import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -14,11 +15,12 @@ from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC
 from ..score.music import ScoreError
 from ..score.score import Score
 from ..tokenizer.prompts_yue2 import check_text
-from .arguments import LyricsSource, ScoreSource, lyrics_text, random_seed, score_source
-from .changes import Change, find_changes, with_section_words
-from .request import Request
+from .arguments import LyricsSource, ScoreSource, lyrics_text, random_seed, read_take, score_source
+from .changes import Change, find_changes, silence_section, with_section_words
+from .request import FIELDS, Request
 from .song import Song
 from .steering import apply_steering, parse_score, request_warnings, with_scores_as_text
+from .timeline import Timeline, written_frames
 
 # Frames. Less than this between two spans would not survive their margins and cross-fades.
 LEAST_GAP = 50
@@ -44,6 +46,9 @@ class Retake(NamedTuple):
     abc: str | None  # The score to sing.
     spans: list[Span]  # In order, and apart from each other.
     changed: tuple[str, ...] = ()  # The sections that have new words or music, such as "chorus 2".
+    section_frames: list[int] | None = None  # Where the sections lie if each span comes out as long as planned.
+    keeps_length: bool = False
+    style: str | None = None  # For the spans alone. The song keeps the style of `request`.
 
 
 def editable_frames(song: object) -> int:
@@ -67,7 +72,7 @@ def parent_record(song: Song) -> dict[str, object]:
 
 
 def _request(song: Song, seed: int | None, steps: int | None, **changes: Any) -> Request:
-    """The request of the edited song. It has no `audio_duration`, because an edit may change the length."""
+    """The request of the edited song. It has no `audio_duration`, unless `retake` puts it back."""
     steps = song.request.num_inference_steps if steps is None else steps
     seed = random_seed() if seed is None else seed
     return replace(song.request, seed=seed, num_inference_steps=steps, audio_duration=None, **changes)
@@ -79,8 +84,9 @@ def _find_sung_lines(song: Song, seconds: float) -> str:
     Their share of the syllables is taken to be the share of the score's sung notes that have begun by then.
     """
     share = seconds * FRAMES_PER_SECOND / editable_frames(song)
-    with suppress(ScoreError, ZeroDivisionError):
-        music = parse_score(song.abc or "")._music
+    with suppress(RequestError, ZeroDivisionError):
+        timeline = _timeline(song)
+        music, seconds = timeline.score._music, timeline.written_seconds(round(seconds * FRAMES_PER_SECOND))
         share = sum(music.seconds_at(note.start) < seconds for note in music.vocal) / len(music.vocal)
     lines = song.request.lyrics.split("\n")
     counts = [count_syllables(TAG.sub("", line)) for line in lines]
@@ -117,6 +123,10 @@ def _score_of(abc: str | None) -> Score:
         raise RequestError(f"the score cannot be read ({error}); give start and end in seconds") from None
 
 
+def _timeline(song: Song) -> Timeline:
+    return Timeline.of(_score_of(song.abc), song.section_frames)
+
+
 def _section_index(score: Score, section: str | int) -> int:
     found = score.find(section)
     if len(found) > 1:
@@ -130,12 +140,10 @@ def _check_span(song: Song, start: float | None, end: float | None, section: str
     if section is not None:
         if start is not None or end is not None:
             raise RequestError("give a section, or start and end, not both")
-        score = _score_of(song.abc)
-        found = score.sections[_section_index(score, section)]
+        timeline = _timeline(song)
+        found = timeline.sections(math.inf)[_section_index(timeline.score, section)]
         if found.start >= length:
-            raise RequestError(
-                f"the section begins at {found.start:g} s in the score, and the song ends at {length:g} s"
-            )
+            raise RequestError(f"the section would begin at {found.start:g} s, and the song ends at {length:g} s")
         start, end = found.start, min(found.end, length)
     # A song that was padded to a duration lasts longer than its codes.
     heard = length if song.audio is None else max(length, song.audio.shape[1] / song.sampling_rate)
@@ -186,7 +194,10 @@ def _change_request(
     if abc is not None:
         if song.abc is None:
             raise RequestError("this song was made with cot='off', so it has no score to change")
-        fields = with_scores_as_text({"abc": score_source(abc), "verbatim": request.verbatim})
+        fields = with_scores_as_text({"abc": read_take(score_source(abc)), "verbatim": request.verbatim})
+        with suppress(ScoreError):
+            if lyrics is None and not parse_score(fields["abc"])._music.vocal:
+                fields["instrumental"] = True
         # The new score says what the tempo, key and meter are.
         request = replace(request, **fields, abc_prefix=None, bpm=None, key=None, meter=None)
     if lyrics is not None:
@@ -211,6 +222,63 @@ def _warn_of_new_faults(old: Request, old_abc: str | None, new: Request, new_abc
             warn(f"{warning[0].upper()}{warning[1:]}.")
 
 
+def _sing_all(song: Song, request: Request, abc: str | None, instrumental: bool) -> Retake:
+    """The whole song again. The model sings it from the start, so its sections return to their written times."""
+    frames = editable_frames(song)
+    if instrumental:
+        abc = _score_of(abc).instrumental().to_abc()
+        request = replace(request, abc=abc, abc_prefix=None, instrumental=True)
+    growth = 0
+    if abc != song.abc or song.section_frames:
+        growth = written_frames(_score_of(abc))[-1] - _timeline(song).frames[-1]
+    return Retake(request, abc, [Span(0, frames, max(1, frames + growth))])
+
+
+def _silence(song: Song, request: Request, section: str | int) -> Retake:
+    timeline = _timeline(song)
+    lyrics, score, change = silence_section(request.lyrics, timeline.score, _section_index(timeline.score, section))
+    changes, planned = timeline.apply([change], score)
+    request = replace(request, lyrics=lyrics, abc=score.to_abc(), abc_prefix=None)
+    request = replace(request, instrumental=not score._music.vocal)
+    return Retake(request, request.abc, _spans_of(changes, editable_frames(song), False), change.names, planned)
+
+
+def _find_spans(song: Song, request: Request, abc: str | None, asked: Span | None, is_section: bool) -> Retake:
+    """What has to be sung for the lyrics of `request` and the score `abc`."""
+    frames, sung, planned = editable_frames(song), song.sung_request, None
+    with suppress(RequestError):
+        planned = _timeline(song).frames if abc == song.abc else None
+    if asked is not None and (request.lyrics, abc) == (sung.lyrics, song.abc):
+        return Retake(request, abc, [asked], (), planned)
+    try:
+        timeline, score = _timeline(song), _score_of(abc)
+        changes, planned = timeline.apply(find_changes(sung.lyrics, timeline.score, request.lyrics, score), score)
+    except RequestError:
+        if asked is None or is_section:
+            raise
+        changes = []  # The score cannot place the change, and the caller has said where it is.
+    if asked is not None:
+        spans = [_span_around(asked, changes, frames)]
+    elif not (spans := _spans_of(changes, frames, MUSIC.name not in song.truncated)):
+        raise RequestError("no section has new words or new music; give a section or times to sing again")
+    _warn_of_new_faults(sung, song.abc, request, abc)
+    return Retake(request, abc, spans, tuple(name for change in changes for name in change.names), planned)
+
+
+def _keep_length(song: Song, plan: Retake, was_asked: bool) -> Retake:
+    """`plan` with each span as long as what it replaces, unless the new score has another length."""
+    if plan.abc != song.abc:
+        old, new = (written_frames(_score_of(abc))[-1] / FRAMES_PER_SECOND for abc in (song.abc, plan.abc))
+        if old != new and was_asked:
+            raise RequestError(f"the length cannot be kept: the new score lasts {new:g} s, and the song's {old:g} s")
+        if old != new:
+            warn(f"The new score lasts {new:g} s and not {old:g} s, so the song's length changes with it.")
+            return plan
+    spans = [span._replace(frames=span.stop - span.start) for span in plan.spans]
+    request = replace(plan.request, audio_duration=song.request.audio_duration)
+    return plan._replace(request=request, spans=spans, keeps_length=True)
+
+
 def retake(
     song: Song,
     start: float | None,
@@ -220,32 +288,31 @@ def retake(
     steps: int | None,
     lyrics: LyricsSource | None = None,
     abc: ScoreSource | None = None,
+    style: str | None = None,
+    instrumental: bool = False,
+    keep_length: bool | None = None,
 ) -> Retake:
     """Works out what `Yue2Pipeline.retake` has to sing."""
-    frames, sung = editable_frames(song), song.sung_request
-    if abc is None and song.request.abc != sung.abc:  # Replacing the request also asks for the change.
-        abc = song.request.abc
+    editable_frames(song)
+    sung, is_flag = song.sung_request, FIELDS["instrumental"].check
+    keeps_length = sung.audio_duration is not None if keep_length is None else is_flag("keep_length", keep_length)
+    # Replacing the request also asks for the change.
+    abc = song.request.abc if abc is None and song.request.abc != sung.abc else abc
+    style = song.request.style if style is None else check_text("style", style)
+    new_style = None if style == sung.style else style
     asked = None if (start, end, section) == (None, None, None) else _check_span(song, start, end, section)
-    request = _change_request(song, _request(song, seed, steps), lyrics, abc, section)
+    request = _change_request(song, _request(song, seed, steps, style=sung.style), lyrics, abc, section)
     score = song.abc if abc is None else request.abc
-    if (request.lyrics, score) == (sung.lyrics, song.abc):
-        if asked is None and lyrics is None and abc is None:
-            raise RequestError("a retake needs start and end in seconds, a section, or new lyrics or a new score")
-        if asked is None:
-            raise RequestError(
-                "the lyrics and the score are the song's own, so nothing changed; give a section or times"
-            )
-        return Retake(request, score, [asked])
-
-    try:
-        changes = find_changes(sung.lyrics, _score_of(song.abc), request.lyrics, _score_of(score))
-    except RequestError:
-        if asked is None or section is not None:
-            raise
-        changes = []  # The score cannot place the change, and the caller has said where it is.
-    if asked is not None:
-        spans = [_span_around(asked, changes, frames)]
-    elif not (spans := _spans_of(changes, frames, MUSIC.name not in song.truncated)):
-        raise RequestError("no section has new words or new music; give a section or times to sing again")
-    _warn_of_new_faults(sung, song.abc, request, score)
-    return Retake(request, score, spans, tuple(name for change in changes for name in change.names))
+    if is_flag("instrumental", instrumental) and (lyrics is not None or abc is not None or (asked and section is None)):
+        raise RequestError("instrumental goes with a section or the whole song, and not with times, lyrics or a score")
+    if asked is None and (instrumental or new_style is not None):
+        plan = _sing_all(song, replace(request, style=style), score, instrumental)
+    elif instrumental and section is not None:
+        plan = _silence(song, request, section)._replace(style=new_style)
+    elif asked is not None or (request.lyrics, score) != (sung.lyrics, song.abc):
+        plan = _find_spans(song, request, score, asked, section is not None)._replace(style=new_style)
+    elif lyrics is None and abc is None:
+        raise RequestError("a retake needs start and end in seconds, a section, or new lyrics, score or style")
+    else:
+        raise RequestError("the lyrics and the score are the song's own, so nothing changed; give a section or times")
+    return _keep_length(song, plan, bool(keep_length)) if keeps_length else plan

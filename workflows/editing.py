@@ -20,7 +20,7 @@ from ..engine.model_runner import head_columns
 from ..engine.offload import execution_device, offload_of
 from ..engine.sequence import Processor, TokenSequence
 from ..modeling_yue2 import Yue2ForCausalLM
-from ..protocol_yue2 import CODEC_OFFSET, FRAMES_PER_SECOND, MUSIC, SCORE, room_for
+from ..protocol_yue2 import CODEC_OFFSET, MUSIC, SCORE, room_for
 from ..score import edits
 from ..score.grammar import Goal, Grammar
 from ..score.music import ScoreError
@@ -28,10 +28,11 @@ from ..score.score import Score
 from ..song.song import STAGES, Song
 from ..song.spans import Extension, Retake, parent_record
 from ..song.steering import parse_score
+from ..song.timeline import Timeline, move_frames
 from .decoding import HOP, decode_span
 from .events import Warned
 from .flow import FixedLatents, Steps
-from .prompts import SEAM_ADVICE, score_prompt
+from .prompts import SEAM_ADVICE, music_prompt, read_plan, score_prompt
 from .protocols import Pipeline
 from .records import weights_record, with_stage
 from .song_task import SongTask
@@ -126,7 +127,9 @@ class EditTask(SongTask):
         if has_tail:
             new[:, -size:] = crossfade(new[:, -size:], stored[:, resume - size : resume])
         elif self.fades:
-            new = with_duration(new, new.shape[1] / SAMPLING_RATE)
+            duration = self.song.request.audio_duration
+            samples = new.shape[1] if duration is None else round(duration * SAMPLING_RATE) - start
+            new = with_duration(new, samples / SAMPLING_RATE)
         parts = [stored[:, :start], new, stored[:, resume:] if has_tail else stored[:, :0]]
         return np.concatenate(parts, axis=1), [start, start + new.shape[1]]
 
@@ -143,8 +146,8 @@ class ExtendTask(EditTask):
 
     def _opening(self) -> tuple[Score, float]:
         """The score to go on from, and the written time that it has to reach."""
-        score, position = parse_score(self.old.abc or ""), self.head / FRAMES_PER_SECOND
-        music = score._music
+        timeline = Timeline.of(parse_score(self.old.abc or ""), self.old.section_frames)
+        score, music, position = timeline.score, timeline.score._music, timeline.written_seconds(self.head)
         if self.head < len(self.codes):
             bars = max(1, sum(music.seconds_at(start) < position for start in music.bar_starts[:-1]))
             score = Score(edits.join_bars(music, [range(bars)])) if bars < len(music.bars) else score
@@ -183,6 +186,13 @@ class ExtendTask(EditTask):
     def music(self) -> TokenSequence:
         return self.fixed_length_music(self.head, self.extension.frames)
 
+    def with_codes(self, sequence: TokenSequence) -> Song:
+        song, old = super().with_codes(sequence), read_plan(self.old.abc)
+        if old is None or (new := read_plan(song.abc)) is None:
+            return song
+        position = self._opening()[1] - self.extension.seconds
+        return replace(song, section_frames=Timeline.of(old, self.old.section_frames).extend(new, position, self.head))
+
 
 class RetakeTask(EditTask):
     """Sings spans of a song again, one after the other. Each goes through the music, the flow and the VAE."""
@@ -192,7 +202,11 @@ class RetakeTask(EditTask):
         record: dict[str, object] = {"operation": "retake", "start_frame": first.start, "end_frame": last.stop}
         if retake.changed:
             record["changed"] = list(retake.changed)
-        super().__init__(pipe, old, replace(old, request=retake.request), record, processors)
+        request = retake.request
+        if retake.style is not None:
+            request, record["style"] = replace(request, style=retake.style), retake.style
+        super().__init__(pipe, old, replace(old, request=request), record, processors)
+        self.section_frames, self.leeway = retake.section_frames, 0 if retake.keeps_length else LEEWAY
         self.retake, self.spans, self.first_frames = retake, deque(retake.spans), len(self.codes)
         self.parts: list[list[int]] = []  # The new samples of each span that is finished.
         # Of the span in progress: its first frame, where its new codes should end, and the old codes after it.
@@ -221,19 +235,29 @@ class RetakeTask(EditTask):
         self.start, stop = span.start + shift, span.stop + shift
         self.end, self.following = self.start + max(1, span.frames), self.codes[stop:].tolist()
         self.head, self.tail = max(0, self.start - MARGIN), max(0, len(self.codes) - stop - MARGIN)
-        return self.fixed_length_music(self.start, self.end + LEEWAY if self.following else self.end)
+        return self.fixed_length_music(self.start, self.end + self.leeway if self.following else self.end)
 
     def with_codes(self, sequence: TokenSequence) -> Song:
         tokens, following = sequence.tokens, [CODEC_OFFSET + code for code in self.following]
-        if following:
-            ends, backend = range(max(self.start + 1, self.end - LEEWAY), len(tokens) + 1), sequence.backend or EAGER
+        if following and self.leeway:
+            ends = range(max(self.start + 1, self.end - self.leeway), len(tokens) + 1)
+            backend = sequence.backend or EAGER
             fits = continuation_fits(self.pipe.model, sequence.prompt, tokens, ends, following[:FOLLOWING], backend)
-            tokens = tokens[: max(ends, key=fits.__getitem__)] + following
-        return self.with_tokens(sequence, tokens, truncated=MUSIC.name in self.old.truncated)
+            tokens = tokens[: max(ends, key=fits.__getitem__)]
+        if self.section_frames is not None:
+            self.section_frames = move_frames(self.section_frames, self.start, self.end, len(tokens))
+        # Music that was cut stays so, unless a span now reaches the end of the score.
+        is_whole = self.section_frames is not None and not following and len(tokens) >= self.section_frames[-1]
+        song = self.with_tokens(sequence, tokens + following, MUSIC.name in self.old.truncated and not is_whole)
+        return replace(song, section_frames=self.section_frames)
 
     def decode(self) -> Steps[Song]:
         song = yield from super().decode()
         self.parts.append(song.origin["new_samples"])
+        if self.retake.style is not None and not self.spans:
+            request = self.retake.request
+            prompt = music_prompt(self.pipe.tokenizer, request, song.abc, song.abc_ids or [])
+            song = replace(song, request=request, prompt_ids=prompt)
         if len(self.parts) == 1:
             return song
         shift = song.origin["shift_samples"] + (len(self.codes) - self.first_frames) * HOP if self.tail else 0

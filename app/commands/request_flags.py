@@ -9,7 +9,8 @@ from ...common.errors import RequestError
 from ...common.files import parse_json, read_text
 from ...lyrics.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
-from ...song.request import FIELDS, OFFICIAL_SEED, Request, read_request_file, require_texts, with_official_seed
+from ...song.request import FIELDS, OFFICIAL_SEED, Request, require_texts, with_official_seed
+from ...song.takes import read_any_request
 
 # A field's flag is its name with hyphens, except for these.
 FLAG_NAMES = {
@@ -47,7 +48,7 @@ def make_flag_options(name: str, spec: FieldSpec) -> dict[str, Any]:
     if name in DEFAULTS:
         text += f" (default: {DEFAULTS[name]})"
     if name in SCORE_FILES:
-        return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI, MusicXML or a hummed recording"}
+        return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI, MusicXML, a take or a hummed recording"}
     if spec.kind is bool:
         return {"action": "store_true", "default": None, "help": text}
     if spec.kind is dict:
@@ -60,7 +61,7 @@ def make_flag_options(name: str, spec: FieldSpec) -> dict[str, Any]:
 
 
 def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted lyrics first") -> None:
-    parser.add_argument("request", nargs="?", type=Path, help="a request file; flags override its fields")
+    parser.add_argument("request", nargs="?", type=Path, help="a request file or a take; flags override its fields")
     song, steering = parser.add_argument_group("the song"), parser.add_argument_group("steering, through the score")
     for name in FLAG_FIELDS:
         spec, flags = FIELDS[name], FLAG_NAMES.get(name, [f"--{name.replace('_', '-')}"])
@@ -75,7 +76,7 @@ def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted 
 
 def read_fields(args: Namespace) -> dict[str, Any]:
     """The fields of a request that the command line states."""
-    fields = with_official_seed(read_request_file(args.request)) if args.request else {}
+    fields = with_official_seed(read_any_request(args.request)) if args.request else {}
     for name in FLAG_FIELDS:
         if (value := getattr(args, name)) is None:
             continue

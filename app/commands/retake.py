@@ -1,8 +1,9 @@
 """Sing part of a saved song again, with new words or music if you give them."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...common.errors import RequestError
 from ...song.arguments import random_seed
@@ -16,6 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     where.add_argument("--end", type=SECONDS, metavar="TIME", help="default: the end")
     where.add_argument("--section", help="instead of times: a label of the score, such as bridge or 'chorus 2'")
     parser.add_argument("--abc-file", type=Path, metavar="FILE", help="the song's whole new score")
+    parser.add_argument("--style", help="another style for that part, or without one for the whole song")
+    parser.add_argument("--instrumental", action="store_true", help="nothing is sung in the section, or in the song")
+    length = "keep the song exactly as long as it is (default: if it was made with --duration)"
+    parser.add_argument("--keep-length", action=BooleanOptionalAction, help=length)
     parser.add_argument(
         "--noise-only", action="store_true", help="keep the performance, and render it from other noise"
     )
@@ -23,17 +28,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    edit, start, end, section, abc = Edit.from_flags(args), args.start, args.end, args.section, args.abc_file
-    song, lyrics, seed, steps = edit.song, edit.lyrics, args.seed, args.steps
+    edit, start, end, section, seed, steps = (
+        Edit.from_flags(args),
+        args.start,
+        args.end,
+        args.section,
+        args.seed,
+        args.steps,
+    )
+    changes: dict[str, Any] = {"lyrics": edit.lyrics, "abc": args.abc_file, "style": args.style}
+    changes |= {"instrumental": args.instrumental, "keep_length": args.keep_length}
     if not args.noise_only:
         edit.run(
-            lambda: retake(song, start, end, section, seed, steps, lyrics, abc),
+            lambda: retake(edit.song, start, end, section, seed, steps, **changes),
             lambda pipe: pipe.retake(
-                song, start, end, section=section, lyrics=lyrics, abc=abc, seed=seed, num_inference_steps=steps
+                edit.song, start, end, section=section, seed=seed, num_inference_steps=steps, **changes
             ),
         )
-    elif any(one is not None for one in (start, end, section, lyrics, abc)):
-        raise RequestError("--noise-only keeps the whole performance, so it takes no span, lyrics or score")
+    elif any(one is not None and one is not False for one in (start, end, section, *changes.values())):
+        raise RequestError("--noise-only keeps the whole performance, so it takes no span and no change")
     else:
         render_again(edit, random_seed() if seed is None else seed, steps)
 

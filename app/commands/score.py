@@ -10,10 +10,11 @@ from ...score.formats.reading import AUDIO_SUFFIXES
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.fields import parse_bpm
+from ...song.takes import is_take, read_take_score
 from .request_flags import make_flag_type
 
 MAX_TIMES = 99
-INPUTS = "ABC, MIDI, MusicXML, or a recording of a hummed melody"
+INPUTS = "ABC, MIDI, MusicXML, a take, or a recording of a hummed melody"
 OUTPUTS = "an .abc, .mid, .musicxml or .svg file, or a .wav, .flac, .mp3, .ogg or .m4a file to hear it"
 SECTION = 'a label (every section that has it), a label and a count ("chorus 2"), or a number from `score show`'
 
@@ -60,6 +61,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def load_score(file: Path, track: str | None, bpm: int | None, sets_tempo: bool = False) -> Score:
+    if is_take(file):
+        if track is not None or (bpm is not None and not sets_tempo):
+            raise RequestError(f"{file} is a take, whose own score is used, so --track and --bpm do not apply")
+        return read_take_score(file)
     is_recording = file.suffix.lower() in AUDIO_SUFFIXES
     if is_recording and track is not None:
         raise RequestError("--track picks a part of a score file, and a recording has only one")

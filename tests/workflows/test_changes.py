@@ -12,6 +12,8 @@ from yue2_hf.common.errors import RequestError
 from yue2_hf.protocol_yue2 import ABC_END
 from yue2_hf.song import spans
 from yue2_hf.song.request import Request
+from yue2_hf.song.takes import read_any_request
+from yue2_hf.song.timeline import move_frames
 from yue2_hf.workflows import editing
 
 HOP = 1920
@@ -211,3 +213,92 @@ def test_check_and_the_plan_mention_a_cut_and_a_seam(cli, pipe, tmp_path, caplog
             and [name for name in ("cut", "seam") if {"cut": "will be cut", "seam": "a seam at"}[name] in said]
             == expected
         )
+
+
+def frames_of(song):
+    return [(round(one.start * 25), round(one.end * 25)) for one in song.sections]
+
+
+def test_sections_keep_their_real_times_through_a_chain_of_edits(pipe, song, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        editing, "continuation_fits", lambda model, prompt, tokens, ends, *_: {end: end for end in ends}
+    )
+    assert frames_of(song) == [(0, 60), (60, 90), (90, 120), (120, 180)]
+    first = Song.load(pipe.retake(song, section="intro 1", seed=1).save(tmp_path / "first"))  # Two frames longer.
+    assert frames_of(first) == [(0, 60), (60, 92), (92, 122), (122, 182)]
+    assert asked(first, section="chorus 2").spans == [(122, 182, 60)]
+    assert asked(first, lyrics=SHORT_WORDS + "\n[Chorus]\nPut it out").spans == [(122, 182, 60)]
+    second = pipe.retake(pipe.synthesize(first), abc=SHORT.arrange([0, 1, 2, 2, 3]), seed=1)
+    assert frames_of(second) == [(0, 60), (60, 92), (92, 122), (122, 154), (154, 214)]
+    assert second.codes[154:].tolist() == list(range(120, 180))
+    assert frames_of(pipe.extend(second, 1, keep=5, seed=1))[:3] == [(0, 60), (60, 92), (92, 122)]
+    assert asked(second, abc=SHORT.arrange([0, 2, 2, 3])).section_frames[-1] in (182, 184)
+    assert asked(second, style="disco").spans == [(0, 214, 210)]
+
+
+def test_the_chorus_is_found_after_a_verse_that_came_out_longer():
+    song = made(Score.from_abc(EXAMPLE).with_tempo(192), frames=500)
+    frames = asked(song, section="verse").section_frames
+    start, stop, _ = asked(song, section="verse").spans[0]
+    longer = replace(song, section_frames=move_frames(frames, start, stop, stop + 37))
+    assert asked(song, section="chorus").spans == [(312, 438, 126)]
+    assert asked(longer, section="chorus").spans == [(349, 475, 126)]
+
+
+def test_a_song_keeps_its_length_if_it_was_made_to_one_or_is_asked_to(pipe, song, caplog):
+    assert len(pipe.retake(song, section="intro 1", keep_length=True, seed=1).codes) == 180
+    timed = pipe.decode(replace(song, request=replace(song.request, audio_duration=10)))
+    for section in ("intro 1", "chorus 2"):
+        timed = pipe.retake(timed, section=section, seed=1)
+        assert (timed.audio.shape[1], len(timed.codes), timed.request.audio_duration) == (480000, 180, 10)
+    assert not asked(timed, section=1, keep_length=False).keeps_length
+    assert asked(timed, abc=SHORT.repeat(1)).request.audio_duration is None and "length changes" in caplog.text
+    with pytest.raises(RequestError, match=r"cannot be kept.* 8\.4 s"):
+        asked(song, abc=SHORT.repeat(1), keep_length=True)
+
+
+def test_an_instrumental_score_is_no_change_of_lyrics():
+    by_score, by_argument = asked(made(), abc=SCORE.instrumental()), asked(made(), instrumental=True)
+    assert by_score.request.instrumental and by_argument.request.instrumental
+    assert by_score.abc == by_argument.abc == SCORE.instrumental().to_abc() and by_argument.spans == [(0, 700, 700)]
+
+
+def test_one_section_becomes_an_instrumental():
+    retake = asked(made(), section="verse 1", instrumental=True)
+    notes = [[one.vocal_notes for one in score.sections] for score in (SCORE, Score.from_abc(retake.abc))]
+    assert notes[1] == [0, 0, *notes[0][2:]] and retake.spans == [(50, 250, 200)] and not retake.request.instrumental
+    assert retake.request.lyrics == WORDS.replace("The kettle hums", "")
+    with pytest.raises(RequestError, match="not with times"):
+        asked(made(), 1, 2, instrumental=True)
+
+
+def test_a_style_is_for_its_section_or_for_the_whole_song(pipe, song, monkeypatch):
+    prompts, generate = [], pipe.model.generate
+
+    def watch(input_ids, **options):
+        prompts.append(pipe.tokenizer.decode(input_ids[0].prompt))
+        return generate(input_ids, **options)
+
+    monkeypatch.setattr(pipe.model, "generate", watch)
+    part = pipe.retake(song, section="intro 1", style="disco", seed=1)
+    assert "disco" in prompts[0] and (part.request.style, part.origin["style"]) == (STYLE, "disco")
+    assert part.prompt_ids == song.prompt_ids and part.codes[:60].tolist() == list(range(60))
+    whole = asked(song, style="disco")
+    assert (whole.request.style, whole.abc, whole.spans) == ("disco", song.abc, [(0, 180, 180)])
+
+
+def test_a_take_stands_for_its_request_and_for_its_score(cli, pipe, song, tmp_path):
+    request = replace(song.request, audio_duration=10, num_inference_steps=3, semantic_sampling={"top_k": 7}, title="A")
+    take = replace(song, request=request)
+    take.save(tmp_path / "one.flac"), take.save(tmp_path / "one.flac.take")
+    for source in ("one.flac", "one.flac.take", "one.flac.take/request.json"):
+        fields = read_any_request(tmp_path / source)
+        assert Request(**fields) == request, source
+    for abc in (song, tmp_path / "one.flac", str(tmp_path / "one.flac"), tmp_path / "one.flac.take"):
+        assert pipe.plan(STYLE, SHORT_WORDS, abc=abc).abc == song.abc
+    flags = ["--style", "disco", "--model", "TINY", "--stop-after", "abc", "-o", tmp_path / "two"]
+    assert cli("generate", tmp_path / "one.flac", *flags)[0] == 0
+    two = Song.load(tmp_path / "two").request
+    assert (two.style, two.seed, two.audio_duration, two.num_inference_steps) == ("disco", 1, 10, 3)
+    assert cli("score", "edit", tmp_path / "one.flac")[1] == song.abc
+    assert_refused(cli("generate", song.save(tmp_path / "alone.flac")), "has no alone.flac.take")
