@@ -1,10 +1,11 @@
 """The edits behind `Score`'s methods. They work on notes and bars, not on text."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
-from .music import MAX_BARS, Bar, Music, Note, ScoreError, check_count, find_notes, split_voice
+from .music import MAX_BARS, Bar, Music, Note, ScoreError, Section, check_count, find_notes, split_voice
 from .theory import SIGNATURES, is_minor, shift_chord, tonic, transpose_key
 
 # The MIDI pitches between which the median of a sung line lies when the model writes it.
@@ -74,25 +75,55 @@ def section_bars(music: Music) -> list[range]:
     return [range(*pair) for pair in pairwise([*starts, len(music.bars)])]
 
 
+def list_sections(music: Music) -> tuple[Section, ...]:
+    sections = []
+    for bars in section_bars(music):
+        start, end = music.bar_starts[bars.start], music.bar_starts[bars.stop]
+        sung = bisect_left(music.vocal, (end,)) - bisect_left(music.vocal, (start,))
+        label = (music.bars[bars.start].labels or ("",))[-1]
+        sections.append(Section(label, bars, music.seconds_at(start), music.seconds_at(end), sung))
+    return tuple(sections)
+
+
+def set_labels(music: Music, labels: Mapping[int, str]) -> Music:
+    """The music with these labels, by bar index, in place of those that it has."""
+    bars = (replace(bar, labels=(labels[index],) if index in labels else ()) for index, bar in enumerate(music.bars))
+    return replace(music, bars=tuple(bars), has_guessed_labels=False)
+
+
+def take_bars(music: Music, bars: range) -> Music:
+    """These bars alone. Notes are cut at both ends."""
+    begin, end = music.bar_starts[bars.start], music.bar_starts[bars.stop]
+
+    def take(voice: Sequence[Note]) -> tuple[Note, ...]:
+        spans = ((max(note.start, begin), min(note.end, end), note.pitch) for note in find_notes(voice, begin, end))
+        return tuple(Note(start - begin, stop - start, pitch) for start, stop, pitch in spans)
+
+    return replace(music, bars=music.bars[bars.start : bars.stop], vocal=take(music.vocal), ins=take(music.ins))
+
+
+def concatenate(parts: Sequence[Music]) -> Music:
+    """Parts of one score, one after another."""
+    check_count(sum(len(part.bars) for part in parts), MAX_BARS, "bars")
+    starts = list(accumulate((part.bar_starts[-1] for part in parts), initial=0))
+
+    def join(voices: Iterable[Sequence[Note]]) -> tuple[Note, ...]:
+        placed = zip(voices, starts, strict=False)
+        return tuple(note._replace(start=note.start + start) for voice, start in placed for note in voice)
+
+    vocal, ins = join(part.vocal for part in parts), join(part.ins for part in parts)
+    return replace(parts[0], bars=tuple(bar for part in parts for bar in part.bars), vocal=vocal, ins=ins)
+
+
 def join_bars(music: Music, spans: Iterable[range]) -> Music:
     """The music of these ranges of bars, one after another.
 
     A note is cut at the end of its range, unless the next range continues from there.
     """
     runs: list[range] = []
-    for span in spans:
+    for span in filter(None, spans):
         runs.append(range(runs.pop().start, span.stop) if runs and runs[-1].stop == span.start else span)
     check_count(sum(map(len, runs)), MAX_BARS, "bars")
-
-    def join_notes(voice: Sequence[Note]) -> tuple[Note, ...]:
-        notes, time = [], 0
-        for run in runs:
-            begin, end = music.bar_starts[run.start], music.bar_starts[run.stop]
-            for note in find_notes(voice, begin, end):
-                start = max(note.start, begin)
-                notes.append(Note(start - begin + time, min(note.end, end) - start, note.pitch))
-            time += end - begin
-        return tuple(notes)
-
-    bars = tuple(music.bars[index] for run in runs for index in run)
-    return replace(music, bars=bars, vocal=join_notes(music.vocal), ins=join_notes(music.ins))
+    if not runs:
+        raise ScoreError(f"a score must have 1 to {MAX_BARS:,} bars, not 0")
+    return concatenate([take_bars(music, run) for run in runs])

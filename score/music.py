@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -71,6 +71,11 @@ class Note(NamedTuple):
         return self.start + self.length
 
 
+def is_breath(note: Note, following: Note) -> bool:
+    """Whether a singer could breathe between two notes: at a rest of an eighth, or after a half note."""
+    return following.start - note.end >= QUARTER // 2 or note.length >= 2 * QUARTER
+
+
 def find_notes(voice: Sequence[Note], start: int, end: int) -> Sequence[Note]:
     """The notes that sound between two ticks."""
     first = bisect_right(voice, start, key=lambda note: note.end)
@@ -85,6 +90,16 @@ def split_voice(
     edges = {min(max(edge - start, 0), length) for note in notes for edge in (note.start, note.end)}
     for begin, end in pairwise(sorted({0, length, *edges, *cuts})):
         yield begin, end, next(iter(find_notes(notes, start + begin, start + end)), None)
+
+
+class Section(NamedTuple):
+    """A run of bars under one label, such as a verse."""
+
+    label: str  # Empty for bars before the first label.
+    bars: range  # Counted from 0.
+    start: float  # In seconds, at the written tempo.
+    end: float
+    vocal_notes: int
 
 
 @dataclass(frozen=True)
@@ -108,6 +123,8 @@ class Music:
     bars: tuple[Bar, ...]
     vocal: tuple[Note, ...] = ()
     ins: tuple[Note, ...] = ()  # The instrumental line, which the dialect calls Ins.
+    # Whether an importer named the sections, as it takes a part "A" for the verse.
+    has_guessed_labels: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.bars) <= MAX_BARS:
@@ -118,6 +135,10 @@ class Music:
     def bar_starts(self) -> tuple[int, ...]:
         """The tick at which each bar starts, followed by the tick at which the score ends."""
         return tuple(accumulate((bar.meter.ticks for bar in self.bars), initial=0))
+
+    def find_bar(self, tick: int) -> int:
+        """The index of the bar that a tick lies in."""
+        return bisect_right(self.bar_starts, tick) - 1
 
     def seconds_at(self, ticks: int) -> float:
         return ticks / QUARTER * 60 / self.bpm

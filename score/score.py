@@ -2,19 +2,19 @@
 
 import os
 import re
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..common.checks import check_integer, check_path
 from ..common.errors import RequestError, warn
+from ..lyrics.tidying import MAX_CHARACTERS
 from . import edits, harmony
 from .formats import reading
 from .formats.svg import engrave
-from .music import MAX_BARS, MAX_BPM, Music, ScoreError, check_count
+from .music import MAX_BARS, MAX_BPM, Music, ScoreError, Section, check_count
 from .reader import read_abc
 from .theory import parse_key
 from .writer import write_abc
@@ -24,14 +24,11 @@ if TYPE_CHECKING:
     import numpy.typing as npt
 
 
-class Section(NamedTuple):
-    """A run of bars under one label, such as a verse."""
-
-    label: str  # Empty for bars before the first label.
-    bars: range  # Counted from 0.
-    start: float  # In seconds, at the written tempo.
-    end: float
-    vocal_notes: int
+def _check_lyrics(lyrics: object) -> str:
+    if not isinstance(lyrics, str):
+        raise RequestError(f"lyrics must be the words as a string, not {type(lyrics).__name__}")
+    check_count(len(lyrics), MAX_CHARACTERS, "characters of lyrics")
+    return lyrics
 
 
 @dataclass(frozen=True)
@@ -183,13 +180,7 @@ class Score:
     @cached_property
     def sections(self) -> tuple[Section, ...]:
         """The sections, in the order in which they are played."""
-        music, sections = self._music, []
-        for bars in edits.section_bars(music):
-            start, end = music.bar_starts[bars.start], music.bar_starts[bars.stop]
-            sung = bisect_left(music.vocal, (end,)) - bisect_left(music.vocal, (start,))
-            label = (music.bars[bars.start].labels or ("",))[-1]
-            sections.append(Section(label, bars, music.seconds_at(start), music.seconds_at(end), sung))
-        return tuple(sections)
+        return edits.list_sections(self._music)
 
     def _apply(self, music: Music) -> "Score":
         return self if music == self._music else Score(music)
@@ -282,6 +273,24 @@ class Score:
             0
         """
         return self._apply(edits.make_instrumental(self._music))
+
+    def fit(self, lyrics: str) -> "Score":
+        """Return the tune laid out for these words. Its `warnings` say which bars each section got.
+
+        Each line gets a phrase with about one note for each syllable. Phrases are repeated or passed over, and no sung
+        note is split or invented. The lyrics' tags become the labels. A score that fits already is returned as it is.
+
+        Args:
+            lyrics: The words, under tags such as [Verse]. If the score has sections, a verse keeps to its verses.
+
+        Example:
+            >>> [section.label for section in score.fit("[Chorus]\\nHold the light for me tonight").sections]
+            ['intro', 'chorus', 'outro']
+        """
+        from .layout import lay_out
+
+        layout = lay_out(self._music, _check_lyrics(lyrics))
+        return Score(layout.music, None, layout.report)._log_warnings() if layout.is_needed else self
 
     def find(self, section: int | str) -> list[int]:
         """Return the indices in `sections` that a name stands for. An unknown name raises a `RequestError`.

@@ -12,8 +12,7 @@ from ..common.checks import check_keys
 from ..common.errors import RequestError, warn
 from ..common.files import check_file_target, write_bytes
 from ..protocol_yue2 import FRAMES_PER_SECOND
-from ..score.music import ScoreError
-from ..score.score import Section
+from ..score.music import ScoreError, Section
 from .folder import STAGE_FIELDS, SongFields, holds_another_song, take_folder, write_folder
 from .folder_reader import read_folder
 from .release import Release

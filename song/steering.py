@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import RequestError, collect_warnings, warn
-from ..lyrics.syllables import pace_warnings
+from ..lyrics.syllables import count_stanzas, pace_warnings
 from ..score import edits
 from ..score.fitting import fit_length, fit_tempo, is_on_time
 from ..score.formats.reading import AUDIO_SUFFIXES, read_any_abc
@@ -62,6 +62,9 @@ def _suit_model(score: Score, fields: dict[str, Any]) -> Score:
         if fields.get("key") is None:
             change = "its keys are" if written == score.key else f"the key {written} is now {score.key},"
             warn(f"Score: {change} spelled as the model writes it. The notes are the same.")
+    if score._music.has_guessed_labels and "lyrics" in fields and not fields.get("instrumental"):
+        # The lyrics know the sections better, and `apply_steering` gives theirs to a score without labels.
+        score = Score(edits.set_labels(score._music, {})) if score._music.vocal else score
     if score.has_chords and fields["cot"] == "melody":
         warn("Score: its chords are left out, since cot is 'melody'.")
         return score.without_chords()
@@ -94,7 +97,24 @@ def _set_key_and_tempo(score: Score, request: Request) -> Score:
     return score if request.bpm is None else score.with_tempo(request.bpm)
 
 
-def _fit_duration(score: Score, request: Request) -> Score:
+def _needs_layout(score: Score, request: Request) -> bool:
+    """Whether the score is a bare tune that has words to sing. One that was laid out has labels, and so stays."""
+    if request.verbatim or request.instrumental or any(section.label for section in score.sections):
+        return False
+    return bool(score._music.vocal and count_stanzas(request.lyrics))
+
+
+def _fit_words(score: Score, request: Request) -> Score:
+    from ..score.layout import lay_out
+
+    layout = lay_out(score._music, request.lyrics)
+    # `audio_duration` may cut the tune, and without a label it would be laid out when the stored request is read again.
+    if layout.is_needed or request.audio_duration is not None:
+        return Score(layout.music, None, layout.report)._log_warnings()
+    return score
+
+
+def _fit_duration(score: Score, request: Request, is_laid_out: bool) -> Score:
     """The score at the length that the request asks for."""
     seconds = request.audio_duration
     if seconds is None:
@@ -102,24 +122,29 @@ def _fit_duration(score: Score, request: Request) -> Score:
     fitted = fit_tempo(score, seconds) if request.bpm is None else score
     if is_on_time(fitted, seconds):
         return fitted
-    if (fitted := fit_length(score, seconds)) != score:
+    fitted, change = fit_length(score, seconds), "cut" if score.seconds > seconds else "repeated"
+    if score.seconds < seconds and not (request.instrumental or request.verbatim):
+        before, after = (fit_warnings(request.lyrics, one._music) for one in (score, fitted))
+        if is_laid_out or (after and not before):  # There are no words for more sung notes.
+            fitted, change = fit_length(score, seconds, sings_repeats=False), "repeated by the instrument"
+    if fitted != score:
         warn(
-            f"The score lasts {score.seconds:.0f} s, so bars are {'cut' if score.seconds > seconds else 'repeated'} "
-            f"to reach {seconds:g} s. To choose which, edit the score (Score.cut, Score.repeat)."
+            f"The score lasts {score.seconds:.0f} s, so bars are {change} to reach {seconds:g} s. "
+            "To choose which, edit the score (Score.cut, Score.repeat)."
         )
     return fitted
 
 
 def apply_steering(request: Request, instrumental_implied: bool) -> Request:
-    """`request` with its supplied score or opening edited as it asks. Without steering, nothing changes."""
+    """`request` with its supplied score or opening edited as it asks, and a bare tune laid out for its words."""
     name = "abc" if request.abc_prefix is None else "abc_prefix"
     text = getattr(request, name)
-    if text is None or not request.is_steered:
+    if text is None or (request.verbatim and not request.is_steered):
         return request
     try:
         score = parse_score(text)
     except ScoreError as error:
-        if instrumental_implied and not replace(request, instrumental=False).is_steered:
+        if not (replace(request, instrumental=False) if instrumental_implied else request).is_steered:
             return request
         raise ScoreError(
             f"{name} cannot be steered, as it is outside the model's dialect ({error}); {CONVERT}"
@@ -128,7 +153,8 @@ def apply_steering(request: Request, instrumental_implied: bool) -> Request:
         warn(f"Score: {score.warnings[-1]}.")
     score = _set_key_and_tempo(score, request)
     if name == "abc":
-        score = _fit_duration(score, request)
+        needs_layout = _needs_layout(score, request)
+        score = _fit_duration(_fit_words(score, request) if needs_layout else score, request, needs_layout)
         return replace(request, abc=(score.instrumental() if request.instrumental else score).to_abc())
     if request.audio_duration is not None and score.seconds >= request.audio_duration:
         raise RequestError(f"abc_prefix already lasts {score.seconds:.1f} s, so audio_duration leaves nothing to add")
@@ -152,7 +178,7 @@ def request_warnings(request: Request) -> list[str]:
             warnings.append(
                 f"a score {'with' if score.has_chords else 'without'} chords does not suit cot={request.cot!r}"
             )
-        warnings += fit_warnings(request.lyrics, score) if sung else []
+        warnings += fit_warnings(request.lyrics, score._music) if sung else []
         bpm = score.bpm
     elif request.audio_duration is not None and sung:
         warnings += pace_warnings(request.lyrics, request.audio_duration)

@@ -78,3 +78,4 @@ Z|A16|
 """
 # Scores written by the real model, which are not ours to ship: a folder of .abc files, if there is one.
 MODEL_SCORES = sorted(Path(os.environ.get("YUE2_SCORES", Path(__file__).parents[2] / "shared/scores")).glob("*.abc"))
+INPUTS = Path(__file__).parent / "score/inputs"

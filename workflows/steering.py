@@ -184,7 +184,7 @@ def music_texts(request: Request, abc: str | None) -> tuple[str, str]:
     if not request.instrumental:
         return request.style, request.lyrics
     try:
-        lyrics = request.lyrics if abc is None else instrumental_lyrics(parse_score(abc))
+        lyrics = request.lyrics if abc is None else instrumental_lyrics(parse_score(abc)._music)
     except ScoreError:
         lyrics = request.lyrics
     return INSTRUMENTAL_STYLE.format(request.style), lyrics

@@ -55,6 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--repeat", action="append", default=[], metavar="SECTION[:TIMES]", help="play it twice, or TIMES times"
     )
     edit.add_argument("--arrange", metavar="SECTION,...", help="play these sections in this order")
+    edit.add_argument("--fit", type=Path, metavar="LYRICS_FILE", help="lay the tune out for these words")
     for writer in (convert, edit):
         writer.add_argument("--overwrite", action="store_true", help="replace the output")
     action("show", "Summarise a score by section.")
@@ -146,6 +147,7 @@ def edit(args: Namespace) -> None:
     score = replace_chords(score.without_chords() if args.strip_chords else score, args.chords)
     score = rearrange(score.harmonize() if args.harmonize else score, args.repeat, args.cut, args.arrange)
     score = score if args.bpm is None else score.with_tempo(args.bpm)
+    score = score if args.fit is None else score.fit(read_text(args.fit))
     score = score.instrumental() if args.instrumental else score
     if args.output is None:
         sys.stdout.write(score.to_abc())

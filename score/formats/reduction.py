@@ -373,4 +373,5 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> Reading:
     finest = max(meter.denominator for meter in bar_meters)
     unit = max(unit, finest) if ours else max(unit, 4 * finest)
     music = Music(_reduce_tempos(imported.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins))
-    return Reading(music, None, tuple(report))
+    is_guessed = bool(labels) and not ours and not any(read_label(text) for _, text in imported.markers)
+    return Reading(replace(music, has_guessed_labels=is_guessed), None, tuple(report))

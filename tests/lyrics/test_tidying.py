@@ -132,7 +132,7 @@ def test_a_tag_with_more_in_it_gives_no_warning(tag):
     score = Score.load(ROOT / "examples/score.abc")
     plain = "\n".join(f"[{one.label}]\n{'la ' * one.vocal_notes}" for one in score.sections)
     text = plain.replace("[chorus]", tag)
-    assert text != plain and check_lyrics(text) == [] and fit_warnings(text, score) == []
+    assert text != plain and check_lyrics(text) == [] and fit_warnings(text, score._music) == []
     assert [one.label for one in stanzas(text)] == [one.label for one in stanzas(plain)]
     assert tidy_lyrics(f"{tag}\n{FERRY}") == (f"{CHORUS}\n{CHORUS}" if "2" in tag else CHORUS)
 
@@ -140,7 +140,7 @@ def test_a_tag_with_more_in_it_gives_no_warning(tag):
 def test_a_score_may_have_a_repeated_chorus_twice():
     score = Score.load(ROOT / "examples/score.abc")
     text = "\n".join(f"[{one.label} x3]\n{'la ' * (one.vocal_notes // 3)}" for one in score.sections)
-    assert fit_warnings(text, score) == [] and fit_warnings(text.replace(" x3", ""), score)
+    assert fit_warnings(text, score._music) == [] and fit_warnings(text.replace(" x3", ""), score._music)
 
 
 def test_many_lines_with_one_fault_share_a_message():

@@ -174,8 +174,8 @@ def test_syllables(text, count):
 
 def test_lyrics_that_fit_badly():
     score, verse = Score.from_abc(EXAMPLE), "[Verse 1]\n" + "la " * 10
-    assert fit_warnings(verse + "\n[Chorus]\nla la la", score) == []
-    assert "about 60 syllables for the score's 13" in fit_warnings(verse + "la " * 50, score)[0]
-    assert fit_warnings(verse + "\n[Bridge]\nla", score) == [
+    assert fit_warnings(verse + "\n[Chorus]\nla la la", score._music) == []
+    assert "about 60 syllables for the score's 13" in fit_warnings(verse + "la " * 50, score._music)[0]
+    assert fit_warnings(verse + "\n[Bridge]\nla", score._music) == [
         "the lyrics have a section 'bridge', and the score has none"
     ]
