@@ -36,6 +36,7 @@ class FrontEnds:
     def __init__(self, release, cli, fields):
         self.pipe, self.cli = Yue2Pipeline.from_pretrained(release, dtype="float32"), cli
         self.pipe.set_progress_bar_config(disable=True)
+        self.told = {}  # The warnings of the front ends whose users see no log.
         self.flags = ["--model", release, "--dtype", "float32", "--device", "cpu", "--steps", 1]
         self.fields = {"style": STYLE, "lyrics": LYRICS, "seed": 3} | fields
         self.arguments = {"prompt": STYLE, "lyrics": LYRICS, "seed": 3, "num_inference_steps": 1} | fields
@@ -71,6 +72,7 @@ class FrontEnds:
     def server(self):
         with serving(self.pipe, Path("jobs")) as client:
             job = client.ended(client.submit(self.fields | {"num_inference_steps": 1}))
+        self.told["server"] = job["warnings"]
         return job["error"]["message"] if job["error"] else Path("jobs", job["id"])
 
     def studio(self):
@@ -106,6 +108,7 @@ def test_every_front_end_makes_the_same_song(case, release, cli, tokenizer, tmp_
         logged = [one.getMessage() for one in caplog.records if one.levelno == logging.WARNING]
         warnings[name] = [re.sub(r"(?i)^(warning: )?line 1 \(song\): ", "", one) for one in logged]
 
+    warnings |= front_ends.told
     assert warnings == dict.fromkeys(warnings, warnings["call"])
     if case in FAILURES:
         assert FAILURES[case] in results["call"]

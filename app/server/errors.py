@@ -1,7 +1,8 @@
-"""What a client is told when something goes wrong, in the shape of OpenAI's errors."""
+"""What a client is told when something goes wrong: warnings, and errors in the shape of OpenAI's."""
 
 import errno
 import json
+import re
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
@@ -16,13 +17,26 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "10", "x-sh
 NO_RETRY = {"x-should-retry": "false"}
 ENGINE_STOPPED = 503, "engine_stopped", "the server's device has failed, and the server has to be restarted"
 DISK_FULL = 507, "disk_full", "the server's disk is full; jobs go on when there is room"
+# An absolute path, POSIX or Windows, that is not one of the routes. Its folders may have spaces in their names.
+PATH = re.compile(r"""(?<![\w/.,^=-])(?:~?/(?!v1/)|[A-Za-z]:\\+|\\\\)(?:[^/\\\n:;"]*[^/\\\s:;"][/\\]+)+[^\s:;,'")]*""")
+
+
+def hide_paths(message: str) -> str:
+    """The library's messages name files for a user at the same machine. A client must not learn those names."""
+    return PATH.sub("(a file on the server)", message)
+
+
+def report_warning(message: str) -> str:
+    """Logs a song's warning, and returns it as a client may see it."""
+    logger.warning(message)
+    return hide_paths(message)
 
 
 class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.status, self.details = status, Error(message=message, type=kind, param=None, code=code)
+        self.status, self.details = status, Error(message=hide_paths(message), type=kind, param=None, code=code)
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -1,7 +1,9 @@
 """Audio as a reply's bytes."""
 
 import io
+import json
 import wave
+from collections.abc import Sequence
 
 import numpy as np
 import soundfile
@@ -21,6 +23,8 @@ MEDIA_TYPES = {
     "m4a": "audio/mp4",
 }
 UNCOMPRESSED = ("wav", "pcm")
+# nginx by default refuses a reply whose headers pass 4 KiB.
+MAX_WARNING_BYTES = 3000
 
 
 def check_format(name: object) -> str:
@@ -53,7 +57,16 @@ def convert_flac(flac: bytes, name: str) -> bytes:
     return encode(soundfile.read(io.BytesIO(flac), dtype="float32", always_2d=True)[0].T, name)
 
 
-def make_headers(name: str, seed: int, truncated: bool | None) -> dict[str, str]:
-    """A stream's headers leave before it is known whether the song is truncated."""
-    headers = {"Content-Type": MEDIA_TYPES[name], "X-Seed": str(seed)}
+def format_warnings(warnings: Sequence[str]) -> str:
+    """A JSON array in ASCII on one line, so that no text of a client's can break the header."""
+    shown, left_out = list(warnings), []
+    while len(text := json.dumps(shown + left_out)) > MAX_WARNING_BYTES:
+        del shown[0]  # The last ones say what became of the song.
+        left_out = [f"{len(warnings) - len(shown)} earlier warnings do not fit in this header."]
+    return text
+
+
+def make_headers(name: str, seed: int, truncated: bool | None, warnings: Sequence[str]) -> dict[str, str]:
+    """A stream's headers may leave before it is known whether the song is truncated."""
+    headers = {"Content-Type": MEDIA_TYPES[name], "X-Seed": str(seed), "X-Warnings": format_warnings(warnings)}
     return headers if truncated is None else headers | {"X-Audio-Truncated": str(truncated).lower()}

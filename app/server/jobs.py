@@ -3,25 +3,32 @@
 import hashlib
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ...common.errors import RequestError, logger
+from ...common.errors import RequestError, collect_warnings, logger
 from ...common.files import read_bytes
 from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
 from ...song.song import Song
-from ...workflows.events import Done, Ended, Event, Failed
+from ...workflows.events import Done, Ended, Event, Failed, Warned
 from ...workflows.records import weights_record
 from ...workflows.song_task import SongTask
 from ..resuming import save_finished_stage, weights_digest
-from .errors import DISK_FULL, ApiError, is_disk_full, report_failure
+from .errors import DISK_FULL, ApiError, is_disk_full, report_failure, report_warning
 from .replies import JobReply
 from .store import JobRecord, JobStore
 from .worker import EngineThread
 
 # How often a song that met a full disk is saved again, at most. Each try encodes its audio.
 RETRY_SECONDS = 5.0
+DELETE_SECONDS = 30.0  # How long a deletion waits for a cancelled job to leave the engine.
+STORE_FULL = 507, "store_full", "jobs that nobody has fetched fill the server's store; fetch or delete some"
+
+
+def hash_request(idempotency_key: str | None, body: bytes) -> list[str] | None:
+    return [hashlib.sha256(data).hexdigest() for data in (idempotency_key.encode(), body)] if idempotency_key else None
 
 
 class Jobs:
@@ -33,15 +40,18 @@ class Jobs:
         self.unsaved: dict[str, Done] = {}  # Finished songs that wait for room on the disk.
         self._last_try = time.monotonic()
         self._lock = threading.RLock()
+        self._ended = threading.Condition(self._lock)
 
     def resume(self) -> None:
-        """Queue the jobs that an earlier server left unfinished."""
+        """Queue the jobs that an earlier server left unfinished.
+
+        One that cannot go on fails in memory alone, so that a server with its weights and files still finishes it.
+        """
         with self._lock:
             for job in [job for job in self.store.jobs.values() if job.status == "queued"]:
                 try:
                     song = Song.load(self.store.folder(job))
                     if self._has_other_weights(song):
-                        # It fails in memory alone, so that a server with its own weights still finishes it.
                         reason = "was begun with other weights; it goes on when the server is restarted with those"
                         logger.warning(f"{job.id} {reason}.")
                         self._fail(job, ApiError(500, "weights_changed", f"the job {reason}"))
@@ -50,7 +60,6 @@ class Jobs:
                 except (OSError, RequestError) as error:
                     logger.warning(f"{job.id} cannot be taken up again: {error}.")
                     self._fail(job, ApiError(500, "song_failed", "the job's files could not be read after a restart"))
-                    self._close(job)
 
     def _has_other_weights(self, song: Song) -> bool:
         if not song.has("abc") or song.has("vae"):
@@ -60,20 +69,36 @@ class Jobs:
         # Release 0.1.0 recorded only the model's name, dtype and adapters.
         return song.weights.get("model") != weights_record(self.worker.pipe.model)["model"]
 
-    def submit(self, request: Request, idempotency_key: str | None, body: bytes) -> JobReply:
-        """Store and queue a job. With a key that an earlier job had, that job is returned instead."""
-        hashes = [hashlib.sha256(data).hexdigest() for data in ((idempotency_key or "").encode(), body)]
+    def _find_repeat(self, hashes: list[str] | None) -> JobReply | None:
+        """The job that came with the same Idempotency-Key."""
         with self._lock:
             for earlier in self.store.jobs.values():
-                if idempotency_key and earlier.idempotency is not None and earlier.idempotency[0] == hashes[0]:
-                    if earlier.idempotency == hashes:
-                        return self.describe(earlier.id)
-                    raise ApiError(409, "idempotency_conflict", "this Idempotency-Key came with another body before")
+                if hashes and earlier.idempotency and earlier.idempotency[0] == hashes[0]:
+                    if earlier.idempotency != hashes:
+                        raise ApiError(
+                            409, "idempotency_conflict", "this Idempotency-Key came with another body before"
+                        )
+                    return self.describe(earlier.id)
+            return None
+
+    def submit(self, read: Callable[[], Request], hashes: list[str] | None) -> JobReply:
+        """Store and queue a job. A repeat gets the earlier job unread, as a newer release may refuse its body."""
+        if earlier := self._find_repeat(hashes):
+            return earlier
+        with collect_warnings() as warnings:
+            self.worker.engine.check(request := read())
+        with self._lock:
+            if earlier := self._find_repeat(hashes):
+                return earlier
             self.save_again()
             if self.unsaved:
                 raise ApiError(*DISK_FULL)
+            if self.store.unfetched_bytes >= self.store.most_bytes:
+                raise ApiError(*STORE_FULL)
             self.worker.engine.check_room()
-            job = self.store.create(song := Song(request), hashes if idempotency_key else None)
+            job = self.store.create(
+                song := Song(request), idempotency=hashes, warnings=[*map(report_warning, warnings)]
+            )
             try:
                 self._enqueue(job, song)
             except Exception:  # The engine has stopped, or a speech request has taken the last place meanwhile.
@@ -88,6 +113,8 @@ class Jobs:
 
     def _on_event(self, job: JobRecord, event: Event) -> None:
         try:
+            if isinstance(event, Warned):
+                self._add_warning(job, event.message)
             save_finished_stage(event, self.store.folder(job))
             if isinstance(event, Done):
                 event.song.save(self.store.folder(job), overwrite=True)
@@ -102,6 +129,13 @@ class Jobs:
             with self._lock:
                 self._end(job, event)
 
+    def _add_warning(self, job: JobRecord, message: str) -> None:
+        """It is stored before its stage is. A stage that a restart repeats gives its warnings again."""
+        with self._lock:
+            if (message := report_warning(message)) not in job.warnings:
+                job.warnings.append(message)
+                self.store.write(job)
+
     def _fail(self, job: JobRecord, error: Exception) -> None:
         if job.status == "queued":
             job.status, job.error = "failed", report_failure(error).details
@@ -110,6 +144,7 @@ class Jobs:
 
     def _end(self, job: JobRecord, event: Ended) -> None:
         self.tasks.pop(job.id, None)
+        self._ended.notify_all()
         if isinstance(event, Failed) and self.worker.fault is None:
             self._fail(job, event.error)
         elif isinstance(event, Done) and job.status == "queued" and job.id not in self.unsaved:
@@ -120,10 +155,13 @@ class Jobs:
 
     def _close(self, job: JobRecord) -> None:
         self.store.settle(job)
+        self._write(job)
+
+    def _write(self, job: JobRecord) -> None:
         try:
             self.store.write(job)
         except OSError as error:
-            logger.warning(f"The end of {job.id} could not be stored: {error}.")
+            logger.warning(f"The state of {job.id} could not be stored: {error}.")
 
     def save_again(self, at_once: bool = False) -> None:
         """Try to save the songs that met a full disk."""
@@ -138,7 +176,7 @@ class Jobs:
     def _find(self, name: str) -> JobRecord:
         self.save_again()
         if (job := self.store.jobs.get(name)) is None:
-            raise ApiError(404, "job_not_found", f"there is no job {name!r:.60}; old jobs are removed to make room")
+            raise ApiError(404, "job_not_found", f"there is no job {name!r:.60}; fetched jobs are removed to make room")
         return job
 
     def describe(self, name: str) -> JobReply:
@@ -165,6 +203,23 @@ class Jobs:
                 else:
                     self._close(job)
             return self.describe(name)
+
+    def mark_fetched(self, name: str) -> None:
+        """A client has had the job's result, or the error of a job that failed."""
+        with self._lock:
+            if (job := self.store.jobs.get(name)) and self.store.has_ended(job) and not job.fetched:
+                job.fetched = True
+                self._write(job)
+
+    def delete(self, name: str) -> None:
+        with self._lock:
+            if (job := self._find(name)).status == "queued":
+                raise ApiError(409, "not_ready", "the job has not ended; cancel it first")
+            # The engine may be saving a stage of a job that was cancelled a moment ago.
+            if not self._ended.wait_for(lambda: name not in self.tasks, DELETE_SECONDS):
+                raise ApiError(409, "not_ready", "the job is still stopping; try again")
+            if name in self.store.jobs:
+                self.store.remove(job)
 
     def read_audio(self, name: str) -> tuple[bytes, JobRecord]:
         """A completed job's audio, as FLAC."""

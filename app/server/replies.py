@@ -30,11 +30,28 @@ class Job(BaseModel):
     created_at: float
     seed: int
     truncated: bool = False
+    warnings: list[str] = []
+    fetched: bool = False  # Whether a client has had its result, so that it may be removed to make room.
     error: Error | None = None
 
 
 class JobReply(Job):
     progress: Progress | None
+
+
+class Deleted(BaseModel):
+    id: str
+    deleted: Literal[True] = True
+
+
+class SpeechReport(BaseModel):
+    """What has become of a speech request. `truncated` is None until it is known."""
+
+    id: str
+    status: Literal["running", "completed", "failed", "cancelled"] = "running"
+    truncated: bool | None = None
+    warnings: list[str] = []
+    error: Error | None = None
 
 
 class Health(BaseModel):

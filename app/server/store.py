@@ -5,6 +5,7 @@ import secrets
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -19,19 +20,21 @@ RECORD = "job.json"
 REMOVING = "job.removing"
 ID = re.compile(r"job_[0-9a-f]{32}")
 BLOCK_BYTES = 4096
+# Version 2 only adds fields, whose defaults are right for a job of version 1.
+FORMAT_VERSION = 2
 
 
 class JobRecord(Job):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     idempotency: list[str] | None = None  # The hashes of the Idempotency-Key that it came with, and of its body.
 
 
 def read_job(folder: Path) -> JobRecord:
-    if (version := (record := read_json(folder / RECORD)).get("format_version")) != 1:
+    if (version := (record := read_json(folder / RECORD)).get("format_version")) not in (1, FORMAT_VERSION):
         raise RequestError(f"its format version {version!r} needs a newer yue2-hf")
     if record.get("id") != folder.name or record.get("status") == "running":
         raise RequestError(f"its {RECORD} was changed, or is another job's")
-    return JobRecord(**record)
+    return JobRecord(**record | {"format_version": FORMAT_VERSION})
 
 
 class JobStore:
@@ -39,12 +42,13 @@ class JobStore:
 
     def __init__(self, root: Path, most_bytes: int) -> None:
         check_writable(root)
-        self.root, self.most_bytes = root, most_bytes
+        # Absolute, since that is how a path is recognized in a message for a client.
+        self.root, self.most_bytes = root.absolute(), most_bytes
         busy = f"another server keeps its jobs in {root}; choose another --output"
         self._lock = ExitStack()
         self._lock.enter_context(hold_lock(root / ".yue2-serve.lock", busy))
         self.jobs = {job.id: job for job in sorted(self._find_jobs(), key=lambda job: job.created_at)}
-        # Only jobs that have ended may be removed. The next to go comes first.
+        # The jobs that have ended, the oldest first.
         self._sizes = {job.id: self._measure(job) for job in self.jobs.values() if job.status != "queued"}
 
     def close(self) -> None:
@@ -67,9 +71,10 @@ class JobStore:
     def folder(self, job: JobRecord) -> Path:
         return self.root / job.id
 
-    def create(self, song: Song, idempotency: list[str] | None = None) -> JobRecord:
+    def create(self, song: Song, **fields: Any) -> JobRecord:
+        """Store a new job, with these `fields` in its record."""
         name, seed = f"job_{secrets.token_hex(16)}", song.request.seed
-        job = JobRecord(id=name, status="queued", created_at=time.time(), seed=seed, idempotency=idempotency)
+        job = JobRecord(id=name, status="queued", created_at=time.time(), seed=seed, **fields)
         self.folder(job).mkdir(parents=True)
         try:
             song.save(self.folder(job))
@@ -83,27 +88,39 @@ class JobStore:
     def write(self, job: JobRecord) -> None:
         write_bytes(self.folder(job) / RECORD, json_bytes(job.model_dump()), overwrite=True)
 
+    def has_ended(self, job: JobRecord) -> bool:
+        """Whether the job has ended for good. One that failed only in this server's memory has not."""
+        return job.id in self._sizes
+
+    def _is_removable(self, name: str) -> bool:
+        return self.jobs[name].fetched or self.jobs[name].status == "cancelled"
+
+    @property
+    def unfetched_bytes(self) -> int:
+        return sum(size for name, size in self._sizes.items() if not self._is_removable(name))
+
     def settle(self, job: JobRecord) -> None:
-        """Count a job that has ended, and remove older ones until the cap holds. The job itself always stays."""
+        """Count a job that has ended, and remove older ones that nobody waits for until the cap holds."""
         self._sizes[job.id] = self._measure(job)
         excess = sum(self._sizes.values()) - self.most_bytes
-        for name in list(self._sizes):
-            if excess <= 0 or name == job.id:
+        for name in [name for name in self._sizes if name != job.id and self._is_removable(name)]:
+            if excess <= 0:
                 break
             excess -= self._sizes[name]
-            self.remove(self.jobs[name])
+            try:
+                self.remove(self.jobs[name])
+            except OSError as error:
+                logger.warning(f"{self.root / name} could not be removed: {error}.")
 
     def remove(self, job: JobRecord) -> None:
         folder = self.folder(job)
+        # Without its record, or behind a link, the folder has been taken over by someone else.
+        if is_ours := not folder.is_symlink() and (folder / RECORD).exists():
+            (folder / RECORD).replace(folder / REMOVING)
         del self.jobs[job.id]
         self._sizes.pop(job.id, None)
-        try:
-            # Without its record, or behind a link, the folder has been taken over by someone else.
-            if not folder.is_symlink() and (folder / RECORD).exists():
-                (folder / RECORD).replace(folder / REMOVING)
-                remove_folder(folder, also=[REMOVING])
-        except OSError as error:
-            logger.warning(f"{folder} could not be removed: {error}.")
+        if is_ours:
+            remove_folder(folder, also=[REMOVING])
 
     def _measure(self, job: JobRecord) -> int:
         size = 0

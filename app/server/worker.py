@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ...common.errors import logger
 from ...pipeline_yue2 import Yue2Pipeline
-from ...workflows.events import Ended, Event, Failed, Warned
+from ...workflows.events import Ended, Event, Failed
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
 from .errors import ENGINE_STOPPED, ApiError
@@ -59,8 +59,6 @@ class EngineThread(threading.Thread):
 
     def _deliver(self, events: list[tuple[SongTask, Event]]) -> None:
         for task, event in events:
-            if isinstance(event, Warned):
-                logger.warning(event.message)
             listener = self.listeners.pop(task) if isinstance(event, Ended) else self.listeners[task]
             try:
                 listener(event)

@@ -5,22 +5,26 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import gradio as gr
 from accelerate.utils import patch_environment
-from starlette.datastructures import Headers
 from starlette.middleware import Middleware
-from starlette.responses import PlainTextResponse
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...score.formats.musicxml_file import MAX_XML_BYTES
-from ..network import is_local_host, is_loopback
+from ..network import LOCAL_ONLY, is_allowed
 from .actions import Studio
 from .page.layout import Page
 
 PAGE = Path(__file__).with_name("page")
 # The browser then loads nothing from another host, whatever Gradio's own page asks for.
 POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
+# Gradio calls this itself while it starts, without a key. It answers only true or false.
+STARTUP_PATH = "/gradio_api/startup-events"
+NEEDS_KEY = "This studio needs its key. Open the link that it printed when it started, which ends in ?key=..."
 NO_ANALYTICS = {
     "GRADIO_ANALYTICS_ENABLED": "False",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -44,17 +48,35 @@ THEME = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monos
 )
 
 
+def is_from_another_site(connection: HTTPConnection) -> bool:
+    """A browser sends the cookie along from a page on any port of the same host."""
+    origin, headers = connection.headers.get("origin"), connection.headers
+    return origin is not None and urlsplit(origin).netloc not in (headers.get("host"), headers.get("x-forwarded-host"))
+
+
 class Guard:
-    """Refuses files from outside `folder`, URLs among them, and on loopback a request under another site's name."""
+    """Stands before every route. It refuses strangers, and files from outside `folder`, URLs among them."""
 
-    def __init__(self, app: ASGIApp, folder: Path, local: bool) -> None:
-        self.app, self.folder, self.local = app, folder.resolve(), local
+    def __init__(self, app: ASGIApp, folder: Path, key: str | None, port: int) -> None:
+        # Cookies know no ports, and two studios on one machine each need their own.
+        self.app, self.folder, self.key, self.cookie = app, folder.resolve(), key, f"yue2-studio-{port}"
 
-    def _allows(self, scope: Scope) -> bool:
-        if self.local and not is_local_host(Headers(scope=scope).get("host", "")):
-            return False
-        asked = re.search(r"/gradio_api/(?:file[=/]|proxy=)(.*)", scope["path"], re.DOTALL)
-        return not asked or Path(os.path.normpath(asked[1])).is_relative_to(self.folder)
+    def _intercept(self, connection: HTTPConnection) -> Response | None:
+        """The reply to a request that must not reach the page; None for any other."""
+        path = connection.scope["path"]
+        if path == STARTUP_PATH:
+            return None
+        in_link = connection.query_params.get("key") if self.key and path == "/" else None
+        if not is_allowed(connection, self.key, in_link or connection.cookies.get(self.cookie, "")):
+            return PlainTextResponse(NEEDS_KEY, 401) if self.key else PlainTextResponse(f"Refused: {LOCAL_ONLY}.", 403)
+        if in_link:
+            # The key leaves the address bar, from where it would be copied and bookmarked.
+            reply = RedirectResponse("./", 303)
+            reply.set_cookie(self.cookie, in_link, httponly=True, secure=connection.url.is_secure, samesite="lax")
+            return reply
+        asked = re.search(r"/gradio_api/(?:file[=/]|proxy=)(.*)", path, re.DOTALL)
+        is_foreign = asked and not Path(os.path.normpath(asked[1])).is_relative_to(self.folder)
+        return PlainTextResponse("Not allowed.", 403) if is_foreign or is_from_another_site(connection) else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
@@ -62,13 +84,13 @@ class Guard:
                 message["headers"] = [*message.get("headers", ()), (b"content-security-policy", POLICY)]
             await send(message)
 
-        refused = scope["type"] == "http" and not self._allows(scope)
-        await (PlainTextResponse("Not allowed.", 403) if refused else self.app)(scope, receive, send_with_policy)
+        reply = None if scope["type"] == "lifespan" else self._intercept(HTTPConnection(scope))
+        await (reply or self.app)(scope, receive, send_with_policy)
 
 
 @contextmanager
-def serve_page(studio: Studio, host: str, port: int) -> Iterator[str]:
-    """Yields the page's URL."""
+def serve_page(studio: Studio, host: str, port: int, key: str | None = None) -> Iterator[str]:
+    """Yields the page's URL. Without a key it answers this machine alone, whatever `host` is."""
     # Gradio serves all of its cache, which by default it shares with every other Gradio app.
     cache = studio.downloads.folder.resolve()
     with patch_environment(GRADIO_TEMP_DIR=str(cache), **NO_ANALYTICS):
@@ -82,10 +104,12 @@ def serve_page(studio: Studio, host: str, port: int) -> Iterator[str]:
                 head=f"<script>{(PAGE / 'studio.js').read_text(encoding='utf-8')}</script>",
                 footer_links=[],
                 max_file_size=MAX_XML_BYTES,
-                app_kwargs={"middleware": [Middleware(Guard, folder=cache, local=is_loopback(host))]},
+                app_kwargs={"middleware": [Middleware(Guard, folder=cache, key=key, port=port)]},
                 prevent_thread_lock=True,
                 quiet=True,
+                # Stated, or Gradio's environment variables could open a tunnel, or ports that have no guard.
                 share=False,
+                num_workers=0,
                 ssr_mode=False,
                 mcp_server=False,
                 run_history=False,

@@ -3,7 +3,6 @@ import gc
 import io
 import json
 import random
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -16,17 +15,19 @@ import soundfile
 from server_support import ENDLESS, SPEECH, alone, assert_audio, assert_error, job, serving, speech, until
 from support import LYRICS, ROOT, STYLE
 
-from yue2_hf.app.network import is_local_host
 from yue2_hf.app.server import bodies, routes
+from yue2_hf.app.server.errors import hide_paths
+from yue2_hf.app.server.formats import format_warnings
 from yue2_hf.common.audio_input import read_audio
 from yue2_hf.common.backends import DeviceFaultError
-from yue2_hf.common.errors import RequestError
+from yue2_hf.common.errors import RequestError, warn
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.song.request import FIELDS
 from yue2_hf.song.song import Song
 from yue2_hf.workflows import streaming
 from yue2_hf.workflows.song_task import SongTask
 
+SCORE = (ROOT / "examples/score.abc").read_text()
 JSON = {"Content-Type": "application/json"}
 
 
@@ -128,6 +129,7 @@ def test_server_sent_events_carry_the_same_audio(client, small_windows, monkeypa
     raw = client.post(SPEECH, json=speech(frames=30) | {"stream": True, "voice": ""}).content
     assert b"".join(base64.b64decode(event["audio"]) for event in deltas) == raw
     assert done["usage"]["output_tokens"] == 30
+    assert done["truncated"] and "truncated at 30 tokens" in done["warnings"][-1]
     whole, _ = events_of(client.post(SPEECH, json=speech() | {"stream_format": "sse", "response_format": "flac"}))
     assert base64.b64decode(whole["audio"])[:4] == b"fLaC"
     monkeypatch.setattr(streaming.StreamTask, "decode", lambda *_: 1 / 0)
@@ -202,10 +204,68 @@ def test_bad_speech_requests_are_named(client, change, word):
     assert_error(client.post(SPEECH, json=speech() | change), 400, word)
 
 
-def test_a_clients_text_is_never_taken_for_a_files_name(tmp_path):
-    name = str(shutil.copy(ROOT / "examples/score.abc", tmp_path))
-    request = read_request("/v1/jobs", job(abc=name, lyrics=name))
-    assert request.abc == request.lyrics == name
+def test_every_kind_of_reply_has_the_warnings_of_the_request_and_of_the_song(client, small_windows):
+    raised = {"semantic_sampling": {"min_tokens": 201, "max_tokens": 201}}
+    state = client.post("/v1/jobs", json=job(cot="off", **raised)).json()
+    client.post(f"/v1/jobs/{state['id']}/cancel")
+    assert "Raising semantic_sampling" in state["warnings"][0]
+    body = speech(frames=30, cot="full", abc=SCORE) | {"instructions": "folk at 33 bpm"}
+    plain, stream = client.post(SPEECH, json=body), client.post(SPEECH, json=body | {"stream": True})
+    warnings = json.loads(plain.headers["x-warnings"])
+    assert any("33 bpm" in one for one in warnings) and "truncated at 30 tokens" in warnings[-1]
+    assert json.loads(stream.headers["x-warnings"])[: len(warnings) - 1] == warnings[:-1]
+    report = client.get(f"{SPEECH}/{stream.headers['x-request-id']}").json()
+    assert (report["status"], report["truncated"], report["warnings"]) == ("completed", True, warnings)
+    assert_error(client.get(f"{SPEECH}/speech_0"), 404, "speech_0")
+    header = format_warnings(["歌\r\n" * 900, "the last"])
+    assert header.isascii() and json.loads(header) == ["the last", "1 earlier warnings do not fit in this header."]
+
+
+def test_a_song_that_the_server_stops_is_an_error_and_not_empty_audio(client, monkeypatch):
+    monkeypatch.setattr(SongTask, "start_tokens", SongTask.cancel)
+    assert_error(client.post(SPEECH, json=speech()), 503, "stopped")
+
+
+def test_no_message_names_the_servers_files(client, monkeypatch, caplog):
+    def plan(task):
+        warn("/home/Ann Lee/loras/jazz.safetensors is odd.")
+        raise RequestError(r"cannot read 'C:\\Users\\Ann Lee\\x.npy'")
+
+    monkeypatch.setattr(SongTask, "plan", plan)
+    state = client.ended(client.submit(job()))
+    assert state["warnings"] == ["(a file on the server) is odd."] and "Ann Lee" in caplog.text
+    assert state["error"]["message"] == "the song failed: cannot read '(a file on the server)'"
+    assert "Lee" not in client.post(SPEECH, json=speech()).text
+    for text in ("see /docs", "POST /v1/jobs/ID/cancel", "3/4 or 6/8", "C,/2 D/2 ^F/ G/", "https://hf.co/a/b"):
+        assert hide_paths(text) == text
+
+
+@pytest.mark.parametrize("verbatim", [False, True])
+def test_a_clients_text_is_never_taken_for_a_files_name(tmp_path, verbatim):
+    def read_all():
+        for field in ("lyrics", "abc", "abc_prefix"):
+            spoken = speech(cot="full", verbatim=verbatim, **({} if field == "lyrics" else {field: str(file)}))
+            spoken |= {"input": str(file)} if field == "lyrics" else {}
+            for route, body in ((SPEECH, spoken), ("/v1/jobs", job(verbatim=verbatim, **{field: str(file)}))):
+                try:
+                    request = read_request(route, body)
+                    assert (getattr(request, field), request.verbatim) == (str(file), verbatim)
+                    yield request
+                except RequestError as error:
+                    yield str(error)
+
+    file = tmp_path / "score.txt"
+    without_the_file = list(read_all())
+    file.write_text(SCORE)
+    assert list(read_all()) == without_the_file
+
+
+def test_verbatim_is_a_field_of_both_routes():
+    tune = "X:1\nM:4/4\nL:1/4\nK:C\nCDEF|GABc|\n"
+    for verbatim in (True, False):
+        fields = {"cot": "melody", "abc": tune, "verbatim": verbatim}
+        for request in (read_request(SPEECH, speech(**fields)), read_request("/v1/jobs", job(**fields))):
+            assert request.verbatim == (request.abc == tune) == verbatim
 
 
 def test_odd_values_raise_only_what_becomes_a_400():
@@ -241,11 +301,6 @@ def test_a_message_may_quote_any_text(client, monkeypatch):
     assert_error(client.get("/v1/jobs/x/audio"), 400, "\ud800")
 
 
-def test_only_loopback_names_are_local_hosts():
-    assert all(map(is_local_host, ["localhost", "LOCALHOST:8000", "127.0.0.2:80", "[::1]", "[::1]:8000"]))
-    assert not any(map(is_local_host, ["", "localhost.example", "127.0.0.1.example:80", "a@localhost", "[::2]:80"]))
-
-
 def test_bodies_are_limited_and_must_be_json(client):
     large = b" " * (2**20 + 1)
     for route in (SPEECH, "/v1/jobs"):
@@ -256,6 +311,7 @@ def test_bodies_are_limited_and_must_be_json(client):
         assert_error(client.post(route, json=[]), 400, "JSON object")
         assert_error(client.post(route, content=b"{}"), 415, "application/json")
     assert_error(client.get("/v1/jobs/x", headers={"Host": "songs.example"}), 403, "localhost")
+    assert_error(client.get("/v1/models", headers={"X-Forwarded-For": "127.0.0.1"}), 403, "proxy", "--api-key")
     assert_error(client.get("/v2"), 404, "/docs")
     assert "/openapi.json" in client.get("/docs").text
 

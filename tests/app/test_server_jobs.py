@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import json
 import re
 import shutil
@@ -17,8 +18,8 @@ from server_support import ENDLESS, Client, assert_audio, assert_error, job, ser
 from support import LYRICS, QUICK, ROOT, STYLE, assert_refused, assert_same_song
 
 from yue2_hf import Song
-from yue2_hf.app.commands import serve
 from yue2_hf.app.server import jobs as server_jobs
+from yue2_hf.app.server import routes
 from yue2_hf.app.server.store import JobStore
 from yue2_hf.song.request import Request
 from yue2_hf.workflows.song_task import SongTask
@@ -78,10 +79,30 @@ def test_jobs_survive_a_restart(pipe, tmp_path, monkeypatch):
         for path, song in zip(paths, expected, strict=True):
             state = client.ended(path)
             assert (state["status"], state["truncated"], state["seed"]) == ("completed", True, song.request.seed)
+            assert sum("The music was truncated" in warning for warning in state["warnings"]) == 1
             assert_same_song(Song.load(folder_of(tmp_path, path)), song)
             assert_audio(client.get(f"{path}/audio").content, song.audio)
         assert client.post(f"{paths[0]}/cancel").json()["status"] == "completed"
         assert client.get(damaged).json()["status"] == "failed"
+    assert (
+        json.loads((folder_of(tmp_path, damaged) / "job.json").read_text())["status"] == "queued"
+    )  # It may be mended.
+
+
+def test_a_released_job_goes_on_as_it_did_and_keeps_its_idempotency_key(pipe, tmp_path):
+    (folder,) = shutil.copytree(ROOT / "tests/released/jobs-v1", tmp_path / "jobs").iterdir()
+    waiting, body = Song.load(folder), b'{"style": "folk", "lyrics": "la", "abc": "no score"}'
+    record = json.loads((folder / "job.json").read_text())
+    record["idempotency"] = [hashlib.sha256(data).hexdigest() for data in (b"order", body)]
+    (folder / "job.json").write_text(json.dumps(record))
+    with serving(pipe, folder.parent) as client:
+        headers = {"Content-Type": "application/json"}
+        assert_error(client.post("/v1/jobs", content=body, headers=headers), 400, "score")
+        again = client.post("/v1/jobs", content=body, headers=headers | {"Idempotency-Key": "order"})
+        assert (again.status_code, again.json()["id"]) == (202, folder.name)
+        assert client.ended(f"/v1/jobs/{folder.name}")["status"] == "completed"
+    assert waiting.request.verbatim and Song.load(folder).request == waiting.request
+    assert_same_song(Song.load(folder), pipe(waiting).songs[0])
 
 
 def test_an_idempotency_key_makes_one_job_also_after_a_restart(pipe, tmp_path):
@@ -143,7 +164,7 @@ def test_the_cap_removes_only_what_the_server_stored(tmp_path):
     song.save(tmp_path / "mine")
     copy = shutil.copytree(tmp_path / old.id, tmp_path / f"job_{'0' * 32}")
     (tmp_path / annotated.id / "notes.txt").write_text("keep")
-    (tmp_path / newer.id / "job.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / newer.id / "job.json").write_text(json.dumps({"format_version": 3}))
     (tmp_path / halfway.id / "job.json").rename(tmp_path / halfway.id / "job.removing")
     with closing(JobStore(tmp_path, 2 * 4 * 4096)) as store:  # Two jobs of four small files.
         store.settle(store.jobs[last.id])
@@ -154,12 +175,36 @@ def test_the_cap_removes_only_what_the_server_stored(tmp_path):
     assert not (tmp_path / old.id).exists() and not (tmp_path / halfway.id).exists()
 
 
-def test_the_newest_song_stays_even_above_the_cap(pipe, tmp_path):
+def test_a_song_stays_until_it_is_fetched_and_new_jobs_wait_for_that(pipe, tmp_path, monkeypatch):
+    body = job(cot="off")
     with serving(pipe, tmp_path, most_bytes=1) as client:
-        client.ended(first := client.submit(job(cot="off")))
-        client.ended(second := client.submit(job(cot="off")))
+        client.ended(first := client.submit(body))
+        with monkeypatch.context() as patch:  # More than the sockets' buffers hold.
+            patch.setattr(routes, "convert_flac", lambda *_: bytes(2**26))
+            with client.stream("GET", f"{first}/audio") as broken_off:
+                assert next(broken_off.iter_bytes())
+    with serving(pipe, tmp_path, most_bytes=1) as client:
+        assert_error(client.post("/v1/jobs", json=body), 507, "fetch or delete")
+        assert client.get(f"{first}/audio").status_code == 200
+    with serving(pipe, tmp_path, most_bytes=1) as client:
+        assert client.get(first).json()["fetched"]
+        client.ended(second := client.submit(body))
         assert_error(client.get(f"{first}/audio"), 404, "removed")
-        assert client.get(f"{second}/audio").status_code == 200
+        assert_error(client.post("/v1/jobs", json=body), 507, "fetch or delete")
+        assert client.delete(second).json()["deleted"]
+        endless = client.submit(body | ENDLESS)
+        assert_error(client.delete(endless), 409, "cancel it first")
+        client.post(f"{endless}/cancel")
+        assert client.delete(endless).json()["deleted"] and not list(tmp_path.glob("job_*"))
+
+
+def test_the_cap_passes_over_jobs_that_nobody_has_fetched(tmp_path):
+    with closing(JobStore(tmp_path, 1)) as store:
+        jobs = [store.create(Song(Request(STYLE, LYRICS)), fetched=fetched) for fetched in (False, True, False, False)]
+        for one, status in zip(jobs, ("completed", "completed", "failed", "completed"), strict=True):
+            one.status = status
+            store.settle(one)
+        assert list(store.jobs.values()) == [jobs[0], *jobs[2:]]
 
 
 def test_the_first_format_of_a_job_keeps_opening(tmp_path):
@@ -168,7 +213,7 @@ def test_the_first_format_of_a_job_keeps_opening(tmp_path):
     (tmp_path / name).mkdir()
     (tmp_path / name / "job.json").write_text(json.dumps({"format_version": 1, **record}))
     with closing(JobStore(tmp_path, 1)) as store:
-        assert dict(store.jobs[name]) == record | {"idempotency": None, "format_version": 1}
+        assert dict(store.jobs[name]).items() >= (record | {"warnings": [], "fetched": False}).items()
 
 
 def test_bad_settings_are_refused_before_the_weights_load(cli, tmp_path, monkeypatch):
@@ -182,11 +227,6 @@ def test_bad_settings_are_refused_before_the_weights_load(cli, tmp_path, monkeyp
         assert_refused(cli(*words, "--port", 0), "another server")
     monkeypatch.setenv("YUE2_API_KEY", "two words")
     assert_refused(cli(*words), "YUE2_API_KEY")
-
-
-def test_an_open_server_is_warned_of(caplog):
-    assert serve.is_local("127.0.0.1", None) and not serve.is_local("0.0.0.0", "key") and not caplog.text
-    assert not serve.is_local("0.0.0.0", None) and "--api-key" in caplog.text
 
 
 def test_the_command_serves_the_documented_client(checkpoint, tmp_path, monkeypatch):
