@@ -4,21 +4,26 @@ import html
 import re
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import pairwise
+from typing import NamedTuple
 
+from . import credits
 from .headings import REPEATS, Heading, split_heading, split_repeats
 
 
 class Fault(Enum):
     """Why the model would misread a line. The value completes a sentence about the line."""
 
-    HEADING = "is a heading in a form that the model may sing; it knows tags such as [Chorus]"
+    HEADING = "is a heading in a form that the model does not know, and becomes a tag"
+    REFERENCE = "stands for an earlier section, whose words are written out"
+    COUNT = "has a count of repeats, which are written out"
+    TIME = "has timing marks, which are taken out"
+    CHORDS = "has chords, which are taken out; chords belong in the score"
+    NOT_LYRICS = "is not part of the song, and is taken out"
+    MARKUP = "has Markdown or HTML, which is taken out"
+    ESCAPED_BREAK = "has a backslash and an n, which become a line break"
+    # Only a guess could mend these.
     NO_WORDS = "stands for words that are not written out, and the model sings only what is written"
-    COUNT = "has a count of repeats, which the model may sing; write the words out"
-    TIME = "has timing marks, which the model would read as words"
-    CHORDS = "has chords, which the model would read as words; chords belong in the score"
-    NOT_LYRICS = "seems not to be part of the song, and the model may sing it"
-    MARKUP = "has Markdown or HTML, which the model would read as words"
-    ESCAPED_BREAK = "has a backslash and an n where a line break belongs"
     UNTAGGED = "comes before the first section tag"
 
 
@@ -33,39 +38,20 @@ CHORD = r"[A-G][#b♯♭]?(?:maj|min|dim|aug|sus|add|[mM°ø+]|[#b]?(?:1[13]|[24
 CHORD_LINE = re.compile(rf"[|(: ]*(?>(?:{CHORD}|N\.C\.)\*?(?:[|():%/ \t-]+|$))+(?:[x×][0-9]\)?)?")
 # "A", "Am" and "A B C" can be sung. A bar line, a wide gap, a sharp or a figure shows that a line is not.
 SURELY_CHORDS = re.compile(r"[|#♯♭0-9/\t]|  |maj|sus|dim|[A-G] .*[A-G]m|[B-G]m [A-G]|Am [B-G]")
+# Letters that are spelled out: "C-A-F-E", "A A A", or a piece of the alphabet.
+SPELLING = re.compile(r"[A-G](?:-[A-G])+|([A-G])(?: \1)+|A B C(?: D(?: E(?: F(?: G)?)?)?)?|(?:D )?E F G")
 INLINE_CHORD = re.compile(rf"\[(?:{CHORD}|N\.C\.)\]")
 CHORDPRO_START = re.compile(r"\{(?:start_of_(\w+)[^}]*|so([cvb])|c(?:omment)?: ?([^}]*))\}")
 CHORDPRO_SECTIONS = {"c": "chorus", "v": "verse", "b": "bridge"}
 HTML_TAG = re.compile(r"(?i)</?(?:br|p|i|b|em|strong|div|span|font)(?: [^<>]*)?/?>")
 MARKDOWN = re.compile(r"^(?:#{1,6} |> )+|\\$")
 EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__)(\w(?:[^*_]*[^*_ ])?)\1(?![\w*])")
-# Genius glues this to the song's last word.
-GLUED_EMBED = re.compile(r"(?<=[^\s\d])[0-9]*Embed$")
-CREDITS = (
-    r"title|song title|artist|album|genre|style|tempo|bpm|key|tuning|capo|difficulty|strumming(?: pattern)?|source"
-    r"|writers?(?:\(s\))?|songwriters?|composers?|lyricist|producers?|(?:lyrics|music|words)(?: by)?"
-    r"|作[词詞曲]|[编編]曲|[词詞曲]|演唱|歌手|[制製]作人|작사|작곡|편곡"
-)
-NOT_LYRICS = re.compile(
-    "|".join(
-        (
-            rf"(?i:\**(?:{CREDITS})\** ?[:：].*)",
-            r"(?i:[\[(]?(?:(?:lyrics|music|words) by|(?:written|produced|composed) by) (?-i:[A-Z]).*)",
-            r"(?i:\[(?:ti|ar|al|au|by|re|ve|id|la|offset|length|tool):.*\])|WEBVTT.*",
-            r"[0-9]*Embed|You might also like|[0-9]+ Contributors?.*",
-            r"See .* Live ?Get tickets.*|Get tickets as low as.*",
-            r"(?i:submit corrections|thanks to .* for (?:adding|correcting) these lyrics.*)",
-            r"(?i:.*(?:©|all rights reserved|lyrics (?:licensed|provided|powered) by).*|(?:https?://|www\.)\S+)",
-            r"(?i:capo (?:on )?(?:fret )?[0-9].*|no capo|standard tuning)|\{(?:\w+:.*|eo[cvb]|end_of_\w+)\}",
-            r"[A-Ga-g][#b]? ?\|[-0-9|hpbrx/\\~() ]{8,}|```\w*|[-=*_~]{3,}",
-            r"(?i:(?:(?:sure|certainly|of course)[!,.] )?here(?:['’]s| is| are) .*\b(?:song|lyrics)\b.*:)",
-            r"(?i:(?:let me know if|would you like|feel free to) .*\b(?:lyrics|tweaks?|adjustments|revisions?"
-            r"|any changes|another verse|adjust)\b.*)",
-        )
-    )
-)
-TITLE = re.compile(r"#+ .*|\*\*.*\*\*|.+ (?:Lyrics|Chords|LYRICS)(?: by .*)?|《.*》")
 OTHER_TAG = re.compile(r"\[[^\[\]]{1,60}\]")
+
+
+class Tag(NamedTuple):
+    heading: Heading
+    typed: str  # As it was typed, if that was in square brackets.
 
 
 @dataclass
@@ -74,7 +60,7 @@ class Line:
 
     number: int
     source: str
-    headings: list[Heading] = field(default_factory=list)
+    tags: list[Tag] = field(default_factory=list)
     words: str = ""
     repeats: int = 1  # Of its words; or, if it has none, of the section that it stands in.
     times: list[float] = field(default_factory=list)  # When it is sung, in an LRC file.
@@ -95,12 +81,14 @@ class Line:
 def _read_chordpro(words: str) -> str:
     found = CHORDPRO_START.fullmatch(words)
     name = found and (found[1] or CHORDPRO_SECTIONS.get(found[2]) or found[3])
-    return f"[{name}]" if name and split_heading(f"[{name}]") else words
+    return f"[{name.title()}]" if name and split_heading(f"[{name}]") else words
 
 
 def _split_final_count(words: str) -> tuple[str, int]:
-    """Only "x2" or a count in brackets is one: a line may well end in "twice" or "3 times"."""
+    """Only "x2" or a count in brackets is one: a line may well end in "twice", or echo it in brackets."""
     for count in REPEATS.finditer(words):
+        if re.search(r"(?i)\b(twice|times)\b.*\1\W*$", words):
+            break
         if count.end() == len(words) and re.fullmatch(r"(?i)[(\[（].*[)\]）]|[x×] ?\d|\d ?[x×]", count[0]):
             return words[: count.start()], split_repeats(count[0])[1]
     return words, 1
@@ -111,12 +99,14 @@ def _take_off_one_layer(line: Line) -> None:
     line.change(re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), HTML_TAG.sub("", line.words)), Fault.MARKUP)
     line.change(_read_chordpro(line.words), Fault.HEADING)
     if found := split_heading(line.words):
-        line.headings.append(found[0])
+        typed = line.words.removesuffix(found[1]).strip("#*_:： ")
+        line.tags.append(Tag(found[0], typed if typed.startswith("[") and "]" in typed else ""))
         if not line.words.startswith("["):
             line.change(found[1], Fault.HEADING)
         line.words = found[1]
         return
-    line.change("" if NOT_LYRICS.fullmatch(line.words) else GLUED_EMBED.sub("", line.words), Fault.NOT_LYRICS)
+    line.change("" if credits.ANYWHERE.fullmatch(line.words) else line.words, Fault.NOT_LYRICS)
+    line.change(credits.GLUED_EMBED.sub("", line.words), Fault.NOT_LYRICS)
     if not re.fullmatch(r"\[[A-G]\]", line.words):  # Alone on a line, [A] names a section.
         line.change(INLINE_CHORD.sub("", line.words), Fault.CHORDS)
     line.change(EMPHASIS.sub(r"\2", MARKDOWN.sub("", line.words)), Fault.MARKUP)
@@ -140,28 +130,49 @@ def _split(text: str) -> list[Line]:
 
 
 def _remove_times(lines: list[Line]) -> None:
-    """Of subtitles and transcripts. One line that begins with "5:15" is words, and three different times are not."""
+    """Of subtitles and transcripts. A song may begin lines with "5:15", but not half of them."""
     if any(CUE.fullmatch(line.words) for line in lines):
         for line, following in zip(lines, [*lines[1:], lines[-1]], strict=True):
             if CUE.fullmatch(line.words) or (line.words.isdigit() and CUE.fullmatch(following.words)):
                 line.change("", Fault.TIME)
         lines[:] = [line for line in lines if line.source]  # The blank lines part cues, not stanzas.
-    if len({time[0] for line in lines if (time := LEADING_TIME.match(line.words))}) >= 3:
+    times = {time[0] for line in lines if (time := LEADING_TIME.match(line.words))}
+    if len(times) >= max(3, sum(bool(line.words) for line in lines) // 2):
         for line in lines:
             line.change(LEADING_TIME.sub("", line.words), Fault.TIME)
 
 
+def _is_chord_line(line: Line) -> bool:
+    is_short = len(line.words) <= MAX_LINE_CHARACTERS
+    return is_short and bool(CHORD_LINE.fullmatch(line.words)) and not SPELLING.fullmatch(line.words)
+
+
 def _remove_chord_lines(lines: list[Line]) -> None:
-    chords = [line for line in lines if len(line.words) <= MAX_LINE_CHARACTERS and CHORD_LINE.fullmatch(line.words)]
-    if len({line.words for line in chords}) >= 3 or any(SURELY_CHORDS.search(line.words) for line in chords):
+    """Only if the text is a chord sheet: it has several chords that cannot be words, or chords above its lines."""
+    chords = [line for line in lines if _is_chord_line(line)]
+    names = {name for line in chords for name in re.findall(CHORD, line.words)}
+    above = {one.words for one, below in pairwise(lines) if _is_chord_line(one) and re.search(r"\w{3}", below.words)}
+    is_sure = len(names) > 1 and any(SURELY_CHORDS.search(line.words) for line in chords)
+    if is_sure or (len(above) >= 3 and any(" " in words for words in above)):
         for line in chords:
             line.change("", Fault.CHORDS)
 
 
+def _remove_credits(lines: list[Line], *patterns: re.Pattern[str]) -> None:
+    """From the first of `lines` up to one that is part of the song."""
+    for line in lines:
+        if line.tags or len(line.words) > MAX_LINE_CHARACTERS:
+            return
+        if any(pattern.fullmatch(line.words) for pattern in patterns):
+            line.change("", Fault.NOT_LYRICS)
+        elif line.words and not credits.TITLE.fullmatch(line.source):
+            return
+
+
 def _remove_title(lines: list[Line]) -> None:
     """The first line is a title if it looks like one and a heading comes next."""
-    first, second, *_ = [*(line for line in lines if line.words or line.headings), None, None]
-    if first and second and second.headings and not first.headings and TITLE.fullmatch(first.source):
+    first, second, *_ = [*(line for line in lines if line.words or line.tags), None, None]
+    if first and second and second.tags and not first.tags and credits.TITLE.fullmatch(first.source):
         first.words, first.faults = "", [Fault.NOT_LYRICS]
 
 
@@ -178,5 +189,7 @@ def read_lines(text: str) -> list[Line]:
             before = line.words
             _take_off_one_layer(line)
     _remove_chord_lines(lines)
+    _remove_credits(lines, credits.AT_EITHER_END, credits.BEFORE_THE_SONG)
+    _remove_credits(lines[::-1], credits.AT_EITHER_END, credits.AFTER_THE_SONG)
     _remove_title(lines)
     return lines

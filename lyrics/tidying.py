@@ -1,35 +1,38 @@
-"""Says what the model would misread in pasted lyrics, and rewrites them as plain words under section tags."""
+"""Says what the model would misread in pasted lyrics, and mends it.
+
+`clean_lyrics` does what is certain, for every request. `tidy_lyrics` also guesses, so the user has to ask for it.
+"""
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import NamedTuple
 
-from ..common.errors import RequestError, blame_input
-from .headings import Heading
-from .pasted_lines import Fault, Line, read_lines
+from ..common.errors import RequestError
+from .pasted_lines import Fault, Line
+from .sections import MAX_CHARACTERS, Section, fill_repeats, group_sections, is_rtf, read_in_order, write_sections
 
-# More than the model has room for.
-MAX_CHARACTERS = 100_000
 FILE_NAME = re.compile(r"(?i)[^\n]{1,4096}\.(?:txt|lrc|srt|vtt|md|rtf|docx?|odt|pages|pdf|json|cho)")
-# Sections whose tag alone means "the same words again". Any other tag without words is played, not sung.
-RECURRING = ("chorus", "pre-chorus", "post-chorus")
+# How a warning names each clean-up that is certain.
+MENDED = {
+    Fault.HEADING: "headings made tags",
+    Fault.REFERENCE: "repeated sections written out",
+    Fault.COUNT: "repeats written out",
+    Fault.TIME: "times taken out",
+    Fault.CHORDS: "chords taken out",
+    Fault.NOT_LYRICS: "credits or notes taken out",
+    Fault.MARKUP: "markup taken out",
+    Fault.ESCAPED_BREAK: "line breaks restored",
+}
+NOTHING_TO_SING = "the lyrics have no line that could be sung"
 # Further lines with the same fault share one message.
 QUOTED_LINES = 5
 LISTED_LINES = 200
 
 
-@dataclass
-class Section:
-    heading: Heading | None  # None for words under no tag, and for a tag that we do not know.
-    tag: str = ""
-    line: Line | None = None
-    words: list[str] = field(default_factory=list)  # An empty one parts two stanzas.
-    repeats: int = 1
-
-    @property
-    def text(self) -> str:
-        return re.sub("\n{3,}", "\n\n", "\n".join(self.words)).strip()
+class Cleaned(NamedTuple):
+    text: str
+    warnings: list[str]
 
 
 def _check_text(lyrics: object) -> str:
@@ -40,66 +43,11 @@ def _check_text(lyrics: object) -> str:
     return lyrics
 
 
-def _is_rtf(lyrics: str) -> bool:
-    return lyrics.lstrip("\ufeff \n").startswith("{\\rtf")
-
-
-def _read_in_order(lyrics: str) -> list[Line]:
-    if _is_rtf(lyrics):
-        from striprtf.striprtf import rtf_to_text  # Not among the packages that remote code can rely on.
-
-        with blame_input("the lyrics are a damaged RTF document"):
-            text = rtf_to_text(lyrics)
-        # RTF writes an emoji as two halves, which have to be joined.
-        lyrics = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    lines = read_lines(lyrics)
-    if any(len(line.times) > 1 for line in lines):
-        # An LRC file may give a line once, with every time at which it is sung.
-        timed, time = [], 0.0
-        for line in lines:
-            timed += [(one, replace(line)) for one in line.times or [time]]
-            time = line.times[0] if line.times else time
-        return [line for _, line in sorted(timed, key=lambda pair: pair[0])]
-    return lines
-
-
-def _group_sections(lines: list[Line]) -> list[Section]:
-    sections = [Section(None)]
-    for line in lines:
-        sections += [Section(heading, heading.tag, line, repeats=heading.repeats) for heading in line.headings]
-        if line.is_other_tag:
-            sections.append(Section(None, line.words))
-        elif line.words:
-            last = sections[-1]
-            # "Repeat chorus" is complete, so the words of a later stanza are not its own.
-            if last.heading and last.heading.refers_back and last.words and not last.text:
-                sections.append(Section(None))
-            sections[-1].words += [line.words] * line.repeats
-        elif line.repeats > 1:
-            sections[-1].repeats = line.repeats
-        elif not line.source or _is_pause(line):
-            sections[-1].words.append("")
-    return sections
-
-
-def _is_pause(line: Line) -> bool:
-    """An LRC time with nothing after it ends a stanza."""
-    return bool(line.times) and not re.search(r"[^\W\d]", line.source)
-
-
-def _fill_repeats(sections: list[Section]) -> list[Line]:
-    """Give a repeated section the words that it had before. Returns the lines of the headings that lacked them."""
-    earlier: dict[str, str] = {}
-    lacking = []
-    for section in sections:
-        if (heading := section.heading) is None or section.line is None:
-            continue
-        if section.text:
-            earlier[heading.label] = earlier[heading.tag] = section.text
-        elif heading.refers_back or (heading.label in RECURRING and heading.label in earlier):
-            section.words = [earlier.get(heading.tag) or earlier.get(heading.label, "")]
-            lacking.append(section.line)
-    return lacking
+def _check_words(lyrics: object) -> str:
+    text = _check_text(lyrics)
+    if FILE_NAME.fullmatch(text.strip()):
+        raise RequestError(_describe_file_name(text))
+    return text
 
 
 def _tag_stanzas(section: Section, counts: Counter[str]) -> list[Section]:
@@ -131,33 +79,63 @@ def tidy_lyrics(lyrics: str) -> str:
         Hold the last ferry
         Hold the last ferry
     """
-    if FILE_NAME.fullmatch(_check_text(lyrics).strip()):
-        raise RequestError(_describe_file_name(lyrics))
-    sections = _group_sections(_read_in_order(lyrics))
-    _fill_repeats(sections)
+    sections = group_sections(read_in_order(_check_words(lyrics)))
+    fill_repeats(sections, guess=True)
     counts = Counter(stanza for one in sections if not one.tag for stanza in one.text.casefold().split("\n\n"))
-    blocks, size = [], 0
-    for section in (one for whole in sections for one in _tag_stanzas(whole, counts)):
-        text = section.text
-        blocks += [f"{section.tag}\n{text}\n"] * section.repeats if text else [f"{section.tag}\n"]
-        if (size := size + len(text) * section.repeats) > MAX_CHARACTERS:
-            raise RequestError(f"with their repeats written out, the lyrics pass {MAX_CHARACTERS:,} characters")
-    if not blocks and lyrics.strip():
-        raise RequestError("the lyrics have no line that could be sung")
-    return "\n".join(blocks)
+    tidy = write_sections([one for whole in sections for one in _tag_stanzas(whole, counts)])
+    if not tidy and lyrics.strip():
+        raise RequestError(NOTHING_TO_SING)
+    return tidy
+
+
+def _inspect(lyrics: str, before: str = "") -> tuple[list[Line], list[Section]]:
+    """The lines with all their faults, and the sections with the certain clean-ups. `before` is sung earlier."""
+    lines = read_in_order(lyrics)
+    sections = group_sections(lines, keep_tags=True)
+    fill_repeats(group_sections(read_in_order(before)) + sections, guess=False)
+    if sections[0].text and not before and any(section.tag for section in sections):
+        next(line for line in lines if line.words).faults.append(Fault.UNTAGGED)
+    # A stanza after "Repeat chorus" needs some tag, or it would become part of that chorus.
+    return lines, [sections[0], *(one for whole in sections[1:] for one in _tag_stanzas(whole, Counter()))]
+
+
+def clean_lyrics(lyrics: str, before: str = "") -> Cleaned:
+    """The lyrics with the clean-ups that are certain, and what to tell the user. Clean lyrics stay byte for byte.
+
+    `before` is the rest of a song that the lyrics are added to.
+    """
+    lines, sections = _inspect(_check_words(lyrics), before)
+    numbers = {fault: sorted({line.number for line in lines if fault in line.faults}) for fault in MENDED}
+    mended = ["RTF formatting taken out"] * is_rtf(lyrics)
+    mended += [f"{MENDED[fault]} ({_name_lines(found)})" for fault, found in numbers.items() if found]
+    warnings = _describe_faults(lines, (Fault.NO_WORDS, Fault.UNTAGGED)) + ([] if before else _describe_tags(sections))
+    if not mended:
+        return Cleaned(lyrics, warnings)
+    # Taking one thing out can bare another, such as a second title.
+    text = lyrics
+    while text != (text := write_sections(sections)):
+        lines, sections = _inspect(text, before)
+        if not any(fault in MENDED for line in lines for fault in line.faults):
+            break
+    if not text:
+        raise RequestError(NOTHING_TO_SING)
+    return Cleaned(text, [f"the lyrics were cleaned up: {'; '.join(mended)}", *warnings])
 
 
 def _describe_file_name(lyrics: str) -> str:
-    return (
-        f"the lyrics are the file name {lyrics.strip()!r:.80}, which the model would sing; "
-        "use --lyrics-file, or in Python a Path"
-    )
+    return f"the lyrics are the file name {lyrics.strip()!r:.80}, which would be sung; give the words in that file"
 
 
-def _describe_faults(lines: list[Line]) -> list[str]:
+def _describe_tags(sections: list[Section]) -> list[str]:
+    if not sections[0].text or any(section.tag for section in sections):
+        return []
+    return ["the lyrics have no tags such as [Verse], by which the model lays out a song"]
+
+
+def _describe_faults(lines: list[Line], kinds: tuple[Fault, ...] = (*Fault,)) -> list[str]:
     by_fault: dict[Fault, dict[int, str]] = {}
     for line in lines:
-        for fault in line.faults:
+        for fault in (one for one in line.faults if one in kinds):
             by_fault.setdefault(fault, {}).setdefault(line.number, line.source)
     numbered = []
     for fault, sources in by_fault.items():
@@ -166,19 +144,19 @@ def _describe_faults(lines: list[Line]) -> list[str]:
             quoted = sources[number] if len(sources[number]) <= 50 else f"{sources[number][:47]}..."
             numbered.append((number, f"line {number} of the lyrics, {quoted!r}, {fault.value}"))
         if rest := numbers[QUOTED_LINES:]:
-            numbered.append((rest[0], f"each of the lyrics' lines {_join_ranges(rest)} {fault.value}"))
+            numbered.append((rest[0], f"each of the lyrics' {_name_lines(rest, LISTED_LINES)} {fault.value}"))
     return [message for _, message in sorted(numbered, key=lambda pair: pair[0])]
 
 
-def _join_ranges(numbers: list[int]) -> str:
-    """Such as "4, 6-9"."""
+def _name_lines(numbers: list[int], most: int = QUOTED_LINES) -> str:
+    """Such as "lines 4, 6-9"."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     listed = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(listed[:LISTED_LINES]) + (" and others" if len(listed) > LISTED_LINES else "")
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(listed[:most])}{' and others' * (len(listed) > most)}"
 
 
 def check_lyrics(lyrics: str) -> list[str]:
-    """Name the lines of pasted lyrics that the model would misread. `tidy_lyrics` mends them.
+    """Name the lines of pasted lyrics that the model would misread, and say what a request does about each.
 
     Args:
         lyrics: The text.
@@ -189,20 +167,12 @@ def check_lyrics(lyrics: str) -> list[str]:
     """
     if FILE_NAME.fullmatch(_check_text(lyrics).strip()):
         return [_describe_file_name(lyrics)]
-    if _is_rtf(lyrics):
-        return ["the lyrics are an RTF document, whose formatting the model would read as words; use plain text"]
-    lines = read_lines(lyrics)
-    sections = _group_sections(lines)
-    for line in _fill_repeats(sections):
-        line.faults = [Fault.NO_WORDS]
-    if not sections[0].text:
-        return _describe_faults(lines)
-    if not any(section.tag for section in sections):
-        return [*_describe_faults(lines), "the lyrics have no tags such as [Verse], by which the model lays out a song"]
-    next(line for line in lines if line.words).faults.append(Fault.UNTAGGED)
-    return _describe_faults(lines)
+    if is_rtf(lyrics):
+        return ["the lyrics are an RTF document, whose formatting is taken out"]
+    lines, sections = _inspect(lyrics)
+    return _describe_faults(lines) + _describe_tags(sections)
 
 
 def extract_words(lyrics: str) -> list[str]:
     """The words of each line that has any, without headings and the like. Repeats are not written out."""
-    return [line.words for line in _read_in_order(lyrics) if line.words and not line.is_other_tag]
+    return [line.words for line in read_in_order(lyrics) if line.words and not line.is_other_tag]

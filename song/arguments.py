@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 from ..common.checks import check_integer, check_keys, split_rows
 from ..common.errors import RequestError, warn
 from ..common.files import read_text
-from ..lyrics.tidying import MAX_CHARACTERS, check_lyrics
+from ..lyrics.tidying import clean_lyrics
 from ..protocol_yue2 import MUSIC, Sampling
 from ..score.formats.reading import READABLE
 from ..score.score import Score
@@ -81,11 +81,10 @@ def make_request(
         raise RequestError("a song that is not instrumental needs lyrics")
     if request.instrumental and not implied and request.cot == "off":
         raise RequestError("instrumental works through the score, and cot='off' writes none")
+    if (lyrics := read_new_lyrics(request, request.lyrics)) != request.lyrics:
+        request = with_lyrics(request, lyrics, request.lyrics)
     request = apply_steering(request, implied)
-    misread = [] if request.instrumental else check_lyrics(request.lyrics[:MAX_CHARACTERS])
-    if misread:
-        misread.append("the lyrics are used as they are; --tidy, or tidy_lyrics() in Python, cleans them")
-    for warning in [*misread, *request_warnings(request)]:
+    for warning in request_warnings(request):
         warn(f"{warning[0].upper()}{warning[1:]}.")
     if request.semantic_sampling.min_tokens > MUSIC.defaults.min_tokens:
         warn(
@@ -93,6 +92,23 @@ def make_request(
             "a song's length is set by its score."
         )
     return request
+
+
+def read_new_lyrics(request: Request, typed: str, before: str = "") -> str:
+    """`typed` as it goes to the model. Warns of what was cleaned up, and of what only the user can mend.
+
+    `before` is the rest of a song that the lyrics are added to.
+    """
+    if request.verbatim:
+        return typed
+    lyrics, warnings = clean_lyrics(typed, before)
+    for warning in warnings:
+        warn(f"{warning[0].upper()}{warning[1:]}.")
+    return lyrics
+
+
+def with_lyrics(request: Request, lyrics: str, typed: str) -> Request:
+    return replace(request, lyrics=lyrics, typed_lyrics=None if typed == lyrics else typed)
 
 
 def lyrics_text(lyrics: LyricsSource) -> str:

@@ -105,7 +105,7 @@ def silence_section(lyrics: str, score: Score, index: int) -> tuple[str, Score, 
     sung = tuple(sorted(set(music.vocal) - set(played)))
     new = Score(replace(edits.make_instrumental(replace(music, vocal=played)), vocal=sung))
     with suppress(RequestError):  # Its words stay if another section sings them too.
-        lyrics = _replace_words(lyrics, "", score, index)
+        lyrics = "".join(_cut_out_words(lyrics, score, index))
     own = range(index, index + 1)
     return lyrics, new, Change(start, section.end, 0, (section_names(score)[index],), is_last, own, own)
 
@@ -149,15 +149,17 @@ def section_names(score: Score) -> list[str]:
     return _number_labels([section.label for section in score.sections])
 
 
-def with_section_words(lyrics: str, new: str, score: Score, index: int) -> str:
-    """The whole lyrics. `new` is either those already, or the words of the score's section `index` alone."""
+def place_section_words(lyrics: str, new: str, score: Score, index: int) -> tuple[str, str, str] | None:
+    """The lyrics before the score's section `index`, its new words, and the rest. None if `new` is the whole lyrics."""
     sung, given, label = stanzas(lyrics), stanzas(new), tag_heading(score.sections[index].label).label
     if len(given) != 1 or given[0].label not in ("", label) or [one.label for one in sung] == [given[0].label]:
-        return new
-    return _replace_words(lyrics, given[0].words.strip(), score, index)
+        return None
+    before, after = _cut_out_words(lyrics, score, index)
+    return before, given[0].words.strip(), after
 
 
-def _replace_words(lyrics: str, words: str, score: Score, index: int) -> str:
+def _cut_out_words(lyrics: str, score: Score, index: int) -> tuple[str, str]:
+    """The lyrics before the words of the score's section `index`, and after them."""
     sung, label = stanzas(lyrics), tag_heading(score.sections[index].label).label
     places, name = _stanzas_of_each_section(sung, score), section_names(score)[index]
     if not places[index]:
@@ -174,4 +176,4 @@ def _replace_words(lyrics: str, words: str, score: Score, index: int) -> str:
         start = lyrics.index(stanza.words, end)
         end = start + len(stanza.words)
     old = sung[place].words
-    return lyrics[:start] + old.replace(old.strip(), words, 1) + lyrics[end:]
+    return lyrics[: end - len(old.lstrip())], lyrics[start + len(old.rstrip()) :]

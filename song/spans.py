@@ -15,8 +15,17 @@ from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC
 from ..score.music import ScoreError
 from ..score.score import Score
 from ..tokenizer.prompts_yue2 import check_text
-from .arguments import LyricsSource, ScoreSource, lyrics_text, random_seed, read_take, score_source
-from .changes import Change, find_changes, silence_section, with_section_words
+from .arguments import (
+    LyricsSource,
+    ScoreSource,
+    lyrics_text,
+    random_seed,
+    read_new_lyrics,
+    read_take,
+    score_source,
+    with_lyrics,
+)
+from .changes import Change, find_changes, place_section_words, silence_section
 from .request import FIELDS, Request
 from .song import Song
 from .steering import apply_steering, parse_score, request_warnings, with_scores_as_text
@@ -105,12 +114,13 @@ def extension(
     if keep is not None:
         keep = check_number("keep", keep, 0, kept / FRAMES_PER_SECOND, above=True)
         kept = max(1, round(keep * FRAMES_PER_SECOND))
-    words, lyrics = song.request.lyrics, None if lyrics is None else lyrics_text(lyrics)
-    if lyrics is not None and check_text("lyrics", lyrics):
-        words = words if keep is None else _find_sung_lines(song, keep)
-        words = lyrics if song.request.instrumental or not words.strip() else f"{words.rstrip()}\n\n{lyrics}"
-    instrumental = song.request.instrumental and not lyrics
-    request = _request(song, seed, steps, lyrics=words, instrumental=instrumental, abc=None, abc_prefix=None)
+    request = _request(song, seed, steps, abc=None, abc_prefix=None)
+    if lyrics is not None and (typed := check_text("lyrics", lyrics_text(lyrics))):
+        old = "" if request.instrumental else request.lyrics
+        sung = old if keep is None or not old else _find_sung_lines(song, keep)
+        before = f"{sung.rstrip()}\n\n" if sung.strip() else ""
+        words = read_new_lyrics(request, typed, old)
+        request = with_lyrics(replace(request, instrumental=False), before + words, before + typed)
     return Extension(request, seconds, kept, kept + round(seconds * FRAMES_PER_SECOND))
 
 
@@ -201,15 +211,18 @@ def _change_request(
         # The new score says what the tempo, key and meter are.
         request = replace(request, **fields, abc_prefix=None, bpm=None, key=None, meter=None)
     if lyrics is not None:
-        words = check_text("lyrics", lyrics_text(lyrics))
+        typed = check_text("lyrics", lyrics_text(lyrics))
         if request.instrumental and abc is None and song.abc is not None:
             raise RequestError(
                 "this song is an instrumental, so new lyrics need a score with a sung line: pass abc too"
             )
+        words = read_new_lyrics(request, typed, "" if section is None else request.lyrics)
         if section is not None:
             score = _score_of(song.abc)
-            words = with_section_words(request.lyrics, words, score, _section_index(score, section))
-        request = replace(request, lyrics=words, instrumental=False)
+            if place := place_section_words(request.lyrics, words, score, _section_index(score, section)):
+                before, own, after = place
+                words, typed = before + own + after, before + (own if typed == words else typed.strip()) + after
+        request = with_lyrics(replace(request, instrumental=False), words, typed)
     return request if abc is None else apply_steering(request, instrumental_implied=True)
 
 
@@ -238,7 +251,7 @@ def _silence(song: Song, request: Request, section: str | int) -> Retake:
     timeline = _timeline(song)
     lyrics, score, change = silence_section(request.lyrics, timeline.score, _section_index(timeline.score, section))
     changes, planned = timeline.apply([change], score)
-    request = replace(request, lyrics=lyrics, abc=score.to_abc(), abc_prefix=None)
+    request = replace(request, lyrics=lyrics, typed_lyrics=None, abc=score.to_abc(), abc_prefix=None)
     request = replace(request, instrumental=not score._music.vocal)
     return Retake(request, request.abc, _spans_of(changes, editable_frames(song), False), change.names, planned)
 

@@ -26,7 +26,9 @@ SUMMARY, LOCK, STAGING = "_summary.jsonl", ".yue2-batch.lock", ".yue2-batch-savi
 def hash_request(request: Request) -> str:
     """Defaults are left out, so that a field added to `Request` does not outdate every song."""
     defaults = {field.name: field.default for field in fields(request)} | {"seamless": not request.verbatim}
-    given = {name: value for name, value in vars(request).items() if value != defaults.get(name, MISSING)}
+    # The lyrics count as they were typed, so that a new clean-up does not outdate a song either.
+    typed = vars(request) | {"lyrics": request.typed_lyrics or request.lyrics, "typed_lyrics": None}
+    given = {name: value for name, value in typed.items() if value != defaults.get(name, MISSING)}
     return hashlib.sha256(json.dumps(given, sort_keys=True, default=Sampling.as_dict).encode()).hexdigest()
 
 

@@ -27,7 +27,7 @@ def check_only_lyrics(lyrics: str, are_tidied: bool) -> None:
     messages = check_lyrics(lyrics)
     for message in messages:
         warn(f"{message[0].upper()}{message[1:]}.")
-    print("Add --tidy to print the lyrics cleaned up." if messages else "The lyrics need no tidying.")
+    print("Add --tidy to print the lyrics tidied." if messages else "The lyrics need no tidying.")
 
 
 def run(args: Namespace) -> None:

@@ -60,7 +60,7 @@ def make_flag_options(name: str, spec: FieldSpec) -> dict[str, Any]:
     return {"type": spec.kind if spec.parse is None else make_flag_type(spec.parse), "metavar": "N", "help": text}
 
 
-def add_request_flags(parser: ArgumentParser, tidy_help: str = "clean up pasted lyrics first") -> None:
+def add_request_flags(parser: ArgumentParser, tidy_help: str = "guess the tags and choruses that lyrics lack") -> None:
     parser.add_argument("request", nargs="?", type=Path, help="a request file or a take; flags override its fields")
     song, steering = parser.add_argument_group("the song"), parser.add_argument_group("steering, through the score")
     for name in FLAG_FIELDS:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ...common.errors import RequestError, collect_warnings, warn
-from ...lyrics.tidying import check_lyrics
+from ...common.errors import RequestError, warn
 from ...score.formats.reading import read_any_abc
 from ...score.music import ScoreError
 from ...score.score import Score
@@ -92,13 +91,7 @@ class Form(NamedTuple):
             "seed": self.parse_seed(),
             "abc": score,
         }
-        with collect_warnings() as warnings:
-            request = make_request(fields, defaults=defaults)
-        # The page shows the faults of the lyrics under their field, and has a button in place of the flag.
-        shown = [fault.lower() for fault in (*check_lyrics(self.lyrics), "--tidy")]
-        for warning in warnings:
-            if not any(fault in warning.lower() for fault in shown):
-                warn(warning)
+        request = make_request(fields, defaults=defaults)
         if score is not None and request.abc is not None:
             sung, length = parse_score(request.abc), format_clock(score.seconds)
             if (score.key, score.bpm, score.seconds) != (sung.key, sung.bpm, sung.seconds):

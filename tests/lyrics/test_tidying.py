@@ -3,15 +3,20 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import QUICK_FLAGS, ROOT, STYLE
 
-from yue2_hf import Score, Song, check_lyrics, tidy_lyrics
+from yue2_hf import RequestError, Score, Song, check_lyrics, tidy_lyrics
 from yue2_hf.app.commands import generate
+from yue2_hf.common.errors import collect_warnings
 from yue2_hf.lyrics import tidying
 from yue2_hf.lyrics.stanzas import stanzas
+from yue2_hf.lyrics.tidying import clean_lyrics
 from yue2_hf.lyrics.words import lyric_lines
 from yue2_hf.score.lyrics_fit import fit_warnings
+from yue2_hf.song import spans
+from yue2_hf.song.arguments import make_request
 from yue2_hf.song.request import read_request_file
 
 KETTLE, FERRY = "The kettle hums", "Hold the last ferry"
@@ -98,6 +103,9 @@ SUNG = [
         "Words by the sea",
     ),
     *("F*** the r*in", "Me & you", "啦啦啦", "She said: hold on", "1, 2, 3, 4", "Hook, line and sinker", "My 4x4"),
+    *("Music: my first love", "Style: I have none", "G6", "A B C\nD E F\nG", "Think twice (twice)", "C-A-F-E"),
+    *("My heart, all rights reserved", "Written By The Rain", "Would you like me to adjust my dreams?"),
+    "5:15 I wake\nand wait\nand wait\n6:30 I leave\nand walk\nand walk\n9:00 I sit\nand sit\nand sit",
 ]
 
 
@@ -114,6 +122,59 @@ def test_pasted_lyrics_are_named_and_tidied(kind):
     assert check_lyrics(tidy) == []
 
 
+@pytest.mark.parametrize("kind", PASTED)
+def test_cleaning_does_what_is_certain_and_guesses_nothing(kind):
+    text, _, tidy = PASTED[kind]
+    untagged = f"{KETTLE}\n{FERRY}\n"
+    wanted = {
+        **dict.fromkeys(("no tags", "words before the first tag", "a bare chorus tag"), text),
+        **dict.fromkeys(("lrc", "subtitles", "transcript"), untagged),
+        "lrc with shared lines": f"{FERRY}\n\n{KETTLE}\n\n{FERRY}\n",
+        "lyrics site": tidy.replace("[Verse]", "[Verse: Ann]"),
+    }.get(kind, tidy)
+    clean, warnings = clean_lyrics(text)
+    assert clean == wanted == clean_lyrics(clean).text and tidy_lyrics(clean) == tidy
+    assert ("cleaned up" in warnings[0]) == (clean != text) and not re.search(r"--|\(\)", " ".join(warnings))
+
+
+def test_clean_lyrics_keep_their_bytes():
+    text = f"\ufeff[verse - soft]  \r\n  {KETTLE}\r\n\r\n\r\n[Chorus x2] {FERRY}"
+    assert clean_lyrics(text) == (text, [])
+    assert clean_lyrics(f"Capo 2\n{text}").text == f"[verse - soft]\n{KETTLE}\n\n[Chorus x2]\n{FERRY}\n"
+
+
+def test_a_request_is_cleaned_unless_it_is_verbatim():
+    fields = {"style": STYLE, "lyrics": CHORD_SHEET}
+    with collect_warnings() as warnings:
+        request, verbatim = make_request(fields), make_request(fields | {"verbatim": True})
+    assert (request.lyrics, request.typed_lyrics) == (PASTED["chord sheet"][2], CHORD_SHEET)
+    assert (verbatim.lyrics, verbatim.typed_lyrics) == (CHORD_SHEET, None)
+    assert warnings == [
+        "The lyrics were cleaned up: headings made tags (lines 3, 7); repeated sections written out (line 11); "
+        "chords taken out (lines 4, 8); credits or notes taken out (line 1)."
+    ]
+    assert make_request(fields | {"lyrics": VERSE}).typed_lyrics is None
+    assert make_request(fields | {"lyrics": "words.txt", "verbatim": True}).lyrics == "words.txt"
+    for lyrics, message in (("words.txt", "file name"), ("G  D  Em", "no line")):
+        with pytest.raises(RequestError, match=message):
+            make_request(fields | {"lyrics": lyrics})
+
+
+@pytest.mark.parametrize("verbatim", [False, True])
+def test_the_new_lyrics_of_an_edit_are_cleaned(verbatim):
+    abc = Score.load(ROOT / "examples/score.abc").to_abc()
+    request = make_request({"style": STYLE, "lyrics": f"{VERSE}\n{CHORUS}", "abc": abc, "verbatim": verbatim})
+    song = Song(request, abc=abc, prompt_ids=[1], codes=np.zeros(2000, int), latents=np.zeros((2000, 64)))
+    typed, chords = "G    D\nThe lamp is lit", "G    D\n" * verbatim
+    for edit, given, sung in (
+        (spans.retake(song, None, None, "verse", 0, 1, typed), f"[Verse]\n{typed}\n\n{CHORUS}", None),
+        (spans.retake(song, None, None, None, 0, 1, whole := f"[Verse]\n{typed}\n\n{CHORUS}"), whole, None),
+        (spans.extension(song, 5, "(Repeat chorus)", None, 0, 1), f"{request.lyrics}\n(Repeat chorus)", CHORUS),
+    ):
+        clean = f"{request.lyrics}\n{sung}" if sung else f"[Verse]\n{chords}The lamp is lit\n\n{CHORUS}"
+        assert (edit.request.lyrics, edit.request.typed_lyrics) == ((given, None) if verbatim else (clean, given))
+
+
 @pytest.mark.parametrize(("tag", "heading"), [(tag, one) for tag, forms in HEADINGS.items() for one in forms])
 def test_a_heading_becomes_a_tag_and_is_not_a_line_to_time(tag, heading):
     text = f"{heading}\n{FERRY}"
@@ -124,7 +185,7 @@ def test_a_heading_becomes_a_tag_and_is_not_a_line_to_time(tag, heading):
 @pytest.mark.parametrize("line", SUNG)
 def test_words_that_look_like_something_else_stay(line):
     text = f"[Verse 1]\n{line}\n\n[Drop]\n\n[Outro]\n"
-    assert check_lyrics(text) == [] and tidy_lyrics(text) == text
+    assert check_lyrics(text) == [] and tidy_lyrics(text) == text and clean_lyrics(text) == (text, [])
 
 
 @pytest.mark.parametrize("tag", ["[Chorus x2]", "[Chorus] (2x)", "[Final Chorus]", "[Chorus - soft]", "[Hook: both]"])
@@ -149,7 +210,7 @@ def test_many_lines_with_one_fault_share_a_message():
 
 
 def test_what_cannot_be_tidied_is_refused():
-    assert "--lyrics-file" in check_lyrics("~/my song.txt")[0]
+    assert "file name" in check_lyrics("~/my song.txt")[0]
     for text, message in (
         ("~/my song.txt", "file name"),
         ("G  D  Em", "no line that could be sung"),
@@ -172,14 +233,20 @@ def test_tidying_loses_no_sung_line_and_is_final():
     marks = ["{}", "{}", "  {} ", "[00:10.00]{}", "{} (x2)", "[G]{}", "<i>{}</i>", "Chorus: {}", "> {}"]
     for seed in range(300):
         rng = random.Random(seed)
-        sung = [f"{rng.choice(SUNG)} {rng.choice(['away', 'tonight', '啦'])}" for _ in range(rng.randint(1, 12))]
+        sung = [
+            f"{rng.choice(SUNG).splitlines()[-1]} la {rng.choice(['away', 'tonight', '啦'])}"
+            for _ in range(rng.randint(1, 12))
+        ]
         lines = []
         for words in sung:
             lines += [*rng.choices(headings + added, k=rng.randint(0, 3)), rng.choice(marks).format(words)]
-        tidy = tidy_lyrics(rng.choice(["\n", "\r\n", "\\n"]).join(lines))
-        kept = [line for line in tidy.splitlines() if line and not line.startswith("[")]
-        remaining = iter(kept)
-        assert all(words in remaining for words in sung) and set(kept) == set(sung), seed
+        text = rng.choice(["\n", "\r\n", "\\n"]).join(lines)
+        tidy, clean = tidy_lyrics(text), clean_lyrics(text).text
+        for result in (tidy, clean):
+            kept = [line.strip() for line in result.splitlines() if line and not line.startswith("[")]
+            remaining = iter(kept)
+            assert all(words in remaining for words in sung) and set(kept) == set(sung), seed
+        assert clean_lyrics(clean).text == clean, seed
         assert tidy_lyrics(tidy) == tidy and check_lyrics(tidy) == [], seed
 
 
@@ -204,14 +271,14 @@ def test_any_text_is_tidied_once_and_for_all_or_refused():
         text = "".join(rng.choices(pieces, k=rng.randint(1, 25)))
         check_lyrics(text)
         try:
-            tidy = tidy_lyrics(text)
+            tidy, clean = tidy_lyrics(text), clean_lyrics(text).text
         except ValueError as error:
             assert "no line" in str(error)
         else:
-            assert tidy_lyrics(tidy) == tidy, text
+            assert tidy_lyrics(tidy) == tidy and clean_lyrics(clean).text == clean, text
 
 
-def test_the_commands_name_the_lines_and_tidy_only_when_asked(pipe, cli, tmp_path, monkeypatch):
+def test_the_commands_name_the_lines_and_keep_the_typed_text(pipe, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(generate, "load_pipeline", lambda *_: pipe)
     Path("words.txt").write_text(CHORD_SHEET)
@@ -220,8 +287,7 @@ def test_the_commands_name_the_lines_and_tidy_only_when_asked(pipe, cli, tmp_pat
     assert cli("check", *lyrics, "--tidy") == cli("check", "--style", STYLE, *lyrics, "--tidy") == (0, tidy, "")
     assert "--tidy needs lyrics" in cli("check", "--style", STYLE, "--tidy")[2]
     command = ["generate", "--model", "synthetic", "--style", STYLE, *lyrics, *QUICK_FLAGS, "--stop-after", "abc"]
-    assert "Line 11 of the lyrics" in cli(*command, "-o", "pasted")[2]
-    assert "of the lyrics" not in cli(*command, "-o", "tidy", "--tidy")[2]
-    for folder, text in (("pasted", CHORD_SHEET), ("tidy", tidy)):
-        song = Song.load(folder)
-        assert song.request.lyrics == text and text in pipe.tokenizer.decode(song.prompt_ids)
+    assert "The lyrics were cleaned up" in cli(*command, "-o", "pasted")[2]
+    song = Song.load("pasted")
+    assert song.request.typed_lyrics == CHORD_SHEET and tidy in pipe.tokenizer.decode(song.prompt_ids)
+    assert cli(*command, "-o", "pasted", "--resume")[0] == 0
