@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # "X as X" tells a type checker that the name is public.
     from .pipeline_yue2 import Yue2Pipeline as Yue2Pipeline
     from .scheduling_yue2 import FlowMatchAdamsBashforthScheduler as FlowMatchAdamsBashforthScheduler
     from .scheduling_yue2 import FlowMatchMidpointScheduler as FlowMatchMidpointScheduler
+    from .score.music import MixError as MixError
     from .score.score import Score as Score
     from .song.listing import list_songs as list_songs
     from .song.song import Song as Song
@@ -26,6 +27,7 @@ _MODULES = {
     "FlowMatchAdamsBashforthScheduler": "scheduling_yue2",
     "align": "workflows.timed_lyrics",
     "FlowMatchMidpointScheduler": "scheduling_yue2",
+    "MixError": "score.music",
     "RequestError": "common.errors",
     "Score": "score.score",
     "Song": "song.song",

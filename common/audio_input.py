@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -74,18 +75,41 @@ def _join_frames(frames: Iterator["AudioFrame"], name: object) -> tuple[Floats, 
     return np.concatenate([np.broadcast_to(part, (channels, part.shape[1])) for part in parts], axis=1), rate
 
 
+@contextmanager
+def _open_unnamed(path: Path) -> Iterator[BinaryIO]:
+    """The file without its name, from which FFmpeg would guess a format."""
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+        yield file if file.seekable() else io.BytesIO(file.read(4 * MAX_VALUES))
+
+
+@contextmanager
+def _open_container(stream: BinaryIO) -> Iterator["InputContainer"]:
+    av = require("av", "audio")
+    with defer_interrupts(), av.open(stream, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as found:
+        yield found
+
+
 def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
     av = require("av", "audio")
     try:
-        with (
-            defer_interrupts(),
-            av.open(stream, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as container,
-        ):
+        with _open_container(stream) as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no sound track")
             return _join_frames(_decode_frames(container), name)
     except av.FFmpegError as error:
         raise RequestError(f"cannot read {name} ({error.strerror}); it is cut off, damaged or not audio") from None
+
+
+def has_sound_track(path: Path) -> bool:
+    """Whether the decoder finds sound in a file. Nothing is decoded."""
+    if not path.is_file():
+        return False  # A pipe could not be read again.
+    av = require("av", "audio")
+    try:
+        with _open_unnamed(path) as file, _open_container(file) as container:
+            return bool(container.streams.audio)
+    except av.FFmpegError:
+        return False
 
 
 def _from_array(values: npt.ArrayLike, rate: int) -> tuple[Floats, int]:
@@ -115,9 +139,8 @@ def read_audio(source: AudioSource, rate: int = SAMPLING_RATE, channels: int = 2
     name: object = "the audio"
     if isinstance(source, str | os.PathLike):
         name = path = Path(source).expanduser()
-        # Opened again without its name, from which FFmpeg would guess a format.
-        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-            audio, found = _decode(file if file.seekable() else io.BytesIO(file.read(4 * MAX_VALUES)), name)
+        with _open_unnamed(path) as file:
+            audio, found = _decode(file, name)
     elif isinstance(source, bytes | bytearray | memoryview):
         audio, found = _decode(io.BytesIO(source), name)
     elif isinstance(source, tuple | list) and len(source) == 2:

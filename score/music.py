@@ -24,6 +24,10 @@ class ScoreError(RequestError):
     """A score that cannot be read or made."""
 
 
+class MixError(ScoreError):
+    """A recording of a whole mix, where one voice or instrument alone is needed."""
+
+
 class LineError(ScoreError):
     """A fault on one line of ABC. `place` may go on to name the voice and the bar."""
 

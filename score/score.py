@@ -85,20 +85,22 @@ class Score:
         return cls(*reading.read_score(check_path(path), track))._log_warnings()
 
     @classmethod
-    def from_audio(cls, path: str | os.PathLike[str], bpm: int | None = None) -> "Score":
+    def from_audio(cls, path: str | os.PathLike[str], bpm: int | None = None, *, as_hum: bool = False) -> "Score":
         """Write down a hummed, sung or played melody. `warnings` says what was guessed. Needs the `audio` extra.
 
-        Silence, speech or a recording without a clear melody raises a `RequestError`.
+        Silence, speech or a recording without a clear melody raises a `RequestError`. A whole mix raises its
+        subclass `MixError`.
 
         Args:
-            path: A recording of one voice or instrument alone, such as a WAV, MP3 or M4A file.
+            path: A recording of one voice or instrument alone, in any audio or video format that FFmpeg reads.
             bpm: The tempo at which it was performed, in quarter notes a minute. If None, it is guessed.
+            as_hum: Take the recording for one melody even if it sounds like a mix.
 
         Example:
             >>> Score.from_audio(score.without_chords().save("melody.wav"), bpm=88).key
             'G'
         """
-        return cls(*reading.read_recording(check_path(path), bpm))._log_warnings()
+        return cls(*reading.read_recording(check_path(path), bpm, as_hum=as_hum))._log_warnings()
 
     def _log_warnings(self) -> "Score":
         for warning in self.warnings:

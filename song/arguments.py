@@ -13,7 +13,6 @@ from ..common.errors import RequestError, warn
 from ..common.files import read_text
 from ..lyrics.tidying import clean_lyrics
 from ..protocol_yue2 import MUSIC, Sampling
-from ..score.formats.reading import READABLE
 from ..score.score import Score
 from .request import NO_LYRICS, Request
 from .song import Song
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 MAX_SONGS = 10_000
 RENAMED = {"prompt": "style", "guidance_scale": "cfg_scale"}
 SAMPLING_FIELDS = ("abc_sampling", "semantic_sampling")
-SCORE_FILE_NAME = re.compile(rf"(?i)[^\n]{{1,4096}}({'|'.join(map(re.escape, READABLE))})")
+SCORE_FILE_NAME = re.compile(r"[^\n]{1,4096}\.[A-Za-z0-9]{2,8}")
 
 Value = TypeVar("Value")
 # One value for all songs, or a list with one for each.

@@ -11,7 +11,7 @@ from ..common.checks import check_keys
 from ..common.errors import RequestError
 from ..common.files import read_json, read_text
 from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Phase, Sampling, guidance_for, take_seed
-from ..score.formats.reading import ABC_SUFFIXES, READABLE
+from ..score.formats.reading import is_imported
 from ..score.music import Meter
 from ..score.theory import parse_key
 from ..tokenizer.prompts_yue2 import INSTRUCTIONS, check_song_text, check_text, request_text
@@ -20,7 +20,6 @@ from .fields import FieldSpec, parse_bpm, parse_seconds
 OFFICIAL_SEED = 831001
 OFFICIAL_FIELDS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
 MAX_TITLE_CHARACTERS = 300
-IMPORTED_SUFFIXES = tuple(suffix for suffix in READABLE if suffix not in ABC_SUFFIXES)
 # The planner's cue for a song without words.
 NO_LYRICS = "[Intro]\n\n[Verse]\n\n[Chorus]\n\n[Outro]\n"
 
@@ -181,7 +180,7 @@ def request_fields(values: object, where: str, folder: Path | None) -> dict[str,
             raise RequestError(f"abc_path must be a string, not {abc_path!r:.60}")
         # The official package passes the text on as it is; only what is not text has to be imported.
         path = folder / abc_path
-        fields["abc"] = path if path.is_dir() or path.suffix.lower() in IMPORTED_SUFFIXES else read_text(path)
+        fields["abc"] = path if path.is_dir() or is_imported(path) else read_text(path)
     if (prompt := fields.pop("prompt", None)) is not None:
         texts = fields.get("style", ""), fields.get("lyrics", ""), fields.get("cot", "full")
         check_song_text(*texts, None)

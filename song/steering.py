@@ -10,7 +10,7 @@ from ..common.errors import RequestError, collect_warnings, warn
 from ..lyrics.syllables import count_stanzas, pace_warnings
 from ..score import edits
 from ..score.fitting import fit_length, fit_tempo, is_on_time
-from ..score.formats.reading import AUDIO_SUFFIXES, read_any_abc
+from ..score.formats.reading import is_recording, read_any_abc
 from ..score.lyrics_fit import fit_warnings
 from ..score.music import ScoreError
 from ..score.reader import normalize_line_ends, spelling_warnings
@@ -35,7 +35,7 @@ def _report_all_but_spelling(score: Score) -> Score:
 def _load_score(path: os.PathLike[str], bpm: object) -> Score:
     """The request's `bpm` helps to find the rhythm of a recording."""
     with collect_warnings():
-        if bpm is not None and Path(path).suffix.lower() in AUDIO_SUFFIXES:
+        if bpm is not None and is_recording(Path(path)):
             score = Score.from_audio(path, FIELDS["bpm"].check("bpm", bpm))
         else:
             score = Score.load(path)

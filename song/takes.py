@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from ..common.audio_input import has_sound_track
 from ..common.errors import RequestError
 from ..common.files import read_json
 from ..protocol_yue2 import MUSIC, SCORE
-from ..score.formats.reading import ABC_SUFFIXES, AUDIO_SUFFIXES
+from ..score.formats.reading import ABC_SUFFIXES
 from ..score.music import ScoreError
 from ..score.score import Score
 from .folder import is_song_folder, take_folder
@@ -57,7 +58,7 @@ def _restate(request: Request) -> dict[str, Any]:
 
 def read_any_request(path: Path) -> dict[str, Any]:
     """The fields of a request file, or of the request of a take."""
-    if path.is_dir() or is_take(path) or path.suffix.lower() in AUDIO_SUFFIXES:
+    if path.is_dir() or is_take(path) or has_sound_track(path):
         return _restate(Song.load(path).request)
     if path.name != "request.json" or not is_song_folder(path.parent):
         return read_request_file(path)

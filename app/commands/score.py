@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...common.errors import RequestError
 from ...common.files import check_file_target, read_text
-from ...score.formats.reading import AUDIO_SUFFIXES
+from ...score.formats.reading import is_recording
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.fields import parse_bpm
@@ -66,10 +66,9 @@ def load_score(file: Path, track: str | None, bpm: int | None, sets_tempo: bool 
         if track is not None or (bpm is not None and not sets_tempo):
             raise RequestError(f"{file} is a take, whose own score is used, so --track and --bpm do not apply")
         return read_take_score(file)
-    is_recording = file.suffix.lower() in AUDIO_SUFFIXES
-    if is_recording and track is not None:
+    if is_recording(file) and track is not None:
         raise RequestError("--track picks a part of a score file, and a recording has only one")
-    if is_recording:
+    if is_recording(file):
         return Score.from_audio(file, bpm)
     if bpm is not None and not sets_tempo:
         raise RequestError("here --bpm is the tempo of a recording; `yue2-hf score edit --bpm` changes that of a score")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ...common import files
 from ...common.checks import check_integer
-from ..music import MAX_BPM, VOICES, LineError, Music, ScoreError
+from ...common.errors import RequestError
+from ..music import MAX_BPM, VOICES, LineError, MixError, Music, ScoreError
 from ..reader import Reading, VoicesDifferError, check_text, normalize_line_ends, read_abc
 from . import midi
 from .abc_parser import read_tune
@@ -22,17 +23,22 @@ ABC_SUFFIXES = (".abc", ".txt")
 MIDI_SUFFIXES = (".mid", ".midi")
 KARAOKE_SUFFIXES = (".kar", ".rmi")  # MIDI that is read but not written.
 MUSICXML_SUFFIXES = (".musicxml", ".xml", ".mxl")
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".m4a", ".opus", ".aac", ".aif", ".aiff", ".webm")
-READABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *KARAOKE_SUFFIXES, *MUSICXML_SUFFIXES, *AUDIO_SUFFIXES)
+SCORE_SUFFIXES = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *KARAOKE_SUFFIXES, *MUSICXML_SUFFIXES)
 PREVIEW_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".m4a")
 WRITABLE = (*ABC_SUFFIXES, *MIDI_SUFFIXES, *MUSICXML_SUFFIXES, ".svg", *PREVIEW_SUFFIXES)
 Lines = list[tuple[int, str]]  # With their numbers in the file.
 
 
-def _check_suffix(path: Path, known: tuple[str, ...], verb: str) -> str:
-    if path.suffix.lower() not in known:
-        raise ScoreError(f"cannot {verb} {path} as a score: its suffix must be one of {', '.join(known)}")
-    return path.suffix.lower()
+def is_recording(path: Path) -> bool:
+    """Every file that is not named as a score goes to the decoder, which knows its formats by their contents."""
+    return path.suffix.lower() not in SCORE_SUFFIXES
+
+
+def is_imported(path: Path) -> bool:
+    """Whether a file is MIDI, MusicXML or sound, as against a score's text under any name."""
+    from ...common.audio_input import has_sound_track
+
+    return has_sound_track(path) if is_recording(path) else path.suffix.lower() not in ABC_SUFFIXES
 
 
 def _strip_fences(lines: Lines) -> Lines:
@@ -100,12 +106,17 @@ def read_any_abc(text: str, track: int | str | None = None) -> Reading:
     return Reading(replace(music, vocal=music.ins, ins=()), None, warnings + left_out)
 
 
-def read_recording(path: Path, bpm: int | None = None, track: int | str | None = None) -> Reading:
-    from .hum import read_hum
+def read_recording(path: Path, bpm: int | None = None, track: int | str | None = None, as_hum: bool = False) -> Reading:
+    from ...common.audio_input import read_audio
+    from .hum import RATE, read_hum
 
     bpm = None if bpm is None else check_integer("bpm", bpm, 1, MAX_BPM)
+    try:
+        samples = read_audio(path, RATE, 1)[0]
+    except RequestError as error:
+        raise ScoreError(f"{error}. A score file is read by its suffix: {', '.join(SCORE_SUFFIXES)}") from None
     with _name_errors(path):
-        return reduce(read_hum(path, bpm), track)
+        return reduce(read_hum(samples, bpm, as_hum), track)
 
 
 @contextmanager
@@ -113,13 +124,13 @@ def _name_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except ScoreError as error:
-        raise ScoreError(f"{path}: {error}") from None
+        raise (MixError if isinstance(error, MixError) else ScoreError)(f"{path}: {error}") from None
 
 
 def read_score(path: Path, track: int | str | None = None) -> Reading:
-    suffix = _check_suffix(path, READABLE, "read")
-    if suffix in AUDIO_SUFFIXES:
+    if is_recording(path):
         return read_recording(path, track=track)
+    suffix = path.suffix.lower()
     with _name_errors(path):
         if suffix in ABC_SUFFIXES:
             return read_any_abc(files.read_text(path), track)
@@ -129,7 +140,8 @@ def read_score(path: Path, track: int | str | None = None) -> Reading:
 
 
 def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> None:
-    suffix = _check_suffix(path, WRITABLE, "write")
+    if (suffix := path.suffix.lower()) not in WRITABLE:
+        raise ScoreError(f"cannot write {path} as a score: its suffix must be one of {', '.join(WRITABLE)}")
     files.check_file_target(path, overwrite)
     if suffix in ABC_SUFFIXES:
         data = abc_text.encode()

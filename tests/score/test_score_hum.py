@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import hums
 import numpy as np
@@ -10,12 +12,13 @@ import pytest
 import soundfile
 from speech import spoken
 
-from yue2_hf import Score
+from yue2_hf import MixError, Score
 from yue2_hf.app.cli import main
 from yue2_hf.common.audio import encode_audio
-from yue2_hf.score.formats import hum
+from yue2_hf.score.formats import hum_notes
 from yue2_hf.score.formats.hum_rhythm import find_rhythm
 from yue2_hf.score.formats.reading import read_any_abc
+from yue2_hf.score.formats.recording import classify_recording
 from yue2_hf.song.arguments import make_request, score_source
 from yue2_hf.song.request import read_request_file
 
@@ -117,6 +120,37 @@ def test_a_recording_goes_wherever_a_score_file_does(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    ("source", "name"),
+    [("hum-video.mp4", "a.mp4"), ("hum-video.mp4", "IMG_1.MOV"), ("hum-memo.caf", "a.caf"), ("hum-memo.caf", "memo")],
+)
+def test_whatever_the_decoder_opens_is_a_recording(tmp_path, source, name):
+    path = shutil.copy(Path(__file__).parent / "inputs" / source, tmp_path / name)
+    score = Score.load(path)
+    assert [note.pitch for note in score._music.vocal] == [60, 62, 64, 67, 64, 62, 65, 64, 62, 60] and score.bpm == 120
+    (tmp_path / "song.json").write_text(json.dumps({"style": "folk", "lyrics": "la", "abc_path": name}))
+    assert read_request_file(tmp_path / "song.json")["abc"] == path
+    assert not path.suffix or score_source(str(path)) == path
+
+
+def test_a_request_files_score_is_text_under_any_suffix(tmp_path):
+    (tmp_path / "tune.score").write_text(text := Score(TUNE).to_abc())
+    (tmp_path / "song.json").write_text(json.dumps({"style": "folk", "lyrics": "la", "abc_path": "tune.score"}))
+    assert read_request_file(tmp_path / "song.json")["abc"] == text
+
+
+def test_a_mix_is_told_from_its_melody_and_refused_unless_it_is_said_to_be_a_hum(tmp_path):
+    melody, _ = hums.hum(WALTZ, 1, ("vibrato",))
+    time = np.arange(len(melody)) / hums.RATE
+    roots = np.array([98.0, 130.8, 146.8])[(time // 1.5).astype(int) % 3]
+    chords = sum(np.sin(2 * np.pi * roots * ratio * time) for ratio in (1, 2.52, 3, 4))
+    mix = (melody / melody.std() + chords / chords.std()) / 10
+    assert (classify_recording((melody, hums.RATE)), classify_recording((mix, hums.RATE))) == ("hum", "mix")
+    with pytest.raises(MixError, match=r"hum\.wav: it sounds like a whole mix"):
+        Score.load(path := recorded(tmp_path, mix))
+    assert Score.from_audio(path, as_hum=True)._music.vocal
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: np.zeros(48000), "it is silent"),
@@ -129,13 +163,16 @@ def test_a_recording_goes_wherever_a_score_file_does(tmp_path, capsys):
 )
 def test_what_is_not_a_melody_is_refused(tmp_path, make, message):
     with pytest.raises(ValueError, match=f"hum.wav: .*{message}"):
-        Score.from_audio(recorded(tmp_path, make(), 48000))
+        Score.from_audio(path := recorded(tmp_path, make(), 48000))
+    if "at least" not in message:
+        with pytest.raises(ValueError, match=message):
+            classify_recording(path)
 
 
 def test_onnx_runtimes_telemetry_is_off_before_it_is_imported(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
-    monkeypatch.setattr(hum, "require", lambda *_: os.environ.get("ORT_DISABLE_TELEMETRY"))
-    assert hum._import_swift_f0() == "1"
+    monkeypatch.setattr(hum_notes, "require", lambda *_: os.environ.get("ORT_DISABLE_TELEMETRY"))
+    assert hum_notes._import_swift_f0() == "1"
 
 
 def test_limits_of_a_recording(tmp_path):

@@ -202,5 +202,6 @@ def test_saving_goes_by_suffix_and_overwrites_only_when_asked(tmp_path):
             write_score(music, "", tmp_path / name, False)
     with pytest.raises(ScoreError, match=r"suffix must be one of .*\.svg"):
         write_score(music, "", tmp_path / "a.pdf", False)
-    with pytest.raises(ScoreError, match="cannot read"):
-        read_score(tmp_path / "a.svg")
+    (tmp_path / "a.pdf").write_text("%PDF-1.7")
+    with pytest.raises(ScoreError, match=r"cannot read .* by its suffix: \.abc"):
+        read_score(tmp_path / "a.pdf")
