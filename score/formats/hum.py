@@ -7,12 +7,14 @@ import numpy as np
 from ...common.audio import Floats as Samples
 from ..guessing import MAJOR_SCALE
 from ..music import MixError, ScoreError
-from .hum_notes import RATE, SungNote, find_notes, track_pitch
+from .hum_notes import SungNote, find_notes
+from .hum_pitch import RATE, track_pitch
 from .hum_rhythm import STEPS_PER_BEAT, Floats, Rhythm, find_rhythm
-from .recording import MIN_NOTES, check_is_melody, check_sound, is_mix
+from .recording import check_is_melody, check_sound, is_mix
 from .reduction import ImportedNote, ImportedScore, Part
 
 MAX_SECONDS = 10 * 60
+MIN_NOTES = 4
 # Tuning is followed in tenths of a semitone. A singer misses a note by about PITCH_SPREAD semitones.
 TUNING_STEPS, PITCH_SPREAD = 10, 0.2
 # As negative log-probabilities: a note outside the scale, a step of drift, and a new key.
@@ -85,7 +87,7 @@ def _hear_notes(samples: Samples, as_hum: bool) -> list[SungNote]:
             "it sounds like a whole mix, whose accompaniment would become wrong notes. A mix needs a transcriber; "
             "if it is one voice or instrument alone, say so with Score.from_audio(path, as_hum=True)"
         )
-    notes = find_notes(track, samples)
+    notes = find_notes(track)
     if not sounds_mixed:
         check_is_melody(track, notes)
     if len(notes) < MIN_NOTES:

@@ -108,7 +108,8 @@ def read_any_abc(text: str, track: int | str | None = None) -> Reading:
 
 def read_recording(path: Path, bpm: int | None = None, track: int | str | None = None, as_hum: bool = False) -> Reading:
     from ...common.audio_input import read_audio
-    from .hum import RATE, read_hum
+    from .hum import read_hum
+    from .hum_pitch import RATE
 
     bpm = None if bpm is None else check_integer("bpm", bpm, 1, MAX_BPM)
     try:

@@ -15,7 +15,7 @@ from speech import spoken
 from yue2_hf import MixError, Score
 from yue2_hf.app.cli import main
 from yue2_hf.common.audio import encode_audio
-from yue2_hf.score.formats import hum_notes
+from yue2_hf.score.formats import hum_pitch
 from yue2_hf.score.formats.hum_rhythm import find_rhythm
 from yue2_hf.score.formats.reading import read_any_abc
 from yue2_hf.score.formats.recording import classify_recording
@@ -72,7 +72,8 @@ def test_a_played_melody_keeps_its_octave_and_chromatic_notes_through_a_phones_f
 
 def test_a_fast_run_is_not_taken_for_speech(tmp_path):
     music = tune("GABcdefg|gfedcBAG|GBdBcege|dcBAG4|", bpm=140)
-    audio, shift = hums.hum(music, 3)
+    assert classify_recording((hums.hum(music, 3)[0], hums.RATE)) == "hum"
+    audio, shift = hums.hum(music, 3, ("vibrato", "drift", "noise"))
     assert written(Score.from_audio(recorded(tmp_path, audio))._music) == written(music, shift)
 
 
@@ -171,8 +172,8 @@ def test_what_is_not_a_melody_is_refused(tmp_path, make, message):
 
 def test_onnx_runtimes_telemetry_is_off_before_it_is_imported(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
-    monkeypatch.setattr(hum_notes, "require", lambda *_: os.environ.get("ORT_DISABLE_TELEMETRY"))
-    assert hum_notes._import_swift_f0() == "1"
+    monkeypatch.setattr(hum_pitch, "require", lambda *_: os.environ.get("ORT_DISABLE_TELEMETRY"))
+    assert hum_pitch._import_swift_f0() == "1"
 
 
 def test_limits_of_a_recording(tmp_path):
