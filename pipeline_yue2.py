@@ -23,7 +23,7 @@ from .common.errors import RequestError, warn
 from .engine import offload
 from .engine.drafting import Guesser
 from .engine.generate_options import draw_seed
-from .loaders.lora.mixin import LoraMixin, check_saveable
+from .loaders.lora.mixin import LoraMixin
 from .loaders.placement import PlacementMixin
 from .loaders.pretrained import check_parts, load_components
 from .loaders.saving import save_components
@@ -44,7 +44,7 @@ from .workflows.events import Event
 from .workflows.flow import Flow, Steps
 from .workflows.prompts import token_budget
 from .workflows.recognition import RecognizerSource
-from .workflows.records import without_results
+from .workflows.records import restart_stage
 from .workflows.song_task import TOKEN_STAGES, SongTask
 from .workflows.streaming import StreamTask
 from .workflows.takes import make_judge
@@ -125,7 +125,6 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         Example:
             >>> pipe.save_pretrained("my-pipeline")
         """
-        check_saveable(self.model)
         save_components(self.components, Path(save_directory), overwrite, options)
 
     def set_backend(self, backend: str) -> None:
@@ -514,7 +513,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
                 token_budget(self.tokenizer, song.request, self.model.config.max_position_embeddings)
         if not songs:
             return given
-        output = self([without_results(prepare(song), stage) for song in songs], stop_after=stage, **options)
+        output = self([restart_stage(prepare(song), stage) for song in songs], stop_after=stage, **options)
         assert isinstance(output, Yue2PipelineOutput)
         if error := next((error for error in output.errors if error and not isinstance(error, InterruptedError)), None):
             raise error

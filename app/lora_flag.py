@@ -1,6 +1,6 @@
 """The --lora flag: its syntax, and loading the adapters that it names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,22 +35,38 @@ def parse_lora(value: str) -> tuple[str, dict[str, float]]:
     return source, strengths_of({"token": numbers[0], "acoustic": numbers[-1]})
 
 
-def check_loras(values: Sequence[str]) -> None:
-    """Fail on a bad file before the weights load. Only its shapes wait for the model."""
-    for value in values:
-        from ..loaders.lora.layouts import read_adapter
-
-        require("peft", "lora")
-        read_adapter(parse_lora(value)[0])
+def format_lora(source: str, strengths: Mapping[str, float]) -> str:
+    """The value of --lora that `parse_lora` reads as these."""
+    return f"{source}:{float(strengths['token'])},{float(strengths['acoustic'])}"
 
 
-def apply_loras(pipe: "Yue2Pipeline", values: Sequence[str]) -> None:
-    """Load the adapters under their files' names, and set their strengths."""
-    chosen: dict[str, dict[str, float]] = {}
+def name_loras(values: Sequence[str]) -> dict[str, tuple[str, dict[str, float]]]:
+    """Each adapter's source and strengths, under its file's name."""
+    named: dict[str, tuple[str, dict[str, float]]] = {}
     for source, strengths in map(parse_lora, values):
         name = Path(source).stem or "lora"
-        while name in chosen:
+        while name in named:
             name += "+"
-        pipe.load_lora_weights(source, adapter_name=name)
-        chosen[name] = strengths
-    pipe.set_adapters(list(chosen), list(chosen.values()))
+        named[name] = source, strengths
+    return named
+
+
+def check_loras(values: Sequence[str], model: str, offline: bool = False) -> dict[str, list[str]]:
+    """Fail on a bad file before the weights load; only its shapes wait. Returns the adapters' `TrainedCots`."""
+    trained = {}
+    for name, (source, strengths) in name_loras(values).items():
+        from ..loaders.lora.layouts import check_base, read_adapter
+
+        require("peft", "lora")
+        check_base(adapter := read_adapter(source, local_files_only=offline), model)
+        if adapter.cots and any(strengths.values()):
+            trained[f"the LoRA {name}"] = adapter.cots
+    return trained
+
+
+def apply_loras(pipe: "Yue2Pipeline", values: Sequence[str], offline: bool = False) -> None:
+    """Load the adapters, and set their strengths."""
+    named = name_loras(values)
+    for name, (source, _) in named.items():
+        pipe.load_lora_weights(source, adapter_name=name, local_files_only=offline)
+    pipe.set_adapters(list(named), [strengths for _, strengths in named.values()])

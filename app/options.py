@@ -156,7 +156,7 @@ def load_pipeline(settings: Settings, requests: Iterable[Request] = ()) -> "Yue2
         for one in requests
     ]
     plan = plan_placement(device, dtype, {None: 0, "both": 2}.get(int8, 1), settings.offload, songs)
-    check_loras(settings.lora)
+    check_loras(settings.lora, source, settings.offline)
     pipe = (Yue2Pipeline.from_single_file if single else Yue2Pipeline.from_pretrained)(
         source,
         tokenizer=tokenizer,
@@ -168,7 +168,7 @@ def load_pipeline(settings: Settings, requests: Iterable[Request] = ()) -> "Yue2
         **hub | ({"revision": settings.revision} if settings.revision else {}),
     )
     if settings.lora:
-        apply_loras(pipe, settings.lora)
+        apply_loras(pipe, settings.lora, settings.offline)
         pipe.fuse_lora()
         pipe.unload_lora_weights()  # The fused weights stay; the copies for unfusing go.
     if int8:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.file_download import REGEX_COMMIT_HASH
 
 from .errors import RequestError, one_line
@@ -21,10 +21,16 @@ PINNED_REVISIONS = {
     "m-a-p/YuE2-Vae": "152733a19ad43aa67e367f9b5503ef8075bb5126",
     "m-a-p/YuE2-Vae-legacy": "b54118f0fc462f08999d1ec07e88817f4ee3f770",
 }
+# Optional files that those commits do not have. A cache that another program filled has no note of that.
+RELEASES_LACK = ("adapter_config.json", "model_index.json", "tokenizer_config.json", "vae/config.json")
 LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 # Keyword arguments of `hf_hub_download`: those named in ACCESS_OPTIONS and LOCATION_OPTIONS.
 HubOptions = dict[str, Any]
+
+
+class NotCachedError(FileNotFoundError):
+    """Without the Hub, nothing tells whether a repository has this file."""
 
 
 def describe_refusal(error: errors.HfHubHTTPError, repo: str) -> str:
@@ -57,7 +63,7 @@ def explain_refusals(repo: str) -> Iterator[None]:
                 f"the Hub answered {answer.response.status_code}: {describe_refusal(answer, repo)}"
             ) from error
         if isinstance(error, errors.LocalEntryNotFoundError):
-            raise FileNotFoundError(f"a file of {repo} is not in the cache, and the Hub is out of reach") from error
+            raise NotCachedError(f"a file of {repo} is not in the cache, and the Hub is out of reach") from error
         raise OSError(f"cannot download from {repo}: {one_line(error)}") from error
 
 
@@ -88,6 +94,15 @@ class Place(NamedTuple):
         return bool(self.hub.get("local_files_only")) or constants.is_offline_mode()
 
     @property
+    def is_pinned(self) -> bool:
+        return bool(self._revision and REGEX_COMMIT_HASH.match(self._revision))
+
+    @property
+    def _revision(self) -> str | None:
+        revision = self.hub.get("revision")
+        return getattr(revision, "resolved", revision)  # transformers passes a branch that it has looked up.
+
+    @property
     def access(self) -> HubOptions:
         """The options that also hold for other repositories."""
         return {key: value for key, value in self.hub.items() if key in ACCESS_OPTIONS}
@@ -108,26 +123,24 @@ class Place(NamedTuple):
         return Place.of(repo or self.source, self.access | {"revision": revision})
 
     def find(self, name: str) -> Path | None:
-        """A file, downloaded if need be. None if there is no such file or, without the Hub, it is not cached."""
-        try:
-            return self.require(name)
-        except FileNotFoundError:
-            return None
+        """A file, downloaded if need be, or None if there is none. Raises `NotCachedError` if that is unknown."""
+        path = self._path_of(name)
+        found = Path(self.source, path) if self.is_folder else self._download(path)
+        return found if found is not None and found.is_file() else None
 
     def require(self, name: str) -> Path:
         """A file, downloaded if need be. The error tells a missing file from a refusal or a lost connection."""
-        path = self._path_of(name)
-        found = Path(self.source, path) if self.is_folder else self._download(path)
-        if found is None or not found.is_file():
-            raise FileNotFoundError(f"{self.source} has no {path}")
+        if (found := self.find(name)) is None:
+            raise FileNotFoundError(f"{self.source} has no {self._path_of(name)}")
         return found
 
     def get_loader_path(self) -> str:
-        """The name to give to transformers, which offline is the cached folder.
+        """The name to give to transformers: the cached folder, if the Hub cannot or need not be asked.
 
         With a Hub id, the Hub's client fetches data for its User-Agent once a day, in spite of `local_files_only`.
         """
-        if self.is_folder or not self.is_offline:
+        # transformers also loads an adapter that lies beside the weights, and has to download that itself.
+        if self.is_folder or not (self.is_offline or (self.is_pinned and not self.find("adapter_config.json"))):
             return self.source
         return str(self.require("config.json").parents[len(Path(self._path_of("config.json")).parts) - 1])
 
@@ -135,17 +148,31 @@ class Place(NamedTuple):
         return f"{self.hub['subfolder']}/{name}" if self.hub.get("subfolder") else name
 
     def _download(self, path: str) -> Path | None:
-        revision = self.hub.get("revision")
-        commit = getattr(revision, "resolved", revision)  # transformers passes a branch that it has looked up.
-        pinned = bool(commit and REGEX_COMMIT_HASH.match(commit))
-        if self.is_offline or (pinned and not self.hub.get("force_download")):
-            # The cache also remembers which files a commit lacks, though hf_hub_download would ask again.
-            with explain_refusals(self.source):
-                cached = try_to_load_from_cache(self.source, path, self.hub.get("cache_dir"), commit)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-        if self.is_offline:
-            raise FileNotFoundError(f"{path} of {self.source} is not in the cache, and downloads are switched off")
-        with explain_refusals(self.source), suppress(errors.RemoteEntryNotFoundError):
-            return Path(hf_hub_download(self.source, path, revision=revision, **self.access))
-        return None
+        if self.is_offline or (self.is_pinned and not self.hub.get("force_download")):
+            with suppress(NotCachedError):
+                return self._read_cache(path)
+        if not self.is_offline:
+            with suppress(NotCachedError), explain_refusals(self.source):
+                try:
+                    return Path(hf_hub_download(self.source, path, revision=self.hub.get("revision"), **self.access))
+                except errors.RemoteEntryNotFoundError:
+                    return None
+        if path in RELEASES_LACK and (self.source, self._revision) in PINNED_REVISIONS.items():
+            return None
+        return self._read_cache(path)
+
+    def _read_cache(self, path: str) -> Path | None:
+        """The cache notes which files a commit lacks, and `hf download` leaves a list of those that it has."""
+        cache = self.hub.get("cache_dir")
+        with explain_refusals(self.source):
+            cached = try_to_load_from_cache(self.source, path, cache, self._revision)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            listed = get_cached_repo_tree(self.source, revision=self._revision, cache_dir=cache)
+            if all(file.path != path for file in listed):
+                return None
+        reason = "downloads are switched off" if self.is_offline else "the Hub is out of reach"
+        raise NotCachedError(
+            f"{path} of {self.source} is not in the cache, and {reason}; run this once with the Hub in reach"
+        )

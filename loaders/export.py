@@ -5,11 +5,10 @@ from importlib import metadata
 from pathlib import Path
 
 from .. import __version__
-from ..common.errors import RequestError, logger
+from ..common.errors import RequestError
 from ..common.files import check_overwrite, check_writable, json_bytes, stage_folder
 from ..common.hub import Place
 from ..modeling.checkpoint import get_place, release_files
-from .lora.mixin import check_saveable
 from .pretrained import DIFFUSERS_INDEX, INDEX, Components
 from .sources import DEFAULT_MODEL
 from .synthetic.models import is_synthetic
@@ -98,13 +97,8 @@ def code_licence() -> str:
 def copy_notices(place: Place, target: Path) -> None:
     local = [f"licenses/{path.name}" for path in Path(place.source).glob("licenses/*") if path.is_file()]
     for name in (*NOTICES, *(local if place.is_folder else RELEASED_LICENCES)):
-        try:
-            found = place.find(name)
-        except OSError:
-            logger.warning(f"Could not get {name} from {place.source}. If it has one, add it before you upload.")
-            continue
-        if found is not None:
-            (target / name).parent.mkdir(exist_ok=True)
+        if (found := place.find(name)) is not None:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(found, target / name)
 
 
@@ -124,13 +118,15 @@ def check_export_target(folder: Path, overwrite: bool) -> None:
 def export(parts: Components, folder: Path, overwrite: bool = False) -> None:
     """Write the folder, whole or not at all. Adapters must have been fused."""
     check_export_target(folder, overwrite)
-    check_saveable(parts["model"])
+    parts["model"].check_saveable()
     adapted = bool(getattr(parts["model"], "adapters_in_use", []))
     with stage_folder(folder) as new:
-        for part, target in ((parts["model"], new), (parts["vae"], new / "vae")):
-            part.save_pretrained(target)
+        targets = (parts["model"], new), (parts["vae"], new / "vae")
+        for part, target in targets:  # First, since the Hub may be out of reach.
             if (place := get_place(part)) and not Path(place.source).is_file():
                 copy_notices(place, target)
+        for part, target in targets:
+            part.save_pretrained(target)
             release_files(part, folder)
         parts["tokenizer"].save_pretrained(new)
         (new / INDEX).write_bytes(json_bytes(DIFFUSERS_INDEX))

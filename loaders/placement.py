@@ -15,6 +15,7 @@ from ..engine.backends import DeviceFacts, is_int8_faster
 from ..engine.int8 import quantize
 from ..engine.offload import StageOffload, execution_device
 from ..engine.token_engine import free_memory
+from ..modeling.fingerprint import keep_fingerprint
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..scheduling_yue2 import FlowMatchAdamsBashforthScheduler
@@ -137,7 +138,8 @@ class PlacementMixin:
             >>> pipe.enable_int8(acoustic=False)
         """
         offload.release(self.model)
-        quantize(self.model, [path for path, wanted in (("token", token), ("acoustic", acoustic)) if wanted])
+        with keep_fingerprint(self.model):
+            quantize(self.model, [path for path, wanted in (("token", token), ("acoustic", acoustic)) if wanted])
 
     def enable_fast(self) -> None:
         """Trade exactness for speed, with the changes that pay on the pipeline's device or on one that it moves to.

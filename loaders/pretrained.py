@@ -19,7 +19,7 @@ from ..common.files import read_json
 from ..common.hub import ACCESS_OPTIONS, HubOptions, Place
 from ..engine.backends import default_dtype
 from ..engine.offload import execution_device
-from ..modeling.checkpoint import read_generation_config
+from ..modeling.checkpoint import name_saved_cots, read_generation_config
 from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
@@ -161,6 +161,14 @@ def load_generation_config(source: Source, revision: str | None = None, **access
         place, name = locate(source, revision, access)["model"], "generation_config.json"
         path = place.source != SYNTHETIC and (place.find(name) or place.weights().find(name))
     return read_generation_config(path) if path else GenerationConfig()
+
+
+def load_trained_cots(source: Source, revision: str | None = None, **access: object) -> dict[str, list[str]]:
+    """What `list_trained_cots` will say of the model, without its weights."""
+    with explain_load_error(os.fspath(source), "--model"):
+        place = locate(source, revision, access)["model"]
+        path = place.source != SYNTHETIC and place.weights().find("config.json")
+    return name_saved_cots(read_json(path).get("trained_cots")) if path else {}
 
 
 def load_scheduler(place: Place | None) -> SchedulerMixin:

@@ -9,7 +9,6 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from ..common.checks import check_keys
 from ..common.errors import RequestError, blame_input
 from ..common.files import check_overwrite, check_writable, json_bytes, stage_folder
-from ..engine.int8 import int8_paths
 from ..modeling.checkpoint import release_files
 from ..remote.entry import save_code
 from .pretrained import DIFFUSERS_INDEX, FORMAT_VERSION, INDEX, PARTS, Components
@@ -33,10 +32,7 @@ def save_components(parts: Components, folder: Path, overwrite: bool, options: d
     sharding: dict[str, Any] = {name: value for name, value in options.items() if name == "max_shard_size"}
     with blame_input("max_shard_size must be a size such as '5GB'"):
         split_torch_state_dict_into_shards({}, **sharding)
-    if int8_paths(parts["model"]):
-        raise RequestError(
-            "8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading"
-        )
+    parts["model"].check_saveable()
     check_save_target(folder, overwrite)
     with stage_folder(folder, ENTRIES) as staging:
         for name, model in (("model", parts["model"]), ("vae", parts["vae"])):

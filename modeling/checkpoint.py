@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -198,8 +199,38 @@ class CheckedPreTrainedModel(PreTrainedModel):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **options: object) -> None:
         """As in transformers. The code goes into `remote/`, so the folder loads with `trust_remote_code=True`."""
+        self.check_saveable()
         release_files(self, Path(save_directory))
-        super().save_pretrained(save_directory, *args, **options)
+        config = self.config
+        if cots := list_trained_cots(self):  # Fused adapters are saved as plain weights, which still need their cot.
+            self.config = copy.deepcopy(config)
+            self.config.trained_cots = list(cots.values())
+        try:
+            super().save_pretrained(save_directory, *args, **options)
+        finally:
+            self.config = config
+
+    def check_saveable(self) -> None:
+        """Refuse to write a folder that would not load, perhaps over one that does."""
+        # transformers saves an adapter that its own `load_adapter` has added, and leaves out the model.
+        if not self._hf_peft_config_loaded and any(hasattr(module, "base_layer") for module in self.modules()):
+            raise RequestError("the model has LoRA layers; call fuse_lora() or unload_lora_weights() before saving it")
+        if any(hasattr(module, "levels") for module in self.modules()):
+            raise RequestError(
+                "8-bit weights cannot be saved: save the pipeline first, and call enable_int8() after loading"
+            )
+
+
+def name_saved_cots(saved: Sequence[list[str]] | None) -> dict[str, list[str]]:
+    """A config's `trained_cots`, in the form of `list_trained_cots`."""
+    return {f"the model's merged LoRA {number}": cots for number, cots in enumerate(saved or (), 1)}
+
+
+def list_trained_cots(model: PreTrainedModel) -> dict[str, list[str]]:
+    """For each adapter that has an effect and says so, the values of `cot` that it was trained for."""
+    adapters = [one for one in getattr(model, "adapters_in_use", ()) if any(one["strengths"].values())]
+    saved = name_saved_cots(getattr(model.config, "trained_cots", None))
+    return saved | {f"the LoRA {one['name']}": one["cots"] for one in adapters if one.get("cots")}
 
 
 def release_files(model: nn.Module, folder: Path) -> None:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 from ..common.checks import check_integer, check_keys, split_rows
-from ..common.errors import RequestError, warn
+from ..common.errors import RequestError, collect_warnings, warn
 from ..common.files import read_text
 from ..lyrics.tidying import clean_lyrics
 from ..protocol_yue2 import MUSIC, Sampling
 from ..score.score import Score
+from .adapter_cot import choose_cot
 from .request import NO_LYRICS, Request
 from .song import Song
 from .steering import SCORE_FIELDS, apply_steering, request_warnings, with_scores_as_text
@@ -68,7 +69,7 @@ def make_request(
 ) -> Request:
     """A request from `Request`'s fields as users give them: None means the default, and a score may be a path.
 
-    `defaults` are the settings of the model's generation config.
+    `defaults` are the settings of the model's generation config, and under "trained_cots" those of its adapters.
     """
     takes = {name: read_take(fields[name]) for name in SCORE_FIELDS if name in fields}
     given = with_scores_as_text(_merge_defaults({**fields, **takes}, defaults or {}))
@@ -130,6 +131,8 @@ def _merge_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> d
     """`fields` over `defaults`. The two dicts of sampling settings are merged key by key."""
     fields = {name: value for name, value in fields.items() if value is not None}
     merged = {RENAMED.get(name, name): value for name, value in defaults.items()} | fields
+    if trained := merged.pop("trained_cots", None):
+        merged["cot"] = choose_cot(fields, defaults.get("cot"), trained)
     for name in SAMPLING_FIELDS:
         given, usual = fields.get(name, {}), dict(defaults.get(name) or {})
         if name == "semantic_sampling" and "audio_duration" in fields:
@@ -144,7 +147,11 @@ def _merge_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> d
 def with_defaults(request: Request, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
     """For a request that was made from `fields` before the model was known: what it would be with `defaults`."""
     merged = _merge_defaults(fields, defaults)
-    return replace(request, **{field: merged[field] for field in (RENAMED.get(name, name) for name in defaults)})
+    if merged.get("cot", request.cot) != request.cot:  # The steering depends on it.
+        with collect_warnings():  # They were given when the request was made.
+            request = make_request({**fields, "cot": merged["cot"], "seed": request.seed})
+    names = [RENAMED.get(name, name) for name in defaults if name != "trained_cots"]
+    return replace(request, **{name: merged[name] for name in names})
 
 
 def requests_from(

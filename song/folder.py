@@ -25,6 +25,7 @@ from ..common.files import (
     read_json,
     stage_folder,
 )
+from ..common.local_paths import move_paths_to_index
 from ..protocol_yue2 import CONTEXT
 from .records import FORMAT_VERSION, read_record
 from .request import STEERING_FIELDS, Request
@@ -159,7 +160,8 @@ def _files(song: SongFields) -> dict[str, bytes]:
     if song.audio is not None:
         files["audio.flac"] = encode_audio(song.audio, "flac")
 
-    identity = {"request": request.official_fields(), "config": config, "weights": song.weights}
+    weights = move_paths_to_index(song.weights)
+    identity = {"request": request.official_fields(), "config": config, "weights": weights}
     compact = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     timing: dict[str, Any] = {stage: _timing(song, stage) for stage in ("abc", "semantic")}
     timing |= {name: song.timings[stage] for stage, name in OFFICIAL_TIMINGS.items() if stage in song.timings}
@@ -173,7 +175,7 @@ def _files(song: SongFields) -> dict[str, bytes]:
         "sample_rate": SAMPLING_RATE,
         "audio_seconds": None if song.audio is None else song.audio.shape[1] / SAMPLING_RATE,
         "section_frames": song.section_frames,
-        "weights": song.weights,
+        "weights": weights,
         "timing": timing,
         **{name: getattr(song, name) for name in OWN_RECORDS},
         "artifacts": {name: {"sha256": sha256(data), "bytes": len(data)} for name, data in sorted(files.items())},

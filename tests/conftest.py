@@ -14,6 +14,8 @@ from unittest import mock
 
 # Before transformers is imported: remote code is copied into this folder.
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="yue2-modules-")
+# The index of local weights, which is the user's own.
+os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp(prefix="yue2-assets-")
 # And before Triton is, which decides then.
 os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 

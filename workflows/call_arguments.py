@@ -9,10 +9,12 @@ from transformers import LogitsProcessor
 
 from ..common.errors import RequestError
 from ..engine.generate_options import configured_request, draw_seed, model_options
+from ..modeling.checkpoint import list_trained_cots
 from ..scheduling_yue2 import check_scheduler
 from ..song.arguments import LyricsSource, PerSong, requests_from
 from ..song.song import STAGES, Song
 from .protocols import Pipeline
+from .records import check_weights
 from .song_task import SongTask
 
 Prompt = str | Song | Sequence[str] | Sequence[Song]
@@ -50,7 +52,7 @@ def make_songs(
         if num_waveforms_per_prompt != 1 or any(one is not None for one in (lyrics, generator, *request.values())):
             raise RequestError("a Song carries its own request, so no other part of one can go with it")
         return songs
-    defaults = configured_request(model_options(pipe.model))
+    defaults = configured_request(model_options(pipe.model)) | {"trained_cots": list_trained_cots(pipe.model)}
     if generator is not None:
         if request.get("seed") is not None:
             raise RequestError("pass seed or generator, not both")
@@ -92,6 +94,7 @@ def make_tasks(
         raise RequestError("latents is noise to start from, and this song is already solved; use synthesize()")
     if processors and not any(task.draws_tokens for task in tasks):
         raise RequestError("logits_processor acts on tokens, and this song already has its own; use generate_codes()")
+    check_weights([task.song for task in tasks if task.stage not in (None, "vae")], pipe.model)
     if any("acoustic" in task.remaining for task in tasks):
         check_scheduler(pipe.scheduler)
     return tasks

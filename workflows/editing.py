@@ -34,7 +34,7 @@ from .events import Warned
 from .flow import FixedLatents, Steps
 from .prompts import SEAM_ADVICE, music_prompt, read_plan, score_prompt
 from .protocols import Pipeline
-from .records import weights_record, with_stage
+from .records import check_namesakes, check_weights, is_same_model, weights_record, with_stage
 from .song_task import SongTask
 from .steering import (
     FADE_SECONDS,
@@ -72,8 +72,9 @@ class EditTask(SongTask):
         self.head = self.tail = 0
         self.record = record | {"from": parent_record(old)}
         self.fades = fades_out(old)
-        now = weights_record(pipe.model)["model"]
-        if old.weights.get("model", now) != now:
+        check_weights([old], pipe.model)
+        check_namesakes(old.weights, weights_record(pipe.vae))
+        if "model" in old.weights and not is_same_model(old.weights["model"], weights_record(pipe.model)["model"]):
             message = "This song was made with other weights or adapters, so the new part may not sound like it."
             self._events.append(Warned(message))
 

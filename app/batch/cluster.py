@@ -72,7 +72,7 @@ class RayPool:
         self.actors: list[Actor] = []
         self.retries: deque[SongRow] = deque()
         self.deaths: Counter[int] = Counter()
-        self.weights = ""
+        self.weights: tuple[str, ...] = ()
         self.defaults: dict[str, Any] = {}
         self.connected = not self.ray.is_initialized()
         try:
@@ -139,7 +139,7 @@ class RayPool:
             return self._replace(actor, error)
         self.actors.append(actor)  # At the end, so that all get their turn.
         if isinstance(answer, Ready):
-            if self.weights not in ("", answer.weights):
+            if self.weights and self.weights[0] != answer.weights[0]:
                 raise RequestError("the workers have different weights or precision; check --model, and give --dtype")
             self.weights, actor.capacity, self.defaults = answer
             return []

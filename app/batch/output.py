@@ -12,6 +12,7 @@ from typing import Any
 
 from ...common.errors import RequestError
 from ...common.files import atomic_file, check_writable, folder_name, hold_lock, read_bytes, read_json, stage_folder
+from ...common.local_paths import hide_paths
 from ...protocol_yue2 import Sampling
 from ...song.folder import MAX_ARTIFACT_BYTES, check_folder_target, is_unused, write_folder
 from ...song.folder_reader import read_stored_audio
@@ -42,7 +43,7 @@ def _is_intact(folder: Path, name: str, result: dict[str, Any]) -> bool:
     return hashlib.sha256(read_bytes(path, MAX_ARTIFACT_BYTES)).hexdigest() == record["sha256"]
 
 
-def _find_difference(folder: Path, request: Request, weights: str) -> str | None:
+def _find_difference(folder: Path, request: Request, weights: tuple[str, ...]) -> str | None:
     """Why the song in `folder` is not the one asked for."""
     try:
         result = read_json(folder / "result.json")
@@ -52,7 +53,7 @@ def _find_difference(folder: Path, request: Request, weights: str) -> str | None
             return "was made by a newer yue2-hf"
         if mark["request"] != hash_request(request):
             return "was made from another request"
-        if mark["weights"] != weights:
+        if mark["weights"] not in weights:
             return "was made with other weights, adapters or precision"
         for name in result["artifacts"]:
             if name != "score.abc" and not _is_intact(folder, name, result):  # People edit the score in place.
@@ -77,7 +78,7 @@ class Output:
             raise RequestError(f"line {taken[1]} already has the id {taken[0]!r}")
         self.database.execute("INSERT INTO ids VALUES (?, ?)", [name, line])
 
-    def has(self, request: Request, weights: str) -> bool:
+    def has(self, request: Request, weights: tuple[str, ...]) -> bool:
         """Whether the song is done. Raises if something else is in its place and has to stay."""
         folder = self.folder / folder_name(request.id)
         if folder.is_dir() and not is_unused(folder):
@@ -105,7 +106,7 @@ class Output:
             result = read_json(self.folder / folder_name(str(name)) / "result.json")
             record |= {key: result.get(key) for key in ("audio_seconds", "truncated")}
         else:
-            record["error"] = error
+            record["error"] = hide_paths(error)
         self.database.execute("INSERT INTO outcomes VALUES (?, ?)", [number, json.dumps(record)])
         self.counts[status] += 1
 

@@ -95,7 +95,7 @@ class BatchRun:
                 self._log(logging.WARNING, row.line, row.request.id, warnings)
                 try:
                     if song is not None:
-                        self.output.save(song, pool.weights)
+                        self.output.save(song, pool.weights[0])
                 except (FileExistsError, RequestError) as refusal:  # A full disk, though, would fail every song.
                     error = report_error(refusal)
                 self._record(row.number, row.line, row.request.id, "failed" if error else "made", error)

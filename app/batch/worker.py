@@ -1,5 +1,6 @@
 """One device's share of a batch: a pipeline and its engine, in this process or in a Ray actor."""
 
+import hashlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,21 +8,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accelerate.utils import align_module_device
 from transformers.utils.logging import disable_progress_bar
 
 from ...common.checks import check_integer
 from ...common.errors import RequestError
 from ...common.extras import require
+from ...pipeline_yue2 import Yue2Pipeline
 from ...protocol_yue2 import check_steps
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Done, Failed, Warned
+from ...workflows.records import digest_weights
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
 from ..errors import report_error
-from ..model_defaults import request_defaults
+from ..model_defaults import read_model_defaults
 from ..options import Settings, load_pipeline
-from ..resuming import record_settings, weights_digest
+from ..resuming import record_settings
 
 STEP_SECONDS = 1.0
 MOST_SLOTS, MOST_WORKERS = 256, 4096
@@ -65,9 +69,23 @@ class Outcome(NamedTuple):
 
 
 class Ready(NamedTuple):
-    weights: str
+    weights: tuple[str, ...]  # The digest that new songs get, and then the one that version 0.1 gave them.
     capacity: int  # How many songs to hold, so that one is waiting whenever a slot comes free.
     defaults: dict[str, Any]  # From the model's generation config, which only the worker may be able to read.
+
+
+def digest_as_released(pipe: Yue2Pipeline) -> str:
+    """How the batches of version 0.1 marked their songs, which must still count as done."""
+    digest = hashlib.sha256()
+    for module in (*pipe.model.modules(), *pipe.vae.modules()):
+        with align_module_device(module):  # Sequential offload leaves only placeholders in the module.
+            for tensor in module.parameters(recurse=False):
+                if hasattr(tensor, "__tensor_flatten__"):  # Only its quantization library can read it.
+                    return ""
+                values = tensor.detach().flatten()
+                digest.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+                digest.update(values[:: len(values) // 256 | 1].cpu().float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 class Worker:
@@ -81,7 +99,8 @@ class Worker:
         pipe, slots = load_pipeline(self.settings.pipeline), self.settings.slots
         self.engine = SongEngine(pipe, slots and max(2, slots))  # A guided song takes two rows.
         self.weights = record_settings(pipe, self.settings.pipeline)
-        return Ready(weights_digest(pipe), self.engine.wanted, request_defaults(pipe.model.generation_config))
+        digests = digest_weights(self.weights), digest_as_released(pipe)
+        return Ready(digests, self.engine.wanted, read_model_defaults(pipe.model))
 
     def step(self, rows: list[SongRow]) -> list[Outcome]:
         """Take on `rows`, and work until a song ends or `STEP_SECONDS` have passed."""

@@ -7,10 +7,10 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ...common.backends import YUE2_BACKEND
 from ...common.errors import logger
+from ...common.local_paths import hide_paths
 
 FAST = "fast mode"
 COMMAND = [sys.executable, "-m", f"{__package__}.trials"]
@@ -100,4 +100,4 @@ def format_report(facts: Mapping[str, str], trials: Sequence[Trial]) -> str:
         *(row for trial in trials for row in format_rows(trial)),
     ]
     # Error messages name files, and the page is meant to be shared.
-    return "\n".join(lines).replace(f"{Path.home()}{os.sep}", f"~{os.sep}") + "\n"
+    return hide_paths("\n".join(lines)) + "\n"

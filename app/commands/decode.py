@@ -9,7 +9,7 @@ from ...common.errors import RequestError, logger
 from ...loaders.sources import DEFAULT_VAE, SYNTHETIC
 from ...song.song import Song
 from ..options import Settings, add_vae_options, pick_device, read_flags
-from ..resuming import read_recorded_flags
+from ..resuming import check_vae, find_weights, read_recorded_flags
 from .output import Output, add_output_flags
 
 
@@ -30,12 +30,16 @@ def run(args: Namespace) -> None:
     from ...loaders.pretrained import resolve_vae
     from ...workflows.decoding import decode_song
     from ...workflows.flow import run_steps
+    from ...workflows.records import weights_record
 
     name, revision, recorded = settings.vae or settings.model, settings.vae_revision, read_recorded_flags(song)
-    if name is None and recorded["vae"]:
-        name, revision = recorded["vae"], revision or recorded.get("vae_revision")
+    if is_own := name is None and revision is None:
+        revision = recorded.get("vae_revision")
+    if name is None and (name := find_weights(song.weights.get("vae", {}), "vae")):
         logger.info(f"The song was made with the VAE {name}; --vae chooses another.")
     vae = resolve_vae(name or DEFAULT_VAE, revision, {"local_files_only": settings.offline})
+    if is_own:
+        check_vae(song, weights_record(vae)["vae"], name)
     vae.set_backend(settings.backend or AUTO)
     if settings.tile_frames is not None:
         vae.config.decode_core_frames = settings.tile_frames

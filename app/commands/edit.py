@@ -14,7 +14,7 @@ from ...song.folder import take_folder
 from ...song.song import Song
 from ...song.spans import Extension, Retake
 from ..options import Settings, add_model_options, load_pipeline, read_flags
-from ..resuming import inherit_settings, read_recorded_flags, record_settings
+from ..resuming import check_vae, inherit_settings, is_named, record_settings
 from .output import Output, add_output_flags, is_file_output, lock_output, number_paths
 from .request_flags import make_flag_type
 
@@ -62,7 +62,7 @@ class Edit:
             song = replace(song, request=replace(song.request, seamless=True))
         settings = read_flags(Settings, args)
         # The old latents and the new ones have to come from the same weights.
-        if settings.model in (None, read_recorded_flags(song)["model"]):
+        if settings.model is None or is_named(song, "model", settings.model):
             settings = inherit_settings(song, settings)
         output = Output.from_flags(args, args.output or find_free_output(args.song))
         return cls(args.song, song, lyrics, output, settings)
@@ -79,6 +79,9 @@ class Edit:
         with lock_output(path):
             self.output.check()
             pipe = load_pipeline(self.settings)
+            records = record_settings(pipe, self.settings)
+            if self.settings.model is None or is_named(self.song, "model", self.settings.model):
+                check_vae(self.song, records["vae"], self.settings.vae)
             from ..estimate import log_estimate, make_task_like
             from .running import advise_on_memory
 
@@ -89,4 +92,4 @@ class Edit:
                 logger.info(f"Changed: {', '.join(changed)}.")
             logger.info(f"Seed {song.origin.get('noise_seed', song.request.seed)}.")
             origin = song.origin | {"from": song.origin["from"] | {"folder": source.resolve().name}}
-            self.output.save(replace(song, origin=origin, weights=song.weights | record_settings(pipe, self.settings)))
+            self.output.save(replace(song, origin=origin, weights=song.weights | records))

@@ -152,6 +152,7 @@ def make_one(job: Job, output: Output) -> None:
     if not goes_on:
         settings = resolve_device(settings)
         song = Song(with_model_defaults(song.request, job.fields, settings))
+        replace(job, request=song.request).check(path)  # An adapter may have set the cot.
 
     if has_work := not song.has(last):
         song = run_stages(song, folder, settings, last)

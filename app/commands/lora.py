@@ -1,6 +1,7 @@
 """Convert a LoRA of any known layout to a PEFT adapter."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,13 +19,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     convert.add_argument("source", metavar="SOURCE", help=SOURCES)
     convert.add_argument("target", type=Path, metavar="OUT", help="the folder to write")
     convert.add_argument("--model", help="the model it is for; needed for deltas, or for other sizes than YuE2-3B's")
+    convert.add_argument("--any-base", action="store_true", help="take its base model for YuE2, whatever its name")
     convert.add_argument("--overwrite", action="store_true", help="replace the adapter in OUT")
 
 
 def run(args: Namespace) -> None:
     from ...configuration_yue2 import Yue2Config
     from ...loaders.lora.files import CONFIG, WEIGHTS
-    from ...loaders.lora.layouts import announce, fit_adapter, parameter_shapes, read_adapter
+    from ...loaders.lora.layouts import announce, check_base, fit_adapter, parameter_shapes, read_adapter
     from ...loaders.lora.peft_layers import save_as_peft
     from ...loaders.pretrained import explain_load_error, load_model, locate
     from ...loaders.single_file import open_single_file, single_file_model
@@ -33,6 +35,10 @@ def run(args: Namespace) -> None:
     for name in (CONFIG, WEIGHTS):
         check_file_target(target / name, args.overwrite)
     adapter, model = read_adapter(args.source), None
+    if not args.any_base:
+        check_base(adapter, args.model or "")
+    if "base_model" in adapter.notes:  # A folder's last name alone may not say that it is YuE2.
+        adapter = replace(adapter, notes=adapter.notes | {"base_model": "YuE2"})
     if args.model is not None and Path(args.model).expanduser().is_file():
         file = open_single_file(args.model)
         file.check_model()
@@ -48,5 +54,5 @@ def run(args: Namespace) -> None:
 
     shapes = parameter_shapes(Yue2Config() if model is None else model.config)
     save_as_peft(fit_adapter(adapter, shapes), shapes, original, target, args.overwrite)
-    announce(Path(args.source).name, adapter, args.model or "")
+    announce(Path(args.source).name, adapter)
     print(target)

@@ -135,7 +135,7 @@ class SpeechBody(BaseModel):
 
     def to_request(self, defaults: Mapping[str, Any]) -> Request:
         check_keys("extra_params", extra := drop_nulls(self.extra_params, "extra_params"), EXTRA_PARAMS)
-        fields = {"cot": "off", **read_song_fields(extra, "extra_params"), "style": self.instructions}
+        fields = {**read_song_fields(extra, "extra_params"), "style": self.instructions}
         # OpenAI's clients always send an input, so an instrumental's is empty.
         if self.input.strip() or not fields.get("instrumental"):
             fields["lyrics"] = self.input
@@ -144,4 +144,4 @@ class SpeechBody(BaseModel):
             if "max_tokens" in sampling or "audio_duration" in fields:
                 raise RequestError("give only one of max_new_tokens, semantic_sampling.max_tokens and audio_duration")
             fields["semantic_sampling"] = sampling | {"max_tokens": self.max_new_tokens}
-        return make_request(fields | {"seed": self.seed}, defaults=defaults)
+        return make_request(fields | {"seed": self.seed}, defaults={"cot": "off", **defaults})

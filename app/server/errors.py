@@ -8,6 +8,7 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from ...common.errors import RequestError, is_out_of_memory, is_user_error, logger
+from ...common.local_paths import hide_paths
 from ...workflows.song_engine import QueueFullError
 from .replies import Error
 
@@ -51,7 +52,7 @@ def report_failure(error: BaseException) -> ApiError:
     if is_out_of_memory(error):
         return ApiError(500, "out_of_memory", "the server ran out of memory; try again, or ask for a shorter song")
     is_public = is_user_error(error) and not isinstance(error, ImportError | OSError)
-    reason = str(error) if is_public else f"{type(error).__name__}; the server's log has the details"
+    reason = hide_paths(str(error)) if is_public else f"{type(error).__name__}; the server's log has the details"
     return ApiError(500, "song_failed", f"the song failed: {reason}")
 
 

@@ -4,7 +4,6 @@ import hashlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from ...common.errors import RequestError, collect_warnings, logger
@@ -13,9 +12,9 @@ from ...song.folder import MAX_ARTIFACT_BYTES
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Done, Ended, Event, Failed, Warned
-from ...workflows.records import weights_record
+from ...workflows.records import is_same_model, weights_record
 from ...workflows.song_task import SongTask
-from ..resuming import save_finished_stage, weights_digest
+from ..resuming import save_finished_stage
 from .errors import DISK_FULL, ApiError, is_disk_full, report_failure, report_warning
 from .replies import JobReply
 from .store import JobRecord, JobStore
@@ -35,7 +34,7 @@ class Jobs:
     """The jobs of one server. Thread-safe; any method may wait for the disk."""
 
     def __init__(self, worker: EngineThread, store: JobStore) -> None:
-        self.worker, self.store, self.digest = worker, store, weights_digest(worker.pipe)
+        self.worker, self.store = worker, store
         self.tasks: dict[str, SongTask] = {}
         self.unsaved: dict[str, Done] = {}  # Finished songs that wait for room on the disk.
         self._last_try = time.monotonic()
@@ -64,10 +63,7 @@ class Jobs:
     def _has_other_weights(self, song: Song) -> bool:
         if not song.has("abc") or song.has("vae"):
             return False
-        if "digest" in song.weights:
-            return bool(song.weights["digest"] != self.digest)
-        # Release 0.1.0 recorded only the model's name, dtype and adapters.
-        return song.weights.get("model") != weights_record(self.worker.pipe.model)["model"]
+        return not is_same_model(song.weights.get("model", {}), weights_record(self.worker.pipe.model)["model"])
 
     def _find_repeat(self, hashes: list[str] | None) -> JobReply | None:
         """The job that came with the same Idempotency-Key."""
@@ -107,7 +103,7 @@ class Jobs:
             return self.describe(job.id)
 
     def _enqueue(self, job: JobRecord, song: Song, force: bool = False) -> None:
-        task = SongTask(self.worker.pipe, replace(song, weights=song.weights | {"digest": self.digest}))
+        task = SongTask(self.worker.pipe, song)
         self.worker.submit(task, partial(self._on_event, job), force)
         self.tasks[job.id] = task
 

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from ... import __version__
 from ...common.errors import RequestError, collect_warnings
 from ...workflows.song_engine import QueueFullError
-from ..model_defaults import request_defaults
+from ..model_defaults import read_model_defaults
 from ..network import LOCAL_ONLY, is_allowed
 from .bodies import JOB_SCHEMA, SpeechBody, read_body, read_job_body
 from .errors import ApiError, handle_error
@@ -56,7 +56,7 @@ def send_result(data: bytes, headers: dict[str, str], on_sent: Callable[[], None
 
 def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None:
     """Plain functions run in a thread pool, so that neither parsing nor the disk holds up other clients."""
-    defaults = request_defaults(worker.pipe.model.generation_config)
+    defaults = read_model_defaults(worker.pipe.model)
     speech_body = document_body(SpeechBody.model_json_schema())
     reports: dict[str, SpeechReport] = {}
 

@@ -16,7 +16,7 @@ from ...song.request import Request
 from ...song.song import Song
 from ...workflows.recognition import Recognizer
 from ...workflows.timed_lyrics import align
-from ..model_defaults import request_defaults
+from ..model_defaults import read_model_defaults
 from .downloads import Downloads
 from .edits import Edit, audio_seconds
 from .form import Form, format_clock
@@ -32,7 +32,7 @@ class Studio:
     def __init__(
         self, pipe: Yue2Pipeline, songs: Path, recognizer: str | None = None, offline: bool = False, **defaults: object
     ) -> None:
-        self.defaults = request_defaults(pipe.model.generation_config) | defaults
+        self.defaults = read_model_defaults(pipe.model) | defaults
         self.pipe, self.library, self.downloads = pipe, Library(songs), Downloads()
         self.recognizer, self.offline = recognizer, offline
         self.is_synthetic = is_synthetic(pipe.model) or is_synthetic(pipe.vae)
@@ -74,6 +74,8 @@ class Studio:
         assert not isinstance(output, tuple)
         operation.replaced_score, operation.score = form.score, output.songs[0].abc
         operation.summary = "The score is ready. Hear it or edit it if you like, then press Render."
+        if song.request.cot == "off":
+            operation.summary = "The LoRA in use sings without a score, so there is none to plan. Press Render."
         return output.songs[0]
 
     def render(self, operation: Operation, form: Form, takes: int = 1) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...common.errors import RequestError, collect_warnings
 from ...common.files import json_bytes, locate_entry, read_json, write_bytes
+from ...common.local_paths import move_paths_to_index
 from ...song.folder import take_folder
 from ...song.listing import SongSummary, list_songs
 from ...song.request import check_title
@@ -83,6 +84,7 @@ class Library:
         if not result.exists():
             raise RequestError("this take is only a plan: open it in the editor and render it with a title")
         record = read_json(result) | {"title": check_title(title, "the title") if title.strip() else None}
+        record["weights"] = move_paths_to_index(record.get("weights", {}))
         write_bytes(result, json_bytes(record), overwrite=True)
 
     def delete(self, name: str | None) -> None:

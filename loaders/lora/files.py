@@ -145,7 +145,8 @@ def read_adapter_file(source: str | os.PathLike[str], name: str | None, hub: Hub
     tensors, metadata = (_read_pickle if path.suffix.lower() in PICKLES else _read_safetensors)(path)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    label = os.fspath(source)
+    local = Path(source).expanduser()
+    label = os.path.abspath(local) if local.exists() else os.fspath(source)  # noqa: PTH100 (a link keeps its name)
     if name and not label.lower().endswith(SUFFIXES):
         label += f"/{name}"
     settings = metadata, {} if config is None else read_json(config)

@@ -1,12 +1,13 @@
 """Reads the LoRA layouts of other tools into one form, under this model's own names."""
 
+import hashlib
 import math
 import os
 import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 import torch
@@ -16,9 +17,11 @@ from ...common.checks import check_keys
 from ...common.errors import RequestError, logger
 from ...common.files import parse_json
 from ...common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS
+from ...common.local_paths import shorten_path
 from ...configuration_yue2 import Yue2Config
 from ...modeling.checkpoint import Shapes, tensor_shapes
 from ...modeling_yue2 import Yue2ForCausalLM
+from ...tokenizer.prompts_yue2 import INSTRUCTIONS
 from ..sources import SYNTHETIC
 from .files import LISTED_LAYERS, AdapterFile, read_adapter_file
 from .names import (
@@ -71,6 +74,7 @@ class Change(NamedTuple):
 class Adapter:
     source: str
     sha256: str
+    fingerprint: str  # Of the file and the scales, which a config beside it may set.
     changes: list[Change] = field(repr=False)
     notes: dict[str, str]
     # Set if the file tells its layers apart only by their order, so that it must have all of them.
@@ -79,6 +83,12 @@ class Adapter:
     @property
     def low_rank(self) -> list[Change]:
         return [change for change in self.changes if change.kind == "low rank"]
+
+    @property
+    def cots(self) -> list[str]:
+        """The values of `cot` that it says it was trained for."""
+        words = re.findall(r"[a-z]+", self.notes.get("intended_cot", "").lower())
+        return [cot for cot in INSTRUCTIONS if cot in words]
 
 
 def _refusal(source: str, key: str, reason: str) -> RequestError:
@@ -185,23 +195,33 @@ def read_adapter(source: str | os.PathLike[str], weight_name: str | None = None,
         raise RequestError(f"{file.source} holds no LoRA weights")
     settings = file.config | file.metadata
     notes = {note: _note(settings[name]) for note in NOTES for name in reversed(NOTES[note]) if settings.get(name)}
-    return Adapter(file.source, file.sha256, changes, notes, file.metadata.get(LISTED_LAYERS))
+    fingerprint = hashlib.sha256(f"{file.sha256} {[change.scale for change in changes]}".encode()).hexdigest()[:32]
+    return Adapter(file.source, file.sha256, fingerprint, changes, notes, file.metadata.get(LISTED_LAYERS))
 
 
-def announce(name: str, adapter: Adapter, model_name: str) -> None:
+def check_base(adapter: Adapter, model_name: str) -> None:
+    """Qwen3-1.7B has the token path's sizes, so its adapters would load, and spoil the song."""
+    base = adapter.notes.get("base_model", SYNTHETIC)
+    own_names = (SYNTHETIC, PureWindowsPath(model_name).name, shorten_path(model_name))
+    is_named = re.search(r"yue[-_ ]?2", base, re.IGNORECASE) or PureWindowsPath(shorten_path(base)).name in own_names
+    # Only YuE2 has an acoustic path, whatever its folder was called.
+    if not is_named and all(change.path == TOKEN for change in adapter.changes):
+        raise RequestError(
+            f"the LoRA {adapter.source} was trained on {base}, not on YuE2. If that is a YuE2 model under another "
+            "name, pass any_base=True, or make a copy with `yue2-hf lora convert --any-base`"
+        )
+
+
+def announce(name: str, adapter: Adapter) -> None:
     """Log what an adapter says of itself. Warnings show unasked: without these, it may seem to do nothing."""
     paths = [path for path in (TOKEN, ACOUSTIC) if any(change.path == path for change in adapter.changes)]
     logger.info(f"LoRA {name} changes the {' and the '.join(paths)} path.")
     if words := adapter.notes.get("trigger_words"):
         logger.warning(f"LoRA {name} has trigger words, to put in the style: {words}")
     if cot := adapter.notes.get("intended_cot"):
-        logger.warning(f"LoRA {name} was made for cot={cot}.")
+        logger.info(f"LoRA {name} was made for cot={cot}.")
     if companion := adapter.notes.get("acoustic_adapter"):
         logger.warning(f"LoRA {name} was made to go with the acoustic adapter {companion}; load that one too.")
-    # Qwen3-1.7B has the token path's sizes, so its adapters fit. Only a warning, since a folder can have any name.
-    base = adapter.notes.get("base_model", SYNTHETIC)
-    if not re.search(r"yue[-_ ]?2", base, re.IGNORECASE) and Path(base).name not in (SYNTHETIC, Path(model_name).name):
-        logger.warning(f"LoRA {name} was trained on {base}. Unless that is a YuE2 model, it will spoil the song.")
 
 
 def parameter_shapes(config: Yue2Config) -> Shapes:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from ...common.checks import check_keys, check_number
 from ...common.errors import RequestError, logger
 from ...common.extras import require
+from ...modeling.fingerprint import keep_fingerprint
 from ...modeling_yue2 import Yue2ForCausalLM
-from .layouts import Adapter, Change, announce, apply_changes, fit_adapter, parameter_shapes, read_adapter
+from .layouts import Adapter, Change, announce, apply_changes, check_base, fit_adapter, parameter_shapes, read_adapter
 from .names import ACOUSTIC, TOKEN
 from .peft_layers import is_wrapper, unwrap, wrap, wrappers
 
@@ -58,6 +59,8 @@ class LoraState:
                 "name": name,
                 "source": self.loaded[name].source,
                 "sha256": self.loaded[name].sha256,
+                "fingerprint": self.loaded[name].fingerprint,
+                "cots": self.loaded[name].cots,
                 "strengths": dict(strengths),
                 "fused": bool(self.fused),
             }
@@ -72,12 +75,6 @@ def strengths_of(weight: Weight) -> Strengths:
         path: check_number("an adapter's strength", given.get(path, 1), -MAX_STRENGTH, MAX_STRENGTH)
         for path in (TOKEN, ACOUSTIC)
     }
-
-
-def check_saveable(model: Yue2ForCausalLM) -> None:
-    """PEFT's layers rename the weights, and the saved folder would not load."""
-    if wrappers(model):
-        raise RequestError("the model has LoRA layers; call fuse_lora() or unload_lora_weights() before saving it")
 
 
 def _state(model: Yue2ForCausalLM) -> LoraState:
@@ -146,7 +143,7 @@ def _apply_state(model: Yue2ForCausalLM, new: LoraState) -> None:
         )
     targets = (change.target for adapter in new.loaded.values() for change in adapter.changes)
     _check_changeable(model, itertools.chain(new.originals, targets))
-    with torch.inference_mode(False), torch.no_grad():
+    with keep_fingerprint(model), torch.inference_mode(False), torch.no_grad():
         try:
             _set_layers(model, new, old.with_layers)
             _write_weights(model, new)
@@ -191,6 +188,8 @@ class LoraMixin:
         source: str | os.PathLike[str],
         adapter_name: str | None = None,
         weight_name: str | None = None,
+        *,
+        any_base: bool = False,
         **hub: object,
     ) -> None:
         """Load an adapter, and add it to the active ones at strength 1.
@@ -199,6 +198,7 @@ class LoraMixin:
             source: A file, a folder, a Hub repository or "OWNER/REPO/FILE", in any layout that docs/lora.md lists.
             adapter_name: Its name for the other methods. By default "default_0", "default_1" and so on.
             weight_name: The file to take, if a folder or repository has several.
+            any_base: Load it even if it says that it was trained on another model than YuE2.
             hub: The Hub's options, such as `revision`, `subfolder` and `token`.
 
         Example:
@@ -213,9 +213,11 @@ class LoraMixin:
             raise RequestError(f"an adapter named {name!r} is already loaded; choose another adapter_name")
         require("peft", "lora")
         adapter = fit_adapter(read_adapter(source, weight_name, **hub), parameter_shapes(self.model.config))
+        if not any_base:
+            check_base(adapter, self.model.name_or_path)
         active = state.active | {name: strengths_of(1)}
         _apply_state(self.model, replace(state, loaded=state.loaded | {name: adapter}, active=active))
-        announce(name, adapter, self.model.name_or_path)
+        announce(name, adapter)
         _warn_if_disabled(state)
 
     def set_adapters(

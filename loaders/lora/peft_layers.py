@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...common.extras import require
 from ...common.files import atomic_file, json_bytes
+from ...common.local_paths import shorten_path
 from ...modeling.checkpoint import Shapes
 from .files import CONFIG, WEIGHTS
 from .layouts import Adapter, Change, apply_changes
@@ -88,6 +89,7 @@ def save_as_peft(
         tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
     config = {"peft_type": "LORA", **peft_settings(low_rank), "modules_to_save": whole or None, "inference_mode": True}
     stored = {f"base_model.model.{name}": value.contiguous().clone() for name, value in tensors.items()}
+    notes = {name: shorten_path(note) for name, note in adapter.notes.items()}
     with atomic_file(folder / CONFIG, overwrite) as settings, atomic_file(folder / WEIGHTS, overwrite) as weights:
         settings.write_bytes(json_bytes(config))
-        save_file(stored, weights, metadata={"format": "pt", **adapter.notes})
+        save_file(stored, weights, metadata={"format": "pt", **notes})

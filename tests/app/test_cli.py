@@ -85,7 +85,6 @@ def test_plan_then_resume(cli, expected):
     assert_refused(cli(*SONG, "-o", "out"), "--resume", "--overwrite")
     assert_refused(cli(*SONG, "-o", "out", "--resume", "--cot", "melody"), "another cot")
     assert_refused(cli("generate", "-o", "out", "--resume", "--dtype", "bfloat16"), "--dtype float32")
-    assert_refused(cli("generate", "-o", "out", "--resume", "--model", "synthetic"), "was started with --model")
     for _ in range(2):
         assert cli("generate", "-o", "out", "--resume")[0] == 0
     assert_same_song(Song.load("out"), expected(plan.request.seed), atol=0)

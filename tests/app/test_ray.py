@@ -140,7 +140,7 @@ def scripted_pool(monkeypatch, load):
 @pytest.mark.parametrize("fatal", [{0}, {4, 5}, {11}])
 def test_a_song_that_kills_workers_fails_alone(monkeypatch, fatal):
     rows = (SongRow(number, number + 1, "fatal" if number in fatal else "fine") for number in range(12))
-    outcomes = [outcome for _, outcome in scripted_pool(monkeypatch, lambda: Ready("same", 3, {})).make(rows)]
+    outcomes = [outcome for _, outcome in scripted_pool(monkeypatch, lambda: Ready(("same",), 3, {})).make(rows)]
     assert sorted(outcome.number for outcome in outcomes) == list(range(12))
     assert {outcome.number for outcome in outcomes if outcome.error} == fatal
 
@@ -153,4 +153,4 @@ def test_workers_that_cannot_serve_stop_the_run(monkeypatch):
         scripted_pool(monkeypatch, die)
     weights = iter("ab")
     with pytest.raises(ValueError, match="different weights"):
-        list(scripted_pool(monkeypatch, lambda: Ready(next(weights), 3, {})).make(iter([SongRow(0, 1, "fine")])))
+        list(scripted_pool(monkeypatch, lambda: Ready((next(weights),), 3, {})).make(iter([SongRow(0, 1, "fine")])))

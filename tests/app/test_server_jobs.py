@@ -140,10 +140,10 @@ def test_a_job_that_meets_a_full_disk_is_completed_when_there_is_room(pipe, tmp_
 def test_a_half_made_job_waits_for_its_own_weights(pipe, load, tmp_path, has_digest):
     plan, other = pipe.plan(STYLE, LYRICS, seed=1, **QUICK), load()
     if has_digest:
-        plan.weights["digest"] = server_jobs.weights_digest(pipe)
         with torch.no_grad():
             other.model.lm_head.weight += 0.01
     else:
+        plan.weights["model"] = {"name": pipe.model.name_or_path, "dtype": "float32"}
         other.model.config.name_or_path = "someone/fine-tune"
     with closing(JobStore(tmp_path, 2**30)) as store:
         path = f"/v1/jobs/{store.create(plan).id}"

@@ -59,10 +59,10 @@ def test_the_release_loads_by_name_and_then_without_a_request(release, checkpoin
         revisions = {path.split("/")[4] for path in asked if "/resolve/" in path}
         assert len(revisions) == 2 and revisions < set(PINNED_REVISIONS.values())
         asked.clear()
+        hub.start_a_new_day(monkeypatch, tmp_path)
         Yue2Pipeline.from_pretrained(cache_dir=tmp_path / "cache")
         options = {"tokenizer": pipe.tokenizer, "cache_dir": tmp_path / "cache"}
         Yue2Pipeline.from_pretrained(ROOT, **options)
-        hub.start_a_new_day(monkeypatch, tmp_path)
         offline = Yue2Pipeline.from_pretrained(local_files_only=True, cache_dir=tmp_path / "cache")
         assert not asked and offline.model.name_or_path == "m-a-p/YuE2-3B"
         legacy = Yue2Pipeline.from_pretrained(vae="m-a-p/YuE2-Vae-legacy", vae_revision="old", **options)

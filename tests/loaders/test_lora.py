@@ -198,12 +198,12 @@ def test_two_adapters_make_the_song_of_their_merged_weights(pipe, load, tmp_path
     pipe.set_adapters(["a", "b"], [0.5, {"acoustic": 0.25}])
     assert_same_song(pipe(STYLE, LYRICS, seed=1, **QUICK).songs[0], wanted)
     with pytest.raises(ValueError, match="fuse_lora"):
-        lora.check_saveable(pipe.model)
+        pipe.model.save_pretrained(tmp_path / "saved")
 
     apply_loras(other := load(), [f"{first}:0.5", f"{second}:1,0.25"])
     other.fuse_lora()
     other.unload_lora_weights()
-    lora.check_saveable(other.model)
+    other.model.check_saveable()
     assert_same_song(other(STYLE, LYRICS, seed=1, **QUICK).songs[0], wanted)
     record = json.loads(json.dumps(other.model.adapters_in_use))[1]
     assert (record["source"], record["strengths"], record["fused"]) == (
@@ -270,8 +270,6 @@ def test_other_methods_are_refused_by_name(tmp_path, ending, method):
     [
         ({"acoustic_adapter": "pretrained/zither_nar.safetensors"}, {}, "acoustic adapter pretrained/zither_nar"),
         ({"trigger": "zthr"}, {}, "to put in the style: zthr"),
-        ({}, {"base_model_name_or_path": "Qwen/Qwen3-1.7B"}, "trained on Qwen/Qwen3-1.7B"),
-        ({}, {"base_model_name_or_path": "m-a-p/YuE-s1-7B-anneal-en-cot"}, "trained on m-a-p/YuE-s1"),
         ({"modelspec.architecture": "YuE2-3B/lora"}, {"base_model_name_or_path": "D:\\models\\yue2_3b"}, None),
     ],
 )
@@ -342,7 +340,7 @@ def test_bad_files_fail_before_a_model_is_needed(tmp_path):
     (tmp_path / "cut.safetensors").write_bytes(b"version https://git-lfs")
     for name, words in {"code.pt": "running its code", "cut.safetensors": "cut off", "none": "no LoRA file"}.items():
         with pytest.raises((ValueError, OSError), match=words):
-            check_loras([f"{tmp_path / name}:0.5"])
+            check_loras([f"{tmp_path / name}:0.5"], "synthetic")
 
 
 def test_8_bit_layers_are_refused(pipe, tmp_path):
@@ -365,7 +363,7 @@ def test_the_hub_and_trigger_words(pipe, tmp_path, caplog):
         for source in ("us/sea", "us/sea/sea.safetensors"):
             pipe.load_lora_weights(source, revision="v1", cache_dir=tmp_path / ".cache")
     torch.testing.assert_close(pipe.model.llm2vae.bias, before + 2)
-    assert "shanty, salt" in caplog.text and "cot=off" in caplog.text
+    assert "shanty, salt" in caplog.text and pipe.model.adapters_in_use[0]["cots"] == ["off"]
 
 
 def test_convert_asks_for_the_model_and_overwrites_nothing(cli, tmp_path):
