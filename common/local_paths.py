@@ -19,8 +19,8 @@ from .files import read_json, write_bytes
 
 PATHS_PER_KEY = 8
 ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
-# The folders of an absolute path within a sentence. What precedes them tells them from a URL's and from "3/4".
-FOLDERS = re.compile(r"""(?<![\w:/\\.~-])(?:[A-Za-z]:|\\)?[/\\]+(?:[^\s/\\'"]+[/\\]+)+""")
+# An absolute path in a sentence that is not one of the server's routes. Its folders may have spaces.
+PATH = re.compile(r"""(?<![\w/.,^=-])(?:~?/(?!v1/)|[A-Za-z]:\\+|\\\\)(?:[^/\\\n:;"]*[^/\\\s:;"][/\\]+)+[^\s:;,'")]*""")
 
 
 def is_absolute(name: object) -> bool:
@@ -29,9 +29,8 @@ def is_absolute(name: object) -> bool:
 
 
 def hide_paths(text: str) -> str:
-    """A message with the home folder as "~", and any other absolute path cut to its last name."""
-    home = Path.home()
-    return FOLDERS.sub("", re.sub(rf"{re.escape(str(home))}(?![\w.-])", "~", text) if home.name else text)
+    """A message with each absolute path cut to its last name."""
+    return PATH.sub(lambda path: shorten_path(path[0]), text)
 
 
 def find_pipeline_folder(path: Path) -> Path:

@@ -2,13 +2,12 @@
 
 import errno
 import json
-import re
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from ...common.errors import RequestError, is_out_of_memory, is_user_error, logger
-from ...common.local_paths import hide_paths
+from ...common.local_paths import PATH
 from ...workflows.song_engine import QueueFullError
 from .replies import Error
 
@@ -18,8 +17,6 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "10", "x-sh
 NO_RETRY = {"x-should-retry": "false"}
 ENGINE_STOPPED = 503, "engine_stopped", "the server's device has failed, and the server has to be restarted"
 DISK_FULL = 507, "disk_full", "the server's disk is full; jobs go on when there is room"
-# An absolute path, POSIX or Windows, that is not one of the routes. Its folders may have spaces in their names.
-PATH = re.compile(r"""(?<![\w/.,^=-])(?:~?/(?!v1/)|[A-Za-z]:\\+|\\\\)(?:[^/\\\n:;"]*[^/\\\s:;"][/\\]+)+[^\s:;,'")]*""")
 
 
 def hide_paths(message: str) -> str:
@@ -52,7 +49,7 @@ def report_failure(error: BaseException) -> ApiError:
     if is_out_of_memory(error):
         return ApiError(500, "out_of_memory", "the server ran out of memory; try again, or ask for a shorter song")
     is_public = is_user_error(error) and not isinstance(error, ImportError | OSError)
-    reason = hide_paths(str(error)) if is_public else f"{type(error).__name__}; the server's log has the details"
+    reason = str(error) if is_public else f"{type(error).__name__}; the server's log has the details"
     return ApiError(500, "song_failed", f"the song failed: {reason}")
 
 

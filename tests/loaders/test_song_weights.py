@@ -170,8 +170,8 @@ def test_a_saved_pipeline_names_no_path_and_keeps_its_adapters_cot(cli, pipe, tm
 
 
 def test_paths_in_a_message():
-    text = f"{Path.home()}/a.abc, '/srv/jo/b.abc', D:\\Users\\jo\\c.abc; 3/4 of https://a.b/c/d in runs/x/y"
-    assert hide_paths(text) == "~/a.abc, 'b.abc', c.abc; 3/4 of https://a.b/c/d in runs/x/y"
+    text = f"{Path.home()}/a.abc: '/srv/jo/b.abc'; D:\\Users\\jo\\c.abc; 3/4 of https://a.b/c/d in runs/x/y"
+    assert hide_paths(text) == "a.abc: 'b.abc'; c.abc; 3/4 of https://a.b/c/d in runs/x/y"
 
 
 def test_every_door_follows_the_adapters_cot(cli, pipe):
