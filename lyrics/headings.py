@@ -35,10 +35,15 @@ QUALIFIERS = "repeat|the|[1-9](?:st|nd|rd|th)|first|second|third|final|last|guit
 # A space or a hyphen may stand anywhere in a word, which covers "pre-chorus", "pre chorus" and "fade out".
 SPELLINGS = "|".join("[ _-]?".join(map(re.escape, word)) for word in sorted(WORDS, key=len, reverse=True))
 NAME = re.compile(
-    rf"(?P<qualifiers>(?:(?:{QUALIFIERS}) )*?)(?:[1-9](?=절))?(?P<word>{SPELLINGS})"
+    rf"(?P<qualifiers>(?:(?:{QUALIFIERS}) |重[复複] ?)*?)(?:[1-9](?=절))?(?P<word>{SPELLINGS})"
     r"(?:[ _#]*(?P<digits>[0-9]{1,2})(?!:?[0-9])"
     r"| (?P<spelled>one|two|three|four|five|i{1,3}|iv|v|[a-d])\b| ?[一二三四])?"
     r"(?!\w)\.? ?(?P<note>.*)"
+)
+# The words before the name in a tag such as [Big Final Chorus], but not in [Build into chorus].
+DESCRIPTION = re.compile(
+    r"^ *(?:(?!(?:to|into|of|from|as|like|than|with|in|on|for|before|after|end|no|repeat) )[a-z-]+,? ){1,3}?"
+    r"(?=(?:pre|post)[ -]?chorus\b|(?:verse|chorus|bridge|intro|outro)\b)"
 )
 SPELLED = dict(zip(("one", "two", "three", "four", "five", "i", "ii", "iii", "iv", "v"), "1234512345", strict=True))
 
@@ -86,6 +91,8 @@ def split_repeats(text: str) -> tuple[str, int]:
 
 def _read_name(name: str, form: Form) -> Heading | None:
     plain, repeats = split_repeats(unicodedata.normalize("NFKC", name).lower())
+    if form is IN_BRACKETS and not NAME.fullmatch(plain.strip()):
+        plain = DESCRIPTION.sub("", plain)
     if not (found := NAME.fullmatch(" ".join(plain.split()).strip(" ,-*"))):
         return None
     word, number = re.sub("[ _-]", "", found["word"]), found["digits"] or SPELLED.get(found["spelled"], "")
@@ -95,7 +102,7 @@ def _read_name(name: str, form: Form) -> Heading | None:
         return None
     if not form.is_marked and found["qualifiers"].startswith(("the", "last")) and word != "chorus":
         return None  # Such as "The last bridge".
-    return Heading(WORDS[word], number, repeats, "repeat" in found["qualifiers"])
+    return Heading(WORDS[word], number, repeats, bool(re.search("repeat|重[复複]", found["qualifiers"])))
 
 
 def _has_player(found: re.Match[str]) -> bool:

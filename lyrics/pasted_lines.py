@@ -2,9 +2,10 @@
 
 import html
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from . import credits
@@ -30,8 +31,9 @@ class Fault(Enum):
 # A longer line is taken as words, which also bounds the time that the patterns take.
 MAX_LINE_CHARACTERS = 300
 CLOCK = r"[0-9]{1,3}:[0-5][0-9](?:[.:,][0-9]{1,3}){0,2}"
-LRC_TIME = re.compile(r"\[([0-9]{1,3}):([0-5][0-9])(?:[.:]([0-9]{1,3}))?\]")
-TIME_MARK = re.compile(rf"[\[(<]{CLOCK}(?: ?[-–] ?{CLOCK})?[\])>]")
+# In a file that was timed by hand, the seconds may pass 59.
+LRC_TIME = re.compile(r"\[([0-9]{1,3}):([0-9]{1,2})(?:[.:]([0-9]{1,3}))?\]")
+TIME_MARK = re.compile(rf"{LRC_TIME.pattern}|[\[(<]{CLOCK}(?: ?[-–] ?{CLOCK})?[\])>]")
 LEADING_TIME = re.compile(rf"^{CLOCK}(?: ?[-–] ?{CLOCK})?(?!\S)(?: [-–] )?")
 CUE = re.compile(rf"{CLOCK} ?--> ?{CLOCK}.*")
 CHORD = r"[A-G][#b♯♭]?(?:maj|min|dim|aug|sus|add|[mM°ø+]|[#b]?(?:1[13]|[24-79])|\([#b0-9]+\))*(?:/[A-G][#b♯♭]?)?"
@@ -46,7 +48,11 @@ CHORDPRO_SECTIONS = {"c": "chorus", "v": "verse", "b": "bridge"}
 HTML_TAG = re.compile(r"(?i)</?(?:br|p|i|b|em|strong|div|span|font)(?: [^<>]*)?/?>")
 MARKDOWN = re.compile(r"^(?:#{1,6} |> )+|\\$")
 EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__)(\w(?:[^*_]*[^*_ ])?)\1(?![\w*])")
-OTHER_TAG = re.compile(r"\[[^\[\]]{1,60}\]")
+# "(Repeat)", or "(重复两次)" with the number of times that the words are sung.
+AGAIN = re.compile(
+    r"(?i)[(（](?:repeat|重[复複]|反[复覆]|繰り返し|반복) ?(?:[x×]?([2-8两兩二三四])[x次遍回]?|一[次遍])?[)）]$"
+)
+HAN_COUNTS = {"两": 2, "兩": 2, "二": 2, "三": 3, "四": 4}
 
 
 class Tag(NamedTuple):
@@ -67,9 +73,15 @@ class Line:
     faults: list[Fault] = field(default_factory=list)
 
     @property
-    def is_other_tag(self) -> bool:
-        """Whether it is a tag that names no section that we know, such as [Drop]. It stays as it is."""
-        return bool(OTHER_TAG.fullmatch(self.words))
+    def is_pause(self) -> bool:
+        """Whether it is an LRC time with nothing after it, which ends a stanza."""
+        return bool(self.times) and not re.search(r"[^\W\d]", self.source)
+
+    @property
+    def is_credit(self) -> bool:
+        """Whether it was taken out, and had the form "Role: Name"."""
+        is_gone = not self.words and Fault.NOT_LYRICS in self.faults
+        return is_gone and bool(credits.LABELLED.fullmatch(TIME_MARK.sub("", self.source)))
 
     def change(self, words: str, fault: Fault) -> None:
         if words != self.words:
@@ -86,6 +98,8 @@ def _read_chordpro(words: str) -> str:
 
 def _split_final_count(words: str) -> tuple[str, int]:
     """Only "x2" or a count in brackets is one: a line may well end in "twice", or echo it in brackets."""
+    if (again := AGAIN.search(words)) and again[0][1:-1].lower() not in words[: again.start()].lower():
+        return words[: again.start()], HAN_COUNTS.get(again[1]) or int(again[1] or 2)
     for count in REPEATS.finditer(words):
         if re.search(r"(?i)\b(twice|times)\b.*\1\W*$", words):
             break
@@ -169,6 +183,32 @@ def _remove_credits(lines: list[Line], *patterns: re.Pattern[str]) -> None:
             return
 
 
+def _remove_credit_blocks(lines: list[Line]) -> None:
+    """A line such as "和声: Ann" may be a singer's part. Next to a credit it is a credit, unless its label recurs."""
+    written = [line for line in lines if line.words or line.tags or line.is_credit]
+    labels = [found[1] if (found := credits.LABELLED.fullmatch(line.words)) else "" for line in written]
+    counts = Counter(labels)
+    for is_labelled, group in groupby(range(len(written)), lambda at: counts[labels[at]] == 1 and bool(labels[at])):
+        run = list(group)
+        ends = [at for at in (run[0] - 1, run[-1] + 1) if 0 <= at < len(written) and written[at].is_credit]
+        if is_labelled and ends:
+            known = [*ends, *(at for at in run if credits.ROLE_WORD.search(labels[at]))]
+            # In a player's file, a role that we do not know lies between two that we do.
+            for at in set(run) & set(range(min(known), max(known) + 1) if written[run[0]].times else known):
+                written[at].change("", Fault.NOT_LYRICS)
+
+
+def _remove_timed_title(lines: list[Line]) -> None:
+    """A player's file opens with "Artist - Title", or with any title that has the credits under it."""
+    first, second, *_ = [*(line for line in lines if line.times and not line.is_pause), None, None]
+    if not first or not second or not first.words or first.tags:
+        return
+    named = [found[1].strip() for line in lines if (found := credits.NAME_TAG.fullmatch(line.source))]
+    is_named = first.times[0] < 1 or any(name and name in first.words for name in named)
+    if (second.is_credit and second.times[0] < 60) or (is_named and re.search(r"\S [-–] \S", first.words)):
+        first.change("", Fault.NOT_LYRICS)
+
+
 def _remove_title(lines: list[Line]) -> None:
     """The first line is a title if it looks like one and a heading comes next."""
     first, second, *_ = [*(line for line in lines if line.words or line.tags), None, None]
@@ -189,6 +229,8 @@ def read_lines(text: str) -> list[Line]:
             before = line.words
             _take_off_one_layer(line)
     _remove_chord_lines(lines)
+    _remove_credit_blocks(lines)
+    _remove_timed_title(lines)
     _remove_credits(lines, credits.AT_EITHER_END, credits.BEFORE_THE_SONG)
     _remove_credits(lines[::-1], credits.AT_EITHER_END, credits.AFTER_THE_SONG)
     _remove_title(lines)

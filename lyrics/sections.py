@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..common.errors import RequestError, blame_input
 from .headings import Heading
-from .pasted_lines import Fault, Line, read_lines
+from .pasted_lines import Fault, Line, Tag, read_lines
+from .stanzas import PLAYED, TAG, find_section_tags, has_words
 
 # More than the model has room for.
 MAX_CHARACTERS = 100_000
@@ -49,31 +51,67 @@ def read_in_order(lyrics: str) -> list[Line]:
     return lines
 
 
+class Row(NamedTuple):
+    """A tag or the words of a line, as the model would read them. A blank one parts two stanzas."""
+
+    text: str
+    line: Line
+    heading: Heading | None = None
+
+
+def _list_rows(lines: list[Line]) -> list[Row]:
+    rows = []
+    for line in lines:
+        rows += [Row(typed or heading.tag, line, heading) for heading, typed in line.tags]
+        if line.words or line.repeats > 1 or not line.source or line.is_pause:
+            rows.append(Row(line.words, line))
+    return rows
+
+
+def _repeat_stanza(sections: list[Section], stanza: list[str], repeats: int) -> None:
+    """For a count on a line of its own. `stanza` has the lines since the last tag, blank line or count."""
+    last = sections[-1]
+    if not has_words(last.text):
+        last.repeats = repeats
+    elif last.tag and last.text == "\n".join(stanza):
+        sections += [replace(last, words=[*last.words]) for _ in range(repeats - 1)]
+    else:
+        last.words += ["", *stanza] * (repeats - 1)
+
+
 def group_sections(lines: list[Line], keep_tags: bool = False) -> list[Section]:
     """With `keep_tags`, a tag in square brackets stays as it was typed, with any count that it has."""
-    sections = [Section(None)]
-    for line in lines:
-        for heading, typed in line.tags:
-            tag, repeats = (typed, 1) if keep_tags and typed else (heading.tag, heading.repeats)
+    sections, rows = [Section(None)], _list_rows(lines)
+    opening = set(find_section_tags([row.text for row in rows]))
+    stanza: list[str] = []
+    for at, (text, line, heading) in enumerate(rows):
+        if at in opening and heading:
+            is_kept = keep_tags and Tag(heading, text) in line.tags
+            tag, repeats = (text, 1) if is_kept else (heading.tag, heading.repeats)
             sections.append(Section(heading, tag, line, repeats=repeats))
-        if line.is_other_tag:
-            sections.append(Section(None, line.words))
-        elif line.words:
-            last = sections[-1]
-            # "Repeat chorus" is complete, so the words of a later stanza are not its own.
-            if last.heading and last.heading.refers_back and last.words and not last.text:
-                sections.append(Section(None))
-            sections[-1].words += [line.words] * line.repeats
+            stanza = []
+            continue
+        if at in opening and (found := TAG.match(text)):
+            sections.append(Section(None, found[0]))
+            stanza = []
+            if not (text := text[found.end() :].strip()):
+                continue
+        last = sections[-1]
+        if text:
+            if last.words[-1:] == [""]:
+                stanza = []
+                # "Repeat chorus" is complete, so the words of a later stanza are not its own.
+                if last.heading and last.heading.refers_back and not last.text:
+                    sections.append(last := Section(None))
+            copies = [text] * (1 if heading else line.repeats)
+            last.words += copies
+            stanza += copies
         elif line.repeats > 1:
-            sections[-1].repeats = line.repeats
-        elif not line.source or _is_pause(line):
-            sections[-1].words.append("")
+            _repeat_stanza(sections, stanza, line.repeats)
+            stanza = []
+        else:
+            last.words.append("")
     return sections
-
-
-def _is_pause(line: Line) -> bool:
-    """An LRC time with nothing after it ends a stanza."""
-    return bool(line.times) and not re.search(r"[^\W\d]", line.source)
 
 
 def fill_repeats(sections: list[Section], guess: bool) -> None:
@@ -82,12 +120,14 @@ def fill_repeats(sections: list[Section], guess: bool) -> None:
     for section in sections:
         if (heading := section.heading) is None or section.line is None:
             continue
-        if section.text:
+        if has_words(section.text):
             earlier[heading.label] = earlier[heading.tag] = section.text
+        elif PLAYED.search(f"{section.line.source} {section.text}"):
+            continue
         elif heading.refers_back or (heading.label in RECURRING and heading.label in earlier):
             words = earlier.get(heading.tag) or earlier.get(heading.label, "")
             if words and (guess or heading.refers_back):
-                section.tag, section.words = heading.tag, [words]
+                section.tag, section.words = heading.tag, [section.text, words]
                 section.repeats = max(section.repeats, heading.repeats)
                 section.line.faults = [Fault.REFERENCE]
             else:

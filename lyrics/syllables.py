@@ -9,7 +9,7 @@ import unicodedata
 from itertools import pairwise
 from typing import NamedTuple
 
-from .stanzas import Stanza, stanzas
+from .stanzas import BRACKETED, Stanza, stanzas
 
 FASTEST_SYLLABLES_PER_SECOND = 6
 HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
@@ -20,7 +20,6 @@ MORAS_PER_KANJI = 1.7
 BLOCK = rf"[{HAN}{KANA}\uac00-\ud7a3][ぁぃぅぇぉゃゅょァィゥェォャュョー]*"
 LETTER = rf"(?:(?!{BLOCK})[^\W\d_])"
 WORD = re.compile(rf"(?P<block>{BLOCK})|{LETTER}(?:['’]?{LETTER})*|\d")
-DIRECTION = re.compile(r"\[[^\[\]\n]*\]")
 
 # Short words that tell the languages apart. Italian and Portuguese are counted as Spanish is.
 COMMON_WORDS = {
@@ -117,7 +116,7 @@ def split_syllables(line: str, language: str) -> list[str]:
 
 def count_syllables(text: str, language: str | None = None) -> int:
     """Estimate the number of syllables that are sung. `language` is from `detect_language`, for a part of a text."""
-    text = DIRECTION.sub(" ", unicodedata.normalize("NFKC", text))
+    text = BRACKETED.sub(" ", unicodedata.normalize("NFKC", text))
     language = language or detect_language(text)
     kanji = len(re.findall(f"[{HAN}]", text)) if language == "ja" else 0
     return len(split_syllables(text, language)) + round((MORAS_PER_KANJI - 1) * kanji)
@@ -125,9 +124,9 @@ def count_syllables(text: str, language: str | None = None) -> int:
 
 def count_stanzas(lyrics: str) -> list[CountedStanza]:
     """The stanzas that have something to sing, with the syllables of their lines."""
-    language, counted = detect_language(DIRECTION.sub(" ", lyrics)), []
+    language, counted = detect_language(BRACKETED.sub(" ", lyrics)), []
     for stanza in stanzas(lyrics):
-        lines = [" ".join(line.split()) for line in DIRECTION.sub(" ", stanza.words).splitlines()]
+        lines = [" ".join(line.split()) for line in BRACKETED.sub(" ", stanza.words).splitlines()]
         if sung := [(line, count) for line in lines if (count := count_syllables(line, language))]:
             counted.append(CountedStanza(stanza, [line for line, _ in sung], [count for _, count in sung]))
     return counted

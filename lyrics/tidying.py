@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..common.errors import RequestError
 from .pasted_lines import Fault, Line
 from .sections import MAX_CHARACTERS, Section, fill_repeats, group_sections, is_rtf, read_in_order, write_sections
+from .stanzas import has_words
 
 FILE_NAME = re.compile(r"(?i)[^\n]{1,4096}\.(?:txt|lrc|srt|vtt|md|rtf|docx?|odt|pages|pdf|json|cho)")
 # How a warning names each clean-up that is certain.
@@ -55,7 +56,7 @@ def _tag_stanzas(section: Section, counts: Counter[str]) -> list[Section]:
     if section.tag:
         return [section]
     found = [
-        Section(None, "[Chorus]" if counts[stanza.casefold()] > 1 else "[Verse]", words=[stanza])
+        Section(None, ("[Chorus]" if counts[stanza.casefold()] > 1 else "[Verse]") * has_words(stanza), words=[stanza])
         for stanza in section.text.split("\n\n")
         if stanza
     ]
@@ -93,8 +94,8 @@ def _inspect(lyrics: str, before: str = "") -> tuple[list[Line], list[Section]]:
     lines = read_in_order(lyrics)
     sections = group_sections(lines, keep_tags=True)
     fill_repeats(group_sections(read_in_order(before)) + sections, guess=False)
-    if sections[0].text and not before and any(section.tag for section in sections):
-        next(line for line in lines if line.words).faults.append(Fault.UNTAGGED)
+    if has_words(sections[0].text) and not before and any(section.tag for section in sections):
+        next(line for line in lines if has_words(line.words)).faults.append(Fault.UNTAGGED)
     # A stanza after "Repeat chorus" needs some tag, or it would become part of that chorus.
     return lines, [sections[0], *(one for whole in sections[1:] for one in _tag_stanzas(whole, Counter()))]
 
@@ -127,7 +128,7 @@ def _describe_file_name(lyrics: str) -> str:
 
 
 def _describe_tags(sections: list[Section]) -> list[str]:
-    if not sections[0].text or any(section.tag for section in sections):
+    if not has_words(sections[0].text) or any(section.tag for section in sections):
         return []
     return ["the lyrics have no tags such as [Verse], by which the model lays out a song"]
 
@@ -175,4 +176,4 @@ def check_lyrics(lyrics: str) -> list[str]:
 
 def extract_words(lyrics: str) -> list[str]:
     """The words of each line that has any, without headings and the like. Repeats are not written out."""
-    return [line.words for line in read_in_order(lyrics) if line.words and not line.is_other_tag]
+    return [line.words for line in read_in_order(lyrics) if has_words(line.words)]

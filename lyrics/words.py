@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
+from .stanzas import BRACKETED
 from .tidying import extract_words
 
 HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
@@ -13,7 +14,7 @@ HANGUL = "\uac00-\ud7a3"
 # With Thai, Lao, Burmese and Khmer.
 UNSPACED = f"{HAN}{KANA}\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 UNIT = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
-TAG = re.compile(r"\[[^\[\]\n]{0,200}\]|【[^【】\n]{0,200}】|［[^［］\n]{0,200}］")
+TAG = re.compile(rf"{BRACKETED.pattern}|【[^【】\n]{{0,200}}】|［[^［］\n]{{0,200}}］")
 HIRAGANA = {code: code - 0x60 for code in range(0x30A1, 0x30F7)}
 
 

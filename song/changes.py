@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..common.errors import RequestError
 from ..lyrics.headings import tag_heading
-from ..lyrics.stanzas import Stanza, stanzas
+from ..lyrics.stanzas import BRACKETED, Stanza, locate_words, stanzas
 from ..score import edits
 from ..score.music import QUARTER, Music
 from ..score.score import Score
@@ -154,11 +154,11 @@ def place_section_words(lyrics: str, new: str, score: Score, index: int) -> tupl
     sung, given, label = stanzas(lyrics), stanzas(new), tag_heading(score.sections[index].label).label
     if len(given) != 1 or given[0].label not in ("", label) or [one.label for one in sung] == [given[0].label]:
         return None
-    before, after = _cut_out_words(lyrics, score, index)
+    before, after = _cut_out_words(lyrics, score, index, with_directions=bool(BRACKETED.search(given[0].words)))
     return before, given[0].words.strip(), after
 
 
-def _cut_out_words(lyrics: str, score: Score, index: int) -> tuple[str, str]:
+def _cut_out_words(lyrics: str, score: Score, index: int, with_directions: bool = True) -> tuple[str, str]:
     """The lyrics before the words of the score's section `index`, and after them."""
     sung, label = stanzas(lyrics), tag_heading(score.sections[index].label).label
     places, name = _stanzas_of_each_section(sung, score), section_names(score)[index]
@@ -169,11 +169,5 @@ def _cut_out_words(lyrics: str, score: Score, index: int) -> tuple[str, str]:
             f"the score's {name} has no stanza to itself in the lyrics; give the song's whole new lyrics, "
             f"with each {label} written out"
         )
-    (place,) = places[index]
-    # The stanzas before it are searched for first, since one of them may have the same words.
-    end = 0
-    for stanza in sung[: place + 1]:
-        start = lyrics.index(stanza.words, end)
-        end = start + len(stanza.words)
-    old = sung[place].words
-    return lyrics[: end - len(old.lstrip())], lyrics[start + len(old.rstrip()) :]
+    start, end = locate_words(sung[places[index][0]], with_directions)
+    return lyrics[:start], lyrics[end:]

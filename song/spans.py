@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from ..common.checks import check_number
 from ..common.errors import RequestError, warn
-from ..lyrics.stanzas import TAG
 from ..lyrics.syllables import count_syllables
 from ..protocol_yue2 import FRAMES_PER_SECOND, MUSIC
 from ..score.music import ScoreError
@@ -98,7 +97,7 @@ def _find_sung_lines(song: Song, seconds: float) -> str:
         music, seconds = timeline.score._music, timeline.written_seconds(round(seconds * FRAMES_PER_SECOND))
         share = sum(music.seconds_at(note.start) < seconds for note in music.vocal) / len(music.vocal)
     lines = song.request.lyrics.split("\n")
-    counts = [count_syllables(TAG.sub("", line)) for line in lines]
+    counts = [count_syllables(line) for line in lines]
     begun = [
         at
         for at, before in enumerate(accumulate(counts[:-1], initial=0))

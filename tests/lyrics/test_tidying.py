@@ -103,6 +103,7 @@ SUNG = [
         "Words by the sea",
     ),
     *("F*** the r*in", "Me & you", "啦啦啦", "She said: hold on", "1, 2, 3, 4", "Hook, line and sinker", "My 4x4"),
+    *("我抱着吉他：唱首歌", "和声：啦啦啦", "Love and repeat (repeat)"),
     *("Music: my first love", "Style: I have none", "G6", "A B C\nD E F\nG", "Think twice (twice)", "C-A-F-E"),
     *("My heart, all rights reserved", "Written By The Rain", "Would you like me to adjust my dreams?"),
     "5:15 I wake\nand wait\nand wait\n6:30 I leave\nand walk\nand walk\n9:00 I sit\nand sit\nand sit",
