@@ -111,7 +111,7 @@ def test_a_recording_goes_wherever_a_score_file_does(tmp_path, capsys):
         read_request_file(tmp_path / "song.json"),
         {"style": "a", "lyrics": "b", "abc": score_source(str(path))},
     ):
-        request = make_request(fields | {"bpm": "150 bpm"})
+        request = make_request(fields | {"bpm": "150 bpm", "verbatim": True})
         assert (request.abc, request.cot) == (text, "melody")
     assert len(Score.load(path)._music.vocal) == 5
     assert main(["score", "convert", str(path), str(tmp_path / "a.abc"), "--bpm", "150"]) == 0
