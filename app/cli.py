@@ -27,6 +27,7 @@ COMMANDS = {
     "batch": "Make a song for each row of a file, on one device or on a Ray cluster.",
     "serve": "Serve songs over HTTP: an OpenAI-style speech route, and jobs that survive a restart.",
     "studio": "Open a page for writing, rendering and comparing songs.",
+    "train": "Train a LoRA on songs that you have made.",
     "lora": "Convert a LoRA of any known layout to a PEFT adapter.",
     "export": "Write code, weights and a model card as one folder, ready to upload.",
     "doctor": "Show the device, its memory and which backends work; --report times them, --verify checks the weights.",

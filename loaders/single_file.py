@@ -16,13 +16,16 @@ from .pretrained import (
     Components,
     Dtype,
     Source,
+    explain_load_error,
+    load_model,
     load_scheduler,
     load_tokenizer,
+    locate,
     refuse_unused,
     resolve_vae,
     split_options,
 )
-from .sources import DEFAULT_MODEL, DEFAULT_VAE
+from .sources import DEFAULT_MODEL, DEFAULT_VAE, is_on_hub
 
 READERS: dict[str, type[ComfyFile | GgufFile]] = {".safetensors": ComfyFile, ".sft": ComfyFile, ".gguf": GgufFile}
 
@@ -50,6 +53,20 @@ def single_file_model(file: ComfyFile | GgufFile, dtype: Dtype, **options: objec
     model = Yue2ForCausalLM.from_pretrained(None, config=file.config, state_dict=tensors, dtype=wanted, **options)
     remember_place(model, Place(str(file.path.resolve()), {}))
     return model
+
+
+def load_model_alone(
+    source: str, dtype: Dtype, revision: str | None = None, offline: bool = False, **options: object
+) -> Yue2ForCausalLM:
+    """The transformer of anything that --model names, without a VAE or a vocabulary."""
+    if not is_on_hub(source):
+        refuse_unused(f"{source} is not on the Hub", revision=revision)
+    if Path(source).expanduser().is_file():
+        file = open_single_file(source)
+        file.check_model()
+        return single_file_model(file, dtype, **options)
+    with explain_load_error(source, "--model"):
+        return load_model(locate(source, revision, {"local_files_only": offline})["model"], dtype, **options)
 
 
 def load_single_file(path: Source, dtype: Dtype = None, **options: Any) -> Components:

@@ -1,5 +1,7 @@
 import ast
+import re
 import runpy
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +9,16 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import LYRICS, QUICK, ROOT, STYLE
+from support import LYRICS, QUICK, ROOT, STYLE, assert_refused
 
 import yue2_hf
 from yue2_hf import RequestError, Song, Yue2Config, Yue2ForCausalLM, Yue2Pipeline, make_training_examples
+from yue2_hf.loaders.lora.layouts import read_adapter
 from yue2_hf.loaders.synthetic.models import TINY
+from yue2_hf.modeling.fingerprint import compute_fingerprint
 from yue2_hf.protocol_yue2 import MUSIC, acoustic_prefix, raw_time
+from yue2_hf.song.request import Request
+from yue2_hf.workflows.lora_training import LoraTrainer
 
 # Its new name is not in transformers 5.17.
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
@@ -142,20 +148,76 @@ def test_a_tiny_model_learns_one_song(pipe):
     assert np.mean((again.latents - song.latents) ** 2) < 0.1 * song.latents.var(axis=0).mean()
 
 
+TRAIN = ["train", "--model", "TINY", "--dtype", "float32", "--rank", "2", "--learning-rate", "0.01"]
+ADAPTER = "adapter_model.safetensors"
+
+
+@pytest.fixture
+def songs(tmp_path, monkeypatch):
+    """Two short songs, `a` with cot=off and `b` with cot=melody."""
+    monkeypatch.chdir(tmp_path)
+    song = Song.load(ROOT / "tests/released/song-v1")
+    for number, (name, cot) in enumerate({"a": "off", "b": "melody"}.items()):
+        Song(Request("", "", cot), None, [], [1, 2], song.codes + number, song.latents, song.audio).save(name)
+
+
 @pytest.mark.parametrize(("path", "halves"), [("both", {False, True}), ("tokens", {False}), ("acoustic", {True})])
-def test_the_example_trains_a_peft_adapter(pipe, tmp_path, monkeypatch, capsys, path, halves):
-    main = runpy.run_path(str(ROOT / "examples/train_lora.py"))["main"]
-    folder = pipe(STYLE, LYRICS, cot="off", seed=1, **QUICK).songs[0].save(tmp_path / "song")
-    monkeypatch.setattr(Yue2Pipeline, "from_pretrained", lambda *_, **__: pipe)
-    words = [str(folder), "-o", str(tmp_path / "lora"), "--steps", "2", "--path", path]
-    main(words)
-    assert "step 2: loss" in capsys.readouterr().out
-    saved = load_file(tmp_path / "lora/adapter_model.safetensors")
+def test_the_example_trains_a_peft_adapter(pipe, songs, checkpoint, tmp_path, monkeypatch, capsys, path, halves):
+    words = ["train_lora.py", "a", "-o", "lora", "--steps", "2", "--path", path, "--model", str(checkpoint())]
+    for code, said in ((0, "step 2: loss"), (1, "already exists")):
+        monkeypatch.setattr("sys.argv", [*words, "--dtype", "float32"])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(ROOT / "examples/train_lora.py"), run_name="__main__")
+        assert stop.value.code == code and said in capsys.readouterr().err
+    saved = load_file(f"lora/{ADAPTER}")
     assert {"nar_" in key for key in saved} == halves
     assert all(value.any() for value in saved.values())
-    with pytest.raises(SystemExit):
-        main(words)
-    assert "already exists" in capsys.readouterr().err
+    assert not any(str(checkpoint()).encode() in file.read_bytes() for file in (tmp_path / "lora").iterdir())
+    notes = read_adapter("lora").notes
+    assert notes == {
+        "intended_cot": "off",
+        "base_model": "YuE2-3B",
+        "base_fingerprint": compute_fingerprint(pipe.model),
+    }
+    loaded = peft.get_peft_model_state_dict(
+        peft.PeftModel.from_pretrained(pipe.model, "lora"), save_embedding_layers=False
+    )
+    torch.testing.assert_close(loaded, saved, atol=0, rtol=0)
+
+
+def test_a_resumed_run_gives_the_adapter_of_an_unbroken_one(cli, songs, tmp_path, monkeypatch):
+    flags, real, state = ["--steps", 5, "--checkpoint-every", 3], LoraTrainer.step, torch.get_rng_state()
+    assert cli(*TRAIN, "a", "b", *flags, "-o", "whole")[0] == 0
+    assert torch.equal(torch.get_rng_state(), state)
+
+    def step(trainer):
+        if trainer.done == 4:
+            raise KeyboardInterrupt
+        return real(trainer)
+
+    Song.load("a").save("a.flac")
+    shutil.copytree("a", "a.flac.take", dirs_exist_ok=True)
+    command = [*TRAIN, "b", "a.flac", "a.flac.take", "a", *flags, "-o", "broken"]
+    with monkeypatch.context() as patch:
+        patch.setattr(LoraTrainer, "step", step)
+        assert_refused(cli(*command), "interrupted", "--resume")
+    (tmp_path / "broken/.0123456789ab.partial").touch()
+    assert_refused(cli(*command), "--resume or --overwrite")
+    assert_refused(cli(*command, "--resume", "--rank", 4), "--rank 2")
+    assert_refused(cli(*TRAIN, "a", "-o", "broken", "--resume"), "other songs")
+    assert_refused(cli(*command, "--resume", "--steps", 2), "3 steps")
+    code, _, err = cli(*command, "--resume")
+    assert code == 0 and "Songs: 2" in err and re.findall(r"step (\d)", err) == ["4", "5"]
+    assert sorted(file.name for file in (tmp_path / "broken").iterdir()) == ["adapter_config.json", ADAPTER]
+    torch.testing.assert_close(load_file(f"broken/{ADAPTER}"), load_file(f"whole/{ADAPTER}"), atol=0, rtol=0)
+    assert read_adapter("broken").notes["intended_cot"] == "melody, off"
+    assert cli(*command, "--resume")[0] == 0
+    monkeypatch.setattr("yue2_hf.workflows.records.compute_fingerprint", lambda _: "other")
+    assert_refused(cli(*command, "--resume"), "other weights")
+
+    torch.save({"done": 3}, "broken/training.checkpoint")
+    assert_refused(cli(*command, "--resume"), "training.checkpoint is damaged")
+    assert_refused(cli(*TRAIN, "a", "-o", "b", "--overwrite"), "holds other files")
 
 
 def test_training_examples_follow_the_acoustic_stages_chunks():

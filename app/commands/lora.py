@@ -28,24 +28,17 @@ def run(args: Namespace) -> None:
     from ...loaders.lora.files import CONFIG, WEIGHTS
     from ...loaders.lora.layouts import announce, check_base, fit_adapter, parameter_shapes, read_adapter
     from ...loaders.lora.peft_layers import save_as_peft
-    from ...loaders.pretrained import explain_load_error, load_model, locate
-    from ...loaders.single_file import open_single_file, single_file_model
+    from ...loaders.single_file import load_model_alone
 
     target = args.target
     for name in (CONFIG, WEIGHTS):
         check_file_target(target / name, args.overwrite)
-    adapter, model = read_adapter(args.source), None
+    adapter = read_adapter(args.source)
     if not args.any_base:
         check_base(adapter, args.model or "")
     if "base_model" in adapter.notes:  # A folder's last name alone may not say that it is YuE2.
         adapter = replace(adapter, notes=adapter.notes | {"base_model": "YuE2"})
-    if args.model is not None and Path(args.model).expanduser().is_file():
-        file = open_single_file(args.model)
-        file.check_model()
-        model = single_file_model(file, "auto")
-    elif args.model is not None:
-        with explain_load_error(args.model, "--model"):
-            model = load_model(locate(args.model, None, {})["model"], "auto")
+    model = None if args.model is None else load_model_alone(args.model, "auto")
 
     def original(name: str) -> "Tensor":
         if model is None:

@@ -45,6 +45,7 @@ NOTES = {
     "intended_cot": ("intended_cot",),
     "acoustic_adapter": ("acoustic_adapter",),
     "base_model": ("base_model_name_or_path", "base_model", "modelspec.architecture", "ss_base_model_version"),
+    "base_fingerprint": ("base_fingerprint",),
 }
 # With these, PEFT computes something other than the original weight plus B @ A.
 PEFT_VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
@@ -204,8 +205,9 @@ def check_base(adapter: Adapter, model_name: str) -> None:
     base = adapter.notes.get("base_model", SYNTHETIC)
     own_names = (SYNTHETIC, PureWindowsPath(model_name).name, shorten_path(model_name))
     is_named = re.search(r"yue[-_ ]?2", base, re.IGNORECASE) or PureWindowsPath(shorten_path(base)).name in own_names
-    # Only YuE2 has an acoustic path, whatever its folder was called.
-    if not is_named and all(change.path == TOKEN for change in adapter.changes):
+    # Whatever its folder was called, only YuE2 has an acoustic path, or a fingerprint from `yue2-hf train`.
+    is_evident = "base_fingerprint" in adapter.notes or any(change.path == ACOUSTIC for change in adapter.changes)
+    if not is_named and not is_evident:
         raise RequestError(
             f"the LoRA {adapter.source} was trained on {base}, not on YuE2. If that is a YuE2 model under another "
             "name, pass any_base=True, or make a copy with `yue2-hf lora convert --any-base`"

@@ -1,7 +1,7 @@
 """Puts an adapter into PEFT's layers, or into its folder format."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,9 +87,15 @@ def save_as_peft(
         up, down = torch.zeros(rows, 1), torch.zeros(1, columns)
         low_rank = [Change("", f"{module}.weight", "low rank", up, down)]
         tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
-    config = {"peft_type": "LORA", **peft_settings(low_rank), "modules_to_save": whole or None, "inference_mode": True}
+    settings = peft_settings(low_rank) | {"modules_to_save": whole or None}
     stored = {f"base_model.model.{name}": value.contiguous().clone() for name, value in tensors.items()}
     notes = {name: shorten_path(note) for name, note in adapter.notes.items()}
-    with atomic_file(folder / CONFIG, overwrite) as settings, atomic_file(folder / WEIGHTS, overwrite) as weights:
-        settings.write_bytes(json_bytes(config))
-        save_file(stored, weights, metadata={"format": "pt", **notes})
+    write_peft_folder(folder, settings, stored, notes, overwrite)
+
+
+def write_peft_folder(
+    folder: Path, settings: Mapping[str, object], tensors: dict[str, Tensor], metadata: dict[str, str], overwrite: bool
+) -> None:
+    with atomic_file(folder / CONFIG, overwrite) as config, atomic_file(folder / WEIGHTS, overwrite) as weights:
+        config.write_bytes(json_bytes({"peft_type": "LORA", **settings, "inference_mode": True}))
+        save_file(tensors, weights, metadata={"format": "pt", **metadata})
