@@ -207,7 +207,8 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
 
         Args:
             prompt: The style: genre, instruments, voice and language.
-            lyrics: The words under tags such as "[Verse]", or a `Path` to them. None asks for an instrumental.
+            lyrics: The words under tags such as "[Verse]", or a `Path` to them. None asks for the words in
+                the score's file, or else for an instrumental.
             cot: What the score holds: "full" (melody and chords; the default), "melody", or "off" for no score.
             abc: A score to sing instead of planning one: its text, a `Score`, a file, or a take that sang it.
             audio_duration, bpm, key, meter: Steer the score to this length in seconds, tempo, key and meter.

@@ -3,13 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
+from typing import TypeVar
 
-from .music import MAX_BARS, Bar, Music, Note, ScoreError, Section, check_count, find_notes, split_voice
+from .music import MAX_BARS, Bar, Music, Note, ScoreError, Section, Syllable, check_count, find_notes, split_voice
 from .theory import SIGNATURES, is_minor, shift_chord, tonic, transpose_key
 
 # The MIDI pitches between which the median of a sung line lies when the model writes it.
 VOCAL_RANGE = range(60, 83)
+# Shorter unsung stretches belong to the section before them.
+LEAST_INTERLUDE_BARS, LEAST_OUTRO_BARS = 4, 2
+
+Timed = TypeVar("Timed", Note, Syllable)
 
 
 def _transpose_bar(bar: Bar, semitones: int) -> Bar:
@@ -58,6 +63,10 @@ def find_interval(music: Music, key: str) -> int:
     return next((way for way in ways if middle_pitch(music.vocal) + way in VOCAL_RANGE), short)
 
 
+def drop_words(music: Music) -> Music:
+    return replace(music, verses=(), loose_lyrics="")
+
+
 def make_instrumental(music: Music) -> Music:
     """Move the sung line to the instrument. Where the two overlap, the instrument's own notes are cut."""
     kept = [
@@ -66,7 +75,7 @@ def make_instrumental(music: Music) -> Music:
         for begin, end, sung in split_voice(music.vocal, note.start, note.length)
         if sung is None
     ]
-    return replace(music, vocal=(), ins=tuple(sorted([*kept, *music.vocal])))
+    return replace(drop_words(music), vocal=(), ins=tuple(sorted([*kept, *music.vocal])))
 
 
 def section_bars(music: Music) -> list[range]:
@@ -91,6 +100,22 @@ def set_labels(music: Music, labels: Mapping[int, str]) -> Music:
     return replace(music, bars=tuple(bars), has_guessed_labels=False)
 
 
+def label_sections(music: Music, starts: Sequence[tuple[int, str]], has_upbeats: bool = True) -> Music:
+    """Label the music, given the index of each sung section's first note. Unsung stretches get labels too."""
+    labels: dict[int, str] = {}
+    for index, label in starts:
+        bar = music.find_bar(start := music.vocal[index].start)
+        is_late = 2 * start >= music.bar_starts[bar] + music.bar_starts[bar + 1]
+        bar += has_upbeats and is_late and music.vocal[-1].start >= music.bar_starts[bar + 1]
+        silence = music.find_bar(music.vocal[index - 1].end - 1) + 1 if index else 0
+        if bar - silence >= (LEAST_INTERLUDE_BARS if index else 1):
+            labels[silence] = "interlude" if index else "intro"
+        labels[bar] = label
+    if len(music.bars) - (silence := music.find_bar(music.vocal[-1].end - 1) + 1) >= LEAST_OUTRO_BARS:
+        labels[silence] = "outro"
+    return set_labels(music, labels)
+
+
 def take_bars(music: Music, bars: range) -> Music:
     """These bars alone. Notes are cut at both ends."""
     begin, end = music.bar_starts[bars.start], music.bar_starts[bars.stop]
@@ -99,7 +124,12 @@ def take_bars(music: Music, bars: range) -> Music:
         spans = ((max(note.start, begin), min(note.end, end), note.pitch) for note in find_notes(voice, begin, end))
         return tuple(Note(start - begin, stop - start, pitch) for start, stop, pitch in spans)
 
-    return replace(music, bars=music.bars[bars.start : bars.stop], vocal=take(music.vocal), ins=take(music.ins))
+    def take_words(verse: Sequence[Syllable]) -> tuple[Syllable, ...]:
+        own = verse[bisect_left(verse, (begin,)) : bisect_left(verse, (end,))]
+        return tuple(Syllable(start - begin, text) for start, text in own)
+
+    own, verses = music.bars[bars.start : bars.stop], tuple(map(take_words, music.verses))
+    return replace(music, bars=own, vocal=take(music.vocal), ins=take(music.ins), verses=verses)
 
 
 def concatenate(parts: Sequence[Music]) -> Music:
@@ -107,12 +137,15 @@ def concatenate(parts: Sequence[Music]) -> Music:
     check_count(sum(len(part.bars) for part in parts), MAX_BARS, "bars")
     starts = list(accumulate((part.bar_starts[-1] for part in parts), initial=0))
 
-    def join(voices: Iterable[Sequence[Note]]) -> tuple[Note, ...]:
-        placed = zip(voices, starts, strict=False)
-        return tuple(note._replace(start=note.start + start) for voice, start in placed for note in voice)
+    def join(runs: Iterable[Sequence[Timed]]) -> tuple[Timed, ...]:
+        placed = zip(runs, starts, strict=False)
+        return tuple(one._replace(start=one.start + start) for run, start in placed for one in run)
 
     vocal, ins = join(part.vocal for part in parts), join(part.ins for part in parts)
-    return replace(parts[0], bars=tuple(bar for part in parts for bar in part.bars), vocal=vocal, ins=ins)
+    verses = tuple(join(runs) for runs in zip_longest(*(part.verses for part in parts), fillvalue=()))
+    return replace(
+        parts[0], bars=tuple(bar for part in parts for bar in part.bars), vocal=vocal, ins=ins, verses=verses
+    )
 
 
 def join_bars(music: Music, spans: Iterable[range]) -> Music:

@@ -11,11 +11,11 @@ from . import edits
 from .lyrics_fit import choose_label, fit_warnings
 from .music import Bar, Music, ScoreError
 from .phrases import Line, Match, Tune
+from .words import arrange_for_own_words
 
 # A long song has about 1,000 of each.
 MAX_SUNG_NOTES, MAX_SYLLABLES = 10_000, 5_000
 MOST_UNSUNG_BARS = 8  # Of an intro or an outro.
-LEAST_INTERLUDE_BARS, LEAST_OUTRO_BARS = 4, 2
 # The notes per syllable at which a tune may be the words' own. It is then kept whole, unless a line would cost
 # `MARGIN` less otherwise.
 OWN_TUNE, MARGIN = (0.85, 1.6), 0.25
@@ -101,22 +101,6 @@ def _join_runs(music: Music, runs: Sequence[range]) -> Music:
     return edits.concatenate([*pieces, _make_ending(music, pieces[-1].bars[-1])])
 
 
-def label_sections(music: Music, starts: Sequence[tuple[int, str]], has_upbeats: bool = True) -> Music:
-    """Label the music, given the index of each sung section's first note. Unsung stretches get labels too."""
-    labels: dict[int, str] = {}
-    for index, label in starts:
-        bar = music.find_bar(start := music.vocal[index].start)
-        is_late = 2 * start >= music.bar_starts[bar] + music.bar_starts[bar + 1]
-        bar += has_upbeats and is_late and music.vocal[-1].start >= music.bar_starts[bar + 1]
-        silence = music.find_bar(music.vocal[index - 1].end - 1) + 1 if index else 0
-        if bar - silence >= (LEAST_INTERLUDE_BARS if index else 1):
-            labels[silence] = "interlude" if index else "intro"
-        labels[bar] = label
-    if len(music.bars) - (silence := music.find_bar(music.vocal[-1].end - 1) + 1) >= LEAST_OUTRO_BARS:
-        labels[silence] = "outro"
-    return edits.set_labels(music, labels)
-
-
 def _describe_bars(music: Music, parts: Sequence[Part], notes: Sequence[Sequence[int]]) -> str:
     def name_bars(own: Sequence[int]) -> Iterator[str]:
         for bars, same in groupby(_find_bars(music, run) for run in _split_runs(own)):
@@ -142,15 +126,17 @@ def _keep_whole(music: Music, tune: Tune, parts: Sequence[Part], most_cost: floa
         return None
     each = iter(spans)
     notes = [[note for _ in part.lines for note in next(each)] for part in parts]
-    labelled = label_sections(music, _list_starts(parts, [len(own) for own in notes]))
+    labelled = edits.label_sections(music, _list_starts(parts, [len(own) for own in notes]))
     report = (f"the tune gets the lyrics' sections: {_describe_bars(music, parts, notes)}",)
     return Layout(labelled, report, is_needed=len(parts) > 1 or any(bar.labels for bar in music.bars))
 
 
 def lay_out(music: Music, lyrics: str) -> Layout:
-    """The music for these lyrics. `fit_warnings` finds no fault with it."""
+    """The music for these lyrics. `fit_warnings` finds no fault with it, unless its own words have long melismas."""
     check_size(music, parts := list_parts(lyrics))
-    tune = Tune(music)
+    if own := arrange_for_own_words(music, lyrics):
+        return Layout(*own, is_needed=own[0] != music)
+    tune, music = Tune(music), edits.drop_words(music)
     if tune.has_sections and not fit_warnings(lyrics, music):
         return Layout(music, (), is_needed=False)
     matches = _match_parts(tune, parts)
@@ -160,11 +146,11 @@ def lay_out(music: Music, lyrics: str) -> Layout:
 
     notes = [[note % tune.size for line in match.notes for note in line] for match in matches]
     starts = _list_starts(parts, [len(own) for own in notes])
-    fitted = label_sections(_join_runs(music, _split_runs([note for own in notes for note in own])), starts)
+    fitted = edits.label_sections(_join_runs(music, _split_runs([note for own in notes for note in own])), starts)
     if fit_warnings(lyrics, fitted):
         # A short section has lost too many notes to its neighbour's bar, so each gets bars of its own.
         runs = [run for own in notes for run in _split_runs(own)]
-        fitted = label_sections(_join_runs(music, runs), starts, has_upbeats=False)
+        fitted = edits.label_sections(_join_runs(music, runs), starts, has_upbeats=False)
     report = [f"the tune is laid out for the words: {_describe_bars(music, parts, notes)}"]
     gaps = [
         abs(math.log(len(own) / line.syllables))

@@ -29,7 +29,9 @@ def _describe_mismatch(what: str, syllables: int, repeated: int, notes: int) -> 
     fewest, most = NOTES_PER_SYLLABLE
     if syllables < ENOUGH_SYLLABLES or fewest * syllables <= notes <= most * repeated:
         return []
-    return [f"{what} about {syllables} syllables for the score's {notes} sung notes; aim at one for each"]
+    return [
+        f"{what} about {syllables} syllables for the score's {notes} sung notes; aim at one for each, or use Score.fit"
+    ]
 
 
 def fit_warnings(lyrics: str, music: Music) -> list[str]:

@@ -75,6 +75,14 @@ class Note(NamedTuple):
         return self.start + self.length
 
 
+class Syllable(NamedTuple):
+    """The text under one note. The notes up to the next syllable are its melisma."""
+
+    start: int  # The note's.
+    # It ends in a space after a word, in a newline after a line, and in two after a stanza.
+    text: str
+
+
 def is_breath(note: Note, following: Note) -> bool:
     """Whether a singer could breathe between two notes: at a rest of an eighth, or after a half note."""
     return following.start - note.end >= QUARTER // 2 or note.length >= 2 * QUARTER
@@ -129,6 +137,9 @@ class Music:
     ins: tuple[Note, ...] = ()  # The instrumental line, which the dialect calls Ins.
     # Whether an importer named the sections, as it takes a part "A" for the verse.
     has_guessed_labels: bool = field(default=False, compare=False)
+    # The words under the sung line. With several verses, the whole piece is sung once for each.
+    verses: tuple[tuple[Syllable, ...], ...] = field(default=(), compare=False)
+    loose_lyrics: str = field(default="", compare=False)  # Words that the file does not tie to notes.
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.bars) <= MAX_BARS:

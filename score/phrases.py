@@ -101,7 +101,7 @@ class Tune:
         return Match(float(costs.min()), notes[::-1])
 
     def match_in_order(self, lines: Sequence[Line]) -> Match:
-        """Share all the notes out among the lines, in order. There must be a note for each line."""
+        """Share all the notes out among the lines, in order. With too few notes, the cost is infinite."""
         melisma = self.size / sum(line.syllables for line in lines)
         costs, choices = np.where(np.arange(self.size + 1), np.inf, 0), []
         for line in lines:

@@ -17,6 +17,7 @@ from .formats.svg import engrave
 from .music import MAX_BARS, MAX_BPM, Music, ScoreError, Section, check_count
 from .reader import read_abc
 from .theory import parse_key
+from .words import format_lyrics
 from .writer import write_abc
 
 if TYPE_CHECKING:
@@ -180,6 +181,11 @@ class Score:
         return any(bar.chords for bar in self._music.bars)
 
     @cached_property
+    def lyrics(self) -> str | None:
+        """The words of the score's file or of `with_lyrics`, in playing order and under section tags; or None."""
+        return format_lyrics(self._music)
+
+    @cached_property
     def sections(self) -> tuple[Section, ...]:
         """The sections, in the order in which they are played."""
         return edits.list_sections(self._music)
@@ -293,6 +299,23 @@ class Score:
 
         layout = lay_out(self._music, _check_lyrics(lyrics))
         return Score(layout.music, None, layout.report)._log_warnings() if layout.is_needed else self
+
+    def with_lyrics(self, lyrics: str | None) -> "Score":
+        """Return the same music with words under its sung notes, which `save` writes to MusicXML, MIDI and SVG.
+
+        Which note gets which syllable is an estimate, by sections and phrases. The model is not told of it.
+
+        Args:
+            lyrics: The words, under tags such as [Verse]. None removes the words.
+
+        Example:
+            >>> score.with_lyrics("[Chorus]\\nHold the light for me").lyrics
+            '[Chorus]\\nHold the light for me\\n'
+        """
+        from .underlay import place_lyrics
+
+        music = edits.drop_words(self._music) if lyrics is None else place_lyrics(self._music, _check_lyrics(lyrics))
+        return Score(music, self._text)
 
     def find(self, section: int | str) -> list[int]:
         """Return the indices in `sections` that a name stands for. An unknown name raises a `RequestError`.

@@ -11,11 +11,13 @@ from ..common.checks import check_keys
 from ..common.errors import RequestError
 from ..common.files import read_json, read_text
 from ..protocol_yue2 import MAX_GUIDANCE, MAX_SEED, MAX_STEPS, MUSIC, SCORE, Phase, Sampling, guidance_for, take_seed
-from ..score.formats.reading import is_imported
+from ..score.formats.reading import is_imported, is_recording, read_any_abc, read_score
 from ..score.music import Meter
 from ..score.theory import parse_key
+from ..score.words import format_lyrics
 from ..tokenizer.prompts_yue2 import INSTRUCTIONS, check_song_text, check_text, request_text
 from .fields import FieldSpec, parse_bpm, parse_seconds
+from .style import read_tempo
 
 OFFICIAL_SEED = 831001
 OFFICIAL_FIELDS = ("style", "lyrics", "cot", "seed", "abc", "cfg_scale", "id")
@@ -131,7 +133,14 @@ class Request:
 
     @property
     def is_steered(self) -> bool:
-        return any(getattr(self, name) for name in STEERING_FIELDS)
+        return any(getattr(self, name) for name in STEERING_FIELDS) or self.planned_bpm is not None
+
+    @property
+    def planned_bpm(self) -> int | None:
+        """`bpm`, or else the tempo that the style names, if the model is to choose one. Left free, it ignores it."""
+        if self.bpm is not None or self.verbatim or not self.needs_score or self.abc_prefix is not None:
+            return self.bpm
+        return named.bpm if (named := read_tempo(self.style)) else None
 
     @property
     def guidance(self) -> float:
@@ -194,10 +203,17 @@ def with_official_seed(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"seed": OFFICIAL_SEED} if fields.get("seed") is None else fields
 
 
+def _has_words(score: object) -> bool:
+    if isinstance(score, Path) and not is_recording(score):
+        return format_lyrics(read_score(score).music) is not None
+    return isinstance(score, str) and "w:" in score.lower() and format_lyrics(read_any_abc(score).music) is not None
+
+
 def require_texts(fields: Mapping[str, Any], where: str) -> None:
-    for name in ("style",) if fields.get("instrumental") else ("style", "lyrics"):
-        if name not in fields:
-            raise RequestError(f"{where} has no {name}")
+    if "style" not in fields:
+        raise RequestError(f"{where} has no style")
+    if "lyrics" not in fields and not fields.get("instrumental") and not _has_words(fields.get("abc")):
+        raise RequestError(f"{where} has no lyrics")
 
 
 def read_request_file(path: Path) -> dict[str, Any]:

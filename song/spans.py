@@ -203,7 +203,9 @@ def _change_request(
     if abc is not None:
         if song.abc is None:
             raise RequestError("this song was made with cot='off', so it has no score to change")
-        fields = with_scores_as_text({"abc": read_take(score_source(abc)), "verbatim": request.verbatim})
+        # The song keeps its words, whatever words the score's file has.
+        kept = {"lyrics": request.lyrics, "verbatim": request.verbatim}
+        fields = with_scores_as_text({"abc": read_take(score_source(abc)), **kept})
         with suppress(ScoreError):
             if lyrics is None and not parse_score(fields["abc"])._music.vocal:
                 fields["instrumental"] = True

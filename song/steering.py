@@ -1,7 +1,6 @@
 """Applies a request's steering arguments to the score that it supplies. No model is needed for this."""
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,9 @@ from ..score.lyrics_fit import fit_warnings
 from ..score.music import ScoreError
 from ..score.reader import normalize_line_ends, spelling_warnings
 from ..score.score import Score
+from ..score.words import arrange_for_own_words
 from .request import FIELDS, Request
+from .style import read_tempo
 
 CONVERT = "without verbatim, ordinary ABC is converted"
 SCORE_FIELDS = ("abc", "abc_prefix")
@@ -55,26 +56,39 @@ def _convert_score(name: str, text: str) -> Score:
     return _report_all_but_spelling(score)
 
 
-def _suit_model(score: Score, fields: dict[str, Any]) -> Score:
-    """The score with its keys spelled as the model writes them, and without chords if the request wants none."""
+def _suit_model(score: Score, fields: dict[str, Any], is_whole: bool) -> Score:
+    """The score with its keys spelled as the model writes them, and with chords or without as `cot` asks."""
     if spelling_warnings(score._music):
         written, score = score.key, Score(edits.transpose(score._music, 0))
         if fields.get("key") is None:
             change = "its keys are" if written == score.key else f"the key {written} is now {score.key},"
             warn(f"Score: {change} spelled as the model writes it. The notes are the same.")
-    if score._music.has_guessed_labels and "lyrics" in fields and not fields.get("instrumental"):
+    if is_whole and score._music.has_guessed_labels and "lyrics" in fields and not fields.get("instrumental"):
         # The lyrics know the sections better, and `apply_steering` gives theirs to a score without labels.
         score = Score(edits.set_labels(score._music, {})) if score._music.vocal else score
     if score.has_chords and fields["cot"] == "melody":
         warn("Score: its chords are left out, since cot is 'melody'.")
         return score.without_chords()
+    if is_whole and not score.has_chords and fields["cot"] == "full" and (harmonized := score.harmonize()).has_chords:
+        warn("Score: it gets chords that fit its melody, since cot is 'full'. With 'melody', the model chooses them.")
+        return harmonized
     return score
+
+
+def take_own_words(score: Score, lyrics: str | None) -> tuple[Score, str | None]:
+    """The score and the lyrics to sing. Without `lyrics`, they are the score's own, which keep to their notes."""
+    if lyrics is None or (isinstance(lyrics, str) and not lyrics.strip()):
+        lyrics = score.lyrics or lyrics
+    own = arrange_for_own_words(score._music, lyrics) if isinstance(lyrics, str) else None
+    if own and own[0] != score._music:
+        return Score(own[0], None, own[1])._log_warnings(), lyrics
+    return replace(score, _music=own[0]) if own else score, lyrics
 
 
 def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
     """Replace each score in `fields` by its text in the model's dialect. With `verbatim`, a string stays as it is.
 
-    If `cot` is not given, it is set to match whether the score has chords.
+    If `cot` is not given, it is set to match whether the score has chords. If `lyrics` is not, they are the score's.
     """
     fields, verbatim = dict(fields), fields.get("verbatim")
     for name in SCORE_FIELDS:
@@ -84,8 +98,11 @@ def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(score, str) and score.strip() and not verbatim and fields.get("cot") != "off":
             score = _convert_score(name, score)
         if isinstance(score, Score):
+            if name == "abc" and not fields.get("instrumental") and not (verbatim and "lyrics" in fields):
+                score, lyrics = take_own_words(score, fields.get("lyrics"))
+                fields |= {} if lyrics is None else {"lyrics": lyrics}
             fields.setdefault("cot", "full" if score.has_chords else "melody")
-            fields[name] = (score if verbatim else _suit_model(score, fields)).to_abc()
+            fields[name] = (score if verbatim else _suit_model(score, fields, name == "abc")).to_abc()
     return fields
 
 
@@ -182,7 +199,7 @@ def request_warnings(request: Request) -> list[str]:
         bpm = score.bpm
     elif request.audio_duration is not None and sung:
         warnings += pace_warnings(request.lyrics, request.audio_duration)
-    named = re.search(r"(?i)\b([0-9]{2,3}) ?bpm\b", request.style)
-    if named and bpm is not None and int(named[1]) != bpm:
-        warnings.append(f"the style says {named[0]} and the score {bpm}, which is reported to distort the timing")
+    named = read_tempo(request.style)
+    if named and bpm is not None and not named.slowest <= bpm <= named.fastest:
+        warnings.append(f"the style says {named} and the score {bpm}, which is reported to distort the timing")
     return warnings

@@ -145,7 +145,7 @@ class ScoreSteering(LogitsProcessor):
 
 def grammar_for(request: Request) -> Grammar:
     meter = None if request.meter is None else Meter.parse(request.meter)
-    goal = Goal(request.audio_duration, request.bpm, request.key, meter, chords=request.cot == "full")
+    goal = Goal(request.audio_duration, request.planned_bpm, request.key, meter, chords=request.cot == "full")
     return Grammar(goal, None if request.abc_prefix is None else parse_score(request.abc_prefix)._music)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...common.errors import RequestError
 from ...common.files import check_file_target, read_text
+from ...lyrics.tidying import tidy_lyrics
 from ...score.formats.reading import is_recording
 from ...score.music import ScoreError
 from ...score.score import Score
@@ -57,6 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     edit.add_argument("--arrange", metavar="SECTION,...", help="play these sections in this order")
     edit.add_argument("--fit", type=Path, metavar="LYRICS_FILE", help="lay the tune out for these words")
     for writer in (convert, edit):
+        writer.add_argument("--lyrics-file", type=Path, metavar="FILE", help="write these words under the notes")
         writer.add_argument("--overwrite", action="store_true", help="replace the output")
     action("show", "Summarise a score by section.")
 
@@ -92,11 +94,19 @@ def check(args: Namespace) -> None:
     print(f"{args.file}: {summarize(score)}")
 
 
+def read_lyrics(file: Path) -> str:
+    return tidy_lyrics(read_text(file))
+
+
+def add_words(score: Score, file: Path | None) -> Score:
+    return score if file is None else score.with_lyrics(read_lyrics(file))
+
+
 def convert(args: Namespace) -> None:
     if (args.target is None) == (args.output is None):
         raise RequestError("name one output, as OUT or with --output")
     check_file_target(target := args.target or args.output, args.overwrite)
-    print(load_score(args.file, args.track, args.bpm).save(target, args.overwrite))
+    print(add_words(load_score(args.file, args.track, args.bpm), args.lyrics_file).save(target, args.overwrite))
 
 
 def find_sections(score: Score, name: str) -> list[int]:
@@ -146,9 +156,12 @@ def edit(args: Namespace) -> None:
     score = replace_chords(score.without_chords() if args.strip_chords else score, args.chords)
     score = rearrange(score.harmonize() if args.harmonize else score, args.repeat, args.cut, args.arrange)
     score = score if args.bpm is None else score.with_tempo(args.bpm)
-    score = score if args.fit is None else score.fit(read_text(args.fit))
+    score = score if args.fit is None else score.fit(read_lyrics(args.fit))
+    score = add_words(score, args.lyrics_file)
     score = score.instrumental() if args.instrumental else score
     if args.output is None:
+        if args.lyrics_file:
+            raise RequestError("--lyrics-file needs --output with a format that holds words: MusicXML, MIDI or SVG")
         sys.stdout.write(score.to_abc())
     else:
         print(score.save(args.output, args.overwrite))
@@ -170,6 +183,8 @@ def show(args: Namespace) -> None:
     print(summarize(score))
     for row in rows:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "><>>>>", widths, strict=True)))
+    if score.lyrics:
+        print(f"\n{score.lyrics}", end="")
 
 
 def run(args: Namespace) -> None:

@@ -12,7 +12,7 @@ from ...score.score import Score
 from ...song.arguments import make_request
 from ...song.request import FIELDS, NO_LYRICS, Request
 from ...song.song import Song
-from ...song.steering import parse_score
+from ...song.steering import parse_score, take_own_words
 
 NO_SCORE = "there is no score yet: plan one, hum one, or open a file"
 
@@ -39,11 +39,12 @@ def read_score(text: str) -> Score:
         raise ScoreError(f"the score cannot be read: {error}") from None
 
 
-def import_score(upload: Path, bpm: str = "") -> str:
-    """The score of an uploaded file. `bpm` is the tempo of a hum, if the singer knows it."""
+def import_score(upload: Path, bpm: str = "", lyrics: str = "") -> tuple[str, str]:
+    """The score of an uploaded file, and `lyrics` or else the file's words. `bpm` is the tempo of a hum, if known."""
     tempo = FIELDS["bpm"].check("the hum's tempo", bpm) if bpm.strip() else None
     try:
-        return (Score.load(upload) if tempo is None else Score.from_audio(upload, tempo)).to_abc()
+        score, words = take_own_words(Score.load(upload) if tempo is None else Score.from_audio(upload, tempo), lyrics)
+        return score.to_abc(), words or ""
     except RequestError as error:
         raise RequestError(str(error).replace(str(upload), f"the file {upload.name}")) from None
 

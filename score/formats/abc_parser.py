@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from ...lyrics.headings import read_label
 from ..chords import is_no_chord, place_chords, reduce_chord
 from ..music import MAX_BARS, MAX_NOTES, LineError, ScoreError, check_count
 from ..reader import ALTERATIONS
 from ..theory import NATURALS, transpose_key
+from ..words import join_words
 from .abc_fields import PROPERTY, Key, read_key, read_meter, read_order, read_tempo, read_unit
+from .imported_words import VERSE_NUMBER, decode_abc, split_abc_words
 from .playback import Measure, Voice, WrittenNote, play_voices
 from .reduction import ImportedScore
 from .repeats import order_measures
@@ -49,8 +51,16 @@ TOKEN = re.compile(
 # Tune books give these letters meanings of their own. Three in a row are more likely a word.
 OWN_SYMBOL = re.compile(r"(?P<decoration>[H-Wh-w]{1,2}(?![H-Wh-w]))")
 VOICE = re.compile(rf"\s*[^\s|]*(?:\s*(?:{PROPERTY.pattern}))*", re.IGNORECASE)  # A V: field's name and properties.
-JUMP = re.compile(r"(?i)\bD\.\s?[CS]\b|da\s?capo|dal\s?segno|dacoda")
-JUMP_LOSS = "da capo and dal segno jumps are not followed"
+# What a decoration or an annotation says, under MusicXML's names. S and O are short for the two signs.
+JUMPS = {
+    "dacapo": r"\bD\.\s?C\b|da\s?capo",
+    "dalsegno": r"\bD\.\s?S\b|dal\s?segno",
+    "tocoda": r"^(to|da|al) ?coda$",
+    "fine": r"^fine\.?$",
+    "segno": r"^(segno|(?-i:S))$",
+    "coda": r"^(coda|(?-i:O))$",
+}
+OPENING_SIGNS = {"segno", "coda"}
 Place = tuple[str, int]  # A note's letter and octave.
 
 
@@ -73,12 +83,32 @@ class Staff(Voice):
     last: list[tuple[Place, WrittenNote]] = field(default_factory=list)  # Its notes.
     next_factor: Fraction = Fraction(1)
     tuplet: tuple[Fraction, int] = (Fraction(1), 0)  # Its factor, and how many notes are still to come.
+    # The notes since the last w: line, each with its measure's number, and the index at which their last line begins.
+    singable: list[tuple[int, WrittenNote]] = field(default_factory=list)
+    line_start: int = 0
+    music_line: int = -1
+    verse: int = 0  # How many w: lines stand under them.
 
     def note_length(self) -> Fraction:
         return self.unit or Fraction(1, 16 if self.meter and Fraction(*self.meter) < Fraction(3, 4) else 8)
 
     def copy_settings(self) -> "Staff":
-        return replace(self, measures=[], parts={}, measure=Measure(), accidentals={})
+        return replace(self, measures=[], parts={}, measure=Measure(), accidentals={}, singable=[])
+
+    def add_words(self, texts: Sequence[str]) -> None:
+        """Put a w: line under the last line of music, or under several if it is that long."""
+        if not self.verse and sum(text != "|" for text in texts) < len(self.singable) - self.line_start / 2:
+            self.singable = self.singable[self.line_start :]
+        notes, at, self.verse = self.singable, 0, self.verse + 1
+        for text in texts if notes else ():
+            if text == "|":
+                while 0 < at < len(notes) and notes[at][0] == notes[at - 1][0]:
+                    at += 1
+                continue
+            if text:  # Syllables for which no note is left share the last.
+                words = notes[min(at, len(notes) - 1)][1].words
+                words[self.verse] = words.get(self.verse, "") + text
+            at += 1
 
     def mark_key(self) -> None:
         key = transpose_key(self.key.name, self.transpose) if self.transpose else self.key.name
@@ -109,6 +139,18 @@ def _read_length(text: str) -> Fraction:
     if not divisor or not int(top or 1):
         raise ScoreError(f"the length {text!r} has a zero in it")
     return Fraction(int(top or 1), divisor)
+
+
+def _read_jumps(text: str) -> set[str]:
+    return {jump for jump, pattern in JUMPS.items() if re.search(pattern, text.strip(), re.IGNORECASE)}
+
+
+def _share_jumps(staves: Sequence[Staff], has_order: bool) -> None:
+    """Jumps are often written in the top voice alone. An order of parts has them written out already."""
+    for column in zip_longest(*(staff.measures for staff in staves), fillvalue=Measure()):
+        jumps = set() if has_order else {jump for measure in column for jump in measure.jumps}
+        for measure in column:
+            measure.jumps = jumps if measure.number else set()
 
 
 def _tokenize(line: str) -> tuple[list[re.Match[str]], str]:
@@ -147,6 +189,21 @@ def _split_field(letter: str, text: str) -> tuple[str, str]:
     return text, ""
 
 
+def _join_continued_words(lines: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
+    """A w: line goes on in a +: line, or in the next w: line if it ends in a backslash."""
+    joined: list[tuple[int, list[str]]] = []
+    for number, line in lines:
+        before = joined[-1][1] if joined else [""]
+        if before[0].startswith("w:") and line.startswith(("+:", "w:") if before[-1].endswith("\\") else "+:"):
+            before.append(line[2:])
+        else:
+            joined.append((number, [line]))
+    return [
+        (number, " ".join(one.partition("%")[0].rstrip("\\ ") for one in own) if own[0].startswith("w:") else own[0])
+        for number, own in joined
+    ]
+
+
 class TuneReader:
     def __init__(self) -> None:
         self.header = self.staff = Staff()
@@ -156,6 +213,8 @@ class TuneReader:
         # A section named between lines belongs to whichever voice goes on.
         self.markers: list[str] = []
         self.part = ""
+        self.music_line = 0  # Counts the lines of music. One that ends in a backslash goes on in the next.
+        self.loose_lines: list[str] = []  # The W: lines.
 
     def voice(self, text: str) -> None:
         """Read a V: field, which declares a voice or switches to it."""
@@ -218,11 +277,17 @@ class TuneReader:
             self.order = read_order(text)
         elif letter == "P" or (letter == "T" and self.in_body and read_label(text)):
             self.markers, self.part = [text], text if len(text) == 1 else ""
-        elif letter in "wW":
-            staff.has_words |= letter == "w"
-            self.losses.append("the words are left out; give them as lyrics")
         elif self.in_body and "|" in text and _looks_like_music(text):
             self.losses.append(f"notes on a line that begins with {letter}: are left out, as it is a text field")
+
+    def words(self, letter: str, text: str) -> None:
+        if letter == "w" and self.staff.singable:
+            self.staff.add_words(split_abc_words(text))
+        elif letter == "w":  # Under a chord sheet.
+            self.loose_lines.append("".join(split_abc_words(text)).replace("|", ""))
+        else:
+            # A verse's number begins a stanza.
+            self.loose_lines.append(VERSE_NUMBER.sub("\n", decode_abc(text)))
 
     def read_pitch(self, note: re.Match[str]) -> tuple[Place, int]:
         staff, (sign, letter, marks, _, _) = self.staff, note.groups()
@@ -255,6 +320,12 @@ class TuneReader:
         pitches = [(*self.read_pitch(note), bool(note[5])) for note in notes]
         staff.last = [(place, WrittenNote(staff.offset, length, pitch, tied)) for place, pitch, tied in pitches]
         measure.notes += (note for _, note in staff.last)
+        if notes:
+            if staff.verse:
+                staff.singable, staff.verse = [], 0
+            if staff.music_line != self.music_line:
+                staff.line_start, staff.music_line = len(staff.singable), self.music_line
+            staff.singable.append((measure.number, staff.last[0][1]))
         staff.onset = staff.offset
         staff.offset, staff.next_factor, staff.tuplet = staff.offset + length, Fraction(1), (factor, max(left - 1, 0))
 
@@ -265,6 +336,9 @@ class TuneReader:
             staff.measure.length = max(staff.measure.length, staff.offset)
             staff.measures.append(staff.measure)
             staff.measure, staff.offset, staff.accidentals = Measure(), Fraction(0), {}
+        elif staff.measures:  # A jump that is written after a barline, with no note after it, closes the bar before.
+            staff.measures[-1].jumps |= staff.measure.jumps - OPENING_SIGNS
+            staff.measure.jumps &= OPENING_SIGNS
 
     def barline(self, text: str) -> None:
         staff, sign = self.staff, text.rstrip("0123456789,-")
@@ -288,9 +362,10 @@ class TuneReader:
         staff, words = self.staff, text.lstrip("^_<>@")
         chord = text.split(";")[0].strip()
         if read_label(words):
+            staff.measure.jumps |= _read_jumps(words)  # "Coda" is both.
             staff.measure.markers.append((staff.offset, words))
-        elif JUMP.search(words):
-            self.losses.append(JUMP_LOSS)
+        elif jumps := _read_jumps(words):
+            staff.measure.jumps |= jumps
         elif is_no_chord(words) or (words == text and (reduce_chord(chord) or re.fullmatch(r"\S{1,12}", chord))):
             staff.measure.chords.append((staff.offset, words if is_no_chord(words) else chord))
         elif words.strip():
@@ -325,8 +400,10 @@ class TuneReader:
             self.read_quotes(text[1:-1][:MAX_FIELD])
         elif kind == "grace":
             self.losses.append("grace notes are left out")
+        elif kind == "decoration" and (jumps := _read_jumps(text.strip("!+"))):
+            staff.measure.jumps |= jumps
         elif kind == "decoration" and text != "!":
-            self.losses.append(JUMP_LOSS if JUMP.search(text) else "ornaments are left out")
+            self.losses.append("ornaments are left out")
         elif kind == "tuplet":
             notes_in, time_of, count = (int(number or 0) for number in (text[1:] + "::").split(":")[:3])
             compound = staff.meter is not None and staff.meter[0] in (6, 9, 12)
@@ -381,18 +458,22 @@ class TuneReader:
 
     def read(self, lines: Sequence[tuple[int, str]]) -> None:
         after_gap = False
-        for self.line, whole_line in lines:
+        for self.line, whole_line in _join_continued_words(lines):
             line, _, comment = whole_line.replace("\\%", "").partition("%")
             line = line.strip()
             try:
                 if read_label(comment):
                     self.markers = [comment]
+                if line.startswith(("w:", "W:")):
+                    self.words(line[0], line[2:])
+                    continue
                 if re.match(r"[A-Za-z+]:(?![|:])", line):
                     value, music = _split_field(line[0], line[2:])
                     self.field(line[0], value)
                     line, after_gap = music.strip(), after_gap and not music
                 if line and self.in_body:
                     self.music(line, after_gap)
+                    self.music_line += not line.endswith("\\")
                 elif "|" in line and _looks_like_music(line):
                     self.losses.append("notes before the K: line are left out")
                 elif re.match(r"%MIDI\s+channel\s+10\b", comment) and self.staff is not self.header:
@@ -420,6 +501,8 @@ def read_tune(lines: Sequence[tuple[int, str]], strict: bool = False) -> Importe
         losses.insert(0, f"only the first of {len(later) + 1} tunes is read")
     if any(staff.is_percussion for staff in staves):
         losses.append("percussion is left out")
+    _share_jumps(staves, has_order=bool(reader.order))
     if not (voices := [staff.unroll(reader.order) for staff in staves if not staff.is_percussion]):
         raise ScoreError("there are no pitched notes")
-    return play_voices(voices, losses, strict)
+    loose_lyrics = join_words(f"{line}\n" for line in reader.loose_lines)
+    return replace(play_voices(voices, losses, strict), loose_lyrics=loose_lyrics)

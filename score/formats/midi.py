@@ -1,16 +1,21 @@
 """Reads and writes standard MIDI files. Sections are markers, and chord symbols are text events."""
 
 import io
+import math
 import re
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from ...common.extras import require
 from ..chords import NO_CHORD, reduce_chord
 from ..music import MAX_BARS, QUARTER, VOICES, Music, ScoreError, check_count
-from .reduction import ImportedNote, ImportedScore, Part
+from ..words import get_ending
+from .imported_words import read_midi_words
+from .reduction import ImportedNote, ImportedScore, Part, Words
 
 if TYPE_CHECKING:
     from mido import MetaMessage, MidiFile, MidiTrack
@@ -24,6 +29,11 @@ MAX_DELTA = 2**28 - 1
 PROGRAMS = (53, 0)  # General MIDI's voice and piano.
 UNIT_NOTE = "YuE2 score, L:1/"
 UNITS = {f"{UNIT_NOTE}{2**power}": 2**power for power in range(11)}
+KEY_SIGNATURE, SEQUENCER_SPECIFIC = 0x59, 0x7F
+# The meta events that are read, with their least lengths: text, name, lyric, marker, end, tempo, meter and key.
+META_LENGTHS = {0x01: 0, 0x03: 0, 0x05: 0, 0x06: 0, 0x2F: 0, 0x51: 3, 0x58: 4, KEY_SIGNATURE: 2}
+DATA_BYTES = {status: 1 if 0xC0 <= status < 0xE0 else 2 for status in range(0x80, 0xF0)} | {0xF1: 1, 0xF2: 2, 0xF3: 1}
+LINE_ENDS = {"\n": "\r", "\n\n": "\n"}  # As the standard ends a line and a stanza of lyrics.
 
 
 def _decode_text(text: str) -> str:
@@ -33,7 +43,38 @@ def _decode_text(text: str) -> str:
     return text.strip("\0")
 
 
-def _keep_standard_chunks(data: bytes) -> bytes:
+def _read_number(data: bytearray, at: int) -> tuple[int, int]:
+    """A number of variable length, and the index after it."""
+    number = 0
+    while data[at] >= 0x80:
+        number, at = (number << 7 | data[at] & 0x7F) & MAX_DELTA, at + 1
+    return number << 7 | data[at], at + 1
+
+
+def _hide_odd_events(chunk: bytes, losses: list[str]) -> bytes:
+    """A track in which each meta event that we cannot use is one of a sequencer's own, which mido passes over.
+
+    mido loses the time of an event whose type it does not know, and refuses the file for an impossible value.
+    """
+    data, at, status = bytearray(chunk), 8, 0
+    with suppress(IndexError):  # mido reports a track that is cut off.
+        while at < len(data):
+            at = _read_number(data, at)[1]
+            if data[at] == 0xFF:
+                kind, (length, start) = data[at + 1], _read_number(data, at + 2)
+                is_usable = length >= META_LENGTHS.get(kind, math.inf)
+                if kind == KEY_SIGNATURE and not (is_usable and (data[start] + 7) % 256 <= 14 and data[start + 1] <= 1):
+                    losses.append("a key signature that stands for no key is left out")
+                    is_usable = False
+                data[at + 1], at = kind if is_usable else SEQUENCER_SPECIFIC, start + length
+                continue
+            if data[at] >= 0x80:
+                status, at = data[at], at + 1
+            at = sum(_read_number(data, at)) if status in (0xF0, 0xF7) else at + DATA_BYTES.get(status, 0)
+    return bytes(data)
+
+
+def _keep_standard_chunks(data: bytes, losses: list[str]) -> bytes:
     """The header and the tracks alone. The standard says to skip other chunks, and mido refuses them."""
     at = data.find(b"MThd", 0, 256)  # RIFF and MacBinary put a header of their own first.
     if at < 0:
@@ -50,11 +91,12 @@ def _keep_standard_chunks(data: bytes) -> bytes:
     # Some programs count the other chunks among the tracks.
     if len(tracks) < stated and (len(chunks) <= stated or at != len(data)):
         raise ScoreError(CUT_OFF)
-    return b"".join([header[:10], len(tracks).to_bytes(2), header[12:], *tracks])
+    mended = (_hide_odd_events(track, losses) for track in tracks)
+    return b"".join([header[:10], len(tracks).to_bytes(2), header[12:], *mended])
 
 
-def _parse_file(data: bytes) -> "MidiFile":
-    mido, data = require("mido", "score"), _keep_standard_chunks(data)
+def _parse_file(data: bytes, losses: list[str]) -> "MidiFile":
+    mido, data = require("mido", "score"), _keep_standard_chunks(data, losses)
     # mido would read such a run as one number, in quadratic time.
     if re.search(rb"(?<![\x80-\xff])[\x80-\xff]{2048}", data):
         raise ScoreError("it is a damaged MIDI file: it has a number that never ends")
@@ -62,7 +104,7 @@ def _parse_file(data: bytes) -> "MidiFile":
         file = mido.MidiFile(file=io.BytesIO(data), clip=True)
     except EOFError:
         raise ScoreError(CUT_OFF) from None
-    except (OSError, ValueError, LookupError, TypeError, mido.KeySignatureError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise ScoreError(f"it is a damaged MIDI file: {str(error)[:100]}") from None
     if file.ticks_per_beat <= 0:
         raise ScoreError("it is not timed in beats; export it with bars and beats instead of SMPTE time")
@@ -88,11 +130,11 @@ def _read_meta(message: "MetaMessage", time: Fraction, imported: ImportedScore) 
             imported.chords.append((time, text))
 
 
-def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> tuple[Fraction, set[Fraction]]:
-    """Add a part for each channel of the track. Returns the time of its end, and those of its lyrics."""
+def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> Fraction:
+    """Add a part for each channel of the track. Returns the time of its end."""
     tones: defaultdict[int, list[ImportedNote]] = defaultdict(list)
     held: defaultdict[tuple[int, int], deque[int]] = defaultdict(deque)
-    now, syllables = 0, set()
+    now = 0
 
     def release(channel: int, pitch: int) -> None:
         if (start := held[channel, pitch].popleft()) < now:
@@ -110,8 +152,6 @@ def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> tupl
             release(message.channel, message.note)
         elif message.type == "pitchwheel" and message.pitch:
             imported.losses.append("pitch bends are left out")
-        elif message.type == "lyrics":
-            syllables.add(Fraction(now, whole))
         elif message.is_meta:
             _read_meta(message, Fraction(now, whole), imported)
     for place, starts in held.items():
@@ -124,7 +164,7 @@ def _read_track(track: "MidiTrack", whole: int, imported: ImportedScore) -> tupl
         imported.parts.append(Part(own_name, tones[channel]))
     if not tones and name in VOICES:
         imported.parts.append(Part(name))
-    return Fraction(now, whole), syllables
+    return Fraction(now, whole)
 
 
 def _normalize_other_programs(imported: ImportedScore) -> None:
@@ -146,25 +186,48 @@ def _normalize_other_programs(imported: ImportedScore) -> None:
         imported.pickup, imported.meters = meters[1][0], [(Fraction(0), meters[1][1]), *meters[1:]]
 
 
+def _list_texts(track: "MidiTrack", kind: str) -> list[tuple[int, str]]:
+    times = accumulate(message.time for message in track)
+    return [(time, message.text) for time, message in zip(times, track, strict=True) if message.type == kind]
+
+
+def _add_words(file: "MidiFile", owners: Sequence[int], imported: ImportedScore) -> None:
+    """Give each part the words of its own track, or else the longest. `owners` has the track of each part."""
+    texts = [text for _, text in imported.chords]
+    is_karaoke = (
+        any(text.startswith(("@K", "@T")) for text in texts) or sum(text[:1] in ("/", "\\") for text in texts) > 3
+    )
+    kinds = ("text", "lyrics") if is_karaoke else ("lyrics",)
+    imported.chords = [] if is_karaoke else imported.chords
+    tracks: list[Words] = []
+    for track in file.tracks:
+        events = max((read_midi_words(_list_texts(track, kind), imported.losses) for kind in kinds), key=len)
+        tracks.append([(Fraction(time, 4 * file.ticks_per_beat), text) for time, text in events])
+    longest = max(tracks, key=len, default=[])
+    for part, owner in zip(imported.parts, owners, strict=True) if longest else ():
+        words = tracks[owner] if 2 * len(tracks[owner]) > len(longest) else longest
+        # Words that were tapped in lie a little off their notes.
+        starts = {round(16 * tone.start) for tone in part.tones}
+        hits = sum(any(round(16 * time) + off in starts for off in (-1, 0, 1)) for time, _ in words)
+        exact = len({tone.start for tone in part.tones} & {time for time, _ in words})
+        size = max(len(starts), len(words))
+        part.verses, part.has_words = [words], exact > 0.6 * size or hits > 0.8 * size
+
+
 def read_midi(data: bytes) -> ImportedScore:
-    file, imported = _parse_file(data), ImportedScore(keys_are_signatures=True)
-    tracks = [_read_track(track, 4 * file.ticks_per_beat, imported) for track in file.tracks]
+    imported, ends, owners = ImportedScore(keys_are_signatures=True), [], list[int]()
+    file = _parse_file(data, imported.losses)
+    for index, track in enumerate(file.tracks):
+        ends.append(_read_track(track, 4 * file.ticks_per_beat, imported))
+        owners += [index] * (len(imported.parts) - len(owners))
     if imported.tempos and min(time for time, _ in imported.tempos) > 0:
         imported.tempos.append((Fraction(0), Fraction(120)))  # MIDI's tempo until one is set.
-    syllables = {time for _, times in tracks for time in times}
-    if any(text.startswith("@K") for _, text in imported.chords):  # A karaoke file, whose text events are its words.
-        syllables |= {time for time, text in imported.chords if not text.startswith("@")}
-        imported.chords = []
-    if syllables:
-        imported.losses.append("the words are left out; give them as lyrics")
-        for part in imported.parts:
-            starts = {tone.start for tone in part.tones}
-            part.has_words = len(starts & syllables) > 0.6 * max(len(starts), len(syllables))
+    _add_words(file, owners, imported)
     if imported.unit is None:
         _normalize_other_programs(imported)
     else:
         # Our own files mean their silent bars at the end. Other programs leave a track open after its last note.
-        imported.end = max(end for end, _ in tracks)
+        imported.end = max(ends)
     return imported
 
 
@@ -192,6 +255,9 @@ def write_midi(music: Music) -> bytes:
     for channel, (name, notes) in enumerate(zip(VOICES, (music.vocal, music.ins), strict=True)):
         program = mido.Message("program_change", channel=channel, program=PROGRAMS[channel])
         tracks.append([(0, meta("track_name", name=name)), (0, program)])
+        for start, text in music.verses[0] if music.verses and channel == 0 else ():
+            text = " ".join(text.split()) + LINE_ENDS.get(ending := get_ending(text), ending)
+            tracks[-1].append((start, meta("lyrics", text=text.encode().decode("latin-1"))))
         for note in notes:
             for time, kind in ((note.start, "note_on"), (note.end, "note_off")):
                 tracks[-1].append((time, mido.Message(kind, channel=channel, note=note.pitch, velocity=80)))

@@ -10,6 +10,7 @@ from ...lyrics.headings import LABELS
 from ..chords import MODES, NO_CHORD, choose_key
 from ..music import MAX_BARS, WHOLE, ScoreError, check_count
 from ..theory import NATURALS, Spelling, fifths_of
+from .imported_words import read_xml_words
 from .musicxml_file import open_musicxml
 from .musicxml_writer import KINDS, PLAIN, SOFTWARE, UNIT_FIELD
 from .playback import MAX_EVENTS, Measure, Voice, WrittenNote, play_voices
@@ -110,6 +111,8 @@ class PartReader(Voice):
         self.lost, self.divisions, self.semitones, self.fifths = lost, Fraction(1), 0, 0
         self.written_key: tuple[int, str] | None = None  # Its tonic in fifths, and its mode.
         self.measure, self.time, self.onset = Measure(), ZERO, ZERO
+        self.grace_words: dict[int, str] = {}  # They go to the next note.
+        self.last_sung: dict[str, Fraction] = {}  # By staff, the onset of the measure's latest syllable.
 
     def span(self, element: Element, tag: str = "duration", default: int | None = None) -> Fraction:
         """A duration or an offset, converted from the file's divisions to whole notes."""
@@ -119,7 +122,7 @@ class PartReader(Voice):
         return Fraction(span, GRID)
 
     def read(self, element: Element) -> None:
-        before, self.time, self.onset = self.measure, ZERO, ZERO
+        before, self.time, self.onset, self.last_sung = self.measure, ZERO, ZERO, {}
         measure = self.measure = Measure(number=before.number + 1, meter=before.meter)
         measure.keys += [(ZERO, key) for _, key in before.keys[-1:]]
         measure.tempos += [(ZERO, tempo) for _, tempo in before.tempos[-1:]]
@@ -161,6 +164,7 @@ class PartReader(Voice):
     def note(self, element: Element) -> None:
         if element.find("grace") is not None:
             self.lost["grace notes"] += 1
+            self.grace_words |= read_xml_words(element)
             return
         length, pitch = self.span(element), element.find("pitch")
         if element.find("chord") is None:
@@ -175,10 +179,20 @@ class PartReader(Voice):
         midi = 12 * (read_integer(pitch, "octave") + 1) + NATURALS[read_letter(pitch, "step")] + round(alteration)
         if not 0 <= midi + self.semitones <= 127:
             raise ScoreError("a note is outside the MIDI range")
-        self.has_words |= element.find("lyric") is not None
         tied = any(tie.get("type") in ("start", "continue") for tie in (*element.iter("tie"), *element.iter("tied")))
         staff = element.findtext("staff", "1").strip()
-        self.measure.notes.append(WrittenNote(self.onset, length, midi + self.semitones, tied, staff))
+        words = self.take_words(element, staff)
+        self.measure.notes.append(WrittenNote(self.onset, length, midi + self.semitones, tied, staff, words))
+
+    def take_words(self, note: Element, staff: str) -> dict[int, str]:
+        """Of two voices on a staff that sing at once, the first has the words."""
+        words, self.grace_words = self.grace_words, {}
+        for line, text in read_xml_words(note).items():
+            words[line] = words.get(line, "") + text
+        if not words or self.onset <= self.last_sung.get(staff, -1):
+            return {}
+        self.last_sung[staff] = self.onset
+        return words
 
     def chord(self, harmony: Element) -> str | None:
         def name(tag: str) -> str:

@@ -1,14 +1,17 @@
 """Writes music as MusicXML: a part for each voice, with chords, section labels and the tempo above the first."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, indent, tostring
 
+from ...lyrics.syllables import HAN, KANA
 from ..edits import middle_pitch
-from ..music import QUARTER, VOICES, WHOLE, Meter, Music, Note, split_voice
+from ..music import QUARTER, VOICES, WHOLE, Meter, Music, Note, Syllable, split_voice
 from ..theory import CHORD, NATURALS, SIGNATURES, Spelling, fifths_of, is_minor, key_alteration, spell
+from ..words import get_ending
 
 SOFTWARE = "yue2-hf"
 UNIT_FIELD = "yue2-unit"
@@ -111,11 +114,36 @@ def make_direction(mark: Element, sound: Element | None = None) -> Element:
     return make("direction", make("direction-type", mark), sound, placement="above")
 
 
+def make_lyrics(music: Music) -> dict[int, list[Element]]:
+    """The syllables of all verses, by the start of their note."""
+    lyrics: dict[int, list[Element]] = {}
+    starts = [note.start for note in music.vocal]
+    for number, verse in enumerate(music.verses, 1):
+        is_inside = False
+        for (start, text), (following, _) in pairwise([*verse, Syllable(music.bar_starts[-1], "")]):
+            ending, index = get_ending(text), bisect_left(starts, start)
+            # Chinese and Japanese have no spaces, and no hyphens either.
+            goes_on = not ending and not re.search(f"[{HAN}{KANA}]", text)
+            kind = ("middle" if goes_on else "end") if is_inside else ("begin" if goes_on else "single")
+            lyric = make("lyric", make("syllabic", kind), make("text", " ".join(text.split())), number=str(number))
+            if (
+                not goes_on
+                and music.vocal[index].end in starts[index + 1 : index + 2]
+                and starts[index + 1] < following
+            ):
+                lyric.append(make("extend"))
+            lyric.extend(make(tag) for tag in ("end-line", "end-paragraph")[: ending.count("\n")])
+            lyrics.setdefault(start, []).append(lyric)
+            is_inside = goes_on
+    return lyrics
+
+
 class PartWriter:
-    """Writes one voice. The one that `leads` also carries the chords, section labels and tempo."""
+    """Writes one voice. The one that `leads` also carries the words, chords, section labels and tempo."""
 
     def __init__(self, music: Music, notes: Sequence[Note], leads: bool) -> None:
         self.music, self.notes, self.leads = music, notes, leads
+        self.lyrics = make_lyrics(music) if leads else {}
         self.key, self.spelling = "", Spelling("C", 0)
         self.shown: dict[tuple[str, int], int] = {}  # Sheet music keeps an accidental to its octave.
 
@@ -182,6 +210,7 @@ class PartWriter:
             yield make("beam", beam, number="1")
         if ties:
             yield make("notations", *(make("tied", type=tie) for tie in ties))
+        yield from self.lyrics.get(time, ())
 
 
 def build_musicxml(music: Music) -> Element:

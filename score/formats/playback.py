@@ -1,5 +1,6 @@
 """Lays out written measures in time, for ABC and MusicXML alike: joins their ties and assigns their meters."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,10 +8,11 @@ from fractions import Fraction
 from itertools import accumulate
 
 from ..music import MAX_NOTES, LineError, ScoreError, check_count
-from .reduction import ImportedNote, ImportedScore, Part, join_names, meter_for
+from .reduction import ImportedNote, ImportedScore, Part, Words, join_names, meter_for
 from .repeats import Signs
 
 MAX_EVENTS = 2 * MAX_NOTES
+MAX_VERSES = 32
 # The marks that a measure restates. They are taken from one voice, and only where they change.
 SETTINGS = ("keys", "tempos")
 
@@ -22,6 +24,7 @@ class WrittenNote:
     pitch: int  # MIDI, at concert pitch.
     tied: bool = False  # To the next note.
     staff: str = "1"
+    words: dict[int, str] = field(default_factory=dict)  # Its syllables, by the number of their line.
 
 
 @dataclass
@@ -44,12 +47,37 @@ class Voice:
     """A voice of ABC, or a part of MusicXML."""
 
     name: str = ""
-    has_words: bool = False
     is_percussion: bool = False
     measures: list[Measure] = field(default_factory=list)
 
     def make_error(self, line: int, bar: int, problem: str) -> LineError:
         return LineError(line, (f", voice {self.name[:40]}" if self.name else "") + f", bar {bar}", problem)
+
+
+def _follow_words(voice: Voice, starts: Sequence[Fraction], staff: str) -> list[Words]:
+    """The words as they are sung. Each pass through a measure takes the next of the lines that are stacked under it.
+
+    If many measures have more lines than passes, the whole piece is sung again for the rest.
+    """
+    passes = Counter(measure.number for measure in voice.measures)
+    notes = {one.number: [note for note in one.notes if note.words and note.staff == staff] for one in voice.measures}
+    written = {number: {line for note in own for line in note.words} for number, own in sorted(notes.items()) if own}
+    if not written:
+        return []
+    # A line that only holds a note through a measure has no syllable there.
+    sets = [set(), *written.values(), set()]
+    lines = {number: sorted(sets[at + 1] | sets[at] & sets[at + 2]) for at, number in enumerate(written)}
+    needed = sorted(math.ceil(len(own) / passes[number]) for number, own in lines.items())
+    verses, sung = [], Counter[int]()
+    check_count(count := needed[3 * (len(needed) - 1) // 4], MAX_VERSES, "verses")
+    for _ in range(count):
+        verse: Words = []
+        for measure, start in zip(voice.measures, starts, strict=False):
+            if own := lines.get(measure.number):
+                line, sung[measure.number] = own[sung[measure.number] % len(own)], sung[measure.number] + 1
+                verse += [(start + one.offset, one.words[line]) for one in notes[measure.number] if line in one.words]
+        verses.append(verse)
+    return verses
 
 
 def _join_ties(voice: Voice, starts: Sequence[Fraction], strict: bool) -> list[Part]:
@@ -72,8 +100,11 @@ def _join_ties(voice: Voice, starts: Sequence[Fraction], strict: bool) -> list[P
     for (_, _, time), (_, measure) in held.items():
         if strict and time not in reached:
             raise voice.make_error(measure.line, measure.number, "a tie leads into a rest or another pitch")
-    (_, top), *lower = sorted(staves.items()) or [("1", [])]
-    return [Part(voice.name, top, voice.has_words), *(Part(f"{voice.name} staff {one}", own) for one, own in lower)]
+    parts: list[Part] = []
+    for staff, tones in sorted(staves.items()) or [("1", [])]:
+        verses = _follow_words(voice, starts, staff)
+        parts.append(Part(f"{voice.name} staff {staff}" if parts else voice.name, tones, bool(verses), verses))
+    return parts
 
 
 def _assign_meters(measures: Sequence[Measure], lengths: Sequence[Fraction], imported: ImportedScore) -> list[Measure]:

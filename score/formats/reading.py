@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...common import files
 from ...common.checks import check_integer
-from ...common.errors import RequestError
+from ...common.errors import RequestError, warn
 from ..music import MAX_BPM, VOICES, LineError, MixError, Music, ScoreError
 from ..reader import Reading, VoicesDifferError, check_text, normalize_line_ends, read_abc
 from . import midi
@@ -158,3 +158,7 @@ def write_score(music: Music, abc_text: str, path: Path, overwrite: bool) -> Non
     else:
         data = engrave(music)
     files.write_bytes(path, data, overwrite)
+    if suffix in ABC_SUFFIXES and (any(music.verses) or music.loose_lyrics):
+        warn("Score: the model's dialect of ABC holds no words. MusicXML keeps them, and `score show` prints them.")
+    elif suffix in MIDI_SUFFIXES and len(music.verses) > 1:
+        warn("Score: MIDI holds only the first verse. MusicXML keeps them all.")

@@ -16,12 +16,14 @@ from ..guessing import correct_key, guess_bar, guess_key
 from ..music import DENOMINATORS, MAX_BARS, MAX_BPM, MAX_NOTES, WHOLE, Bar, Meter, Music, Note, ScoreError, check_count
 from ..reader import Reading
 from ..theory import transpose_key
+from .imported_words import attach_words
 
 COMMON_TIME = Meter(4, 4)
 DEFAULT_BPM = 120
 MELODY_WORDS = ("melod", "vocal", "voice", "vox", "voix", "sing", "soprano", "gesang", "canto", "旋律", "人声")
 BACKING_WORDS = ("back", "bass", "harmon", "chord", "accomp")
 REHEARSAL_LETTERS = {"A": "verse", "B": "chorus", "C": "bridge"}
+Words = list[tuple[Fraction, str]]  # Syllables in order, with their times.
 
 
 class ImportedNote(NamedTuple):
@@ -37,6 +39,7 @@ class Part:
     name: str  # May be empty.
     tones: list[ImportedNote] = field(default_factory=list)  # In any order; they may overlap.
     has_words: bool = False  # A part with words is probably the melody.
+    verses: list[Words] = field(default_factory=list)  # As in `Music`.
 
 
 @dataclass
@@ -56,6 +59,7 @@ class ImportedScore:
     # Free text, such as "Cadd9/E". A chord lasts until the next; "N.C." ends it.
     chords: list[tuple[Fraction, str]] = field(default_factory=list)
     markers: list[tuple[Fraction, str]] = field(default_factory=list)  # Free text, such as "Verse 2".
+    loose_lyrics: str = ""
     pickup: Fraction = Fraction(0)  # The length of an incomplete first bar, which begins at time 0.
     end: Fraction = Fraction(0)  # Where the piece ends, if that is after its last note.
     # Only a file that we wrote states its unit. Its labels, keys and octave are then kept as they are.
@@ -103,10 +107,8 @@ def _rank_melody(part: Part, most_attacks: int) -> tuple[bool, bool, float]:
     return part.has_words, named, attacks / len(part.tones) + height + 2 * min(4 * attacks / most_attacks, 1)
 
 
-def _choose_voices(
-    parts: Sequence[Part], track: int | str | None, report: list[str]
-) -> tuple[list[ImportedNote], list[ImportedNote]]:
-    """Choose the notes of the sung line and of the instrumental line."""
+def _choose_voices(parts: Sequence[Part], track: int | str | None, report: list[str]) -> tuple[Part, Part]:
+    """Choose the sung line and the instrumental line."""
     names = [part.name.strip().casefold().removesuffix(" melody") for part in parts]
     vocal, ins = (names.index(name) if name in names else None for name in ("vocal", "ins"))
     others = [index for index, part in enumerate(parts) if part.tones and index != ins]
@@ -123,7 +125,7 @@ def _choose_voices(
             )
     if left_out := [_name_track(parts, index) for index in others if index != vocal]:
         report.append(f"tracks left out: {join_names(left_out)}")
-    return [] if vocal is None else parts[vocal].tones, [] if ins is None or ins == vocal else parts[ins].tones
+    return Part("") if vocal is None else parts[vocal], Part("") if ins is None or ins == vocal else parts[ins]
 
 
 def _choose_unit(imported: ImportedScore, voices: Sequence[Sequence[ImportedNote]], denominator: int) -> int:
@@ -320,7 +322,8 @@ def _group_by_bar(changes: dict[int, str], starts: Sequence[int]) -> Iterable[di
 def reduce(imported: ImportedScore, track: int | str | None = None) -> Reading:
     """The music, and a report of what was lost or chosen. `track` is the melody's number from 1, or its name."""
     report, ours = list(dict.fromkeys(imported.losses)), imported.unit is not None
-    voices = _choose_voices(imported.parts, track, report)
+    melody, instrument = _choose_voices(imported.parts, track, report)
+    voices = melody.tones, instrument.tones
     check_count(sum(map(len, voices)), MAX_NOTES, "notes")
     if not all(0 <= tone.pitch <= 127 for voice in voices for tone in voice):
         raise ScoreError("a note is outside the MIDI range")
@@ -374,4 +377,9 @@ def reduce(imported: ImportedScore, track: int | str | None = None) -> Reading:
     unit = max(unit, finest) if ours else max(unit, 4 * finest)
     music = Music(_reduce_tempos(imported.tempos, end, report), unit, tuple(bars), tuple(vocal), tuple(ins))
     is_guessed = bool(labels) and not ours and not any(read_label(text) for _, text in imported.markers)
+    # In a hymn, the words often stand under another part than the melody.
+    verses = melody.verses or max(
+        (part.verses for part in imported.parts), key=lambda own: sum(map(len, own)), default=[]
+    )
+    music = attach_words(music, [to_ticks(verse, False) for verse in verses], imported.loose_lyrics, melody.has_words)
     return Reading(replace(music, has_guessed_labels=is_guessed), None, tuple(report))

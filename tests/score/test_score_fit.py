@@ -10,7 +10,7 @@ from yue2_hf.lyrics.syllables import count_syllables, detect_language, split_syl
 from yue2_hf.score.edits import set_labels
 from yue2_hf.score.lyrics_fit import fit_warnings
 from yue2_hf.song.arguments import make_request
-from yue2_hf.song.request import read_request_file
+from yue2_hf.song.request import Request, read_request_file
 
 HOOK = [60, 62, 64, 67, 69, 67, 64, 67, 64, 62, 62, 60]
 SHORT = read_request_file(INPUTS / "tune-too-short.json")
@@ -51,6 +51,11 @@ def test_what_is_not_laid_out():
     verse = "[Verse]\nRain on the roof all night\nSalt on the rope and hands\n"
     request, score, warnings = sing(SHORT, lyrics=verse)
     assert request.abc == SHORT["abc"] and not warnings and score.fit(verse) is score
+
+
+def test_a_tune_gets_the_chords_that_cot_asks_for():
+    request, score, warnings = sing(SHORT, cot="full")
+    assert request.cot == "full" and score.has_chords and list_pitches(score) == HOOK * 3 and "suit" not in warnings
 
 
 def test_the_words_own_tune_only_gets_labels():
@@ -98,6 +103,37 @@ def test_a_short_duration_takes_the_intro_first():
     assert score.seconds == 30 and list_sections(score) == [("intro", 0), ("verse", 16), ("outro", 0)]
     assert "syllables" not in warnings
     assert list_sections(sing(fields, audio_duration=10)[1]) == [("verse", 16)]
+
+
+@pytest.mark.parametrize(
+    ("style", "bpm"),
+    [
+        *((f"house, {one}, piano", 128) for one in ("128 BPM", "BPM: 128", "BPM 128", "bpm=128", "128-bpm", "♩=128")),
+        *(
+            (one, 128)
+            for one in ("电子128BPM女声", "テンポ128", "每分钟128拍", "１２８ＢＰＭ", "tempo: 128", "127.6 bpm")
+        ),
+        *(
+            (one, 128)
+            for one in ("128 beats per minute", "808 BPM 128", "80s 128bpm 4/4", "126-130 BPM", "12/8 BPM 128")
+        ),
+        *(
+            (one, None)
+            for one in ("mid-tempo 80s pop", "slow tempo 70's soul", "up-tempo 140", "1280 bpm", "blink-182")
+        ),
+    ],
+)
+def test_a_tempo_in_the_style(style, bpm):
+    assert Request(style, "la").planned_bpm == bpm
+
+
+def test_the_styles_tempo_gives_way():
+    for fields in ({"verbatim": True}, {"cot": "off"}, {"abc": EXAMPLE}, {"abc_prefix": EXAMPLE}):
+        assert Request("128 BPM", "la", **fields).planned_bpm is None
+    assert Request("128 BPM", "la", bpm=90).planned_bpm == 90
+    request, _, warnings = sing(read_request_file(INPUTS / "style-tempo.json"))
+    assert "says 128 BPM and the score 88" in warnings and "Q:1/4=88" in request.abc
+    assert not sing(read_request_file(INPUTS / "style-tempo.json"), style="80 to 90 bpm")[2]
 
 
 def write_lyrics(chance):

@@ -83,9 +83,9 @@ def test_the_melody_is_chosen_reported_and_can_be_picked(tmp_path):
 def test_channels_of_one_track_are_parts_and_words_mark_the_melody(tmp_path):
     low = [(index * 2 * BEAT + BEAT // 2, BEAT, 62) for index in range(4)]
     words = [meta(start, "lyrics", text="la") for start, *_ in low]
-    music, _, report = read_score(saved(tmp_path, track("", SCALE) + track("", low, 3) + words, type=0))
+    music = read_score(saved(tmp_path, track("", SCALE) + track("", low, 3) + words, type=0)).music
     assert pitches(music.vocal) == [62] * 4
-    assert "the words are left out; give them as lyrics" in report
+    assert [syllable.text for syllable in music.verses[0]] == ["la ", "la ", "la ", "la\n"]
 
 
 def test_a_played_line_lands_on_sixteenths_and_triplets_on_thirty_seconds(tmp_path):

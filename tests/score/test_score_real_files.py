@@ -138,14 +138,15 @@ def test_a_key_that_the_model_spells_otherwise_is_warned_of_once(key, usual, tmp
     for given, steering, count in ((text, {}, 1), (tmp_path / "a.abc", {}, 1), (tmp_path / "a.abc", {"key": usual}, 0)):
         with collect_warnings() as warnings:
             make_request({"style": "folk", "lyrics": "la la", "abc": given, **steering})
-        assert sum(f"as {usual}" in warning for warning in warnings) == count
+        assert sum(f"is now {usual}," in warning for warning in warnings) == count
 
 
 @pytest.mark.parametrize("text", [DIALECT.replace("\n", "\r\n"), DIALECT.replace("\n", "\r"), "\ufeff" + DIALECT])
 def test_a_string_with_an_editors_line_ends(text):
     assert (Score.from_abc(text).to_abc(), Score.from_abc(text).warnings) == (DIALECT, ())
     with collect_warnings() as warnings:
-        assert make_request({"style": "folk", "abc": text, "lyrics": "la"}).abc == text
+        assert make_request({"style": "folk", "abc": text, "lyrics": "la"}).abc == DIALECT
+        assert make_request({"style": "folk", "abc": text, "lyrics": "la", "verbatim": True}).abc == text
         assert make_request({"style": "folk", "abc": text, "lyrics": "la", "bpm": 96}).abc == DIALECT
     assert sum("line ends" in one for one in warnings) == 1 and not any("cut off" in one for one in warnings)
 

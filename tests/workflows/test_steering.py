@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from score_support import EXAMPLE, MODEL_SCORES, random_music
+from score_support import EXAMPLE, INPUTS, MODEL_SCORES, random_music
 from support import LYRICS, QUICK, STYLE, assert_refused, assert_same_song
 
 from yue2_hf import Score, Song
@@ -152,6 +152,12 @@ def test_a_supplied_score_is_edited_and_sets_cot(tmp_path):
     cover = request(abc=melody.save(tmp_path / "a.mid"))
     assert (cover.abc, cover.cot, request(abc=melody, cot="full").cot) == (melody.to_abc(), "melody", "full")
     assert Score.from_abc(request(abc=score, audio_duration=21).abc) == score.with_tempo(86)
+
+
+def test_a_tempo_in_the_style_steers_the_plan(pipe, short_steered_scores):
+    fields = json.loads((INPUTS / "style-tempo-planned.json").read_text()) | {"abc_sampling": {"max_tokens": 1}}
+    assert make_request(fields | {"key": None}).is_steered
+    assert "Q:1/4=128\n" in pipe.plan(fields.pop("style"), **fields).abc
 
 
 def test_a_supplied_score_reaches_any_duration_at_a_given_tempo():

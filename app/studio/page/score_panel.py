@@ -119,8 +119,8 @@ class ScorePanel:
         return "The score has chords that fit its melody.", self._set_fields(values, score=changed.to_abc())
 
     def _import(self, values: Values, upload: dict[str, str], bpm: str = "") -> Answer:
-        score = import_score(Path(upload["path"]), bpm)
-        updates = self._set_fields(values, score=score, length="", bpm="", key="")
+        score, lyrics = import_score(Path(upload["path"]), bpm, self.editor.read_form(values).lyrics)
+        updates = self._set_fields(values, score=score, lyrics=lyrics, length="", bpm="", key="")
         return "That is now the score, with its own length, tempo and key.", updates
 
     def on_hum(self, values: Values) -> Answer:
