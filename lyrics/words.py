@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Callable
 
 from .stanzas import BRACKETED
+from .syllables import HAN
 from .tidying import extract_words
 
-HAN = "\u3005\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 KANA = "\u3041-\u30ff"
 HANGUL = "\uac00-\ud7a3"
 # With Thai, Lao, Burmese and Khmer.

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from ..lyrics.syllables import DIRECTION, HAN, KANA, count_syllables, detect_language
+from ..lyrics.stanzas import BRACKETED
+from ..lyrics.syllables import HAN, KANA, count_syllables, detect_language
 from . import edits
 from .lyrics_fit import NOTES_PER_SYLLABLE, choose_label
 from .music import QUARTER, WHOLE, Music, Note, Syllable, is_breath
@@ -135,7 +136,7 @@ def _arrange(music: Music) -> Music:
 
 
 def _keep_letters(text: str) -> str:
-    return re.sub(r"[\W_]", "", DIRECTION.sub("", text)).casefold()
+    return re.sub(r"[\W_]", "", BRACKETED.sub("", text)).casefold()
 
 
 def _format_verse(music: Music) -> str:

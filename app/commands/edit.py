@@ -15,8 +15,8 @@ from ...song.song import Song
 from ...song.spans import Extension, Retake
 from ..options import Settings, add_model_options, load_pipeline, read_flags
 from ..resuming import check_vae, inherit_settings, is_named, record_settings
+from .flag_types import make_flag_type
 from .output import Output, add_output_flags, is_file_output, lock_output, number_paths
-from .request_flags import make_flag_type
 
 if TYPE_CHECKING:
     from ...pipeline_yue2 import Yue2Pipeline

@@ -1,7 +1,6 @@
 """The flags that describe a song, laid over a request file. There is one for each field of `Request`."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from ...lyrics.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
 from ...song.request import FIELDS, OFFICIAL_SEED, Request, require_texts, with_official_seed
 from ...song.takes import read_any_request
+from .flag_types import make_flag_type
 
 # A field's flag is its name with hyphens, except for these.
 FLAG_NAMES = {
@@ -27,18 +27,6 @@ DEFAULTS = {
     "seed": f"{OFFICIAL_SEED} with a request file, else random",
     "num_inference_steps": Request.num_inference_steps,
 }
-
-
-def make_flag_type(parse: Callable[[str], float]) -> Callable[[str], float]:
-    """`parse` as argparse's `type`, which would otherwise replace the error's message with its own."""
-
-    def parse_flag(text: str) -> float:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise ArgumentTypeError(str(error)) from None
-
-    return parse_flag
 
 
 def make_flag_options(name: str, spec: FieldSpec) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.fields import parse_bpm
 from ...song.takes import is_take, read_take_score
-from .request_flags import make_flag_type
+from .flag_types import make_flag_type
 
 MAX_TIMES = 99
 INPUTS = "ABC, MIDI, MusicXML, a take, or a recording of a hummed melody"
