@@ -19,6 +19,10 @@ if TYPE_CHECKING:  # "X as X" tells a type checker that the name is public.
     from .song.listing import list_songs as list_songs
     from .song.song import Song as Song
     from .tokenizer.tokenization_yue2 import Yue2Tokenizer as Yue2Tokenizer
+    from .transcriber.modeling_sheetsage2 import (
+        SheetSage2ForConditionalGeneration as SheetSage2ForConditionalGeneration,
+    )
+    from .workflows.recordings import transcribe as transcribe
     from .workflows.timed_lyrics import align as align
     from .workflows.training import make_training_examples as make_training_examples
 
@@ -30,6 +34,8 @@ _MODULES = {
     "MixError": "score.music",
     "RequestError": "common.errors",
     "Score": "score.score",
+    "SheetSage2ForConditionalGeneration": "transcriber.modeling_sheetsage2",
+    "transcribe": "workflows.recordings",
     "Song": "song.song",
     "check_lyrics": "lyrics.tidying",
     "tidy_lyrics": "lyrics.tidying",

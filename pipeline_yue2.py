@@ -39,11 +39,13 @@ from .song.song import STAGES, Song
 from .tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .workflows.call import Call, Callbacks, active_calls, current_call
 from .workflows.call_arguments import Prompt, check_processors, last_stage, make_songs, make_tasks
+from .workflows.covering import prepare_cover
 from .workflows.editing import EditTask, ExtendTask, RetakeTask
 from .workflows.events import Event
 from .workflows.flow import Flow, Steps
 from .workflows.prompts import token_budget
 from .workflows.recognition import RecognizerSource
+from .workflows.recordings import RecordingReader, TranscriberSource
 from .workflows.records import restart_stage
 from .workflows.song_task import TOKEN_STAGES, SongTask
 from .workflows.streaming import StreamTask
@@ -175,6 +177,8 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         meter: PerSong[str] = None,
         instrumental: PerSong[bool] = None,
         abc_prefix: PerSong[ScoreSource] = None,
+        recording_kind: str | None = None,
+        transcriber: TranscriberSource = None,
         title: PerSong[str] = None,
         seed: PerSong[int] = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
@@ -214,6 +218,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             audio_duration, bpm, key, meter: Steer the score to this length in seconds, tempo, key and meter.
             instrumental: Give the melody to an instrument.
             abc_prefix: An opening for the model to continue.
+            recording_kind, transcriber: For a recording as `abc` or `abc_prefix`, as in `yue2_hf.transcribe`.
             title: Kept with the song. The model does not see it.
             seed: Decides every stage. Without one, it is drawn from `generator` or from torch's own.
             num_waveforms_per_prompt: Takes of each prompt, with consecutive seeds.
@@ -423,6 +428,8 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
         style: str | None = None,
         instrumental: bool = False,
         keep_length: bool | None = None,
+        recording_kind: str | None = None,
+        transcriber: TranscriberSource = None,
         seed: int | None = None,
         num_inference_steps: int | None = None,
         logits_processor: Sequence[LogitsProcessor] | None = None,
@@ -439,6 +446,7 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
                 `lyrics` or `abc` change are sung again.
             lyrics: The song's whole new lyrics. With `section`, they may be that section's words alone.
             abc: The song's whole new score.
+            recording_kind, transcriber: For a recording as `abc`, as in `yue2_hf.transcribe`.
             style: Another style for the span or the section. With neither, the whole song is sung again in it.
             instrumental: Give the sung line to an instrument, in the section or else in the whole song.
             keep_length: Keep the song exactly as long as it is. By default, only if it was made to a duration.
@@ -449,10 +457,55 @@ class Yue2Pipeline(LoraMixin, PlacementMixin, DiffusionPipeline):
             >>> fixed = pipe.retake(song, lyrics=song.request.lyrics.replace("kettle", "teapot"))
         """
         seed = draw_seed() if seed is None else seed
+        spans.editable_frames(song)
+        abc = self._make_reader(recording_kind, transcriber).read_score(abc)
         changes = lyrics, abc, style, instrumental, keep_length
         asked = spans.retake(song, start, end, section, seed, num_inference_steps, *changes)
         task = RetakeTask(self, song, asked, check_processors(logits_processor))
         return self._edit(task, Callbacks(callback_on_tokens, callback_on_step_end, callback_on_event))
+
+    def cover(
+        self,
+        recording: AudioSource,
+        style: str,
+        lyrics: LyricsSource | None = None,
+        *,
+        draft: str | os.PathLike[str] | None = None,
+        recognizer: RecognizerSource = None,
+        language: str | None = None,
+        stop_after: str | None = None,
+        callback_on_event: EventCallback | None = None,
+        **request: Unpack[RequestArguments],
+    ) -> Song:
+        """Sing a recording again in another style: transcribe it, fit the words to its melody, and make the song.
+
+        The transcriber, SheetSage2, is licensed CC BY-NC 4.0. It and Whisper are dropped before YuE2 runs.
+
+        Args:
+            recording: An audio or video file, its bytes, or an `(array, rate)`, of up to 20 minutes.
+            style: The new genre, instruments, voice and language.
+            lyrics: The words, or a `Path` to them. If None, Whisper hears them.
+            draft: The folder in which the score and the words are saved first; by default one in "runs" that is named
+                after the recording. Correct them there, and the next call sings the corrections.
+            recognizer, language: The Whisper model, and the language of the words; detected if None.
+            stop_after: "abc" returns once the draft is saved. The other stages are as in `__call__`.
+            callback_on_event, request: As in `__call__`, for one song. `cot="full"` keeps the recording's chords.
+
+        Example:
+            >>> pipe.cover("song.mp3", "bossa nova, male vocal", seed=7).save("cover.flac")
+        """
+        last = last_stage(stop_after, "np")
+        reader = self._make_reader(request.pop("recording_kind", None), request.pop("transcriber", None))
+        asked = {"style": style, "lyrics": lyrics, **request}
+        fields, _ = prepare_cover(recording, asked, reader, recognizer, language, draft)
+        output = self(fields.pop("style"), **fields, stop_after=last, callback_on_event=callback_on_event)
+        assert isinstance(output, Yue2PipelineOutput)
+        return output.songs[0]
+
+    def _make_reader(self, recording_kind: str | None, transcriber: TranscriberSource) -> RecordingReader:
+        """It runs on YuE2's card before YuE2 does, unless that is too small for more than a layer at a time."""
+        device = "cpu" if self.model.device.type == "meta" else self._execution_device
+        return RecordingReader(recording_kind, transcriber, device, self._local_files_only, self.progress_bar)
 
     def stream(
         self,

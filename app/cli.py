@@ -17,6 +17,7 @@ from .errors import report_error
 # Only the module of the command that runs is imported.
 COMMANDS = {
     "generate": "Make a song from flags or a request file.",
+    "cover": "Sing a recording again in another style.",
     "check": "Report a request's token budget and warnings, or tidy its lyrics, without loading the model.",
     "score": "Check, convert, edit or summarise a score.",
     "extend": "Continue a saved song's score and music.",

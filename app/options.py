@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ..common.backends import BACKENDS, PLAIN
 from ..common.checks import check_integer
 from ..common.errors import RequestError, logger
+from ..loaders.devices import pick_device
 from ..loaders.memory import OFFLOADS, TILES, SongSize
 from ..loaders.sources import DEFAULT_MODEL, DEFAULT_VAE, SYNTHETIC
 from ..protocol_yue2 import CONTEXT
@@ -18,7 +19,6 @@ from ..song.request import Request
 from .lora_flag import LORA_HELP, apply_loras, check_loras
 
 if TYPE_CHECKING:
-    import torch
     from _typeshed import DataclassInstance
 
     from ..pipeline_yue2 import Yue2Pipeline
@@ -101,17 +101,6 @@ def add_model_options(parser: ArgumentParser) -> None:
     group.add_argument("--lora", action="append", default=[], metavar="FILE[:STRENGTH]", help=LORA_HELP)
     group.add_argument("--offload", choices=OFFLOADS, help="what rests on the CPU (default: by the free memory)")
     group.add_argument("--int8", choices=("token", "acoustic", "both"), help="8-bit weights: less memory, another song")
-
-
-def pick_device(name: str) -> "torch.device":
-    import torch
-
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=name.lower()).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise RequestError(f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}") from error
 
 
 def describe_missing_gpu(platform: str, torch_has_gpu_support: bool) -> str:

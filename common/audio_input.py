@@ -2,9 +2,9 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -39,6 +39,11 @@ def _check_size(name: object, channels: int, samples: int, rate: int) -> None:
         raise RequestError(f"{name} is longer than the limit of {MAX_SECONDS // 60} minutes")
     if samples * channels > MAX_VALUES:
         raise RequestError(f"{name} has more than the limit of {MAX_VALUES} samples; lower its sampling rate")
+
+
+def _check_finite(name: object, audio: Floats) -> None:
+    if not np.isfinite(audio).all():
+        raise RequestError(f"{name} holds NaN or infinite samples")
 
 
 def _resample(audio: Floats, found: int, rate: int) -> Floats:
@@ -89,15 +94,21 @@ def _open_container(stream: BinaryIO) -> Iterator["InputContainer"]:
         yield found
 
 
-def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
+@contextmanager
+def _open_frames(stream: BinaryIO, name: object) -> Iterator[Iterator["AudioFrame"]]:
     av = require("av", "audio")
     try:
         with _open_container(stream) as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no sound track")
-            return _join_frames(_decode_frames(container), name)
+            yield _decode_frames(container)
     except av.FFmpegError as error:
         raise RequestError(f"cannot read {name} ({error.strerror}); it is cut off, damaged or not audio") from None
+
+
+def _decode(stream: BinaryIO, name: object) -> tuple[Floats, int]:
+    with _open_frames(stream, name) as frames:
+        return _join_frames(frames, name)
 
 
 def has_sound_track(path: Path) -> bool:
@@ -149,11 +160,28 @@ def read_audio(source: AudioSource, rate: int = SAMPLING_RATE, channels: int = 2
         audio, found = _from_array(*source)
     else:
         raise RequestError(f"audio must be a path, a file's bytes or (array, rate), not {type(source).__name__}")
-    if not np.isfinite(audio).all():
-        raise RequestError(f"{name} holds NaN or infinite samples")
+    _check_finite(name, audio)
     if audio.size and len(audio) > channels:
         audio = audio.mean(axis=0, keepdims=True)
     audio = _resample(audio, found, rate)
     if not audio.size:
         raise RequestError(f"{name} has no samples")
     return np.ascontiguousarray(np.repeat(audio, channels // len(audio), axis=0))
+
+
+def stream_mono(source: AudioSource, rate: int, write: Callable[[Floats], object]) -> None:
+    """Pass `write` the mono samples at `rate`. Those of a file come a second at a time, so it may be of any length."""
+    if not isinstance(source, str | os.PathLike):
+        write(read_audio(source, rate, 1)[0])
+        return
+    av, path, count = require("av", "audio"), Path(source).expanduser(), 0
+    with _open_unnamed(path) as file, _open_frames(file, path) as frames:
+        for (found, channels), run in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.nb_channels)):
+            _check_size(path, channels, 0, found)
+            resampler = av.AudioResampler("fltp", rate=rate, frame_size=rate)
+            for frame in chain.from_iterable(map(resampler.resample, chain(run, [None]))):
+                _check_finite(path, block := frame.to_ndarray().mean(axis=0))
+                count += len(block)
+                write(block)
+    if not count:
+        raise RequestError(f"{path} has no samples")

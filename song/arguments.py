@@ -57,6 +57,8 @@ class RequestArguments(TypedDict, total=False):
     seamless: PerSong[bool]
     verbatim: PerSong[bool]
     title: PerSong[str]
+    recording_kind: str | None
+    transcriber: Any  # A `TranscriberSource`, which names a class that needs torch.
 
 
 def random_seed() -> int:
@@ -155,7 +157,11 @@ def with_defaults(request: Request, fields: Mapping[str, Any], defaults: Mapping
 
 
 def requests_from(
-    arguments: Mapping[str, object], takes: int, draw_seed: Callable[[], int], defaults: Mapping[str, Any]
+    arguments: Mapping[str, object],
+    takes: int,
+    draw_seed: Callable[[], int],
+    defaults: Mapping[str, Any],
+    read_recordings: Callable[[dict[str, Any]], dict[str, Any]],
 ) -> list[Request]:
     """`takes` requests for each prompt, with consecutive seeds. `defaults` fill in for arguments that are None."""
     check_keys("the pipeline's arguments", arguments, ("prompt", "lyrics", *RequestArguments.__annotations__))
@@ -168,5 +174,5 @@ def requests_from(
         fields = {RENAMED.get(name, name): value for name, value in given.items() if value is not None}
         # Only for the caller's own arguments: a request from a file or a client must not name the files to read.
         fields |= {name: read(fields[name]) for name, read in readers.items() if name in fields}
-        requests += make_request(fields, draw_seed, defaults).takes(takes)
+        requests += make_request(read_recordings(fields), draw_seed, defaults).takes(takes)
     return requests

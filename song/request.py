@@ -156,8 +156,16 @@ class Request:
 
 FIELDS: dict[str, FieldSpec] = {one.name: one.metadata["spec"] for one in dataclasses.fields(Request) if one.metadata}
 STEERING_FIELDS = tuple(name for name, spec in FIELDS.items() if spec.steers)
+RECORDING_KINDS = ("hum", "mix")
 IGNORED_KEYS = ("lang", "eval_index", "clip_id")
-FILE_KEYS = (*(name for name in FIELDS if name != "num_inference_steps"), "tags", "abc_path", "prompt", *IGNORED_KEYS)
+FILE_KEYS = (
+    *(name for name in FIELDS if name != "num_inference_steps"),
+    "tags",
+    "abc_path",
+    "recording_kind",
+    "prompt",
+    *IGNORED_KEYS,
+)
 
 
 def _tidy_keys(values: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -180,6 +188,10 @@ def request_fields(values: object, where: str, folder: Path | None) -> dict[str,
         fields["cot"] = fields["cot"].strip().lower()
     if (tags := fields.pop("tags", None)) is not None and fields.setdefault("style", tags) != tags:
         raise RequestError(f"style and its alias tags disagree in {where}")
+    if (kind := fields.pop("recording_kind", None)) is not None:
+        if fields.get("abc_path") is None:
+            raise RequestError(f"recording_kind in {where} goes with a recording as abc_path")
+        fields["recording_kind"] = kind.strip().lower() if isinstance(kind, str) else kind
     if (abc_path := fields.pop("abc_path", None)) is not None:
         if folder is None:
             raise RequestError("abc_path is not accepted here; send the score itself as abc")

@@ -2,20 +2,19 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..common.errors import RequestError, collect_warnings, warn
 from ..lyrics.syllables import count_stanzas, pace_warnings
 from ..score import edits
 from ..score.fitting import fit_length, fit_tempo, is_on_time
-from ..score.formats.reading import is_recording, read_any_abc
+from ..score.formats.reading import read_any_abc
 from ..score.lyrics_fit import fit_warnings
 from ..score.music import ScoreError
 from ..score.reader import normalize_line_ends, spelling_warnings
 from ..score.score import Score
 from ..score.words import arrange_for_own_words
-from .request import FIELDS, Request
+from .request import Request
 from .style import read_tempo
 
 CONVERT = "without verbatim, ordinary ABC is converted"
@@ -33,13 +32,9 @@ def _report_all_but_spelling(score: Score) -> Score:
     return replace(score, warnings=tuple(one for one in score.warnings if one not in later))._log_warnings()
 
 
-def _load_score(path: os.PathLike[str], bpm: object) -> Score:
-    """The request's `bpm` helps to find the rhythm of a recording."""
+def _load_score(path: os.PathLike[str]) -> Score:
     with collect_warnings():
-        if bpm is not None and is_recording(Path(path)):
-            score = Score.from_audio(path, FIELDS["bpm"].check("bpm", bpm))
-        else:
-            score = Score.load(path)
+        score = Score.load(path)
     return _report_all_but_spelling(score)
 
 
@@ -94,7 +89,7 @@ def with_scores_as_text(fields: dict[str, Any]) -> dict[str, Any]:
     for name in SCORE_FIELDS:
         score = fields.get(name)
         if isinstance(score, os.PathLike):
-            score = _load_score(score, fields.get("bpm"))
+            score = _load_score(score)
         elif isinstance(score, str) and score.strip() and not verbatim and fields.get("cot") != "off":
             score = _convert_score(name, score)
         if isinstance(score, Score):

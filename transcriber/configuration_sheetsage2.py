@@ -4,9 +4,8 @@ from typing import Any
 
 from transformers import BartConfig, PreTrainedConfig
 
-from .vocabulary import EOS, PAD, SOS, TIME_RATE, Vocabulary
+from .vocabulary import EOS, PAD, SAMPLING_RATE, SOS, TIME_RATE, Vocabulary
 
-SAMPLING_RATE = 24_000
 # The authors' hashes of their token tables: the release's, and that of the same tables with a window of 12 s.
 KNOWN_FINGERPRINTS = ("5ba3325af0344c7f", "de7f8333a39f96a2")
 

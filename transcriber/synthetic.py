@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..modeling.checkpoint import tensor_shapes
 from ..score.music import Meter
-from .configuration_sheetsage2 import SAMPLING_RATE, SheetSage2Config
+from .configuration_sheetsage2 import SheetSage2Config
 from .modeling_sheetsage2 import SheetSage2ForConditionalGeneration
-from .vocabulary import EOS, METERS, PITCHES, PROMPT, Kind, Vocabulary
+from .vocabulary import EOS, METERS, PITCHES, PROMPT, SAMPLING_RATE, Kind, Vocabulary
 
 VOCABULARY = Vocabulary(12)
 # By how much a matrix scales its input, by the end of its name. The others keep its size.

@@ -12,6 +12,7 @@ from .chord_names import CHORDS
 PAD, SOS, EOS, OUT = range(4)
 # The tasks between SOS and OUT are times, bars, sections, keys, full chords and both voices.
 PROMPT = (SOS, 4, 5, 6, 7, 9, 11, OUT)
+SAMPLING_RATE = 24_000
 TIME_RATE = 100  # Time tokens a second.
 MAX_SHIFT, MAX_SHIFTS_IN_A_ROW = 256, 4
 PITCHES = 128  # For each of the two voices.

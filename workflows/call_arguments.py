@@ -14,6 +14,7 @@ from ..scheduling_yue2 import check_scheduler
 from ..song.arguments import LyricsSource, PerSong, requests_from
 from ..song.song import STAGES, Song
 from .protocols import Pipeline
+from .recordings import TranscriberSource
 from .records import check_weights
 from .song_task import SongTask
 
@@ -41,6 +42,8 @@ def make_songs(
     lyrics: PerSong[LyricsSource],
     generator: torch.Generator | Sequence[torch.Generator] | None = None,
     num_waveforms_per_prompt: int = 1,
+    recording_kind: str | None = None,
+    transcriber: TranscriberSource = None,
     **request: object,
 ) -> list[Song]:
     """A `Song` for each take of each prompt, with nothing made yet; or the `Song`s that were given."""
@@ -48,7 +51,9 @@ def make_songs(
         raise RequestError("fast mode changes the weights: pass fast=True to from_pretrained(), or call enable_fast()")
     given = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     songs = [one for one in given if isinstance(one, Song)]
+    reader = pipe._make_reader(recording_kind, transcriber)
     if songs and len(songs) == len(given):
+        reader.refuse_if_unused()
         if num_waveforms_per_prompt != 1 or any(one is not None for one in (lyrics, generator, *request.values())):
             raise RequestError("a Song carries its own request, so no other part of one can go with it")
         return songs
@@ -61,7 +66,9 @@ def make_songs(
         defaults.pop("seed", None)
     draw = draw_seed if generator is None else functools.partial(_seed_from, generator)
     arguments = {"prompt": prompt, "lyrics": lyrics, **request}
-    return [Song(one) for one in requests_from(arguments, num_waveforms_per_prompt, draw, defaults)]
+    requests = requests_from(arguments, num_waveforms_per_prompt, draw, defaults, reader.read_fields)
+    reader.refuse_if_unused()
+    return [Song(one) for one in requests]
 
 
 def _noise_per_song(latents: Tensor | Sequence[Tensor] | None, songs: int, channels: int) -> list[Tensor | None]:

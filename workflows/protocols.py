@@ -10,6 +10,7 @@ from ..modeling_vae import Yue2Vae
 from ..modeling_yue2 import Yue2ForCausalLM
 from ..tokenizer.tokenization_yue2 import Yue2Tokenizer
 from .flow import Flow, Steps
+from .recordings import RecordingReader, TranscriberSource
 
 
 class Pipeline(Protocol):
@@ -20,4 +21,5 @@ class Pipeline(Protocol):
     draft: bool | type[Guesser]
 
     def progress_bar(self, *, total: int) -> tqdm: ...
+    def _make_reader(self, recording_kind: str | None, transcriber: TranscriberSource) -> RecordingReader: ...
     def _denoise(self, flow: Flow) -> Steps[None]: ...

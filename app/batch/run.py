@@ -12,6 +12,7 @@ from tqdm import tqdm
 from ...common.errors import RequestError, collect_warnings, logger
 from ...song.arguments import make_request, with_defaults
 from ...song.request import check_id, request_fields, require_texts, with_official_seed
+from ...workflows.recordings import RecordingReader
 from ..errors import report_error
 from .cluster import RayPool
 from .output import Output
@@ -33,8 +34,8 @@ def _find_id(values: object) -> str | None:
 
 
 class BatchRun:
-    def __init__(self, settings: BatchSettings, output: Output, bar: tqdm) -> None:
-        self.settings, self.output, self.bar = settings, output, bar
+    def __init__(self, settings: BatchSettings, output: Output, bar: tqdm, reader: RecordingReader) -> None:
+        self.settings, self.output, self.bar, self.reader = settings, output, bar, reader
 
     def _log(self, level: int, line: int, name: str | None, messages: Iterable[str]) -> None:
         row = f"line {line} ({name})" if name else f"line {line}"
@@ -54,7 +55,7 @@ class BatchRun:
         require_texts(fields, "the row")
         if fields.get("id") is None:
             raise RequestError("the row has no id, which names its folder")
-        return with_official_seed(fields) | {"num_inference_steps": self.settings.steps}
+        return self.reader.read_fields(with_official_seed(fields) | {"num_inference_steps": self.settings.steps})
 
     def _make_song_rows(self, rows: Iterator[Row]) -> Iterator[tuple[SongRow, Fields]]:
         for number, row in enumerate(rows):

@@ -10,6 +10,7 @@ from ...common.errors import RequestError, collect_warnings, logger
 from ..batch.output import SUMMARY, open_output
 from ..batch.rows import read_rows
 from ..options import Settings, add_model_options, read_flags
+from ..recording_flags import add_recording_flags, make_recording_reader
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, metavar="N", help="flow steps of every song (default: 32)")
     parser.add_argument("--slots", type=int, metavar="N", help="rows decoded together (default: by the free memory)")
     add_model_options(parser)
+    add_recording_flags(parser)
     group = parser.add_argument_group("several GPUs or machines")
     group.add_argument("--ray", nargs="?", const="", metavar="ADDRESS", help="run on Ray (default: on this machine)")
     group.add_argument("--workers", type=int, metavar="N", help="with --ray (default: one for each GPU)")
@@ -41,7 +43,7 @@ def run(args: Namespace) -> None:
         tqdm(total=total, desc="Songs", unit="song", disable=None) as bar,
     ):
         try:
-            BatchRun(batch, output, bar).finish(chain([first], rows), total)
+            BatchRun(batch, output, bar, make_recording_reader(args)).finish(chain([first], rows), total)
         except BaseException as error:
             if output.counts["made"]:
                 error.add_note(f"The finished songs are in {args.output}: run the same command to go on")

@@ -9,6 +9,7 @@ from ...protocol_yue2 import CONTEXT, FRAMES_PER_SECOND
 from ...song.arguments import make_request
 from ..model_defaults import with_model_defaults
 from ..options import Settings, read_flags
+from ..recording_flags import make_recording_reader
 from .request_flags import add_request_flags, read_fields
 
 
@@ -37,7 +38,9 @@ def run(args: Namespace) -> None:
         return
     if "style" not in fields:
         raise RequestError("a song needs a request file or --style")
-    request = make_request(fields)
+    reader = make_recording_reader(args)
+    request = make_request(fields := reader.read_fields(fields))
+    reader.refuse_if_unused()
     if args.tidy:
         print(fields["lyrics"], end="")
         return

@@ -16,9 +16,11 @@ from ...song.arguments import make_request
 from ...song.folder import check_folder_target, is_song_folder, remove_folder
 from ...song.request import Request
 from ...song.song import Song
+from ...workflows.recordings import find_recordings
 from ..errors import report_error
 from ..model_defaults import with_model_defaults
 from ..options import Settings, add_model_options, load_pipeline, read_flags, resolve_device
+from ..recording_flags import make_recording_reader
 from ..resuming import load_to_resume, with_weights
 from . import output as outputs
 from .output import Output, hint_to_resume, is_file_output, is_score_file
@@ -27,11 +29,14 @@ from .request_flags import add_request_flags, read_fields
 TAKES_SUFFIX = ".takes"
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    add_request_flags(parser)
+def add_arguments(parser: ArgumentParser, is_cover: bool = False) -> None:
+    add_request_flags(parser, is_cover=is_cover)
     add_model_options(parser)
     group = parser.add_argument_group("stages and takes")
-    group.add_argument("--stop-after", choices=("abc", "semantic", "acoustic"), help="abc only plans the score")
+    stops, meaning = ("abc", "semantic", "acoustic"), "abc only plans the score"
+    if is_cover:
+        stops, meaning = ("draft", *stops), "draft only saves the score and the words, for you to correct"
+    group.add_argument("--stop-after", choices=stops, help=meaning)
     group.add_argument("--resume", action="store_true", help="go on from the stages that the output already has")
     group.add_argument("--best-of", type=int, metavar="N", help="keep the best sung of N takes; all go to OUTPUT.takes")
     group.add_argument("--recognizer", help="a Whisper model: a Hub id or a folder")
@@ -72,10 +77,30 @@ class Job:
 
 
 def run(args: Namespace) -> None:
-    fields = read_fields(args)
+    fields, reader = read_fields(args), make_recording_reader(args)
+    if find_recordings(fields):
+        check_ahead(args)
+    fields = reader.read_fields(fields)
+    reader.refuse_if_unused()
+    make_song(args, fields)
+
+
+def make_job(args: Namespace, fields: dict[str, Any]) -> Job:
     request = make_request(fields) if "style" in fields else None
     job = read_flags(Job, args, fields=fields, request=request, settings=read_flags(Settings, args))
     job.check(args.output)
+    return job
+
+
+def check_ahead(args: Namespace) -> None:
+    """Raise for the flags and the output now, since a recording takes long to transcribe."""
+    make_job(args, {"style": "any"})
+    if args.output and not args.resume:
+        Output.from_flags(args, args.output).check(score=True)
+
+
+def make_song(args: Namespace, fields: dict[str, Any]) -> None:
+    job = make_job(args, fields)
     with ExitStack() as lock:
         for path in [args.output] if args.output else propose_outputs(job, args.overwrite):
             try:

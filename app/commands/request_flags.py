@@ -1,6 +1,7 @@
 """The flags that describe a song, laid over a request file. There is one for each field of `Request`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...lyrics.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
 from ...song.request import FIELDS, OFFICIAL_SEED, Request, require_texts, with_official_seed
 from ...song.takes import read_any_request
+from ..recording_flags import add_recording_flags
 from .flag_types import make_flag_type
 
 # A field's flag is its name with hyphens, except for these.
@@ -27,16 +29,17 @@ DEFAULTS = {
     "seed": f"{OFFICIAL_SEED} with a request file, else random",
     "num_inference_steps": Request.num_inference_steps,
 }
+COVER_DEFAULTS = {"lyrics": "what Whisper hears", "cot": "melody; full keeps the chords", "seed": "random"}
 
 
-def make_flag_options(name: str, spec: FieldSpec) -> dict[str, Any]:
+def make_flag_options(name: str, spec: FieldSpec, defaults: Mapping[str, object] = DEFAULTS) -> dict[str, Any]:
     text = spec.description
     if spec.bounds is not None and name != "seed":
         text += ", from {} to {}".format(*spec.bounds)
-    if name in DEFAULTS:
-        text += f" (default: {DEFAULTS[name]})"
+    if name in defaults:
+        text += f" (default: {defaults[name]})"
     if name in SCORE_FILES:
-        return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI, MusicXML, a take or a hummed recording"}
+        return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI, MusicXML, a take or a recording"}
     if spec.kind is bool:
         return {"action": "store_true", "default": None, "help": text}
     if spec.kind is dict:
@@ -48,18 +51,26 @@ def make_flag_options(name: str, spec: FieldSpec) -> dict[str, Any]:
     return {"type": spec.kind if spec.parse is None else make_flag_type(spec.parse), "metavar": "N", "help": text}
 
 
-def add_request_flags(parser: ArgumentParser, tidy_help: str = "guess the tags and choruses that lyrics lack") -> None:
-    parser.add_argument("request", nargs="?", type=Path, help="a request file or a take; flags override its fields")
+def add_request_flags(
+    parser: ArgumentParser, tidy_help: str = "guess the tags and choruses that lyrics lack", is_cover: bool = False
+) -> None:
+    """A cover takes no request file, and has its recording's score."""
+    left_out = ("request", *SCORE_FILES, "meter") if is_cover else ()
+    parser.set_defaults(**dict.fromkeys(left_out))
+    if not is_cover:
+        parser.add_argument("request", nargs="?", type=Path, help="a request file or a take; flags override its fields")
     song, steering = parser.add_argument_group("the song"), parser.add_argument_group("steering, through the score")
-    for name in FLAG_FIELDS:
+    for name in (name for name in FLAG_FIELDS if name not in left_out):
         spec, flags = FIELDS[name], FLAG_NAMES.get(name, [f"--{name.replace('_', '-')}"])
+        options = make_flag_options(name, spec, DEFAULTS | COVER_DEFAULTS if is_cover else DEFAULTS)
         if name == "lyrics":
             lyrics = song.add_mutually_exclusive_group()
-            lyrics.add_argument(*flags, **make_flag_options(name, spec))
+            lyrics.add_argument(*flags, **options)
             lyrics.add_argument("--lyrics-file", type=Path, metavar="FILE", help="the same, from a text file")
             song.add_argument("--tidy", action="store_true", help=tidy_help)
         else:
-            (steering if spec.steers else song).add_argument(*flags, dest=name, **make_flag_options(name, spec))
+            (steering if spec.steers else song).add_argument(*flags, dest=name, **options)
+    add_recording_flags(parser)
 
 
 def read_fields(args: Namespace) -> dict[str, Any]:

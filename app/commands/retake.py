@@ -7,7 +7,8 @@ from typing import Any
 
 from ...common.errors import RequestError
 from ...song.arguments import random_seed
-from ...song.spans import parent_record, retake
+from ...song.spans import editable_frames, parent_record, retake
+from ..recording_flags import add_recording_flags, make_recording_reader
 from .edit import SECONDS, Edit, add_edit_arguments
 
 
@@ -24,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--noise-only", action="store_true", help="keep the performance, and render it from other noise"
     )
+    add_recording_flags(parser)
     add_edit_arguments(parser, "the song's whole new lyrics; with --section, they may be that section's alone")
 
 
@@ -39,13 +41,18 @@ def run(args: Namespace) -> None:
     changes: dict[str, Any] = {"lyrics": edit.lyrics, "abc": args.abc_file, "style": args.style}
     changes |= {"instrumental": args.instrumental, "keep_length": args.keep_length}
     if not args.noise_only:
+        editable_frames(edit.song)
+        changes["abc"] = make_recording_reader(args).read_score(args.abc_file)
         edit.run(
             lambda: retake(edit.song, start, end, section, seed, steps, **changes),
             lambda pipe: pipe.retake(
                 edit.song, start, end, section=section, seed=seed, num_inference_steps=steps, **changes
             ),
         )
-    elif any(one is not None and one is not False for one in (start, end, section, *changes.values())):
+    elif any(
+        one is not None and one is not False
+        for one in (start, end, section, *changes.values(), args.recording_kind, args.transcriber)
+    ):
         raise RequestError("--noise-only keeps the whole performance, so it takes no span and no change")
     else:
         render_again(edit, random_seed() if seed is None else seed, steps)

@@ -7,15 +7,16 @@ from pathlib import Path
 from ...common.errors import RequestError
 from ...common.files import check_file_target, read_text
 from ...lyrics.tidying import tidy_lyrics
-from ...score.formats.reading import is_recording
+from ...score.formats.reading import is_imported, is_recording
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.fields import parse_bpm
 from ...song.takes import is_take, read_take_score
+from ..recording_flags import add_recording_flags, make_recording_reader
 from .flag_types import make_flag_type
 
 MAX_TIMES = 99
-INPUTS = "ABC, MIDI, MusicXML, a take, or a recording of a hummed melody"
+INPUTS = "ABC, MIDI, MusicXML, a take, or a recording of a melody or a whole mix"
 OUTPUTS = "an .abc, .mid, .musicxml or .svg file, or a .wav, .flac, .mp3, .ogg or .m4a file to hear it"
 SECTION = 'a label (every section that has it), a label and a count ("chorus 2"), or a number from `score show`'
 
@@ -30,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         tempo = "the tempo at which a recording was performed (default: a guess)"
         tempo = f"the new tempo in quarter notes a minute; also {tempo}" if name == "edit" else tempo
         one.add_argument("--bpm", type=make_flag_type(parse_bpm), metavar="N", help=tempo)
+        add_recording_flags(one, with_device=True)
         return one
 
     action("check", "Say whether an ABC file is in the model's dialect, or whether another file can be imported.")
@@ -63,18 +65,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     action("show", "Summarise a score by section.")
 
 
-def load_score(file: Path, track: str | None, bpm: int | None, sets_tempo: bool = False) -> Score:
+def load_score(args: Namespace, sets_tempo: bool = False) -> Score:
+    file, track, bpm = args.file, args.track, args.bpm
+    if is_recording(file) and is_imported(file) and not is_take(file):
+        if track is not None:
+            raise RequestError("--track picks a part of a score file, and a recording has only one")
+        with (reader := make_recording_reader(args)).open(file) as recording:
+            return reader.read(recording, bpm).score
     if is_take(file):
         if track is not None or (bpm is not None and not sets_tempo):
             raise RequestError(f"{file} is a take, whose own score is used, so --track and --bpm do not apply")
-        return read_take_score(file)
-    if is_recording(file) and track is not None:
-        raise RequestError("--track picks a part of a score file, and a recording has only one")
-    if is_recording(file):
-        return Score.from_audio(file, bpm)
+        score = read_take_score(file)
+    else:
+        score = Score.load(file, int(track) if track and track.isdecimal() else track)
     if bpm is not None and not sets_tempo:
         raise RequestError("here --bpm is the tempo of a recording; `yue2-hf score edit --bpm` changes that of a score")
-    return Score.load(file, int(track) if track and track.isdecimal() else track)
+    if args.recording_kind or args.transcriber:
+        raise RequestError(f"--recording-kind and --transcriber cannot be used: {file} is no recording to transcribe")
+    return score
 
 
 def summarize(score: Score) -> str:
@@ -84,13 +92,13 @@ def summarize(score: Score) -> str:
 
 
 def check(args: Namespace) -> None:
-    if args.file.suffix.lower() == ".abc" and args.track is None and args.bpm is None:
+    if args.file.suffix.lower() == ".abc" and not any((args.track, args.bpm, args.recording_kind, args.transcriber)):
         try:
             score = Score.from_abc(read_text(args.file))
         except ScoreError as error:
             raise ScoreError(f"{args.file}: {error}. `yue2-hf score convert` rewrites ordinary ABC") from None
     else:
-        score = load_score(args.file, args.track, args.bpm)
+        score = load_score(args)
     print(f"{args.file}: {summarize(score)}")
 
 
@@ -106,7 +114,7 @@ def convert(args: Namespace) -> None:
     if (args.target is None) == (args.output is None):
         raise RequestError("name one output, as OUT or with --output")
     check_file_target(target := args.target or args.output, args.overwrite)
-    print(add_words(load_score(args.file, args.track, args.bpm), args.lyrics_file).save(target, args.overwrite))
+    print(add_words(load_score(args), args.lyrics_file).save(target, args.overwrite))
 
 
 def find_sections(score: Score, name: str) -> list[int]:
@@ -150,7 +158,7 @@ def replace_chords(score: Score, values: list[str]) -> Score:
 def edit(args: Namespace) -> None:
     if args.output is not None:
         check_file_target(args.output, args.overwrite)
-    score = load_score(args.file, args.track, args.bpm, sets_tempo=True)
+    score = load_score(args, sets_tempo=True)
     # Typed chords are meant in the new key, and for the sections as they were read.
     score = score.transpose(args.transpose or 0) if args.key is None else score.with_key(args.key)
     score = replace_chords(score.without_chords() if args.strip_chords else score, args.chords)
@@ -173,7 +181,7 @@ def format_clock(seconds: float) -> str:
 
 
 def show(args: Namespace) -> None:
-    score = load_score(args.file, args.track, args.bpm)
+    score = load_score(args)
     rows = [("#", "section", "bars", "start", "seconds", "sung notes")]
     for number, (label, bars, start, end, sung) in enumerate(score.sections, 1):
         name = label if label.isprintable() else ascii(label)

@@ -84,7 +84,7 @@ def _hear_notes(samples: Samples, as_hum: bool) -> list[SungNote]:
     sounds_mixed = is_mix(samples, track)
     if sounds_mixed and not as_hum:
         raise MixError(
-            "it sounds like a whole mix, whose accompaniment would become wrong notes. A mix needs a transcriber; "
+            "it sounds like a whole mix, whose accompaniment would become wrong notes. yue2_hf.transcribe takes a mix; "
             "if it is one voice or instrument alone, say so with Score.from_audio(path, as_hum=True)"
         )
     notes = find_notes(track)

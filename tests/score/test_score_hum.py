@@ -21,6 +21,7 @@ from yue2_hf.score.formats.reading import read_any_abc
 from yue2_hf.score.formats.recording import classify_recording
 from yue2_hf.song.arguments import make_request, score_source
 from yue2_hf.song.request import read_request_file
+from yue2_hf.workflows.recordings import RecordingReader
 
 
 def tune(body, meter="4/4", bpm=108):
@@ -111,7 +112,7 @@ def test_a_recording_goes_wherever_a_score_file_does(tmp_path, capsys):
         read_request_file(tmp_path / "song.json"),
         {"style": "a", "lyrics": "b", "abc": score_source(str(path))},
     ):
-        request = make_request(fields | {"bpm": "150 bpm", "verbatim": True})
+        request = make_request(RecordingReader().read_fields(fields | {"bpm": "150 bpm", "verbatim": True}))
         assert (request.abc, request.cot) == (text, "melody")
     assert len(Score.load(path)._music.vocal) == 5
     assert main(["score", "convert", str(path), str(tmp_path / "a.abc"), "--bpm", "150"]) == 0
