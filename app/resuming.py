@@ -10,6 +10,7 @@ from ..common.errors import RequestError, logger
 from ..common.local_paths import find_pipeline_folder, is_absolute, list_paths, shorten_path
 from ..loaders.sources import is_on_hub
 from ..song.arguments import SAMPLING_FIELDS, make_request
+from ..song.request import FIELDS
 from ..song.song import Song
 from ..workflows.events import Event, StageDone
 from .lora_flag import format_lora, parse_lora
@@ -30,9 +31,13 @@ def load_to_resume(folder: Path, fields: dict[str, Any], settings: Settings) -> 
     song = Song.load(folder)
     # As defaults, the saved sampling settings fill in for each single one that the command leaves out.
     sampling = {name: asdict(getattr(song.request, name)) for name in SAMPLING_FIELDS}
-    saved = {name: value for name, value in vars(song.request).items() if name not in sampling}
+    saved = {name: getattr(song.request, name) for name in FIELDS if name not in sampling}
+    # The same lyrics as typed are the same, however this release would clean them.
+    if fields.get("lyrics") == (song.request.typed_lyrics or song.request.lyrics):
+        fields = {name: value for name, value in fields.items() if name != "lyrics"}
     if song.request.cot == "off":
         del saved["instrumental"]
+    # The song's own `verbatim` says how the command is read, so one that was stored before that switch still agrees.
     asked = make_request(saved | fields, defaults=sampling) if fields else song.request
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise RequestError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")

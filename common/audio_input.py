@@ -1,5 +1,6 @@
 """Reads the user's audio from a file, its bytes or an array, at any sampling rate."""
 
+import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator
@@ -185,3 +186,18 @@ def stream_mono(source: AudioSource, rate: int, write: Callable[[Floats], object
                 write(block)
     if not count:
         raise RequestError(f"{path} has no samples")
+
+
+def hash_audio_stream(path: Path) -> str | None:
+    """A hash of a file's encoded audio alone, which new tags leave as it is. None if the file is not audio."""
+    av, digest = require("av", "audio"), hashlib.sha256()
+    with path.open("rb") as file, defer_interrupts():
+        try:
+            with av.open(file, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as container:
+                if not container.streams.audio:
+                    return None
+                for packet in container.demux(container.streams.audio[0]):
+                    digest.update(bytes(packet))
+        except (av.FFmpegError, OSError):  # In an empty file, FFmpeg seeks to before the start.
+            return None
+    return digest.hexdigest()

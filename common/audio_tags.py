@@ -4,14 +4,26 @@ No library does this for us: libsndfile has no tag for lyrics, FFmpeg cannot wri
 file that it copies, and mutagen and its like are under the GPL.
 """
 
+import base64
+import io
 import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-ID3_FRAMES = {"title": b"TIT2", "artist": b"TPE1", "album": b"TALB", "comment": b"COMM", "lyrics": b"USLT"}
-FLAC_COMMENTS, FLAC_LAST_BLOCK, FLAC_STREAM_INFO_END = 4, 0x80, 42
+from .errors import RequestError, blame_input
+
+ID3_FRAMES = {
+    "title": b"TIT2",
+    "artist": b"TPE1",
+    "album": b"TALB",
+    "track": b"TRCK",
+    "comment": b"COMM",
+    "lyrics": b"USLT",
+}
+FLAC_COMMENTS, FLAC_PICTURE, FLAC_LAST_BLOCK, FLAC_STREAM_INFO_END = 4, 6, 0x80, 42
+FRONT_COVER = 3  # Among the kinds of picture of ID3 and FLAC.
 # "OggS", version, flags, position, serial number, page number, checksum, number of segments.
 OGG_HEADER = struct.Struct("<4sBBqIIIB")
 REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -19,17 +31,50 @@ REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 @dataclass(frozen=True)
 class Tags:
-    """The fields have the names that FFmpeg and Vorbis comments give them."""
+    """The text fields have the names that FFmpeg gives them."""
 
     title: str | None = None
     artist: str | None = None
     album: str | None = None
     comment: str | None = None
     lyrics: str | None = None
+    track: int | None = None
+    cover_art: bytes | None = None  # A JPEG or PNG file.
 
     def as_dict(self) -> dict[str, str]:
         """The fields that have text, without NUL, at which every format would cut it."""
-        return {name: clean for name, text in asdict(self).items() if text and (clean := text.replace("\0", ""))}
+        texts = {name: str(value) for name, value in asdict(self).items() if value and name != "cover_art"}
+        return {name: clean for name, text in texts.items() if (clean := text.replace("\0", ""))}
+
+
+class Picture(NamedTuple):
+    media_type: str
+    width: int
+    height: int
+    bits: int  # Of one pixel.
+
+
+def describe_picture(data: bytes, name: object = "the cover art") -> Picture:
+    """Raises unless `data` is a whole JPEG or PNG file, the two kinds that every format of tags can hold."""
+    from PIL import Image
+
+    with blame_input(f"{name} cannot be read"):
+        try:
+            with Image.open(io.BytesIO(data), formats=("JPEG", "PNG")) as image:
+                media_type = "image/png" if image.format == "PNG" else "image/jpeg"
+                picture = Picture(media_type, *image.size, 8 * len(image.getbands()))
+                image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+                image.load()
+        except OSError:
+            raise RequestError("it is no JPEG or PNG file, or it is cut off") from None
+    return picture
+
+
+def _flac_picture(data: bytes) -> bytes:
+    """A picture as FLAC and Ogg hold it, with an empty description and no count of colours."""
+    media_type, width, height, bits = describe_picture(data)
+    opening = struct.pack(">II", FRONT_COVER, len(media_type)) + media_type.encode()
+    return opening + struct.pack(">6I", 0, width, height, bits, 0, len(data)) + data
 
 
 def _utf16(text: str) -> bytes:
@@ -44,6 +89,9 @@ def _id3(tags: Tags) -> bytes:
         opening = b"und" + _utf16("") if name in ("comment", "lyrics") else b""
         body = b"\x01" + opening + _utf16(text)
         frames += ID3_FRAMES[name] + len(body).to_bytes(4, "big") + b"\0\0" + body
+    if tags.cover_art is not None:
+        body = b"\0%b\0%c\0%b" % (describe_picture(tags.cover_art).media_type.encode(), FRONT_COVER, tags.cover_art)
+        frames += b"APIC" + len(body).to_bytes(4, "big") + b"\0\0" + body
     size = bytes(len(frames) >> shift & 0x7F for shift in (21, 14, 7, 0))  # Seven bits to a byte.
     return b"ID3\x03\0\0" + size + frames
 
@@ -59,22 +107,23 @@ def wav_with_tags(data: bytes, tags: Tags) -> bytes:
     return b"".join((b"RIFF", (len(data) + len(chunk) - 8).to_bytes(4, "little"), memoryview(data)[8:], chunk))
 
 
-def _vorbis_comments(tags: Tags) -> bytes:
+def _vorbis_comments(texts: dict[str, str]) -> bytes:
     """The tags of FLAC and of Ogg: the writer's name, and a list of NAME=text."""
-    comments = [f"{name.upper()}={text}".encode() for name, text in tags.as_dict().items()]
+    comments = [f"{'TRACKNUMBER' if name == 'track' else name.upper()}={text}".encode() for name, text in texts.items()]
     writer, *counted = (struct.pack("<I", len(text)) + text for text in (b"yue2-hf", *comments))
     return writer + struct.pack("<I", len(counted)) + b"".join(counted)
 
 
 def flac_with_tags(data: bytes, tags: Tags) -> bytes:
-    """Keeps the first metadata block, which describes the stream, and replaces the others with the comments."""
+    """Keeps the first metadata block, which describes the stream, and replaces the others with the tags."""
     end, is_last = len(b"fLaC"), False
     while not is_last:
         is_last = bool(data[end] & FLAC_LAST_BLOCK)
         end += 4 + int.from_bytes(data[end + 1 : end + 4], "big")
-    comments = _vorbis_comments(tags)
-    header = bytes([FLAC_LAST_BLOCK | FLAC_COMMENTS]) + len(comments).to_bytes(3, "big")
-    return b"".join((b"fLaC\0", data[5:FLAC_STREAM_INFO_END], header, comments, memoryview(data)[end:]))
+    blocks = [] if tags.cover_art is None else [(FLAC_PICTURE, _flac_picture(tags.cover_art))]
+    blocks.append((FLAC_LAST_BLOCK | FLAC_COMMENTS, _vorbis_comments(tags.as_dict())))
+    written = (bytes([kind]) + len(body).to_bytes(3, "big") + body for kind, body in blocks)
+    return b"".join((b"fLaC\0", data[5:FLAC_STREAM_INFO_END], *written, memoryview(data)[end:]))
 
 
 class OggPage(NamedTuple):
@@ -114,7 +163,10 @@ def ogg_with_tags(data: bytes, tags: Tags) -> bytes:
     first, second, *audio = _ogg_pages(data)
     count = 1 + next(index for index, size in enumerate(second.sizes) if size < 255)
     setup = second._replace(sizes=second.sizes[count:], body=second.body[sum(second.sizes[:count]) :])
-    pages = [first, *_ogg_header_pages(b"\x03vorbis" + _vorbis_comments(tags) + b"\x01"), setup, *audio]
+    texts = tags.as_dict()
+    if tags.cover_art is not None:
+        texts["metadata_block_picture"] = base64.b64encode(_flac_picture(tags.cover_art)).decode()
+    pages = [first, *_ogg_header_pages(b"\x03vorbis" + _vorbis_comments(texts) + b"\x01"), setup, *audio]
     serial = OGG_HEADER.unpack_from(data)[4]
     return b"".join(page.encode(serial, number) for number, page in enumerate(pages))
 

@@ -7,14 +7,14 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from .errors import RequestError, blame_input
+from .errors import RequestError, blame_input, collect_warnings, warn
 
 MAX_TEXT_BYTES = 8 * 2**20
 STAGING_PREFIX = ".yue2-saving-"
@@ -22,6 +22,8 @@ STAGING_PREFIX = ".yue2-saving-"
 COMMITTED = f"{STAGING_PREFIX}committed"
 # Windows takes these for devices, whatever suffix follows.
 DEVICE_NAME = re.compile(r"(?i)(con|prn|aux|nul|com[0-9]|lpt[0-9])(?=\.|$)")
+
+T = TypeVar("T")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -102,15 +104,16 @@ class LockedError(OSError):
 
 
 @contextmanager
-def hold_lock(lock: Path, message: str) -> Iterator[None]:
-    """Hold the file `lock`, or raise `LockedError(message)` at once. The system frees it if its holder dies.
+def hold_lock(lock: Path, message: str | None = None) -> Iterator[None]:
+    """Hold the file `lock`. The system frees it if its holder dies.
 
+    If another has it, this raises `LockedError(message)` at once; without a message, it waits.
     Afterwards the file is removed, and so are the folders that were made for it, if they are empty.
     """
     made = [folder for folder in lock.parents if not os.path.lexists(folder)]
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(lock, thread_local=False).acquire(blocking=False)
+        held = FileLock(lock, thread_local=False).acquire(blocking=message is None)
     except Timeout:
         raise LockedError(message) from None
     try:
@@ -148,24 +151,37 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
+def name_failures(path: Path, stand_in: Path | None = None) -> Iterator[None]:
+    """Makes an error of the system name `path`, if it names no file, or the temporary `stand_in` that is written."""
+    try:
+        yield
+    except OSError as error:
+        named = Path(error.filename) if isinstance(error.filename, str | os.PathLike) else None
+        if error.errno is None or not (named is None or (stand_in and named.is_relative_to(stand_in))):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+@contextmanager
 def atomic_file(path: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` only if the block ends well."""
     check_file_target(path, overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
-        yield temporary
-        sync(temporary)
-        if not overwrite:
-            try:
-                # Unlike a rename, a link fails if another program has taken the name meanwhile.
-                os.link(temporary, path)
-                return
-            except OSError:
-                check_file_target(path, overwrite)  # Either that, or the file system has no links.
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with name_failures(path, temporary):
+        try:
+            yield temporary
+            sync(temporary)
+            if not overwrite:
+                try:
+                    # Unlike a rename, a link fails if another program has taken the name meanwhile.
+                    os.link(temporary, path)
+                    return
+                except OSError:
+                    check_file_target(path, overwrite)  # Either that, or the file system has no links.
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, data: bytes, overwrite: bool) -> None:
@@ -179,6 +195,7 @@ def stage_folder(folder: Path, entries: Sequence[str] | None = None, within: Pat
 
     It replaces what is there, so the caller checks that this is allowed: before the block, and again at its end.
     If one move fails, the others are undone. After a kill among the moves, `locate_entry` finds all the new entries.
+    Two saves to one folder take turns.
 
     Args:
         folder: Where the contents belong. It is made if it does not exist.
@@ -188,25 +205,30 @@ def stage_folder(folder: Path, entries: Sequence[str] | None = None, within: Pat
     """
     folder = folder.resolve() if entries is None else folder
     parent = within or (folder.parent if entries is None else folder)
-    parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=parent))
-    new, old = staging / "new", staging / "old"
-    try:
-        new.mkdir()
-        old.mkdir()
-        yield new
-        for path in new.rglob("*"):
-            if path.is_file() and os.access(path, os.W_OK):
-                sync(path)
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    # From here on an error keeps the staging folder, which may hold the only copy of an old or a new file.
-    if entries is None:
-        _move_all(_moves_over(new, folder, old))
-    else:
-        _replace_entries(folder, entries, new, old)
-    shutil.rmtree(staging, ignore_errors=True)
+    lock = parent / (f"{STAGING_PREFIX}{folder.name}.lock" if entries is None else f"{STAGING_PREFIX}lock")
+    with name_failures(folder, lock), hold_lock(lock):
+        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=parent))
+        new, old = staging / "new", staging / "old"
+        try:
+            with name_failures(folder, staging):
+                new.mkdir()
+                old.mkdir()
+                yield new
+                for path in new.rglob("*"):
+                    if path.is_file() and os.access(path, os.W_OK):
+                        sync(path)
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        # From here on an error keeps the staging folder, which may hold the only copy of an old or a new file.
+        with name_failures(folder, staging):
+            if entries is None:
+                move_all(_moves_over(new, folder, old))
+            else:
+                _replace_entries(folder, entries, new, old)
+        # Under the lock, any other staging folder in `folder` is one that a killed save has left.
+        for leftover in [staging] if entries is None else [staging, *folder.glob(f"{STAGING_PREFIX}*/")]:
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def locate_entry(folder: Path, name: str) -> Path:
@@ -215,19 +237,46 @@ def locate_entry(folder: Path, name: str) -> Path:
     return waiting if waiting.exists() else folder / name
 
 
+def stamp_file(path: Path) -> tuple[int, ...] | None:
+    """A value that changes when the file is moved, replaced or written."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def read_between_saves(folder: Path, entries: Sequence[str], read: Callable[[], T]) -> T:
+    """`read()`, called again if a save moved one of the entries meanwhile. A lock would need a folder we may write."""
+    paths = [place / name for name in entries for place in (folder / COMMITTED, folder)]
+    while True:
+        before = list(map(stamp_file, paths))
+        try:
+            with collect_warnings() as warnings:
+                result = read()
+        except (OSError, RequestError):
+            if list(map(stamp_file, paths)) == before:
+                raise
+            continue
+        if list(map(stamp_file, paths)) == before:
+            for message in warnings:
+                warn(message)
+            return result
+
+
 def _replace_entries(folder: Path, entries: Sequence[str], new: Path, old: Path) -> None:
     committed = folder / COMMITTED
     if committed.exists():  # An earlier save was killed, and has to be finished first.
         (earlier := old / "earlier").mkdir()
         for entry in list(committed.iterdir()):
-            _move_all(_moves_over(entry, folder / entry.name, earlier))
+            move_all(_moves_over(entry, folder / entry.name, earlier))
         committed.rmdir()
     moves = [(new, committed)]
     for name in entries:
         if os.path.lexists(new / name):
             moves += _moves_over(committed / name, folder / name, old)
     stale = [name for name in entries if os.path.lexists(folder / name) and not os.path.lexists(new / name)]
-    _move_all(moves + [(folder / name, old / name) for name in stale])
+    move_all(moves + [(folder / name, old / name) for name in stale])
     committed.rmdir()
 
 
@@ -237,7 +286,7 @@ def _moves_over(source: Path, target: Path, old: Path) -> list[tuple[Path, Path]
     return [*aside, (source, target)]
 
 
-def _move_all(moves: list[tuple[Path, Path]]) -> None:
+def move_all(moves: list[tuple[Path, Path]]) -> None:
     """Make all the renames or none. On Windows one fails whenever another program has the file open."""
     begun = []
     try:

@@ -23,6 +23,15 @@ def parse_seconds(text: str) -> float:
     return 60 * float(spelled[1] or 0) + float(spelled[2] or 0)
 
 
+def parse_span(text: str) -> tuple[float, float | None]:
+    """Two times as people type them: "30-60", "0:30 to 1:00", or "2:10-" for the rest of the song."""
+    times = re.split(r"-|\u2013|\u2014|\bto\b", text)
+    if len(times) != 2 or not "".join(times).strip():
+        raise RequestError(f"{text!r:.60} is not two times such as 30-60 or 0:30-1:00")
+    start, end = (parse_seconds(time) if time.strip() else None for time in times)
+    return start or 0.0, end
+
+
 def _parse_number(number: str, units: str, kind: type[float], example: str, text: str) -> float:
     """A number as people type it, with its unit or without. `number` is a pattern whose first group is read."""
     if not (typed := re.fullmatch(rf"{number} ?(?:{units})?", text.strip().lower().replace("\u2212", "-"))):

@@ -3,10 +3,11 @@
 import hashlib
 import io
 import json
+import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..common.audio import SAMPLING_RATE, Floats, encode_audio
+from ..common.audio_tags import Tags
 from ..common.errors import RequestError
 from ..common.files import (
     STAGING_PREFIX,
@@ -22,10 +24,13 @@ from ..common.files import (
     check_writable,
     json_bytes,
     locate_entry,
+    name_failures,
+    read_between_saves,
     read_json,
     stage_folder,
 )
 from ..common.local_paths import move_paths_to_index
+from ..lyrics.stanzas import stanzas
 from ..protocol_yue2 import CONTEXT
 from .records import FORMAT_VERSION, read_record
 from .request import STEERING_FIELDS, Request
@@ -38,13 +43,17 @@ STAGE_FIELDS = {
     "acoustic": ("latents",),
     "vae": ("audio",),
 }
+# Not cover.jpg: a save removes the files of its own that it does not write, and users have one of that name.
+COVER_ART = "cover_art.bin"
 # In the order in which they are moved into place. result.json comes last and lists the ones that count.
 FILE_NAMES = (
     *("config.json", "request.json", "score.abc", "abc_tokens.npy", "prefix.npy", "plan_manifest.json"),
-    *("plan.json", "semantic.npy", "latent.npy", "audio.flac", "result.json"),
+    *("plan.json", "semantic.npy", "latent.npy", "audio.flac", COVER_ART, "result.json"),
 )
 # `generate` holds this file in the folder that it writes.
 LOCK = ".yue2-generate.lock"
+# While this file is there, what else is left of the song does not count.
+REMOVED = ".yue2-removed"
 TAKE_SUFFIX = ".take"
 OWN_RECORDS = ("execution", "ranking", "origin")
 OFFICIAL_TIMINGS = {"acoustic": "nar_seconds", "vae": "vae_seconds"}
@@ -67,8 +76,15 @@ class SongFields:
     weights: dict[str, Any] = field(default_factory=dict)
     ranking: dict[str, Any] = field(default_factory=dict)  # Its place and score among the takes of `best_of`.
     origin: dict[str, Any] = field(default_factory=dict)  # What it was extended, retaken or streamed from.
+    tags: dict[str, Any] = field(default_factory=dict, repr=False)  # artist, album, track, and cover_art as bytes.
     # After an edit, the frame at which each section of the score begins, and last the one at which the score ends.
     section_frames: list[int] | None = field(default=None, repr=False)
+
+
+def make_tags(song: SongFields) -> Tags:
+    request = song.request
+    lyrics = request.lyrics.strip() if stanzas(request.lyrics) and not request.instrumental else None
+    return Tags(request.title, comment=f"YuE2, seed {request.seed}", lyrics=lyrics, **song.tags)
 
 
 def take_folder(file: Path) -> Path:
@@ -83,18 +99,23 @@ def is_song_folder(folder: Path) -> bool:
         ("result.json", "request.json", "artifacts"),
         ("config.json", "request.json", "generation"),
     )
-    for name, beside, key in marks:
+
+    def has_mark(name: str, beside: str, key: str) -> bool:
         with suppress(OSError, RequestError):
-            if locate_entry(folder, beside).is_file() and key in read_json(locate_entry(folder, name)):
-                return True
-    return False
+            return locate_entry(folder, beside).is_file() and key in read_json(locate_entry(folder, name))
+        return False
+
+    if not os.path.isdir(folder) or os.path.lexists(folder / REMOVED):  # noqa: PTH112 (it never raises)
+        return False
+    return read_between_saves(folder, FILE_NAMES, lambda: any(has_mark(*mark) for mark in marks))
 
 
 def is_unused(folder: Path) -> bool:
-    """Empty, or holding only what a first save left when it was killed."""
+    """Empty, or holding only what a first save or a removal left when it was killed."""
     names = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     staging = {name for name in names if name.startswith(STAGING_PREFIX)}
-    return names - {LOCK} <= staging | ({FILE_NAMES[0]} if staging else set()) and not is_song_folder(folder)
+    is_left_over = names - {LOCK} <= staging | ({FILE_NAMES[0]} if staging else set())
+    return REMOVED in names or (is_left_over and not is_song_folder(folder))
 
 
 def check_folder_target(folder: Path, overwrite: bool) -> None:
@@ -137,7 +158,7 @@ def _plan_files(song: SongFields) -> dict[str, bytes]:
     return files | {"plan_manifest.json": json_bytes({name: sha256(data) for name, data in files.items()})}
 
 
-def _files(song: SongFields) -> dict[str, bytes]:
+def _files(song: SongFields, file: dict[str, Any] | None = None) -> dict[str, bytes]:
     request = song.request
     generation = {
         "abc": request.abc_sampling.as_dict(),
@@ -158,7 +179,9 @@ def _files(song: SongFields) -> dict[str, bytes]:
     if song.latents is not None:
         files["latent.npy"] = _npy(song.latents, np.float32)
     if song.audio is not None:
-        files["audio.flac"] = encode_audio(song.audio, "flac")
+        files["audio.flac"] = encode_audio(song.audio, "flac", tags=make_tags(song) if song.tags else None)
+    if "cover_art" in song.tags:
+        files[COVER_ART] = song.tags["cover_art"]
 
     weights = move_paths_to_index(song.weights)
     identity = {"request": request.official_fields(), "config": config, "weights": weights}
@@ -169,6 +192,8 @@ def _files(song: SongFields) -> dict[str, bytes]:
         "format_version": FORMAT_VERSION,
         "status": "unfinished" if song.audio is None else "complete",
         "title": request.title,
+        "tags": {name: value for name, value in song.tags.items() if name != "cover_art"},
+        **({} if file is None else {"file": file}),
         "saved_at": datetime.now(UTC).isoformat(),
         "identity": sha256(compact.encode()),
         "truncated": {phase: phase in song.truncated for phase in ("abc", "semantic")},
@@ -183,32 +208,49 @@ def _files(song: SongFields) -> dict[str, bytes]:
     return files | {"result.json": json_bytes(result)}
 
 
-def holds_another_song(folder: Path, song: SongFields) -> bool:
-    """Whether `folder` is a finished song that has other latents than `song`."""
+def holds_song(folder: Path, song: SongFields) -> bool:
+    """Whether `folder` has the request, tokens and latents of `song`, from which its audio can be made again."""
     try:
-        saved = read_record(folder, "result.json").get("artifacts", {})["latent.npy"]["sha256"]
+        saved = read_record(folder, "result.json")["artifacts"]
     except (KeyError, OSError, RequestError):
         return False
-    return song.latents is None or saved != sha256(_npy(song.latents, np.float32))
+    files, names = _files(replace(song, audio=None)), ("request.json", "prefix.npy", "semantic.npy", "latent.npy")
+    ours = {name: sha256(files[name]) for name in names if name in files}
+    has_only_audio = "audio.flac" in saved and "latent.npy" not in saved
+    return not has_only_audio and ours == {name: saved[name]["sha256"] for name in names if name in saved}
 
 
-def write_folder(song: SongFields, folder: Path, overwrite: bool) -> None:
-    """Files that are not the song's stay. After a kill the folder opens as the old song or the new one, whole."""
+def has_leftovers(folder: Path) -> bool:
+    """Whether a save was killed here. Some of the song's files may then lie in a hidden folder until the next one."""
+    return any(folder.glob(f"{STAGING_PREFIX}*"))
+
+
+def write_folder(song: SongFields, folder: Path, overwrite: bool, file: dict[str, Any] | None = None) -> None:
+    """Files that are not the song's stay. After a kill the folder opens as the old song or the new one, whole.
+
+    `file` describes the file whose take this is.
+    """
     check_folder_target(folder, overwrite)
-    files = _files(song)
+    files = _files(song, file)
+    if (folder / REMOVED).exists():
+        remove_folder(folder)
     with stage_folder(folder, FILE_NAMES) as staging:
         for name, data in files.items():
-            (staging / name).write_bytes(data)
+            with name_failures(folder / name, staging):
+                (staging / name).write_bytes(data)
         check_folder_target(folder, overwrite)
-    for leftover in folder.glob(f"{STAGING_PREFIX}*"):
-        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def remove_folder(folder: Path, also: Iterable[str] = ()) -> None:
     """Remove a song's files, and then those named in `also`. Any other file stays, and the folder with it."""
+    with suppress(OSError):  # A full disk must not keep us from freeing it.
+        (folder / REMOVED).touch()
     for staging in folder.glob(f"{STAGING_PREFIX}*"):
-        shutil.rmtree(staging, ignore_errors=True)
-    for name in (*FILE_NAMES, *also):
+        if staging.is_dir():
+            shutil.rmtree(staging, ignore_errors=True)
+        else:
+            staging.unlink(missing_ok=True)
+    for name in (*FILE_NAMES, REMOVED, *also):
         (folder / name).unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()

@@ -12,10 +12,10 @@ import soundfile
 from ..common.audio import SAMPLING_RATE, Floats
 from ..common.checks import check_keys
 from ..common.errors import RequestError, blame_input, warn
-from ..common.files import STAGING_PREFIX, locate_entry, read_bytes, read_text
+from ..common.files import locate_entry, read_bytes, read_text
 from ..common.interrupts import defer_interrupts
 from ..protocol_yue2 import CODEBOOK_SIZE, EOD, MUSIC, MUSIC_START, SCORE
-from .folder import MAX_ARTIFACT_BYTES, OFFICIAL_TIMINGS, OWN_RECORDS, is_song_folder, sha256, take_folder
+from .folder import COVER_ART, MAX_ARTIFACT_BYTES, OFFICIAL_TIMINGS, OWN_RECORDS, has_leftovers, is_song_folder, sha256
 from .records import read_record
 from .request import OFFICIAL_FIELDS, STEERING_FIELDS, Request
 
@@ -108,10 +108,20 @@ def read_request(asked: dict[str, Any], config: dict[str, Any], result: dict[str
     )
 
 
+def _read_tags(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
+    tags = {name: value for name, value in result.get("tags", {}).items() if name in ("artist", "album", "track")}
+    if record := result.get("artifacts", {}).get(COVER_ART):
+        path = locate_entry(folder, COVER_ART)
+        if path.exists() and sha256(data := read_bytes(path, MAX_ARTIFACT_BYTES)) == record["sha256"]:
+            return tags | {"cover_art": data}
+        warn(f"{folder / COVER_ART} is missing or changed, so the song has no cover art.")
+    return tags
+
+
 def _read(folder: Path) -> dict[str, Any]:
     # The official package writes no result.json for a plan alone.
     result = read_record(folder, "result.json")
-    if not result and (folder / "semantic.npy").exists() and not any(folder.glob(f"{STAGING_PREFIX}*")):
+    if not result and (folder / "semantic.npy").exists() and not has_leftovers(folder):
         raise RequestError("result.json is missing, so its arrays cannot be checked")
     artifacts = result.get("artifacts", {})
     plan = read_record(folder, "plan.json") if "plan.json" in artifacts or not result else {}
@@ -133,6 +143,7 @@ def _read(folder: Path) -> dict[str, Any]:
         "request": request,
         **(_read_plan(folder, plan, request) if plan else {}),
         **_read_arrays(folder, result),
+        "tags": _read_tags(folder, result),
         "section_frames": _ids("section_frames", result.get("section_frames") or [], 2**31) or None,
         "truncated": tuple(phase for phase in ("abc", "semantic") if truncated.get(phase)),
         "timings": {stage: float(seconds) for stage, seconds in timings.items() if isinstance(seconds, int | float)},
@@ -141,13 +152,7 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 def read_folder(folder: Path) -> dict[str, Any]:
-    """The fields of a `Song`. `folder` may also be a file that has its take beside it."""
-    if not folder.is_dir() and folder.name and take_folder(folder).is_dir():
-        folder = take_folder(folder)
-    if folder.is_file():
-        raise FileNotFoundError(
-            f"{folder} has no {take_folder(folder).name} beside it, and audio alone cannot be turned back into a song"
-        )
+    """The fields of a `Song`."""
     if not is_song_folder(folder):
         reason = "it has no request.json or plan.json" if os.path.lexists(folder) else "it does not exist"
         raise FileNotFoundError(f"{folder} is not a song folder: {reason}")

@@ -1,4 +1,4 @@
-"""Fades a song out, and sets its loudness."""
+"""Fades a song in and out, and sets its loudness."""
 
 import math
 
@@ -21,6 +21,11 @@ def fade_out(audio: Floats, seconds: float) -> Floats:
     faded = audio.copy()
     faded[:, length - samples :] *= (1 + np.cos(np.linspace(0, np.pi, samples + 1)[1:])) / 2
     return faded
+
+
+def fade_in(audio: Floats, seconds: float) -> Floats:
+    """The mirror image of `fade_out`."""
+    return fade_out(audio[:, ::-1], seconds)[:, ::-1]
 
 
 def true_peak(audio: Floats) -> float:

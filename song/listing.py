@@ -5,13 +5,15 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from ..common.errors import RequestError, blame_input, one_line, warn
-from ..common.files import locate_entry
-from .folder import TAKE_SUFFIX, is_song_folder
+from ..common.files import locate_entry, read_between_saves
+from .folder import FILE_NAMES, TAKE_SUFFIX, is_song_folder
 from .records import read_record
 from .request import OFFICIAL_SEED
+from .take_files import seems_own_take
 
 # Enough for runs/album/song, or runs/one.mp3.takes/seed-7, seen from the folder above runs.
 MAX_DEPTH = 3
@@ -21,7 +23,7 @@ MAX_DEPTH = 3
 class SongSummary:
     """One saved song. `Song.load(summary.path)` opens it."""
 
-    path: Path  # Its folder; for a take, its audio file if that is still there.
+    path: Path  # Its folder; for a take, its audio file if that still holds the song.
     saved: datetime
     title: str | None
     style: str
@@ -56,9 +58,9 @@ def _summary(folder: Path) -> SongSummary:
             saved = datetime.fromisoformat(result["saved_at"]).astimezone(UTC)
     else:
         saved = datetime.fromtimestamp((locate_entry(folder, "result.json") if result else folder).stat().st_mtime, UTC)
-    is_take = folder.suffix == TAKE_SUFFIX and folder.with_suffix("").is_file()
+    file = folder.with_suffix("") if folder.suffix == TAKE_SUFFIX else folder
     return SongSummary(
-        path=folder.with_suffix("") if is_take else folder,
+        path=file if file.is_file() and seems_own_take(file, result) else folder,
         saved=saved,
         title=result.get("title"),
         style=request["style"],
@@ -90,7 +92,7 @@ def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None
         raise NotADirectoryError(f"there is no folder {root}")
     for found in _folders(root, MAX_DEPTH):
         try:
-            song = _summary(found)
+            song = read_between_saves(found, FILE_NAMES, partial(_summary, found))
         except (OSError, RequestError) as error:
             warn(f"{found} is left out, since its files are damaged ({one_line(error)}).")
             continue

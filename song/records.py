@@ -20,6 +20,8 @@ LAYOUTS: dict[str, Layout] = {
         "artifacts": {"*": {"sha256!": str}},
         "timing": {"abc": dict | None, "semantic": dict | None},
         "origin": {"from": dict},
+        "tags": {"artist": str, "album": str, "track": int},
+        "file": {"sha256!": str, "bytes!": int, "modified_ns!": int, "options!": dict},
         "audio_seconds": int | float | None,
         "title": str | None,
         "saved_at": str,

@@ -211,8 +211,8 @@ def request_fields(values: object, where: str, folder: Path | None) -> dict[str,
 
 
 def with_official_seed(fields: dict[str, Any]) -> dict[str, Any]:
-    """In a request file or a batch's row, no seed means the official one."""
-    return fields | {"seed": OFFICIAL_SEED} if fields.get("seed") is None else fields
+    """In a request file or a batch's row that is verbatim, no seed means the official one."""
+    return fields | {"seed": OFFICIAL_SEED} if fields.get("verbatim") and fields.get("seed") is None else fields
 
 
 def _has_words(score: object) -> bool:

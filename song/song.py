@@ -9,15 +9,15 @@ from typing import ClassVar
 
 from ..common.audio import SAMPLING_RATE, audio_format, encode_audio
 from ..common.checks import check_keys
-from ..common.errors import RequestError, warn
+from ..common.errors import warn
 from ..common.files import check_file_target, write_bytes
 from ..protocol_yue2 import FRAMES_PER_SECOND
 from ..score.music import ScoreError, Section
-from .folder import STAGE_FIELDS, SongFields, holds_another_song, take_folder, write_folder
-from .folder_reader import read_folder
+from .folder import STAGE_FIELDS, SongFields, is_song_folder, take_folder, write_folder
 from .release import Release
 from .request import Request
 from .steering import parse_score
+from .take_files import read_song, write_with_take
 from .timeline import Timeline
 
 STAGES = tuple(STAGE_FIELDS)
@@ -98,23 +98,31 @@ class Song(SongFields):
         title: str | None = None,
         artist: str | None = None,
         album: str | None = None,
-        loudness: float | None = None,
+        track: int | None = None,
+        cover_art: str | os.PathLike[str] | bytes | None = None,
+        clip: tuple[float | str | None, float | str | None] | str | None = None,
+        fade_in: float | None = None,
         fade_out: float | None = None,
+        loudness: float | None = None,
         bitrate: int | None = None,
     ) -> Path:
         """Write the audio to a file, or the whole song to a folder, and return the path.
 
-        A file has the lyrics and the seed in its tags. Only `loudness` and `fade_out` change its samples. A folder
-        keeps the song as it was made, and takes only `title`.
+        A file has the lyrics and the seed in its tags. If it has a take beside it, the take becomes this song's, and
+        another song's is kept as FILE.take-2. A folder keeps the song as it was made, and takes only the tags.
 
         Args:
             path: A .flac, .wav, .mp3, .m4a or .ogg file. Any other path becomes a song folder, which `Song.load` opens.
             overwrite: Whether to replace a file or a song folder that exists.
             title: For the tags. By default, the request's.
-            artist: For the tags.
+            artist: For the tags. This and the next three default to those in `tags`, and "" or 0 leaves one out.
             album: For the tags.
-            loudness: In LUFS, from -40 to -5. If the peaks would then pass -1 dB, the file is quieter, with a warning.
+            track: The track number.
+            cover_art: A JPEG or PNG file, or its bytes.
+            clip: Write only the part between two times, such as (30, 60) or "0:30-1:00". None is the start or the end.
+            fade_in: The seconds over which the start fades in, up to 60.
             fade_out: The seconds over which the end fades out, up to 60.
+            loudness: In LUFS, from -40 to -5. If the peaks would then pass -1 dB, the file is quieter, with a warning.
             bitrate: In kbit/s, from 32 to 320, for .mp3, .m4a and .ogg.
 
         Example:
@@ -123,26 +131,27 @@ class Song(SongFields):
             >>> song.save("song.mp3", title="The Kettle", loudness=-14, bitrate=256).name
             'song.mp3'
         """
-        path, release = Path(path).expanduser(), Release(title, artist, album, loudness, fade_out, bitrate)
-        self._write(path, release, overwrite)
-        if audio_format(path) is not None and holds_another_song(take := take_folder(path), self):
-            warn(f"{take} holds another song, which Song.load and the commands would open for {path.name}.")
+        release = Release(title, artist, album, track, cover_art, clip, fade_in, fade_out, loudness, bitrate)
+        self._write(path := Path(path).expanduser(), release, overwrite)
         return path
 
-    def _write(self, path: Path, release: Release, overwrite: bool) -> None:
+    def _write(self, path: Path, release: Release, overwrite: bool, keeps_take: bool = False) -> None:
+        """`keeps_take` is for the commands: a file always gets a take, and `overwrite` applies to that too."""
         release.check(path)
-        request = self.sung_request
-        if self.request != request:
+        if self.request != self.sung_request:
             warn(
                 "This song's request was replaced, so the one that it sang is saved. To change its words, use retake()."
             )
+        song = release.tag(replace(self, request=self.sung_request))
         if (name := audio_format(path)) is None:
-            write_folder(replace(self, request=replace(request, title=release.title or request.title)), path, overwrite)
-        elif self.audio is None:
-            raise RequestError("this song has no audio yet: decode it, or save it as a folder")
+            write_folder(song, path, overwrite)
+            return
+        check_file_target(path, overwrite)
+        data = release.encode(song, name)
+        if keeps_take or is_song_folder(take_folder(path)):
+            write_with_take(path, lambda to: to.write_bytes(data), song, release.as_record(), overwrite, keeps_take)
         else:
-            check_file_target(path, overwrite)
-            write_bytes(path, release.encode(self.audio, request, name), overwrite)
+            write_bytes(path, data, overwrite)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Song":
@@ -155,4 +164,4 @@ class Song(SongFields):
             >>> Song.load(song.save("runs/kettle")).request.seed
             7
         """
-        return cls(**read_folder(Path(folder).expanduser()))
+        return cls(**read_song(Path(folder).expanduser()))

@@ -67,7 +67,7 @@ class EditTask(SongTask):
     def __init__(
         self, pipe: Pipeline, old: Song, song: Song, record: dict[str, object], processors: Sequence[Processor]
     ) -> None:
-        super().__init__(pipe, song, processors=processors)
+        super().__init__(pipe, replace(song, tags=old.tags), processors=processors)
         self._start_from(old)
         self.head = self.tail = 0
         self.record = record | {"from": parent_record(old)}

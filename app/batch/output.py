@@ -5,36 +5,43 @@ import json
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import MISSING, fields, replace
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import RequestError
-from ...common.files import atomic_file, check_writable, folder_name, hold_lock, read_bytes, read_json, stage_folder
+from ...common.files import (
+    atomic_file,
+    check_writable,
+    folder_name,
+    hold_lock,
+    locate_entry,
+    read_bytes,
+    read_json,
+    stage_folder,
+)
 from ...common.local_paths import hide_paths
-from ...protocol_yue2 import Sampling
-from ...song.folder import MAX_ARTIFACT_BYTES, check_folder_target, is_unused, write_folder
+from ...song.folder import MAX_ARTIFACT_BYTES, check_folder_target, has_leftovers, is_unused, write_folder
 from ...song.folder_reader import read_stored_audio
-from ...song.request import Request
+from ...song.records import read_record
 from ...song.song import Song
+from .identity import RowIdentity
 
 FORMAT_VERSION = 1
 # No id begins with "_" or ".".
 SUMMARY, LOCK, STAGING = "_summary.jsonl", ".yue2-batch.lock", ".yue2-batch-saving"
 
 
-def hash_request(request: Request) -> str:
-    """Defaults are left out, so that a field added to `Request` does not outdate every song."""
-    defaults = {field.name: field.default for field in fields(request)} | {"seamless": not request.verbatim}
-    # The lyrics count as they were typed, so that a new clean-up does not outdate a song either.
-    typed = vars(request) | {"lyrics": request.typed_lyrics or request.lyrics, "typed_lyrics": None}
-    given = {name: value for name, value in typed.items() if value != defaults.get(name, MISSING)}
-    return hashlib.sha256(json.dumps(given, sort_keys=True, default=Sampling.as_dict).encode()).hexdigest()
+def _read_mark(folder: Path) -> dict[str, Any] | None:
+    with suppress(KeyError, OSError, RequestError):
+        mark = read_record(folder, "result.json")["origin"]["batch"]
+        return mark if isinstance(mark, dict) else None
+    return None
 
 
 def _is_intact(folder: Path, name: str, result: dict[str, Any]) -> bool:
-    path, record = folder / name, result["artifacts"][name]
+    path, record = locate_entry(folder, name), result["artifacts"][name]
     if not path.is_file():
         return False
     if name == "audio.flac":
@@ -43,15 +50,15 @@ def _is_intact(folder: Path, name: str, result: dict[str, Any]) -> bool:
     return hashlib.sha256(read_bytes(path, MAX_ARTIFACT_BYTES)).hexdigest() == record["sha256"]
 
 
-def _find_difference(folder: Path, request: Request, weights: tuple[str, ...]) -> str | None:
+def _find_difference(folder: Path, row: RowIdentity, weights: tuple[str, ...]) -> str | None:
     """Why the song in `folder` is not the one asked for."""
     try:
-        result = read_json(folder / "result.json")
+        result = read_json(locate_entry(folder, "result.json"))
         if (mark := result.get("origin", {}).get("batch")) is None:
             return "holds a song that no batch made"
         if mark["format_version"] != FORMAT_VERSION:
             return "was made by a newer yue2-hf"
-        if mark["request"] != hash_request(request):
+        if not row.matches(mark, read_json(locate_entry(folder, "request.json"))["seed"]):
             return "was made from another request"
         if mark["weights"] not in weights:
             return "was made with other weights, adapters or precision"
@@ -78,11 +85,28 @@ class Output:
             raise RequestError(f"line {taken[1]} already has the id {taken[0]!r}")
         self.database.execute("INSERT INTO ids VALUES (?, ?)", [name, line])
 
-    def has(self, request: Request, weights: tuple[str, ...]) -> bool:
+    def predates_verbatim(self, name: str) -> bool:
+        """Whether the song of this id was stored by a release that had no `verbatim`, and so was always that."""
+        mark = _read_mark(self.folder / folder_name(name))
+        return mark is not None and "row" not in mark
+
+    def _update(self, folder: Path, row: RowIdentity) -> None:
+        """Give a finished song the tags that its row has now, and finish a save that was killed."""
+        mark = _read_mark(folder) or {}
+        if row.has_new_tags(mark):
+            song = Song.load(folder)
+            origin = song.origin | {"batch": mark | {"tags": row.tags_digest}}
+            song = replace(song, request=replace(song.request, title=None), tags={}, origin=origin)
+            write_folder(row.release.tag(song), folder, overwrite=True)
+        elif has_leftovers(folder):
+            write_folder(Song.load(folder), folder, overwrite=True)
+
+    def has(self, row: RowIdentity, weights: tuple[str, ...]) -> bool:
         """Whether the song is done. Raises if something else is in its place and has to stay."""
-        folder = self.folder / folder_name(request.id)
+        folder = self.folder / folder_name(row.request.id)
         if folder.is_dir() and not is_unused(folder):
-            if (difference := _find_difference(folder, request, weights)) is None:
+            if (difference := _find_difference(folder, row, weights)) is None:
+                self._update(folder, row)
                 return True
             check_folder_target(folder, overwrite=True)
             if not self.overwrite:
@@ -90,9 +114,10 @@ class Output:
         check_folder_target(folder, self.overwrite)
         return False
 
-    def save(self, song: Song, weights: str) -> None:
-        mark = {"format_version": FORMAT_VERSION, "request": hash_request(song.request), "weights": weights}
-        song, folder = replace(song, origin={"batch": mark}), self.folder / folder_name(song.request.id)
+    def save(self, song: Song, row: RowIdentity, weights: str) -> None:
+        mark = {"format_version": FORMAT_VERSION, "row": row.digest, "tags": row.tags_digest, "weights": weights}
+        song = replace(row.release.tag(song), origin={"batch": mark})
+        folder = self.folder / folder_name(song.request.id)
         if folder.exists():
             write_folder(song, folder, self.overwrite)
             return

@@ -11,8 +11,11 @@ from typing import NamedTuple
 from ...common.checks import check_keys
 from ...common.errors import RequestError, warn
 from ...common.files import parse_json
+from ...song.release import TAGS
 from ...song.request import FIELDS, FILE_KEYS
 
+SPECS = FIELDS | TAGS
+ROW_KEYS = (*FILE_KEYS, *TAGS)
 DELIMITERS = ",;\t|"
 PADDING = " \t\xa0\ufeff"
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -45,7 +48,7 @@ class SheetRow(NamedTuple):
                 )
         # An empty cell is a key that was left out. Empty lyrics ask for an instrumental, as null does in JSON.
         given = {name: value for name, value in values.items() if value is not None or name == "lyrics"}
-        return {name: value for name, value in given.items() if name in FILE_KEYS}
+        return {name: value for name, value in given.items() if name in ROW_KEYS}
 
 
 def parse_header(line: str, where: object) -> Header | None:
@@ -56,9 +59,9 @@ def parse_header(line: str, where: object) -> Header | None:
         if len(columns) > 1 and {"style", "tags"} & set(columns):
             named = [column for column in columns if column]
             # A sheet often has columns of notes. One that resembles a key, though, is more likely a typing error.
-            notes = [name for name in named if not difflib.get_close_matches(name, FILE_KEYS, cutoff=0.7)]
+            notes = [name for name in named if not difflib.get_close_matches(name, ROW_KEYS, cutoff=0.7)]
             named = [name for name in named if name not in notes]
-            check_keys(f"the header of {where}", named, FILE_KEYS)
+            check_keys(f"the header of {where}", named, ROW_KEYS)
             if notes:
                 warn(f"These columns of {where} are no part of a request, and are not used: {notes!s:.200}.")
             if twice := [column for column in named if named.count(column) > 1]:
@@ -85,21 +88,21 @@ def read_sheet_rows(lines: Iterable[str], header: Header, first_line: int) -> It
 
 def _parse_number(name: str, text: str) -> object:
     """The number in `text`; or `text` itself, for the request's own check to read or refuse."""
-    if re.fullmatch(r"[+-]?[0-9]{1,3}[.,][0-9]{3}", text) and (FIELDS[name].kind is int or "," in text):
+    if re.fullmatch(r"[+-]?[0-9]{1,3}[.,][0-9]{3}", text) and (SPECS[name].kind is int or "," in text):
         raise RequestError(f"{name} is ambiguous: {text} may have thousands or decimals; write it without separators")
     if whole := re.fullmatch(r"([+-]?[0-9]{1,30})(?:[.,]0*)?", text):
         return int(whole[1])
     if re.fullmatch(r"[+-]?[0-9]{0,30}[.,][0-9]{1,30}", text):
         return float(text.replace(",", "."))
     if re.fullmatch(r"(?i)[0-9][.,]?[0-9]*e[+-]?[0-9]+", text):
-        if FIELDS[name].kind is float:
+        if SPECS[name].kind is float:
             return float(text.replace(",", "."))
         raise RequestError(f"{name} was rounded to {text:.30} by a spreadsheet; format its column as text")
     return text
 
 
 def convert_value(name: str, value: object) -> object:
-    kind = FIELDS[name].kind if name in FIELDS else str
+    kind = SPECS[name].kind if name in SPECS else str
     if isinstance(value, float) and math.isnan(value):
         return None
     if value == "" and name not in ("style", "tags", "lyrics"):
@@ -108,7 +111,7 @@ def convert_value(name: str, value: object) -> object:
         if abs(value) > LARGEST_EXACT:
             raise RequestError(f"{name} was rounded to {value:g} by a spreadsheet; format its column as text")
         value = int(value)
-    if kind is str and type(value) is int and name in ("id", "title"):
+    if kind is str and type(value) is int and name in ("id", "title", "artist", "album"):
         return str(value)
     if kind is bool and isinstance(value, str | int):
         return TRUTH.get(str(value).strip().lower(), value)

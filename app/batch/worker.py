@@ -36,6 +36,7 @@ class BatchSettings:
     requests: Path
     pipeline: Settings
     steps: int | None = None
+    verbatim: bool = False
     slots: int | None = None
     ray: str | None = None  # The cluster's address, which is empty for this machine's.
     workers: int | None = None

@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="gets a folder for each song")
     parser.add_argument("--overwrite", action="store_true", help="remake songs whose row or weights have changed")
     parser.add_argument("--steps", type=int, metavar="N", help="flow steps of every song (default: 32)")
+    parser.add_argument("--verbatim", action="store_true", help="do just what the official code does, for every row")
     parser.add_argument("--slots", type=int, metavar="N", help="rows decoded together (default: by the free memory)")
     add_model_options(parser)
     add_recording_flags(parser)

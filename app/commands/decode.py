@@ -7,10 +7,12 @@ from pathlib import Path
 from ...common.backends import AUTO
 from ...common.errors import RequestError, logger
 from ...loaders.sources import DEFAULT_VAE, SYNTHETIC
+from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...song.song import Song
 from ..options import Settings, add_vae_options, pick_device, read_flags
 from ..resuming import check_vae, find_weights, read_recorded_flags
-from .output import Output, add_output_flags
+from .output import Output, add_output_flags, lock_output
+from .repeating import finish_stopped_run, hash_command, note_command
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +26,15 @@ def run(args: Namespace) -> None:
     song, settings, output = Song.load(args.song), read_flags(Settings, args), Output.from_flags(args, args.output)
     if song.latents is None:
         raise RequestError(f"{args.song} has no latents yet; finish it with generate --resume")
-    output.check()
+    output.release.check_length(len(song.latents) / FRAMES_PER_SECOND)
+    command = hash_command(args, song)
+    with lock_output(output.path):
+        if not finish_stopped_run(output, command):
+            output.check()
+            output.save(note_command(decode(song, settings), command))
+
+
+def decode(song: Song, settings: Settings) -> Song:
     device = pick_device(settings.device)
 
     from ...loaders.pretrained import resolve_vae
@@ -46,4 +56,4 @@ def run(args: Namespace) -> None:
     song = run_steps(decode_song(vae.to(device), song))
     if "flags" in song.weights:
         song = replace(song, weights=song.weights | {"flags": song.weights["flags"] | {"vae_revision": revision}})
-    output.save(song)
+    return song

@@ -1,21 +1,22 @@
 """Where a command's song goes: into a song folder, or into a file that has its take beside it."""
 
-import itertools
-import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ...common.audio import audio_format
-from ...common.errors import RequestError, logger
-from ...common.files import check_file_target, check_writable, folder_name, hold_lock, write_bytes
+from ...common.errors import RequestError
+from ...common.files import check_file_target, check_writable, folder_name, hold_lock
 from ...score.score import Score
-from ...song.folder import LOCK, check_folder_target, is_song_folder, take_folder
+from ...song.folder import LOCK, check_folder_target, has_leftovers, is_song_folder, take_folder
+from ...song.records import read_record
 from ...song.release import OPTIONS, Release
 from ...song.song import Song
+from ...song.take_files import clear_staging, has_own_take, write_with_take
 from ..options import read_flags
 from .request_flags import make_flag_options
 
@@ -38,6 +39,7 @@ def add_output_flags(parser: ArgumentParser, meaning: str, required: bool = Fals
     group = parser.add_argument_group("output")
     group.add_argument("-o", "--output", type=Path, required=required, help=meaning)
     group.add_argument("--overwrite", action="store_true", help="replace the output")
+    group.add_argument("--resume", action="store_true", help="finish the same command after it was stopped")
     for name, spec in OPTIONS.items():
         if title or name != "title":
             group.add_argument(f"--{name.replace('_', '-')}", **make_flag_options(name, spec))
@@ -47,11 +49,36 @@ def add_output_flags(parser: ArgumentParser, meaning: str, required: bool = Fals
 class Output:
     path: Path
     overwrite: bool
+    resume: bool
     release: Release
 
     @classmethod
     def from_flags(cls, args: Namespace, path: Path) -> "Output":
-        return cls(path, args.overwrite, read_flags(Release, args))
+        return cls(path, args.overwrite, args.resume, read_flags(Release, args))
+
+    @property
+    def folder(self) -> Path:
+        """The song folder that is written: the output itself, or a file's take."""
+        return take_folder(self.path) if is_file_output(self.path) else self.path
+
+    def is_written(self) -> bool:
+        """Whether a song is there. A file has to have its own take, and the options that are given."""
+        if not is_file_output(self.path):
+            return is_song_folder(self.path)
+        with suppress(KeyError, OSError, RequestError):
+            options = read_record(self.folder, "result.json")["file"]["options"]
+            return self.release.as_record().items() <= options.items() and has_own_take(self.path)
+        return False
+
+    def finish(self, song: Song) -> None:
+        """Like `save`, for a song that is there already: it clears up what a kill has left."""
+        if is_file_output(self.path):
+            clear_staging(self.path)
+        else:
+            tagged = self.release.tag(song)
+            if has_leftovers(self.path) or (tagged.tags, tagged.request) != (song.tags, song.request):
+                tagged.save(self.path, overwrite=True)
+        print(self.path)
 
     def check(self, score: bool = False) -> None:
         """Raise now what `save` would raise. `score` allows a score file."""
@@ -66,21 +93,19 @@ class Output:
 
     def save(self, song: Song) -> None:
         """Write `song`, and print the path. A file gets the song folder FILE.take beside it."""
-        path, overwrite = self.path, self.overwrite
-        if not is_score_file(path):
-            song._write(path, self.release, overwrite)  # `save` would warn of the take that is replaced below.
-        elif path.suffix.lower() == ".abc":
-            write_bytes(path, (song.abc or "").encode(), overwrite)  # As the model wrote it, readable or not.
+        if is_score_file(self.path):
+            song, options = self.release.tag(song), self.release.as_record()
+            write_with_take(self.path, partial(write_score, song), song, options, self.overwrite, overwrite_take=True)
         else:
-            Score.from_abc(song.abc or "").save(path, overwrite)
-        if is_file_output(path):
-            take = take_folder(path)
-            if is_song_folder(take) and not overwrite:
-                # Its own file was moved or deleted, which is no reason to lose it or to refuse this song.
-                aside = next(name for name in number_paths(take) if not os.path.lexists(name))
-                logger.info(f"The earlier take of that name is now {take.rename(aside)}.")
-            song.save(take, overwrite, title=self.release.title)
-        print(path)
+            song._write(self.path, self.release, self.overwrite, keeps_take=True)
+        print(self.path)
+
+
+def write_score(song: Song, path: Path) -> None:
+    if path.suffix.lower() == ".abc":
+        path.write_bytes((song.abc or "").encode())  # As the model wrote it, readable or not.
+    else:
+        Score.from_abc(song.abc or "").save(path)
 
 
 def lock_output(output: Path) -> AbstractContextManager[None]:
@@ -98,13 +123,6 @@ def hint_to_resume(folder: Path) -> Iterator[None]:
     except BaseException as error:
         error.add_note(f"The finished stages are in {folder}: add --resume to go on")
         raise
-
-
-def number_paths(path: Path) -> Iterator[Path]:
-    """`path`, and then the same with -2, -3 and so on."""
-    yield path
-    for number in itertools.count(2):
-        yield path.with_name(f"{path.name}-{number}")
 
 
 def find_earlier_outputs(song_id: str | None, suffix: str) -> list[Path]:

@@ -1,6 +1,6 @@
 """The flags that describe a song, laid over a request file. There is one for each field of `Request`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ SCORE_FILES = ("abc", "abc_prefix")
 DEFAULTS = {
     "lyrics": "an instrumental",
     "cot": Request.cot,
-    "seed": f"{OFFICIAL_SEED} with a request file, else random",
+    "seed": f"random; {OFFICIAL_SEED} for a verbatim request file",
     "num_inference_steps": Request.num_inference_steps,
 }
 COVER_DEFAULTS = {"lyrics": "what Whisper hears", "cot": "melody; full keeps the chords", "seed": "random"}
@@ -41,7 +41,7 @@ def make_flag_options(name: str, spec: FieldSpec, defaults: Mapping[str, object]
     if name in SCORE_FILES:
         return {"type": Path, "metavar": "FILE", "help": f"{text}: ABC, MIDI, MusicXML, a take or a recording"}
     if spec.kind is bool:
-        return {"action": "store_true", "default": None, "help": text}
+        return {"action": BooleanOptionalAction if name == "seamless" else "store_true", "default": None, "help": text}
     if spec.kind is dict:
         return {"metavar": "JSON", "help": f"""{text}, such as '{{"max_tokens": 500}}'"""}
     if spec.choices is not None:
@@ -75,7 +75,7 @@ def add_request_flags(
 
 def read_fields(args: Namespace) -> dict[str, Any]:
     """The fields of a request that the command line states."""
-    fields = with_official_seed(read_any_request(args.request)) if args.request else {}
+    fields = read_any_request(args.request) if args.request else {}
     for name in FLAG_FIELDS:
         if (value := getattr(args, name)) is None:
             continue
@@ -92,4 +92,5 @@ def read_fields(args: Namespace) -> dict[str, Any]:
         fields["lyrics"] = tidy_lyrics(fields["lyrics"])
     if args.request:
         require_texts(fields, str(args.request))
+        fields = with_official_seed(fields)
     return {name: value for name, value in fields.items() if value is not None}

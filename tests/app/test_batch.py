@@ -1,17 +1,22 @@
 import csv
+import hashlib
 import io
 import json
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import soundfile
 import torch
-from support import LYRICS, SHORT, STYLE, assert_refused, assert_same_song
+from PIL import Image
+from support import LYRICS, ROOT, SHORT, STYLE, assert_refused, assert_same_song
+from tinytag import TinyTag
 
 from yue2_hf import Song
 from yue2_hf.app.batch import rows as batch_rows
+from yue2_hf.app.batch import run as batch_run
 from yue2_hf.app.batch import worker as batch_worker
 from yue2_hf.app.batch.output import STAGING, SUMMARY, open_output
 from yue2_hf.app.batch.rows import read_rows
@@ -48,8 +53,8 @@ def statuses(result):
     return [record["status"] for record in result[2]]
 
 
-def test_songs_equal_the_pipelines_with_the_official_seed(cli, pipe, tmp_path):
-    rows = [row("a", **SHORT), row("b.flac", seed=5, cfg_scale=1.5, **SHORT)]
+def test_songs_equal_the_pipelines(cli, pipe, tmp_path):
+    rows = [row("a", verbatim=True, **SHORT), row("b.flac", seed=5, cfg_scale=1.5, **SHORT)]
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=2), encoding="utf-16")
     flags = ["--model", "TINY", "--dtype", "float32", "--steps", 1, "--slots", 2]
     assert cli("batch", tmp_path / "rows.json", "-o", tmp_path, *flags)[:2] == (0, f"{tmp_path}\n")
@@ -101,12 +106,13 @@ def test_only_the_same_row_on_the_same_weights_is_done(batch, pipe, tmp_path):
     with soundfile.SoundFile(tmp_path / "out/a/audio.flac", "w", 48000, 2, "PCM_24") as tagged:
         tagged.artist = "The Kettles"
         tagged.write(samples)
-    rows[1]["seed"] = 2
+    drawn = [Song.load(tmp_path / "out" / name).request.seed for name in "abc"]
+    rows[0]["seed"], rows[1]["seed"] = drawn[0], 2
     (tmp_path / "out/c/audio.flac").write_bytes(b"")
     code, err, _ = result = batch(rows)
     assert (code, statuses(result)) == (1, ["kept", "failed", "failed"])
     assert "another request" in err and "changed audio.flac" in err
-    assert Song.load(tmp_path / "out/b").request.seed == 831001
+    assert Song.load(tmp_path / "out/b").request.seed == drawn[1] and len(set(drawn)) == 3
     assert statuses(batch(rows, "--overwrite")) == ["kept", "made", "made"]
     assert "another request" in batch(rows[:1], "--steps", 2)[1]
     for part in (pipe.model, pipe.vae):
@@ -118,6 +124,73 @@ def test_only_the_same_row_on_the_same_weights_is_done(batch, pipe, tmp_path):
             weight.copy_(before)
     pipe.enable_sequential_cpu_offload(device="cpu")
     assert statuses(batch(rows)) == ["kept"] * 3
+
+
+def store_as_version_1(folder, changed):
+    """`changed` has the fields of the song's request that are not their defaults, which is what that release hashed."""
+    config, result = (json.loads((folder / name).read_bytes()) for name in ("config.json", "result.json"))
+    config = {name: value for name, value in config.items() if name != "verbatim" and value is not False}
+    (folder / "config.json").write_bytes(data := json.dumps(config).encode())
+    result["artifacts"]["config.json"]["sha256"] = hashlib.sha256(data).hexdigest()
+    mark = result["origin"]["batch"]
+    del mark["row"], mark["tags"], result["tags"]
+    music = config["generation"]["semantic"]
+    text = json.dumps(changed | {"semantic_sampling": music, "num_inference_steps": 1}, sort_keys=True)
+    mark["request"] = hashlib.sha256(text.encode()).hexdigest()
+    (folder / "result.json").write_text(json.dumps(result))
+
+
+def test_songs_from_before_verbatim_are_kept_by_the_same_rows(batch, tmp_path):
+    rows = [
+        row("a") | {"lyrics": "Capo 2\nG  D\nla la", "title": "Kettle"},
+        row("b") | {"seamless": True, "seed": 4},
+        row("c", abc="no score", semantic_sampling={"max_tokens": 2}),
+    ]
+    assert statuses(batch(rows, "--verbatim")) == ["made"] * 3
+    for one in rows:
+        store_as_version_1(tmp_path / "out" / one["id"], one)
+    before = [path.read_bytes() for path in sorted(tmp_path.glob("out/*/result.json"))]
+    assert statuses(batch(rows)) == statuses(batch(rows, "--overwrite", "--verbatim")) == ["kept"] * 3
+    assert before == [path.read_bytes() for path in sorted(tmp_path.glob("out/*/result.json"))]
+    rows[0]["style"], rows[1]["artist"] = "punk", "Zoë"
+    assert statuses(batch(rows, "--overwrite")) == ["made", "kept", "kept"]
+    new, tagged = (Song.load(tmp_path / "out" / name) for name in "ab")
+    assert not new.request.verbatim and new.request.seed != 831001 and tagged.tags == {"artist": "Zoë"}
+    assert statuses(batch(rows)) == ["kept"] * 3
+
+
+def test_a_row_is_the_same_however_its_lyrics_are_cleaned(batch, monkeypatch):
+    assert statuses(batch([row("a")])) == ["made"]
+    real = batch_run.make_request
+    monkeypatch.setattr(batch_run, "make_request", lambda fields: replace(real(fields), lyrics="cleaned otherwise"))
+    assert statuses(batch([row("a")])) == ["kept"]
+    for change in ({"lyrics": "others"}, {"verbatim": True}, {"seamless": False}):
+        assert statuses(batch([row("a") | change])) == ["failed"]
+
+
+def test_only_abc_path_names_a_file(batch, tmp_path):
+    score, short = str(ROOT / "examples/score.abc"), {"semantic_sampling": {"max_tokens": 2}}
+    rows = [
+        row("a", abc=score, **short),
+        row("b", abc=score, verbatim=True, **short),
+        row("c", abc_path=score, **short),
+    ]
+    assert statuses(batch(rows)) == ["failed", "made", "made"]
+    assert [Song.load(tmp_path / "out" / name).abc for name in "bc"] == [score, Path(score).read_text()]
+
+
+def test_rows_have_tags_which_change_without_another_song(batch, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "front.jpg")
+    sheet = "id,style,lyrics,cot,semantic_sampling,verbatim,Artist,Album,Track,Cover art\n"
+    sheet += 'a,folk,la,off,"{""max_tokens"": 2}",TRUE,Zoë,1989,3.0,front.jpg'
+    assert statuses(batch([sheet.encode()])) == ["made"]
+    song, tags = Song.load(tmp_path / "out/a"), TinyTag.get(tmp_path / "out/a/audio.flac", image=True)
+    assert (tags.artist, tags.album, tags.track, song.request.verbatim) == ("Zoë", "1989", 3, True)
+    assert tags.images.any.data == (tmp_path / "front.jpg").read_bytes()
+    assert statuses(batch([sheet.replace("1989,3.0,front.jpg", "Harbour,,").encode()])) == ["kept"]
+    assert (again := Song.load(tmp_path / "out/a")).tags == {"artist": "Zoë", "album": "Harbour"}
+    assert (again.audio == song.audio).all()
+    assert "lost.jpg: No such file" in batch([sheet.replace("front", "lost").encode()])[1]
 
 
 @pytest.mark.parametrize("moves", [0, 5, 11, 12, 24])
@@ -156,7 +229,7 @@ def test_the_engine_is_topped_up_and_no_more(batch, monkeypatch):
 
 
 def test_warnings_name_their_row(batch):
-    err = batch([row("a"), row("b", abc="not a score", **SHORT)])[1]
+    err = batch([row("a"), row("b", abc="not a score", verbatim=True, **SHORT)])[1]
     assert "line 1 (a): The music was truncated" in err and "line 2 (b): The score is outside" in err
     assert all(line.startswith("yue2-hf: line ") for line in err.splitlines()[:-1])
 

@@ -18,7 +18,7 @@ from yue2_hf.app.bench.workloads import WORKLOADS, floor_seconds
 from yue2_hf.app.cli import parse_arguments
 from yue2_hf.app.commands import generate, verify
 from yue2_hf.app.commands.request_flags import read_fields
-from yue2_hf.app.resuming import inherit_settings
+from yue2_hf.app.resuming import inherit_settings, load_to_resume
 from yue2_hf.protocol_yue2 import acoustic_prefix
 from yue2_hf.song.request import Request
 from yue2_hf.workflows.song_task import SongTask
@@ -49,10 +49,48 @@ def test_help_imports_no_torch(tmp_path):
     assert run_python(script, cwd=tmp_path) == "False\n"
 
 
-def test_a_request_file_has_the_official_seed_and_folder(cli, tmp_path, expected):
+def test_a_request_file_draws_its_seed_unless_it_is_verbatim(cli, tmp_path, expected):
     (tmp_path / "r.json").write_text(json.dumps({"id": "kettle", "tags": STYLE, "lyrics": "overridden"}))
-    assert cli(*SONG, "r.json")[:2] == (0, "runs/kettle\n")
+    assert cli(*SONG, "r.json", "--verbatim")[:2] == (0, "runs/kettle\n")
     assert_same_song(Song.load("runs/kettle"), expected(831001), atol=0)
+    assert cli(*SONG, "r.json", "--stop-after", "abc")[0] == cli(*SONG, "r.json", "--stop-after", "abc")[0] == 0
+    seeds = [Song.load(f"runs/kettle-{number}").request.seed for number in (2, 3)]
+    assert len({*seeds, 831001}) == 3 and cli(*SONG, "r.json", "--resume")[1] == "runs/kettle-3\n"
+    assert_same_song(Song.load("runs/kettle-3"), expected(seeds[1]), atol=0)
+
+
+def test_a_song_from_before_verbatim_resumes_with_its_old_command(cli, tmp_path):
+    (tmp_path / "r.json").write_text(json.dumps({"style": STYLE, "lyrics": "", "abc": "no score"}))
+    words = [*SONG, "r.json", "--lyrics", "Capo 2\nla la", "-o", "out"]
+    assert_refused(cli(*words), "cannot be read as a score")
+    assert_refused(cli("check", "r.json", "--model", "TINY"), "cannot be read as a score")
+    assert cli("check", "r.json", "--model", "TINY", "--verbatim")[0] == 0
+    assert cli(*words, "--verbatim", "--stop-after", "abc")[0] == 0
+    config = json.loads((tmp_path / "out/config.json").read_bytes())
+    del config["verbatim"], config["seamless"]
+    (tmp_path / "out/config.json").write_text(json.dumps(config))
+    assert cli(*words, "--resume")[0] == 0
+    song = Song.load("out")
+    assert (song.request.seed, song.request.lyrics, song.abc, song.has("vae")) == (
+        831001,
+        "Capo 2\nla la",
+        "no score",
+        True,
+    )
+
+
+def test_a_song_resumes_with_the_lyrics_as_they_were_typed(tmp_path):
+    folder = Song(Request(STYLE, "as another release cleaned them", typed_lyrics=LYRICS)).save(tmp_path / "out")
+    assert load_to_resume(folder, {"lyrics": LYRICS}, options.Settings())[0].request.typed_lyrics == LYRICS
+    with pytest.raises(RequestError, match="another lyrics"):
+        load_to_resume(folder, {"lyrics": "others"}, options.Settings())
+
+
+def test_seamless_can_be_turned_off_and_on(cli):
+    assert cli(*SONG, "--no-seamless", "-o", "0")[0] == 0
+    for number, flags in enumerate(([], ["--seamless"], ["--no-seamless"])):
+        assert cli("retake", number, "--noise-only", *flags, "-o", number + 1)[0] == 0
+    assert [Song.load(name).request.seamless for name in "0123"] == [False, False, True, False]
 
 
 def test_synthetic_says_that_it_is_noise(cli):

@@ -15,7 +15,6 @@ from yue2_hf.app.model_defaults import request_defaults
 from yue2_hf.app.studio.actions import Studio
 from yue2_hf.app.studio.form import Form
 from yue2_hf.loaders.pretrained import load_generation_config
-from yue2_hf.song.request import OFFICIAL_SEED
 
 EDITS = {"max_new_tokens": 4, "top_k": 7, "guidance_scale": 1.5, "seed": 9, "abc_sampling": {"max_tokens": 3}}
 ASKED = {"style": STYLE, "lyrics": LYRICS, "semantic_sampling": {"top_p": 0.5}}
@@ -64,13 +63,13 @@ def test_best_of(cli, edited, expected, monkeypatch):
     assert_refused(cli("generate", "--model", edited, *FLAGS, "-o", "song", "--best-of", 2), "does: True")
 
 
-def test_a_batch_keeps_the_official_seed_and_fails_only_a_row_that_conflicts(cli, edited, expected, tmp_path):
+def test_a_batch_takes_the_configs_seed_and_fails_only_a_row_that_conflicts(cli, edited, expected, tmp_path):
     rows = [ASKED | {"id": "song"}, ASKED | {"id": "long", "semantic_sampling": {"min_tokens": 5}}]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     for counts in ("1 made, 0 already done, 1 failed", "0 made, 1 already done, 1 failed"):
         _, _, err = cli("batch", "rows.json", "--model", edited, "--steps", 1, "-o", "out")
         assert counts in err and "line 1 (long): semantic_sampling.min_tokens" in err
-    assert Song.load("out/song").request == replace(expected, seed=OFFICIAL_SEED)
+    assert Song.load("out/song").request == expected
 
 
 def test_the_server(pipe, expected, tmp_path):

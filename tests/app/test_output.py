@@ -56,6 +56,27 @@ def test_an_audio_file_keeps_its_take_and_can_be_edited(cli):
     assert [Song.load(name).request.seed for name in ("one.mp3", "one.mp3.take-2")] == [4, 3]
 
 
+def test_no_command_takes_the_old_song_for_a_file_that_was_replaced(cli):
+    assert cli(*SONG, "--seed", 3, "-o", "one.wav")[0] == cli(*SONG, "--seed", 4, "-o", "two.wav")[0] == 0
+    Path("two.wav").replace("one.wav")
+    for words in (
+        ["retake", "--start", 0],
+        ["extend", "--seconds", 1],
+        ["decode", "-o", "a.mp3"],
+        ["align"],
+        ["check"],
+    ):
+        assert_refused(cli(words[0], "one.wav", *words[1:]), "was replaced", "one.wav.take")
+    assert "one.wav " not in cli("list")[1]
+    for seed in (5, 6):
+        assert cli(*SONG, "--seed", seed, "-o", "one.wav", "--overwrite")[0] == 0
+    assert {str(song.path): song.seed for song in list_songs(".")} == {
+        "one.wav": 6,
+        "one.wav.take-2": 3,
+        "two.wav.take": 4,
+    }
+
+
 def test_decode_uses_the_vae_that_the_song_names(cli, load):
     other = load("tiny-variant")
     song = other.decode(Song(Request(STYLE, LYRICS), latents=np.ones((2, 64), np.float32)))

@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 import soundfile
+from PIL import Image
 from tinytag import TinyTag
 
 from yue2_hf import Song
@@ -68,6 +69,46 @@ def test_long_lyrics_fit_in_the_tags(song, tmp_path, name):
     lyrics = "\n".join(["啦" * 20] * 2500)
     path = replace(song, request=Request("folk", lyrics)).save(tmp_path / f"a.{name}")
     assert TinyTag.get(path).other["lyrics"] == [lyrics] and read_audio(path).shape[1] >= song.audio.shape[1]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("kind", ["jpeg", "png"])
+def test_other_programs_read_the_track_and_the_cover(song, tmp_path, name, kind):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 333, 3), "uint8")).save(tmp_path / "front", kind)
+    path, data = (
+        song.save(tmp_path / f"a.{name}", track=12, cover_art=tmp_path / "front"),
+        (tmp_path / "front").read_bytes(),
+    )
+    tags = TinyTag.get(path, image=True)
+    assert (tags.track, tags.images.front_cover.mime_type, tags.images.front_cover.data) == (12, f"image/{kind}", data)
+    with av.open(path) as file:
+        assert next(file.decode(video=0)).to_image().size == (333, 301)
+    assert np.array_equal(read_audio(path), read_audio(song.save(tmp_path / f"b.{name}")))
+    with pytest.raises(ValueError, match="cut off"):
+        song.save(tmp_path / f"c.{name}", cover_art=data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("clip", [(0.25, 0.75), "0.25-0.75", "0:00.25 to 0.75s", ("0.25", "0:00.75")])
+def test_a_clip_has_the_samples_between_its_times(song, tmp_path, clip):
+    part = song.audio[:, 12000:36000]
+    assert np.array_equal(read_audio(song.save(tmp_path / "a.wav", clip=clip, fade_in=0, fade_out=0)), part)
+    audio = read_audio(song.save(tmp_path / "b.wav", clip=clip))
+    assert np.array_equal(audio[:, 480:-480], part[:, 480:-480]) and not audio[:, [0, -1]].any()
+
+
+def test_a_clip_fades_at_its_own_ends_and_stops_with_the_song(song, tmp_path, caplog):
+    song = replace(song, audio=np.full((2, 48000), 0.5, "float32"))
+    audio = read_audio(song.save(tmp_path / "a.wav", clip="0.5-9", fade_in=0.2))[0]
+    assert len(audio) == 24000 and audio[4800] == pytest.approx(0.25, abs=1e-3) and (audio[9600:] == 0.5).all()
+    assert "ends at 1.0 s" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "bitrate"), [("mp3", 64), *((one, None) for one in ("mp3", "m4a", "ogg", "opus", "aac"))]
+)
+def test_a_lossy_file_of_loud_music_stays_within_full_scale(name, bitrate):
+    loud = music(1, level=3).clip(-1, 1)
+    assert 0.85 < np.abs(read_audio(encode_audio(loud, name, bitrate=bitrate))).max() <= 1
 
 
 def test_an_m4a_is_in_time_with_the_song(song, tmp_path):
@@ -136,6 +177,12 @@ def test_the_bitrate_is_the_one_asked_for(song, tmp_path, name, bitrate, toleran
         ("a.flac", {"bitrate": 192}, "lossless"),
         ("a.mp3", {"artist": " "}, "artist must have"),
         ("a.mp3", {"album": 7}, "album must be"),
+        ("a.mp3", {"track": "3/12"}, "track must be"),
+        ("a.mp3", {"cover_art": b"GIF89a"}, "no JPEG or PNG"),
+        ("a.mp3", {"cover_art": 7}, "must be a path"),
+        ("a.mp3", {"clip": "30"}, "not two times"),
+        ("a.mp3", {"clip": (1, 0.5)}, "clip's end must be"),
+        ("a.mp3", {"clip": (2, 3)}, "song lasts 1.2 s"),
         ("folder", {"loudness": -14}, "loudness is for an audio file"),
     ],
 )
@@ -164,7 +211,7 @@ def test_a_disk_that_fills_in_the_last_bytes_is_an_error(song, tmp_path, name, m
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - missing, limits[1]))
     try:
-        with pytest.raises(OSError):
+        with pytest.raises(OSError, match=f"a.{name}"):
             song.save(path, overwrite=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -259,12 +259,3 @@ def test_mangled_requests_are_read_or_refused_cleanly(tmp_path):
             read += 1
             assert Song.load(Song(request).save(tmp_path / "song", overwrite=True)).request == request
     assert 20 < read < 300
-
-
-def test_saving_a_file_beside_another_songs_take_warns(song, tmp_path, caplog):
-    song.save(tmp_path / "one.flac.take")
-    song.save(tmp_path / "one.flac", title="The same song")
-    assert "another song" not in caplog.text
-    replace(song, latents=-song.latents).save(tmp_path / "one.flac", overwrite=True)
-    assert "one.flac.take holds another song" in caplog.text
-    assert_same_song(Song.load(tmp_path / "one.flac.take"), song)
