@@ -72,9 +72,13 @@ def without_computing(pipe, monkeypatch):
 
     def remember(real):
         songs = []
-        return lambda *arguments, **options: (
-            songs[0] if songs else songs.append(real(*arguments, **options)) or songs[0]
-        )
+
+        def make(*arguments, **options):
+            if not songs:
+                songs.append(real(*arguments, **options))
+            return songs[0]
+
+        return make
 
     monkeypatch.setattr(running, "run_songs", run_songs)
     monkeypatch.setattr("yue2_hf.app.estimate.log_estimate", lambda *_: None)
