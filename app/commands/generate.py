@@ -223,7 +223,7 @@ def make_and_save(job: Job, output: Output, folder: Path) -> Path:
     if not saved:
         settings = resolve_device(job.settings)
         song = Song(with_model_defaults(song.request, job.fields, settings))
-        replace(job, request=song.request).check(path)  # An adapter may have set the cot.
+        replace(job, fields=job.fields | {"cot": song.request.cot}).check(path)  # An adapter may have set the cot.
 
     if has_work := not song.has(last):
         song = run_stages(output.release.tag(song), folder, settings, last)

@@ -88,7 +88,7 @@ def without_computing(pipe, monkeypatch):
 
 @contextmanager
 def before_each_operation(hook):
-    """`hook` gets the operation's number, and the path that the system's error would name. Its own operations do not count."""
+    """`hook` gets the operation's number, and the path that the system's error would name."""
     state = {"count": 0, "is_in_hook": False}
 
     def watch(real):
