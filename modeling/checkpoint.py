@@ -201,14 +201,14 @@ class CheckedPreTrainedModel(PreTrainedModel):
         """As in transformers. The code goes into `remote/`, so the folder loads with `trust_remote_code=True`."""
         self.check_saveable()
         release_files(self, Path(save_directory))
-        config = self.config
+        saved = getattr(self.config, "trained_cots", None)
         if cots := list_trained_cots(self):  # Fused adapters are saved as plain weights, which still need their cot.
-            self.config = copy.deepcopy(config)
             self.config.trained_cots = list(cots.values())
         try:
             super().save_pretrained(save_directory, *args, **options)
-        finally:
-            self.config = config
+        finally:  # Here, the adapters can still be unfused.
+            if cots:
+                self.config.trained_cots = saved
 
     def check_saveable(self) -> None:
         """Refuse to write a folder that would not load, perhaps over one that does."""

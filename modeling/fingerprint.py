@@ -24,7 +24,7 @@ def _list_tensors(model: nn.Module) -> Iterator[Tensor]:
         for name, tensor in sorted((module._parameters | module._buffers).items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 is_offloaded = tensor.is_meta and has_offloaded_params(module)
-                yield from _list_plain_tensors(module._hf_hook.weights_map[name] if is_offloaded else tensor)
+                yield from _list_plain_tensors(vars(module)["_hf_hook"].weights_map[name] if is_offloaded else tensor)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class LoraTrainer:
         targets = PROJECTIONS.format(PREFIXES[recipe.path])
         self.settings = {"r": recipe.rank, "lora_alpha": recipe.rank, "target_modules": targets}
         # The method has a new name in later versions of transformers.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
         with torch.random.fork_rng(devices=[]):  # PEFT draws the first weights on the CPU.
             torch.default_generator.manual_seed(recipe.seed)
             self.model = peft.get_peft_model(model, peft.LoraConfig(**self.settings)).train()

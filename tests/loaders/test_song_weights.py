@@ -163,7 +163,7 @@ def test_a_saved_pipeline_names_no_path_and_keeps_its_adapters_cot(cli, pipe, tm
     pipe.fuse_lora()
     pipe.save_pretrained("saved")
     assert_no_path("saved", tmp_path)
-    assert list(load_trained_cots("saved").values()) == [["off"]] and not hasattr(pipe.model.config, "trained_cots")
+    assert list(load_trained_cots("saved").values()) == [["off"]] and not pipe.model.config.trained_cots
     saved = Yue2Pipeline.from_pretrained("saved")
     plan = saved.plan(STYLE, LYRICS, **QUICK)
     assert (plan.request.cot, plan.weights["model"]["name"]) == ("off", "saved")
