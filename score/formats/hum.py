@@ -1,6 +1,7 @@
 """Writes down a recording of one hummed, sung or played melody."""
 
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,16 +16,23 @@ from .reduction import ImportedNote, ImportedScore, Part
 
 MAX_SECONDS = 10 * 60
 MIN_NOTES = 4
-# Tuning is followed in tenths of a semitone. A singer misses a note by about PITCH_SPREAD semitones.
-TUNING_STEPS, PITCH_SPREAD = 10, 0.2
+# Tuning is followed in tenths of a semitone. An instrument misses a note by about the first of the spreads, in
+# semitones, and an untrained singer by the last.
+TUNING_STEPS, PITCH_SPREADS = 10, (0.1, 0.2, 0.35)
 # As negative log-probabilities: a note outside the scale, a step of drift, and a new key.
-CHROMATIC_COST, DRIFT_COST, NEW_KEY_COST = 3.0, 1.0, 10.0
+CHROMATIC_COST, DRIFT_COST, NEW_KEY_COST = 5.0, 0.5, 12.0
 # A silence shorter than this before the next note is articulation or a breath, not a rest.
 BREATH_SECONDS = 0.2
 
 
-def _correct_tuning(sung: Floats) -> tuple[list[int], Floats]:
-    """The notes that were meant, and the singer's tuning at each, in semitones above A = 440 Hz.
+class Tuning(NamedTuple):
+    pitches: list[int]  # The notes that were meant.
+    offsets: Floats  # The singer's tuning at each, in semitones above A = 440 Hz.
+    cost: float
+
+
+def _follow_tuning(sung: Floats, spread: float) -> Tuning:
+    """The likeliest tuning of a singer who misses notes by about `spread` semitones.
 
     A hidden Markov model follows the tonic of the singer's scale, which may lie between semitones and may drift.
     """
@@ -32,7 +40,7 @@ def _correct_tuning(sung: Floats) -> tuple[list[int], Floats]:
     # [note, tonic, 2]: the semitones above the tonic that lie on either side of the sung pitch.
     above = (sung[:, None] - tonics)[..., None]
     degrees = np.floor(above) + np.arange(2)
-    costs = ((above - degrees) / PITCH_SPREAD) ** 2 / 2 + CHROMATIC_COST * ~np.isin(degrees % 12, MAJOR_SCALE)
+    costs = ((above - degrees) / spread) ** 2 / 2 + CHROMATIC_COST * ~np.isin(degrees % 12, MAJOR_SCALE)
     apart = np.abs((tonics[:, None] - tonics + 6) % 12 - 6)
     moves = np.minimum(DRIFT_COST * (apart * TUNING_STEPS) ** 2, NEW_KEY_COST + 20 * np.abs(apart - np.round(apart)))
     totals, origins = costs[0].min(axis=1), []
@@ -44,8 +52,13 @@ def _correct_tuning(sung: Floats) -> tuple[list[int], Floats]:
         chain.append(origin[chain[-1]])
     each, states = np.arange(len(sung)), np.array(chain[::-1])
     meant = tonics[states] + degrees[each, states, costs[each, states].argmin(axis=1)]
-    tuning = np.unwrap((tonics[states] + 0.5) % 1 - 0.5, period=1)
-    return np.round(meant - tuning).astype(int).tolist(), tuning
+    offsets = np.unwrap((tonics[states] + 0.5) % 1 - 0.5, period=1)
+    return Tuning(np.round(meant - offsets).astype(int).tolist(), offsets, totals.min() + len(sung) * np.log(spread))
+
+
+def _correct_tuning(sung: Floats) -> Tuning:
+    """A note outside the scale is meant by a precise performer, and is more often a slip of an imprecise one."""
+    return min((_follow_tuning(sung, spread) for spread in PITCH_SPREADS), key=lambda tuning: tuning.cost)
 
 
 def _place_notes(notes: list[SungNote], pitches: list[int], rhythm: Rhythm) -> list[ImportedNote]:
@@ -95,10 +108,9 @@ def _hear_notes(samples: Samples, as_hum: bool) -> list[SungNote]:
     return notes
 
 
-def read_hum(samples: Samples, bpm: int | None = None, as_hum: bool = False) -> ImportedScore:
-    """The melody of mono samples at `RATE`. Its `losses` say what was guessed."""
-    notes = _hear_notes(samples, as_hum)
-    pitches, tuning = _correct_tuning(np.array([note.pitch for note in notes]))
+def write_down(notes: list[SungNote], bpm: int | None = None) -> ImportedScore:
+    """Sung notes in tune and in bars. The `losses` say what was guessed."""
+    pitches, tuning, _ = _correct_tuning(np.array([note.pitch for note in notes]))
     rhythm = find_rhythm(np.array([note.start for note in notes]), bpm)
     return ImportedScore(
         parts=[Part("Vocal", _place_notes(notes, pitches, rhythm))],
@@ -106,3 +118,8 @@ def read_hum(samples: Samples, bpm: int | None = None, as_hum: bool = False) -> 
         tempos=[(Fraction(0), Fraction(bpm or round(rhythm.bpm)))],
         losses=_describe_guesses(rhythm, bpm, tuning),
     )
+
+
+def read_hum(samples: Samples, bpm: int | None = None, as_hum: bool = False) -> ImportedScore:
+    """The melody of mono samples at `RATE`."""
+    return write_down(_hear_notes(samples, as_hum), bpm)

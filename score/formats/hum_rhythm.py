@@ -20,7 +20,7 @@ TEMPOS, USUAL_BPM, TEMPO_SPREAD = 56 * 1.02 ** np.arange(60), 100, 0.2
 NEAR_GIVEN_TEMPO, GIVEN_TEMPO_SPREAD = 1.02 ** np.arange(-7, 8), 0.04
 TEMPO_CHANGE_COST, NOTES_PER_TEMPO_VOTE = 2.5, 7
 # The error of the time from one note to the next: in seconds, and as a share of that time.
-TIMING_SECONDS, TIMING_SHARE = 0.028, 0.025
+TIMING_SECONDS, TIMING_SHARE = 0.035, 0.07
 MISFIT_COST = 0.5  # For each note. A given tempo that costs this much more than the best one was not the singer's.
 METER_COSTS = {4: 0.0, 3: 1.5}
 REPETITION_GAIN = 0.3  # For each note, in a meter whose bars repeat exactly.
@@ -87,7 +87,8 @@ def _decode(onsets: Floats, beats: int, tempos: Floats, tempo_costs: Floats) -> 
         position = (position - lengths[-1]) % size
         tempo += int(tempo_changes[tempo, position])
     counted, gaps = np.array(lengths[::-1]), np.diff(onsets)
-    in_time = counted <= max(size, counted.min())
+    # Singers cut long notes short or breathe after them, so the tempo is taken from the shorter half.
+    in_time = counted <= np.median(counted)
     bpm = 60 / STEPS_PER_BEAT * counted[in_time].sum() / gaps[in_time].sum()
     return Rhythm(float(bpm), beats, np.cumsum([position, *counted]).tolist(), float(totals.min()))
 
