@@ -21,6 +21,7 @@ NEAR_GIVEN_TEMPO, GIVEN_TEMPO_SPREAD = 1.02 ** np.arange(-7, 8), 0.04
 TEMPO_CHANGE_COST, NOTES_PER_TEMPO_VOTE = 2.5, 7
 # The error of the time from one note to the next: in seconds, and as a share of that time.
 TIMING_SECONDS, TIMING_SHARE = 0.035, 0.07
+IN_TIME_SHARE = 0.35  # A note that is further than this from the usual pace does not count for the tempo.
 MISFIT_COST = 0.5  # For each note. A given tempo that costs this much more than the best one was not the singer's.
 METER_COSTS = {4: 0.0, 3: 1.5}
 REPETITION_GAIN = 0.3  # For each note, in a meter whose bars repeat exactly.
@@ -87,8 +88,9 @@ def _decode(onsets: Floats, beats: int, tempos: Floats, tempo_costs: Floats) -> 
         position = (position - lengths[-1]) % size
         tempo += int(tempo_changes[tempo, position])
     counted, gaps = np.array(lengths[::-1]), np.diff(onsets)
-    # Singers cut long notes short or breathe after them, so the tempo is taken from the shorter half.
-    in_time = counted <= np.median(counted)
+    # Singers cut long notes short or breathe after them, which says nothing of their tempo.
+    paces = gaps / counted
+    in_time = np.abs(paces / np.quantile(paces, 0.5, method="nearest") - 1) < IN_TIME_SHARE
     bpm = 60 / STEPS_PER_BEAT * counted[in_time].sum() / gaps[in_time].sum()
     return Rhythm(float(bpm), beats, np.cumsum([position, *counted]).tolist(), float(totals.min()))
 
