@@ -1,11 +1,14 @@
 """Lays a tune out for its words: chooses each section's notes, and puts their bars together."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+from ..lyrics.stanzas import stanzas
 from ..lyrics.syllables import count_stanzas
 from . import edits
 from .lyrics_fit import choose_label, fit_warnings
@@ -36,9 +39,15 @@ class Layout(NamedTuple):
     is_needed: bool  # False if the score fits as it was given. `music` then has at most a label more.
 
 
+def _tag_stanzas(lyrics: str) -> str:
+    """In lyrics without tags, blank lines divide the sections, and words that come again are a chorus."""
+    counts = Counter(texts := re.split(r"\n\s*\n", lyrics.strip()))
+    return "".join(f"[{'Chorus' if counts[text] > 1 else 'Verse'}]\n{text}\n\n" for text in texts)
+
+
 def list_parts(lyrics: str) -> list[Part]:
-    parts = []
-    for stanza, texts, counts in count_stanzas(lyrics):
+    parts, has_tags = [], any(stanza.label for stanza in stanzas(lyrics))
+    for stanza, texts, counts in count_stanzas(lyrics if has_tags else _tag_stanzas(lyrics)):
         label = choose_label(stanza.label)
         parts += [Part(label, tuple(texts), [Line(count, label) for count in counts])] * stanza.repeats
     return parts

@@ -127,7 +127,7 @@ class Reader:
             tuple(note._replace(length=min(note.end, end) - note.start) for note in voice.notes if note.start < end)
             for voice in (vocal, ins)
         ]
-        music = Music(int(bpm), int(unit), bars, *notes)
+        music = Music(int(bpm), int(unit), bars, notes[0], notes[1])
         text = None if repaired or vocal.tied or ins.tied else self.text
         return Reading(music, text, (*spelling_warnings(music), *self.warnings))
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from ...common.errors import RequestError
 from ...common.files import check_file_target, read_text
 from ...lyrics.tidying import tidy_lyrics
-from ...score.formats.reading import is_imported, is_recording
+from ...score.formats.reading import ABC_SUFFIXES, is_imported, is_recording
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.fields import parse_bpm
-from ...song.takes import is_take, read_take_score
 from ..recording_flags import add_recording_flags, make_recording_reader
 from .flag_types import make_flag_type
 
@@ -65,17 +64,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     action("show", "Summarise a score by section.")
 
 
+def read_take(file: Path) -> Score | None:
+    """The score of a take, or None for any other file."""
+    from ...song.takes import is_take, read_take_score  # It imports numpy, which ABC does not need.
+
+    return read_take_score(file) if is_take(file) else None
+
+
 def load_score(args: Namespace, sets_tempo: bool = False) -> Score:
     file, track, bpm = args.file, args.track, args.bpm
-    if is_recording(file) and is_imported(file) and not is_take(file):
+    take = None if file.suffix.lower() in ABC_SUFFIXES else read_take(file)
+    if take is None and is_recording(file) and is_imported(file):
         if track is not None:
             raise RequestError("--track picks a part of a score file, and a recording has only one")
         with (reader := make_recording_reader(args)).open(file) as recording:
             return reader.read(recording, bpm).score
-    if is_take(file):
+    if take is not None:
         if track is not None or (bpm is not None and not sets_tempo):
             raise RequestError(f"{file} is a take, whose own score is used, so --track and --bpm do not apply")
-        score = read_take_score(file)
+        score = take
     else:
         score = Score.load(file, int(track) if track and track.isdecimal() else track)
     if bpm is not None and not sets_tempo:

@@ -105,6 +105,14 @@ def test_show_prints_what_the_docs_say(score):
     assert printed in (ROOT / "docs/scores.md").read_text()
 
 
+def test_a_tune_is_fitted_and_gets_its_words(score, tmp_path):
+    (tmp_path / "words.txt").write_text("Chorus:\nHold the light for me tonight\n")
+    code, _, err = score("edit a.abc --fit words.txt --lyrics-file words.txt -o b.musicxml")
+    assert code == 0 and "chorus has bars" in err
+    assert score("show b.musicxml")[1].endswith("\n[Chorus]\nHold the light for me tonight\n")
+    assert "holds no words" in score("convert b.musicxml b.abc")[2]
+
+
 def test_abc_needs_no_large_library(score, tmp_path):
     lines = ["check a.abc", "show a.abc", "edit a.abc --key A", "convert a.abc b.abc"]
     script = (

@@ -53,6 +53,12 @@ def test_what_is_not_laid_out():
     assert request.abc == SHORT["abc"] and not warnings and score.fit(verse) is score
 
 
+def test_stanzas_without_tags_are_sections():
+    verse, chorus = "Rain on the roof all night\n\n", "Bring the small boats back home\n\n"
+    fitted = Score.from_abc(SHORT["abc"]).fit(verse + chorus + verse.upper() + chorus)
+    assert list_sections(fitted) == [("verse", 6), ("chorus", 6)] * 2 and list_pitches(fitted) == HOOK * 2
+
+
 def test_a_tune_gets_the_chords_that_cot_asks_for():
     request, score, warnings = sing(SHORT, cot="full")
     assert request.cot == "full" and score.has_chords and list_pitches(score) == HOOK * 3 and "suit" not in warnings
