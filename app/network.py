@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 KEY_VARIABLE = "YUE2_API_KEY"
 # A proxy or a tunnel connects from loopback on behalf of anybody, and says so in one of these.
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
-LOCAL_ONLY = "without a key, this answers only as localhost and through no proxy; start it with --api-key"
+LOCAL_ONLY = "without a key, this answers only as localhost, and to no proxy or other site; start it with --api-key"
 
 
 def add_address_options(parser: ArgumentParser, port: int) -> None:
@@ -56,6 +56,15 @@ def make_key(address: str) -> str | None:
     return None if is_loopback(address) else secrets.token_hex(24)
 
 
+def is_from_another_site(connection: "HTTPConnection") -> bool:
+    """Any web page can post a form to any address, and from another port of the same host it has the cookies too."""
+    origin, headers = connection.headers.get("origin"), connection.headers
+    return origin is not None and origin.partition("://")[2] not in (
+        headers.get("host"),
+        headers.get("x-forwarded-host"),
+    )
+
+
 def is_allowed(connection: "HTTPConnection", key: str | None, offered: str) -> bool:
     """With a key, whoever offers it is let in. Without one, only this machine is, under its own name."""
     if key is not None:
@@ -63,7 +72,7 @@ def is_allowed(connection: "HTTPConnection", key: str | None, offered: str) -> b
         return secrets.compare_digest(*(hashlib.sha256(text.encode()).digest() for text in (offered, key)))
     headers, client = connection.headers, connection.client
     is_direct = client is not None and is_loopback(client.host) and not any(name in headers for name in PROXY_HEADERS)
-    return is_direct and is_local_host(headers.get("host", ""))
+    return is_direct and is_local_host(headers.get("host", "")) and not is_from_another_site(connection)
 
 
 def listen(host: str, port: int) -> socket.socket:

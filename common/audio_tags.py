@@ -163,12 +163,32 @@ def ogg_with_tags(data: bytes, tags: Tags) -> bytes:
     first, second, *audio = _ogg_pages(data)
     count = 1 + next(index for index, size in enumerate(second.sizes) if size < 255)
     setup = second._replace(sizes=second.sizes[count:], body=second.body[sum(second.sizes[:count]) :])
+    return _join_pages(data, [first, *_ogg_header_pages(b"\x03vorbis" + _ogg_comments(tags) + b"\x01"), setup, *audio])
+
+
+def opus_with_tags(data: bytes, tags: Tags) -> bytes:
+    """Here the second page holds the comments alone."""
+    first, _, *audio = _ogg_pages(data)
+    return _join_pages(data, [first, *_ogg_header_pages(b"OpusTags" + _ogg_comments(tags)), *audio])
+
+
+def _ogg_comments(tags: Tags) -> bytes:
     texts = tags.as_dict()
     if tags.cover_art is not None:
         texts["metadata_block_picture"] = base64.b64encode(_flac_picture(tags.cover_art)).decode()
-    pages = [first, *_ogg_header_pages(b"\x03vorbis" + _vorbis_comments(texts) + b"\x01"), setup, *audio]
+    return _vorbis_comments(texts)
+
+
+def _join_pages(data: bytes, pages: list[OggPage]) -> bytes:
+    """As pages of the stream `data`, numbered anew."""
     serial = OGG_HEADER.unpack_from(data)[4]
     return b"".join(page.encode(serial, number) for number, page in enumerate(pages))
 
 
-TAG_WRITERS = {"flac": flac_with_tags, "mp3": mp3_with_tags, "ogg": ogg_with_tags, "wav": wav_with_tags}
+TAG_WRITERS = {
+    "flac": flac_with_tags,
+    "mp3": mp3_with_tags,
+    "ogg": ogg_with_tags,
+    "opus": opus_with_tags,
+    "wav": wav_with_tags,
+}

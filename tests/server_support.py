@@ -57,8 +57,8 @@ def assert_error(reply, status, *words):
 
 
 class Client(httpx.Client):
-    def submit(self, body):
-        reply = self.post("/v1/jobs", json=body)
+    def submit(self, body, route="/v1/jobs"):
+        reply = self.post(route, json=body)
         assert reply.status_code == 202, reply.text
         return f"/v1/jobs/{reply.json()['id']}"
 

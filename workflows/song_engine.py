@@ -1,6 +1,7 @@
 """Makes songs that arrive over time. Their token stages share one batch, which is refilled as they end."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -130,6 +131,11 @@ class SongEngine:
         with self._changed:
             return {"running": len(self._running), "waiting": self._count_waiting(), "capacity": self.capacity}
 
+    def list_waiting(self) -> list[SongTask]:
+        """In the order in which they will start."""
+        with self._changed:
+            return [task for task in self._waiting if not task.cancelled]
+
     def check(self, request: Request) -> None:
         """Raise a RequestError if the request cannot fit in the model's context or in the batch."""
         token_budget(self.pipe.tokenizer, request, self.context)
@@ -209,11 +215,13 @@ class SongEngine:
                 self._waiting.remove(task)
                 self._events += [(task, event) for event in task.take_events()]
             while self._waiting and not self._stopped and len(self._running) < self.wanted:
+                if self._running and any(task.runs_alone for task in (self._waiting[0], self._running[0])):
+                    break
                 rows = rows_taken(self._waiting[0])
                 if rows and rows + sum(map(rows_taken, self._running)) > self.rows:
                     break
                 self._running.append(self._waiting.popleft())
-                self._running[-1].status = "running"
+                self._running[-1].status, self._running[-1].started_at = "running", time.time()
 
     def _draw_tokens(self) -> None:
         for task in self._running:

@@ -55,6 +55,7 @@ class SongTask:
         processors: The user's logits processors, for both token stages.
     """
 
+    runs_alone = False  # While this is set, a `SongEngine` runs no other task beside this one.
     sizes_itself = True  # The model decides how long the song is. An edit has the length that it was asked for.
 
     def __init__(
@@ -71,6 +72,7 @@ class SongTask:
         self.context: int = pipe.model.config.max_position_embeddings
         self.remaining = list(STAGES[first : STAGES.index(last) + 1])
         self.status: Status = "waiting"
+        self.started_at: float | None = None  # When a `SongEngine` began it, as `time.time()`.
         self.cancelled = False
         self.error: Exception | None = None
         self.done = self.total = 0  # Progress in the current stage: tokens, steps or frames.

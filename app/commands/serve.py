@@ -2,12 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 from contextlib import closing, suppress
+from os.path import expanduser
 from pathlib import Path
 
 from ...common.checks import check_integer, check_number
 from ...common.errors import logger
 from ...common.extras import require
 from ...loaders.memory import GIB
+from ...loaders.sources import DEFAULT_TRANSCRIBER, TRANSCRIBER_LICENCE
 from ..network import KEY_VARIABLE, add_address_options, listen, make_key, make_url, read_key
 from ..options import Settings, add_model_options, load_pipeline, read_flags
 
@@ -27,11 +29,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--rows", type=int, metavar="N", help="decoded at once; a guided song takes two (default: up to 8, by memory)"
     )
+    parser.add_argument(
+        "--transcriber",
+        type=expanduser,
+        help=f"SheetSage2 ({TRANSCRIBER_LICENCE}), for the cover of a mix (default: {DEFAULT_TRANSCRIBER})",
+    )
+    parser.add_argument(
+        "--recognizer", type=expanduser, help="a Whisper model for a cover's words (default: whisper-large-v3-turbo)"
+    )
     add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
-    uvicorn, _ = require("uvicorn", "serve"), require("fastapi", "serve")
+    uvicorn, *_ = [require(name, "serve") for name in ("uvicorn", "fastapi", "prometheus_client", "python_multipart")]
     key, port = read_key(args.api_key), check_integer("--port", args.port, 0, 65535)
     capacity = check_integer("--max-queue", args.max_queue, 1, 10_000)
     rows = None if args.rows is None else check_integer("--rows", args.rows, 2, 256)
@@ -42,6 +52,7 @@ def run(args: Namespace) -> None:
     with listen(args.host, port) as listener, closing(JobStore(args.output, most_bytes)) as store:
         address, port = listener.getsockname()[:2]
 
+        from ..server.covers import Listening
         from ..server.routes import make_app
         from ..server.worker import EngineThread
 
@@ -49,7 +60,7 @@ def run(args: Namespace) -> None:
         if key is None and (key := make_key(address)):
             # Printed, since a log may be silenced, or be collected where others read it.
             print(f"Clients must send 'Authorization: Bearer {key}'. To keep one key, set {KEY_VARIABLE}.", flush=True)
-        app, url = make_app(worker, store, key), make_url(address, port)
+        app, url = make_app(worker, store, key, Listening(args.transcriber, args.recognizer)), make_url(address, port)
         logger.info(f"Serving on {url}, with the API's reference at {url}/docs and jobs in {store.root}.")
         config = uvicorn.Config(app, lifespan="on", timeout_graceful_shutdown=GRACE_SECONDS)
         with suppress(KeyboardInterrupt):  # uvicorn raises it again after it has stopped in good order.

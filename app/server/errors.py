@@ -6,7 +6,7 @@ import json
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from ...common.errors import RequestError, is_out_of_memory, is_user_error, logger
+from ...common.errors import MissingExtraError, RequestError, is_out_of_memory, is_user_error, logger
 from ...common.local_paths import PATH
 from ...workflows.song_engine import QueueFullError
 from .replies import Error
@@ -57,6 +57,8 @@ def to_api_error(error: Exception) -> ApiError:
     """Only a `RequestError` is the client's mistake."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, MissingExtraError):
+        return ApiError(501, "not_installed", f"on the server, {error}")
     if isinstance(error, RequestError):
         return ApiError(400, "invalid_request", str(error))
     if isinstance(error, QueueFullError):

@@ -1,16 +1,25 @@
-"""Audio as a reply's bytes."""
+"""Audio and scores as a reply's bytes."""
 
 import io
 import json
+import tempfile
 import wave
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
-import soundfile
 
-from ...common.audio import SAMPLING_RATE, Floats, encode_audio
+from ...common.audio import SAMPLING_RATE, Floats
 from ...common.audio import check_format as check_encoder
+from ...common.audio_tags import wav_with_tags
 from ...common.errors import RequestError
+from ...score.music import ScoreError
+from ...song.folder import make_tags
+from ...song.release import TAGS, Release
+from ...song.song import Song
+from ...song.steering import parse_score
+from .errors import ApiError
+from .replies import Replies
 
 MEDIA_TYPES = {
     "wav": "audio/wav",
@@ -22,7 +31,16 @@ MEDIA_TYPES = {
     "aac": "audio/aac",
     "m4a": "audio/mp4",
 }
+AUDIO: Replies = {200: {"description": "48 kHz stereo", "content": {kind: {} for kind in MEDIA_TYPES.values()}}}
 UNCOMPRESSED = ("wav", "pcm")
+# The formats that no saved file has, and the file whose other rules they share.
+LIKE_FILE = {"pcm": "wav", "aac": "m4a", "opus": "ogg"}
+UNTAGGED = ("pcm", "aac")  # Bare streams.
+SCORE_FORMATS = {
+    "abc": (".abc", "text/plain"),
+    "midi": (".mid", "audio/midi"),
+    "musicxml": (".musicxml", "application/vnd.recordare.musicxml+xml"),
+}
 # nginx by default refuses a reply whose headers pass 4 KiB.
 MAX_WARNING_BYTES = 3000
 
@@ -35,15 +53,24 @@ def check_format(name: object) -> str:
     return name
 
 
+def check_release(release: Release, name: str) -> None:
+    """Raise if an option does not apply to the format `name`."""
+    if name in UNTAGGED and (tags := [option for option in release.list_options() if option in ("title", *TAGS)]):
+        raise RequestError(f"{name} has no tags, so it takes no {tags[0]}; use {LIKE_FILE[name]}")
+    if name in ("pcm", "opus") and release.bitrate is not None:
+        raise RequestError(f"{name} has no bitrate to choose; use mp3, m4a, aac or ogg")
+    release.check(Path(f"song.{LIKE_FILE.get(name, name)}"))
+
+
 def encode_pcm(audio: Floats) -> bytes:
     """Interleaved, 16 bits, little-endian."""
     return np.rint(audio.T * 2**15).clip(-(2**15), 2**15 - 1).astype("<i2").tobytes()
 
 
-def encode(audio: Floats, name: str, is_whole: bool = True) -> bytes:
+def encode_uncompressed(audio: Floats, name: str, is_whole: bool = True) -> bytes:
     """A stream's WAV header leaves before the length is known, so it states the longest that the format allows."""
-    if name != "wav":
-        return encode_pcm(audio) if name == "pcm" else encode_audio(audio, name)
+    if name == "pcm":
+        return encode_pcm(audio)
     frames = audio.shape[1] if is_whole else (2**32 - 44) // (2 * len(audio))
     with wave.open(buffer := io.BytesIO(), "wb") as file:
         file.setparams((len(audio), 2, SAMPLING_RATE, frames, "NONE", ""))
@@ -51,10 +78,23 @@ def encode(audio: Floats, name: str, is_whole: bool = True) -> bytes:
         return buffer.getvalue()  # Closing the file would correct the length.
 
 
-def convert_flac(flac: bytes, name: str) -> bytes:
-    if name == "flac":
-        return flac
-    return encode(soundfile.read(io.BytesIO(flac), dtype="float32", always_2d=True)[0].T, name)
+def encode_song(song: Song, name: str, release: Release) -> bytes:
+    """As `Song.save` writes it, except that WAV has the 16 bits which OpenAI's clients expect."""
+    if name not in UNCOMPRESSED:
+        return release.encode(song, name)
+    assert song.audio is not None
+    data = encode_uncompressed(release._shape(song.audio), name)
+    return wav_with_tags(data, make_tags(release.tag(song))) if name == "wav" else data
+
+
+def encode_score(abc: str, name: str) -> bytes:
+    if name == "abc":
+        return abc.encode()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return parse_score(abc).save(Path(folder, f"score{SCORE_FORMATS[name][0]}")).read_bytes()
+    except ScoreError as error:
+        raise ApiError(409, "unreadable_score", f"the job's score can be had only as abc: {error}") from None
 
 
 def format_warnings(warnings: Sequence[str]) -> str:

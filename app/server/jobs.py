@@ -1,22 +1,22 @@
 """A job's life: stored when it is accepted, saved after each stage, and taken up again after a restart."""
 
 import hashlib
+import re
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from ...common.errors import RequestError, collect_warnings, logger
-from ...common.files import read_bytes
-from ...song.folder import MAX_ARTIFACT_BYTES
-from ...song.request import Request
 from ...song.song import Song
-from ...workflows.events import Done, Ended, Event, Failed, Warned
-from ...workflows.records import is_same_model, weights_record
+from ...workflows.editing import EditTask
+from ...workflows.events import Done, Ended, Event, Failed, StageDone, Warned
 from ...workflows.song_task import SongTask
 from ..resuming import save_finished_stage
 from .errors import DISK_FULL, ApiError, is_disk_full, report_failure, report_warning
-from .replies import JobReply
+from .operations import NewJob, Operations
+from .replies import Job, JobList, JobReply
 from .store import JobRecord, JobStore
 from .worker import EngineThread
 
@@ -30,11 +30,16 @@ def hash_request(idempotency_key: str | None, body: bytes) -> list[str] | None:
     return [hashlib.sha256(data).hexdigest() for data in (idempotency_key.encode(), body)] if idempotency_key else None
 
 
+def make_cursor(job: Job) -> str:
+    """Sorts as the jobs do, and still marks a place after its job has been deleted."""
+    return f"{job.created_at:018.6f}-{job.id}"
+
+
 class Jobs:
     """The jobs of one server. Thread-safe; any method may wait for the disk."""
 
-    def __init__(self, worker: EngineThread, store: JobStore) -> None:
-        self.worker, self.store = worker, store
+    def __init__(self, worker: EngineThread, store: JobStore, operations: Operations) -> None:
+        self.worker, self.store, self.operations = worker, store, operations
         self.tasks: dict[str, SongTask] = {}
         self.unsaved: dict[str, Done] = {}  # Finished songs that wait for room on the disk.
         self._last_try = time.monotonic()
@@ -50,7 +55,7 @@ class Jobs:
             for job in [job for job in self.store.jobs.values() if job.status == "queued"]:
                 try:
                     song = Song.load(self.store.folder(job))
-                    if self._has_other_weights(song):
+                    if self.operations.has_other_weights(song):
                         reason = "was begun with other weights; it goes on when the server is restarted with those"
                         logger.warning(f"{job.id} {reason}.")
                         self._fail(job, ApiError(500, "weights_changed", f"the job {reason}"))
@@ -59,11 +64,6 @@ class Jobs:
                 except (OSError, RequestError) as error:
                     logger.warning(f"{job.id} cannot be taken up again: {error}.")
                     self._fail(job, ApiError(500, "song_failed", "the job's files could not be read after a restart"))
-
-    def _has_other_weights(self, song: Song) -> bool:
-        if not song.has("abc") or song.has("vae"):
-            return False
-        return not is_same_model(song.weights.get("model", {}), weights_record(self.worker.pipe.model)["model"])
 
     def _find_repeat(self, hashes: list[str] | None) -> JobReply | None:
         """The job that came with the same Idempotency-Key."""
@@ -77,41 +77,53 @@ class Jobs:
                     return self.describe(earlier.id)
             return None
 
-    def submit(self, read: Callable[[], Request], hashes: list[str] | None) -> JobReply:
-        """Store and queue a job. A repeat gets the earlier job unread, as a newer release may refuse its body."""
-        if earlier := self._find_repeat(hashes):
-            return earlier
-        with collect_warnings() as warnings:
-            self.worker.engine.check(request := read())
+    def _check_room(self) -> None:
         with self._lock:
-            if earlier := self._find_repeat(hashes):
-                return earlier
             self.save_again()
             if self.unsaved:
                 raise ApiError(*DISK_FULL)
             if self.store.unfetched_bytes >= self.store.most_bytes:
                 raise ApiError(*STORE_FULL)
             self.worker.engine.check_room()
-            job = self.store.create(
-                song := Song(request), idempotency=hashes, warnings=[*map(report_warning, warnings)]
-            )
+
+    def submit(self, read: Callable[[], NewJob], hashes: list[str] | None) -> JobReply:
+        """Store and queue a job. A repeat gets the earlier job unread, as a newer release may refuse its body."""
+        if earlier := self._find_repeat(hashes):
+            return earlier
+        with collect_warnings() as warnings:
+            self.worker.engine.check((new := read()).song.request)
+        with self._lock:
+            if earlier := self._find_repeat(hashes):
+                return earlier
+            self._check_room()
+            source = self.store.jobs.get(new.record.get("source", ""))
+            # Going on from a plan makes the song that the plan's warnings are about.
+            told = [*(source.warnings if source and new.song.has("abc") else []), *map(report_warning, warnings)]
+            job = self.store.create(new.song, new.inputs, idempotency=hashes, warnings=told, **new.record)
             try:
-                self._enqueue(job, song)
+                self._enqueue(job, new.song)
             except Exception:  # The engine has stopped, or a speech request has taken the last place meanwhile.
                 self.store.remove(job)
                 raise
+            if source is not None and source.stop_after is not None:
+                self.mark_fetched(source.id)
             return self.describe(job.id)
 
     def _enqueue(self, job: JobRecord, song: Song, force: bool = False) -> None:
-        task = SongTask(self.worker.pipe, song)
-        self.worker.submit(task, partial(self._on_event, job), force)
+        with collect_warnings():  # The job has had these since its request was read.
+            task = self.operations.make_task(job, song, self.store.folder(job))
+        self.worker.submit(task, partial(self._on_event, job, isinstance(task, EditTask)), force)
         self.tasks[job.id] = task
 
-    def _on_event(self, job: JobRecord, event: Event) -> None:
+    def _on_event(self, job: JobRecord, is_edit: bool, event: Event) -> None:
+        """An edit cannot go on from its middle, so only its end is saved."""
         try:
             if isinstance(event, Warned):
                 self._add_warning(job, event.message)
-            save_finished_stage(event, self.store.folder(job))
+            elif isinstance(event, StageDone):
+                job.timings = event.song.timings
+            if not is_edit:
+                save_finished_stage(event, self.store.folder(job))
             if isinstance(event, Done):
                 event.song.save(self.store.folder(job), overwrite=True)
         except Exception as error:
@@ -139,17 +151,21 @@ class Jobs:
             self.tasks[job.id].cancel()
 
     def _end(self, job: JobRecord, event: Ended) -> None:
-        self.tasks.pop(job.id, None)
+        if task := self.tasks.pop(job.id, None):
+            job.started_at = task.started_at
         self._ended.notify_all()
         if isinstance(event, Failed) and self.worker.fault is None:
             self._fail(job, event.error)
         elif isinstance(event, Done) and job.status == "queued" and job.id not in self.unsaved:
             job.status, job.truncated = "completed", bool(event.song.truncated)
+            audio, job.timings = event.song.audio, event.song.timings
+            job.audio_seconds = None if audio is None else audio.shape[1] / Song.sampling_rate
         # A job that a stop or a device fault has ended is still queued, and the next start goes on with it.
         if job.status != "queued":
             self._close(job)
 
     def _close(self, job: JobRecord) -> None:
+        job.ended_at = time.time()
         self.store.settle(job)
         self._write(job)
 
@@ -164,7 +180,7 @@ class Jobs:
         with self._lock:
             if self.unsaved and (at_once or time.monotonic() - self._last_try >= RETRY_SECONDS):
                 for name in list(self.unsaved):
-                    self._on_event(self.store.jobs[name], self.unsaved.pop(name))
+                    self._on_event(self.store.jobs[name], False, self.unsaved.pop(name))
                     if name in self.unsaved:
                         break
                 self._last_try = time.monotonic()
@@ -178,13 +194,39 @@ class Jobs:
     def describe(self, name: str) -> JobReply:
         with self._lock:
             job, task = self._find(name), self.tasks.get(name)
-            state = dict(job) | {"progress": None}
+            state = dict(job) | ({"started_at": task.started_at} if task else {})
             if name in self.unsaved:
                 state |= {"status": "running", "error": ApiError(*DISK_FULL).details}
-            elif job.status == "queued" and task is not None and task.status != "waiting":
-                progress = {"stage": task.stage or "vae", "done": task.done, "total": task.total}
-                state |= {"status": "running", "progress": progress}
+            elif job.status == "queued" and task is not None and task in (waiting := self.worker.engine.list_waiting()):
+                state |= {"queue_position": waiting.index(task) + 1}
+            elif job.status == "queued" and task is not None:
+                stage = "recording" if task.runs_alone else task.stage or job.stop_after or "vae"
+                state |= {"status": "running", "progress": {"stage": stage, "done": task.done, "total": task.total}}
             return JobReply.model_validate(state)
+
+    def list_page(self, limit: int = 20, cursor: str | None = None, status: str | None = None) -> JobList:
+        if cursor is not None and not re.fullmatch(r"[0-9.]{18}-job_[0-9a-f]{32}", cursor):
+            raise RequestError(f"cursor must be the next_cursor of a page, not {cursor!r:.60}")
+        with self._lock:
+            self.save_again()
+            page: list[JobReply] = []
+            for job in sorted(self.store.jobs.values(), key=make_cursor, reverse=True):
+                is_later = (cursor is None or make_cursor(job) < cursor) and job.id in self.store.jobs
+                if is_later and status in (None, (reply := self.describe(job.id)).status):
+                    if len(page) == limit:
+                        return JobList(data=page, next_cursor=make_cursor(page[-1]))
+                    page.append(reply)
+            return JobList(data=page, next_cursor=None)
+
+    def look_up(self, name: str) -> tuple[JobReply, Song | None, Path]:
+        """The job, its song if that is in memory, and its folder, which may then be in the middle of a save."""
+        with self._lock:
+            job, work = self.describe(name), self.tasks.get(name) or self.unsaved.get(name)
+            return job, None if work is None else work.song, self.store.folder(self.store.jobs[name])
+
+    def count_unfetched_bytes(self) -> int:
+        with self._lock:
+            return self.store.unfetched_bytes
 
     def cancel(self, name: str) -> JobReply:
         """A job that has ended stays as it is."""
@@ -216,27 +258,3 @@ class Jobs:
                 raise ApiError(409, "not_ready", "the job is still stopping; try again")
             if name in self.store.jobs:
                 self.store.remove(job)
-
-    def read_audio(self, name: str) -> tuple[bytes, JobRecord]:
-        """A completed job's audio, as FLAC."""
-        job = self._find(name)
-        if job.status != "completed":
-            raise ApiError(409, "not_ready", f"the job has no audio: it is {self.describe(name).status}")
-        return self._read(job, "audio.flac", "the job's audio has been removed"), job
-
-    def read_score(self, name: str) -> bytes:
-        with self._lock:
-            # The folder of an unfinished job may be in the middle of a save.
-            job, work = self._find(name), self.tasks.get(name) or self.unsaved.get(name)
-            song = None if work is None else work.song
-        if song is not None and song.abc is not None:
-            return song.abc.encode()
-        if song is not None and song.request.cot != "off":
-            raise ApiError(409, "not_ready", "the job's score is not written yet")
-        return self._read(job, "score.abc", "the job has no score: its cot is 'off', or it ended before writing one")
-
-    def _read(self, job: JobRecord, name: str, if_missing: str) -> bytes:
-        try:
-            return read_bytes(self.store.folder(job) / name, MAX_ARTIFACT_BYTES)
-        except FileNotFoundError:
-            raise ApiError(404, "file_not_found", if_missing) from None

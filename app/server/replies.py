@@ -1,8 +1,11 @@
 """The JSON that the server replies with."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
+
+JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
+Replies = dict[int | str, dict[str, Any]]  # A route's entries in the API's reference, by status.
 
 
 class Error(BaseModel):
@@ -17,7 +20,7 @@ class ErrorReply(BaseModel):
 
 
 class Progress(BaseModel):
-    stage: Literal["abc", "semantic", "acoustic", "vae"]
+    stage: Literal["recording", "abc", "semantic", "acoustic", "vae"]
     done: int
     total: int
 
@@ -26,9 +29,17 @@ class Job(BaseModel):
     """What is both stored and told of a job."""
 
     id: str
-    status: Literal["queued", "running", "completed", "failed", "cancelled"]
+    status: JobStatus
+    operation: Literal["generate", "cover", "sing", "retake", "extend"] = "generate"
+    source: str | None = None  # The job that this one sings or edits.
+    stop_after: Literal["abc"] | None = None
+    recording_kind: Literal["hum", "mix"] | None = None
     created_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
     seed: int
+    audio_seconds: float | None = None
+    timings: dict[str, float] = {}  # Seconds, by stage.
     truncated: bool = False
     warnings: list[str] = []
     fetched: bool = False  # Whether a client has had its result, so that it may be removed to make room.
@@ -36,7 +47,13 @@ class Job(BaseModel):
 
 
 class JobReply(Job):
-    progress: Progress | None
+    progress: Progress | None = None
+    queue_position: int | None = None  # 1 for the song that starts next.
+
+
+class JobList(BaseModel):
+    data: list[JobReply]
+    next_cursor: str | None
 
 
 class Deleted(BaseModel):

@@ -1,62 +1,38 @@
-"""The server's routes."""
+"""The server's app: who may use it, and the routes other than those of jobs."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from ... import __version__
 from ...common.errors import RequestError, collect_warnings
 from ...workflows.song_engine import QueueFullError
-from ..model_defaults import read_model_defaults
 from ..network import LOCAL_ONLY, is_allowed
-from .bodies import JOB_SCHEMA, SpeechBody, read_body, read_job_body
+from .bodies import Body, SpeechBody, document_body
+from .covers import Listening
 from .errors import ApiError, handle_error
-from .formats import MEDIA_TYPES, check_format, convert_flac, make_headers
-from .jobs import Jobs, hash_request
-from .replies import Deleted, ErrorReply, Health, JobReply, SpeechReport
+from .formats import AUDIO
+from .job_routes import add_result_routes, add_state_routes, add_submitting_routes
+from .jobs import Jobs
+from .operations import Operations
+from .queries import check_query
+from .replies import ErrorReply, Health, Replies, SpeechReport
 from .speech import make_reply, start_report
 from .store import JobStore
 from .worker import EngineThread
 
 MODEL = {"id": "YuE2-3B", "object": "model", "created": 0, "owned_by": "m-a-p"}
-BLOCK_BYTES = 2**18
-Replies = dict[int | str, dict[str, Any]]
-AUDIO: Replies = {200: {"description": "48 kHz stereo", "content": {kind: {} for kind in MEDIA_TYPES.values()}}}
 ERRORS: Replies = {"default": {"model": ErrorReply, "description": "An error"}}
-Body = Annotated[bytes, Depends(read_body)]
-IdempotencyKey = Annotated[
-    str | None, Header(description="a second request with the same key gets the first one's job")
-]
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def document_body(schema: dict[str, Any]) -> dict[str, Any]:
-    """The body's entry in the OpenAPI document. FastAPI's own parsing would come before the key and the size limit."""
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def send_result(data: bytes, headers: dict[str, str], on_sent: Callable[[], None]) -> Response:
-    """Sent in blocks, so that a download that breaks off does not count as fetched."""
-
-    def blocks() -> Iterator[bytes]:
-        for start in range(0, len(data), BLOCK_BYTES):
-            if start + BLOCK_BYTES >= len(data):
-                on_sent()  # Before the last block, since a client that has all of it may leave at once.
-            yield data[start : start + BLOCK_BYTES]
-
-    return StreamingResponse(blocks(), headers=headers | {"Content-Length": str(len(data))})
-
-
-def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None:
-    """Plain functions run in a thread pool, so that neither parsing nor the disk holds up other clients."""
-    defaults = read_model_defaults(worker.pipe.model)
+def add_speech_routes(router: APIRouter, worker: EngineThread, defaults: Mapping[str, Any]) -> None:
     speech_body = document_body(SpeechBody.model_json_schema())
     reports: dict[str, SpeechReport] = {}
 
@@ -80,47 +56,12 @@ def add_song_routes(router: APIRouter, worker: EngineThread, jobs: Jobs) -> None
             raise ApiError(404, "request_not_found", f"no recent speech request has the id {request_id!r:.60}")
         return reports[request_id]
 
-    @router.post("/jobs", status_code=202, openapi_extra=document_body(JOB_SCHEMA))
-    def create_job(body: Body, idempotency_key: IdempotencyKey = None) -> JobReply:
-        """Queue a song. Once accepted, it is finished even if the server restarts."""
-        return jobs.submit(partial(read_job_body, body, defaults), hash_request(idempotency_key, body))
 
-    @router.get("/jobs/{job_id}")
-    def get_job(job_id: str) -> JobReply:
-        """The job's status and progress."""
-        if (job := jobs.describe(job_id)).status == "failed":
-            jobs.mark_fetched(job_id)
-        return job
-
-    @router.delete("/jobs/{job_id}")
-    def delete_job(job_id: str) -> Deleted:
-        """Remove a job that has ended, with its song."""
-        jobs.delete(job_id)
-        return Deleted(id=job_id)
-
-    @router.post("/jobs/{job_id}/cancel")
-    def cancel_job(job_id: str) -> JobReply:
-        """Stop the job. One that has ended stays as it is."""
-        return jobs.cancel(job_id)
-
-    @router.get("/jobs/{job_id}/audio", response_class=Response, responses=AUDIO)
-    def get_audio(job_id: str, response_format: str = "wav") -> Response:
-        """A completed job's audio."""
-        name = check_format(response_format)
-        flac, job = jobs.read_audio(job_id)
-        headers = make_headers(name, job.seed, job.truncated, job.warnings)
-        return send_result(convert_flac(flac, name), headers, partial(jobs.mark_fetched, job_id))
-
-    @router.get("/jobs/{job_id}/score", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    def get_score(job_id: str) -> Response:
-        """The score as ABC, as soon as it is planned."""
-        score = jobs.read_score(job_id)
-        return Response(score, media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
-
-
-def make_app(worker: EngineThread, store: JobStore, key: str | None = None) -> FastAPI:
+def make_app(
+    worker: EngineThread, store: JobStore, key: str | None = None, listening: Listening | None = None
+) -> FastAPI:
     """The app starts and stops `worker`. Without a key it serves this machine alone."""
-    jobs = Jobs(worker, store)
+    jobs = Jobs(worker, store, Operations(worker.pipe, listening or Listening()))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -142,11 +83,25 @@ def make_app(worker: EngineThread, store: JobStore, key: str | None = None) -> F
     app = FastAPI(title="yue2-hf", version=__version__, lifespan=lifespan, redoc_url=None)
     for kind in (ApiError, RequestError, HTTPException, OSError, QueueFullError, Exception):
         app.add_exception_handler(kind, handle_error)
-    router = APIRouter(prefix="/v1", dependencies=[Depends(authorize)], responses=ERRORS)
-    add_song_routes(router, worker, jobs)
+    checks = [Depends(authorize), Depends(check_query)]
+    router = APIRouter(prefix="/v1", dependencies=checks, responses=ERRORS)
+    add_speech_routes(router, worker, jobs.operations.defaults)
+    for add_routes in (add_submitting_routes, add_state_routes, add_result_routes):
+        add_routes(router, jobs)
     app.include_router(router)
 
-    @app.get("/health", response_model=Health)
+    @app.get("/metrics", response_class=Response, dependencies=checks)
+    def get_metrics(request: Request) -> Response:
+        """The server's figures, for Prometheus."""
+        metrics, queue = worker.metrics, worker.engine.state()
+        for state in ("running", "waiting"):
+            metrics.queue.labels(state).set(queue[state] or 0)
+        metrics.unfetched.set(jobs.count_unfetched_bytes())
+        metrics.up.set(worker.is_working)
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), media_type=media_type)
+
+    @app.get("/health", response_model=Health, dependencies=[Depends(check_query)])
     async def get_health(response: Response) -> dict[str, Any]:
         """The queue's state, with status 503 once the device has failed. Needs no key."""
         response.status_code = 200 if worker.is_working else 503

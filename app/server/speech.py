@@ -13,6 +13,7 @@ from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive
 
 from ...protocol_yue2 import MUSIC
+from ...song.release import Release
 from ...song.request import Request
 from ...song.song import Song
 from ...workflows.events import Chunk, Done, Ended, Event, Failed, StageDone, Warned
@@ -20,7 +21,7 @@ from ...workflows.song_task import SongTask
 from ...workflows.streaming import StreamTask
 from .bodies import SpeechBody
 from .errors import ApiError, report_failure, report_warning
-from .formats import UNCOMPRESSED, encode, encode_pcm, make_headers
+from .formats import UNCOMPRESSED, encode_pcm, encode_song, encode_uncompressed, make_headers
 from .replies import SpeechReport
 from .worker import EngineThread
 
@@ -89,7 +90,7 @@ async def make_audio(
     disconnect.add_done_callback(lambda _: task.cancel())
     try:
         while isinstance(event := await events.get(), Chunk):
-            yield encode_pcm(event.audio) if has_begun else encode(event.audio, name, is_whole=False)
+            yield encode_pcm(event.audio) if has_begun else encode_uncompressed(event.audio, name, is_whole=False)
             has_begun = True
     finally:
         has_left = disconnect.done()
@@ -100,8 +101,7 @@ async def make_audio(
         report.status, report.error = "failed", error.details
         raise error
     if isinstance(event, Done) and not has_begun:
-        assert event.song.audio is not None
-        yield await run_in_threadpool(encode, event.song.audio, name)
+        yield await run_in_threadpool(encode_song, event.song, name, Release())
 
 
 async def make_events(

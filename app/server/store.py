@@ -2,7 +2,9 @@
 
 import re
 import secrets
+import shutil
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,16 @@ from pydantic import ValidationError
 from ...common.errors import RequestError, logger
 from ...common.files import check_writable, hold_lock, json_bytes, read_json, write_bytes
 from ...song.folder import FILE_NAMES, remove_folder
+from ...song.records import read_record
 from ...song.song import Song
 from .replies import Job
 
 RECORD = "job.json"
 # The record takes this name while its folder is emptied, so that the next start can finish the removal.
 REMOVING = "job.removing"
+# What a job works from until it ends: its own copy of the song that it edits, or an upload.
+SOURCE, RECORDING = ".source", ".recording"
+DRAFT = ".draft"  # A cover's score and words, as they were heard.
 ID = re.compile(r"job_[0-9a-f]{32}")
 BLOCK_BYTES = 4096
 # Version 2 only adds fields, whose defaults are right for a job of version 1.
@@ -27,6 +33,7 @@ FORMAT_VERSION = 2
 class JobRecord(Job):
     format_version: int = FORMAT_VERSION
     idempotency: list[str] | None = None  # The hashes of the Idempotency-Key that it came with, and of its body.
+    arguments: dict[str, Any] | None = None  # Of an edit or a cover, which its song's request does not say.
 
 
 def read_job(folder: Path) -> JobRecord:
@@ -34,7 +41,22 @@ def read_job(folder: Path) -> JobRecord:
         raise RequestError(f"its format version {version!r} needs a newer yue2-hf")
     if record.get("id") != folder.name or record.get("status") == "running":
         raise RequestError(f"its {RECORD} was changed, or is another job's")
+    if version == 1 and record.get("status") == "completed":
+        with suppress(OSError, RequestError):
+            record["audio_seconds"] = read_record(folder, "result.json").get("audio_seconds")
     return JobRecord(**record | {"format_version": FORMAT_VERSION})
+
+
+def remove_inputs(folder: Path) -> None:
+    if (folder / SOURCE).is_dir():
+        remove_folder(folder / SOURCE)
+    (folder / RECORDING).unlink(missing_ok=True)
+
+
+def remove_job_folder(folder: Path) -> None:
+    remove_inputs(folder)
+    shutil.rmtree(folder / DRAFT, ignore_errors=True)
+    remove_folder(folder, also=[REMOVING])
 
 
 class JobStore:
@@ -61,7 +83,7 @@ class JobStore:
                 continue
             try:
                 if (folder / REMOVING).exists():
-                    remove_folder(folder, also=[REMOVING])
+                    remove_job_folder(folder)
                 elif (folder / RECORD).exists():
                     jobs.append(read_job(folder))
             except (OSError, RequestError, ValidationError) as error:
@@ -71,16 +93,21 @@ class JobStore:
     def folder(self, job: JobRecord) -> Path:
         return self.root / job.id
 
-    def create(self, song: Song, **fields: Any) -> JobRecord:
+    def create(self, song: Song, inputs: Mapping[str, Song | bytes] | None = None, **fields: Any) -> JobRecord:
         """Store a new job, with these `fields` in its record."""
         name, seed = f"job_{secrets.token_hex(16)}", song.request.seed
         job = JobRecord(id=name, status="queued", created_at=time.time(), seed=seed, **fields)
         self.folder(job).mkdir(parents=True)
         try:
             song.save(self.folder(job))
+            for entry, data in (inputs or {}).items():
+                if isinstance(data, bytes):
+                    write_bytes(self.folder(job) / entry, data, overwrite=False)
+                else:
+                    data.save(self.folder(job) / entry)
             self.write(job)
         except BaseException:
-            remove_folder(self.folder(job))
+            remove_job_folder(self.folder(job))
             raise
         self.jobs[job.id] = job
         return job
@@ -101,6 +128,8 @@ class JobStore:
 
     def settle(self, job: JobRecord) -> None:
         """Count a job that has ended, and remove older ones that nobody waits for until the cap holds."""
+        with suppress(OSError):  # They go with the job at the latest.
+            remove_inputs(self.folder(job))
         self._sizes[job.id] = self._measure(job)
         excess = sum(self._sizes.values()) - self.most_bytes
         for name in [name for name in self._sizes if name != job.id and self._is_removable(name)]:
@@ -120,7 +149,7 @@ class JobStore:
         del self.jobs[job.id]
         self._sizes.pop(job.id, None)
         if is_ours:
-            remove_folder(folder, also=[REMOVING])
+            remove_job_folder(folder)
 
     def _measure(self, job: JobRecord) -> int:
         size = 0

@@ -9,6 +9,7 @@ from ...workflows.events import Ended, Event, Failed
 from ...workflows.song_engine import SongEngine
 from ...workflows.song_task import SongTask
 from .errors import ENGINE_STOPPED, ApiError
+from .metrics import Metrics
 
 MOST_DEFAULT_ROWS = 8
 Listener = Callable[[Event], None]
@@ -21,6 +22,7 @@ class EngineThread(threading.Thread):
         super().__init__(name="yue2-engine", daemon=True)
         self.pipe = pipe
         self.engine = SongEngine(pipe, rows, max_rows=MOST_DEFAULT_ROWS, capacity=capacity)
+        self.metrics = Metrics()
         self.listeners: dict[SongTask, Listener] = {}
         self.fault: Exception | None = None  # What stopped the engine for good, such as a crash of the GPU.
         self._lock = threading.Lock()
@@ -59,6 +61,7 @@ class EngineThread(threading.Thread):
 
     def _deliver(self, events: list[tuple[SongTask, Event]]) -> None:
         for task, event in events:
+            self.metrics.count(event)
             listener = self.listeners.pop(task) if isinstance(event, Ended) else self.listeners[task]
             try:
                 listener(event)

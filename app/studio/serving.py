@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import gradio as gr
 from accelerate.utils import patch_environment
@@ -15,7 +14,7 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...score.formats.musicxml_file import MAX_XML_BYTES
-from ..network import LOCAL_ONLY, is_allowed
+from ..network import LOCAL_ONLY, is_allowed, is_from_another_site
 from .actions import Studio
 from .page.layout import Page
 
@@ -46,12 +45,6 @@ THEME = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monos
     link_text_color="*secondary_700",
     link_text_color_dark="*secondary_400",
 )
-
-
-def is_from_another_site(connection: HTTPConnection) -> bool:
-    """A browser sends the cookie along from a page on any port of the same host."""
-    origin, headers = connection.headers.get("origin"), connection.headers
-    return origin is not None and urlsplit(origin).netloc not in (headers.get("host"), headers.get("x-forwarded-host"))
 
 
 class Guard:

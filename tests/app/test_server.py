@@ -5,6 +5,7 @@ import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import httpx
@@ -15,7 +16,7 @@ import soundfile
 from server_support import ENDLESS, SPEECH, alone, assert_audio, assert_error, job, serving, speech, until
 from support import LYRICS, ROOT, STYLE
 
-from yue2_hf.app.server import bodies, routes
+from yue2_hf.app.server import bodies, job_routes, operations
 from yue2_hf.app.server.errors import hide_paths
 from yue2_hf.app.server.formats import format_warnings
 from yue2_hf.common.audio_input import read_audio
@@ -33,7 +34,9 @@ JSON = {"Content-Type": "application/json"}
 
 def read_request(route, body):
     data = json.dumps(body).encode()
-    return bodies.SpeechBody.from_bytes(data).to_request({}) if route == SPEECH else bodies.read_job_body(data, {})
+    if route == SPEECH:
+        return bodies.SpeechBody.from_bytes(data).to_request({})
+    return operations.Operations.read_song(SimpleNamespace(defaults={}), data).song.request
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +87,7 @@ def test_the_schema_has_every_field_of_a_request_with_its_bounds(client):
     jobs, spoken = (
         paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"] for path in ("/v1/jobs", SPEECH)
     )
-    assert set(jobs["properties"]) == set(FIELDS) and jobs["required"] == ["style"]
+    assert set(jobs["properties"]) == {*FIELDS, "stop_after"} and jobs["required"] == ["style"]
     assert spoken["required"] == ["input", "instructions"] and "$ref" not in json.dumps([jobs, spoken])
     for bpm in (jobs["properties"]["bpm"], spoken["properties"]["extra_params"]["properties"]["bpm"]):
         assert (bpm["type"], bpm["minimum"], bpm["maximum"]) == ("integer", 20, 400)
@@ -288,7 +291,8 @@ def test_odd_values_raise_only_what_becomes_a_400():
 def test_a_bug_is_not_the_clients_mistake(client, monkeypatch, caplog, bug):
     fail = Mock(side_effect=bug("private detail"))
     monkeypatch.setattr(bodies, "make_request", fail)
-    monkeypatch.setattr(routes, "check_format", fail)
+    monkeypatch.setattr(operations, "make_request", fail)
+    monkeypatch.setattr(job_routes, "check_format", fail)
     replies = client.post(SPEECH, json=speech()), client.post("/v1/jobs", json=job()), client.get("/v1/jobs/x/audio")
     for reply in replies:
         assert_error(reply, 500, bug.__name__)
@@ -297,7 +301,7 @@ def test_a_bug_is_not_the_clients_mistake(client, monkeypatch, caplog, bug):
 
 
 def test_a_message_may_quote_any_text(client, monkeypatch):
-    monkeypatch.setattr(routes, "check_format", Mock(side_effect=RequestError("half of a pair: \ud800")))
+    monkeypatch.setattr(job_routes, "check_format", Mock(side_effect=RequestError("half of a pair: \ud800")))
     assert_error(client.get("/v1/jobs/x/audio"), 400, "\ud800")
 
 

@@ -18,8 +18,8 @@ from server_support import ENDLESS, Client, assert_audio, assert_error, job, ser
 from support import LYRICS, QUICK, ROOT, STYLE, assert_refused, assert_same_song
 
 from yue2_hf import Song
+from yue2_hf.app.server import job_routes
 from yue2_hf.app.server import jobs as server_jobs
-from yue2_hf.app.server import routes
 from yue2_hf.app.server.store import JobStore
 from yue2_hf.song.request import Request
 from yue2_hf.workflows.song_task import SongTask
@@ -180,7 +180,7 @@ def test_a_song_stays_until_it_is_fetched_and_new_jobs_wait_for_that(pipe, tmp_p
     with serving(pipe, tmp_path, most_bytes=1) as client:
         client.ended(first := client.submit(body))
         with monkeypatch.context() as patch:  # More than the sockets' buffers hold.
-            patch.setattr(routes, "convert_flac", lambda *_: bytes(2**26))
+            patch.setattr(job_routes, "encode_song", lambda *_: bytes(2**26))
             with client.stream("GET", f"{first}/audio") as broken_off:
                 assert next(broken_off.iter_bytes())
     with serving(pipe, tmp_path, most_bytes=1) as client:
