@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ..common.errors import RequestError, blame_input, one_line
 from ..common.hub import ACCESS_OPTIONS, LOCATION_OPTIONS, Place
+from ..loaders.pretrained import refuse_unused
 from ..loaders.sources import DEFAULT_TRANSCRIBER
 from ..modeling.checkpoint import (
     Shapes,
@@ -135,6 +136,7 @@ def read_checkpoint(
     place, base_model = Place.of(source, hub), options.pop("base_model", None)
     options.pop("trust_remote_code", None)
     if (path := Path(place.source).expanduser()).exists():
+        refuse_unused(f"{source} is not on the Hub", revision=hub.get("revision"))
         place = place._replace(source=str(path))
     elif not isinstance(source, str) or source.endswith(".safetensors") or not re.fullmatch(r"\w[^/]*/[^/]+", source):
         raise FileNotFoundError(f"cannot load the transcriber: there is no file or folder {path}")

@@ -14,7 +14,7 @@ from ..common.errors import RequestError, warn
 from ..common.files import check_writable, folder_name, json_bytes, read_json, read_text, write_bytes
 from ..loaders.sources import SYNTHETIC
 from ..lyrics.stanzas import TAG
-from ..lyrics.tidying import clean_lyrics
+from ..lyrics.tidying import clean_lyrics, tidy_lyrics
 from ..lyrics.words import lyric_lines
 from ..score.score import Score
 from ..song.arguments import lyrics_text
@@ -120,7 +120,11 @@ def save_given_lyrics(draft: Draft, score: Score, typed: str) -> str:
     name = f"lyrics-{hashlib.sha256(typed.encode()).hexdigest()[:8]}.txt"
     if not draft.has(name):
         lyrics = clean_lyrics(typed)[0]
-        draft.save(name, typed if TAG.search(lyrics) or not lyric_lines(lyrics) else spread_lyrics(score, lyrics))
+        if TAG.search(lyrics) or not lyric_lines(lyrics):
+            draft.save(name, typed)
+        else:
+            # A hum has no sections, so there the stanzas decide them.
+            draft.save(name, spread_lyrics(score, lyrics) if score.sections[-1].label else tidy_lyrics(lyrics))
     return name
 
 

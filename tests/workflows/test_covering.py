@@ -136,6 +136,14 @@ def test_a_cover_saves_its_draft_first_and_sings_the_corrections(pipe, mix, mode
     assert len(models) == 2
 
 
+def test_a_hum_gets_the_sections_of_its_stanzas(models, tmp_path):
+    hum = SCORE.arrange("chorus").without_chords().with_tempo(150).preview()
+    lyrics = "Hold the last ferry home\n\nThe kettle hums at five\n\nHold the last ferry home"
+    fields, _ = prepare_cover(hum, {"style": STYLE, "lyrics": lyrics}, RecordingReader("hum"), draft_folder=tmp_path)
+    sung = [section.label for section in fields["abc"].sections if section.vocal_notes]
+    assert sung == ["chorus", "verse", "chorus"] and fields["lyrics"].count("[Chorus]") == 2 and not models
+
+
 def test_without_heard_words_a_cover_is_an_instrumental(pipe, mix, models, monkeypatch):
     monkeypatch.setattr(recognition.Recognizer, "words", lambda *_: [])
     with collect_warnings() as warnings:
@@ -170,8 +178,9 @@ def test_the_command_stops_for_corrections_and_goes_on(cli, mix, models):
     assert code == 0 and "taken for a whole mix" in err and len(models) == 2
     lyrics = Path(out.strip(), "lyrics.txt")
     lyrics.write_text(lyrics.read_text().replace("kettle", "teapot"))
-    assert cli(*command, "--model", "TINY", "-o", "cover.flac", *QUICK_FLAGS)[:2] == (0, "cover.flac\n")
-    assert "teapot" in Song.load("cover.flac").request.lyrics and len(models) == 2
+    for stage in (["--stop-after", "abc"], ["--resume"]):
+        assert cli(*command, "--model", "TINY", "-o", "cover", *QUICK_FLAGS, *stage)[:2] == (0, "cover\n")
+    assert "teapot" in (song := Song.load("cover")).request.lyrics and song.audio.size and len(models) == 2
     assert cli("list")[0] == 0
 
 
