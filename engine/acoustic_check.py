@@ -15,13 +15,14 @@ def check_acoustic_backend(model: Model, backend: str) -> None:
     """Run a prefix and latent rows through one layer, which is enough because every layer runs the same kernels."""
     device, layer = execution_device(model), model.model.layers[0]
     # A GPU has other attention kernels for many rows than for few.
-    length, rows = (4 * QUERY_BLOCK + 51, QUERY_BLOCK + 45) if device.type == "cuda" else (8, 8)
+    length, rows = (4 * QUERY_BLOCK + 51, QUERY_BLOCK + 45) if device.type != "cpu" else (8, 8)
     generator = torch.Generator("cpu").manual_seed(0)
     noise = torch.randn(1, length + rows, model.config.hidden_size, generator=generator, device="cpu")
     noise = noise.to(device, model.dtype)
 
     def run_layer(backend: str, dtype: torch.dtype) -> Tensor:
         prefix, hidden = AcousticPrefix(length, rows - 2, backend), noise.to(dtype)
+        prefix.pairs = torch.inf  # So that it runs the attention kernel of a whole song.
         positions = torch.arange(length + rows, device=device)[None]
         rotaries = [model.model.rotary(part, dtype) for part in positions.split([length, rows], dim=1)]
         with tuned_products(device, dtype, backend):

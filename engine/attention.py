@@ -13,10 +13,14 @@ from ..common.backends import PLAIN, TRITON
 from .protocols import Attention, AttentionOutput
 
 QUERY_BLOCK = 256
-# Over many rows, cuDNN is reported to take half the time of the flash kernel on Hopper, and longer elsewhere.
+# cuDNN is reported to beat the flash kernel on Hopper, and the memory-efficient one wherever flash is missing, and to
+# take 0.4 s to plan for each shape. From these many pairs of a query and a key, a flow saves more than that.
+CUDNN_PAIRS_ON_HOPPER, CUDNN_PAIRS_WITHOUT_FLASH = 2e7, 4e6
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Apple's kernel builds the whole score matrix, and up to torch 2.12 its is_causal leaks future keys.
 BLOCKWISE_DEVICES = ("mps",)
+# Before torch 2.11, its kernel for a few queries is wrong from 1,024 keys on (pytorch#174861). It takes no float mask.
+FLOAT_MASK_DEVICES = ("mps",) if torch.__version__ < (2, 11) else ()
 
 
 @functools.cache
@@ -45,6 +49,9 @@ def attend_as_configured(
         name = "sdpa"  # This is a first-use check's float32 reference, and flash attention takes only 16 bits.
     backend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention_forward)
     kwargs |= {"scaling": module.scaling, "dropout": 0.0}
+    needs_float_mask = name == "sdpa" and query.device.type in FLOAT_MASK_DEVICES
+    if needs_float_mask and mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, torch.finfo(query.dtype).min)
     if mask is not None or not _needs_blocks(module, query, shares_keys=True):
         mask = None if mask is None else mask.to(query.device)
         return backend(module, query, key, value, mask, is_causal=causal, **kwargs)
@@ -53,6 +60,8 @@ def attend_as_configured(
     for block in query.split(QUERY_BLOCK, dim=2):
         if causal:
             mask = block.new_full((1, 1, block.shape[2], key.shape[2]), -torch.inf).triu(seen + 1)
+        elif needs_float_mask:
+            mask = block.new_zeros(1, 1, block.shape[2], key.shape[2])
         outputs.append(backend(module, block, key, value, mask, is_causal=False, **kwargs)[0])
         seen += block.shape[2]
     return torch.cat(outputs, dim=1), None
@@ -65,20 +74,36 @@ def attend_folded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     return folded.reshape(batch, heads, rows, size).transpose(1, 2)
 
 
-def attend_tuned(module: Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> AttentionOutput:
-    """The same result on the fastest kernel. Without flash, `enable_gqa` is slow or quadratic in memory."""
+def _cudnn_pays(query: Tensor, pairs: float) -> bool:
+    """Whether it saves a flow with so many pairs of a query and a key more time than it takes to plan for the shape."""
+    if torch.version.hip is not None:
+        return False
+    if not cuda_kernels(query.device, query.dtype, query.shape[3])[0]:
+        return pairs >= CUDNN_PAIRS_WITHOUT_FLASH
+    return pairs >= CUDNN_PAIRS_ON_HOPPER and torch.cuda.get_device_capability(query.device)[0] == 9
+
+
+def attend_tuned(
+    module: Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool, pairs: float = 0
+) -> AttentionOutput:
+    """The same result on the fastest kernel. A flow, which repeats one shape many times, gives its `pairs`."""
     if module.config._attn_implementation != "sdpa" or _needs_blocks(module, query, shares_keys=False):
         return attend_as_configured(module, query, key, value, None, causal)
-    if query.is_cuda and query.shape[2] > QUERY_BLOCK and cuda_kernels(query.device, query.dtype, query.shape[3])[0]:
-        # cuDNN builds a plan for each shape, which pays only for the flow's many evaluations.
-        use_cudnn = not causal and torch.cuda.get_device_capability(query.device)[0] == 9
-        with sdpa_kernel(CUDNN_FIRST if use_cudnn else CUDNN_FIRST[1:], set_priority=True):
-            attended = F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True)
-        return attended.transpose(1, 2), None
+    if not query.is_cuda or query.shape[2] <= QUERY_BLOCK:
+        return _attend_without_flash(module, query, key, value, causal), None
+    with sdpa_kernel(CUDNN_FIRST if _cudnn_pays(query, pairs) else CUDNN_FIRST[1:], set_priority=True):
+        if not cuda_kernels(query.device, query.dtype, query.shape[3])[0]:
+            return _attend_without_flash(module, query, key, value, causal), None
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True)
+    return attended.transpose(1, 2), None
+
+
+def _attend_without_flash(module: Attention, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+    """There, `enable_gqa` is slow or quadratic in memory."""
     if not causal:
-        return attend_folded(query, key, value), None
+        return attend_folded(query, key, value)
     key, value = (part.repeat_interleave(module.num_key_value_groups, dim=1) for part in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2), None
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
 
 
 class AcousticPrefix:
@@ -87,6 +112,7 @@ class AcousticPrefix:
     def __init__(self, length: int, frames: int, backend: str) -> None:
         self.length, self.frames, self.backend = length, frames, backend
         self.tuned, self.fused = backend != PLAIN, backend == TRITON and not torch.is_grad_enabled()
+        self.pairs: float = frames * (length + frames)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         self.room_comes_first: set[int] = set()
         self._second_halves: dict[str, Tensor] = {}
@@ -125,4 +151,4 @@ class AcousticPrefix:
             keys, values = keys.clone(), values.clone()
         room = slice(0, self.frames + 2) if module.layer_idx in self.room_comes_first else slice(self.length, None)
         keys[:, :, room], values[:, :, room] = key, value
-        return attend_tuned(module, query, keys, values, causal=False)
+        return attend_tuned(module, query, keys, values, causal=False, pairs=self.pairs)

@@ -79,24 +79,25 @@ def test_a_triton_kernel_that_is_wrong_only_in_a_drafted_pass_leaves_the_next_ba
     assert "tuned-triton: its relative error" in caplog.text
 
 
-def test_attention_that_is_wrong_only_over_many_rows_on_hopper_is_caught(shallow, monkeypatch):
+@pytest.mark.parametrize("spec", [WITHOUT_TRITON, RTX_4090_WINDOWS], ids=["H100", "4090-Windows"])
+def test_attention_that_is_wrong_only_on_cudnn_is_caught(shallow, monkeypatch, spec):
     sdpa = F.scaled_dot_product_attention
 
     def wrong(query, key, value, *args, **kwargs):
         return sdpa(query, key, value.flip(2) if inside_cudnn else value, *args, **kwargs)
 
     class PreferringCudnn:
-        def __init__(self, *args, **kwargs):
-            pass
+        def __init__(self, kernels, **options):
+            self.kernels = kernels
 
         def __enter__(self):
-            inside_cudnn.append(True)
+            inside_cudnn.extend(self.kernels[:1] if self.kernels == attention.CUDNN_FIRST else [])
 
         def __exit__(self, *error):
-            inside_cudnn.pop()
+            inside_cudnn.clear()
 
     inside_cudnn = []
-    with simulate(WITHOUT_TRITON), torch.no_grad():
+    with simulate(spec), torch.no_grad():
         assert shallow(torch.bfloat16).model.cuda().acoustic_prefix([1, 2, 3], 1).backend == "tuned"
         monkeypatch.setattr(attention, "sdpa_kernel", PreferringCudnn)
         monkeypatch.setattr(F, "scaled_dot_product_attention", wrong)
