@@ -1,4 +1,7 @@
-"""Says roughly how long a run will take on a CPU, from a token step and a flow layer that are timed there."""
+"""Says roughly how long a run will take on a CPU, from a token step and a flow layer that are timed there.
+
+On a GPU it says only when fast mode would have saved much.
+"""
 
 import copy
 import time
@@ -11,7 +14,9 @@ import torch
 
 from ..common.backends import NUMBA
 from ..common.errors import logger
+from ..engine.backends import is_int8_faster
 from ..engine.cpu.support import has_numba
+from ..engine.int8 import int8_paths
 from ..engine.sequence import TokenSequence
 from ..engine.token_check import first_layers
 from ..engine.token_engine import TokenEngine
@@ -30,6 +35,8 @@ from .bench.workloads import WORKLOADS, Workload, floor_seconds
 LEAST_PARAMETERS = 10**8
 TIMED_TOKENS, TIMED_FRAMES = 2, 254
 TYPICAL = WORKLOADS["song"]
+# The shares of a stage that fast mode saves: with 8-bit kernels, and with 33 evaluations for 64.
+FAST_TOKEN_SAVING, FAST_FLOW_SAVING = 0.33, 31 / 64
 
 
 def expect_work(pipe: Yue2Pipeline, song: Song) -> Workload:
@@ -141,3 +148,16 @@ def log_estimate(pipe: Yue2Pipeline, tasks: Sequence[SongTask]) -> None:
             f"On this CPU this takes about {format_roughly(total)}, for a song of {length:.0f} s. "
             f"What shortens it: {'; '.join(list_remedies(pipe, tasks))}."
         )
+
+
+def suggest_fast_mode(pipe: Yue2Pipeline, songs: Sequence[Song]) -> None:
+    """After a run on a GPU. On a CPU, the estimate has named it."""
+    device = pipe._execution_device
+    if pipe._fast or device.type == "cpu" or pipe.model.num_parameters() < LEAST_PARAMETERS:
+        return
+    tokens = FAST_TOKEN_SAVING if is_int8_faster(pipe.model, device) and "token" not in int8_paths(pipe.model) else 0
+    shares = {"abc": tokens, "semantic": tokens, "acoustic": FAST_FLOW_SAVING}
+    timings = [timing for song in songs for timing in song.timings.items()]
+    saved = sum(shares.get(stage, 0) * seconds for stage, seconds in timings)
+    if saved > sum(seconds for _, seconds in timings) / 3:
+        logger.info("--fast would save about a third of this time. It trades exactness, and gives another song.")

@@ -10,7 +10,7 @@ from ...song.song import Song
 from ...workflows.events import Event, Warned
 from ...workflows.song_task import SongTask
 from ..errors import report_error
-from ..estimate import log_estimate
+from ..estimate import log_estimate, suggest_fast_mode
 from ..resuming import save_finished_stage
 
 
@@ -38,4 +38,5 @@ def run_songs(pipe: Yue2Pipeline, folders: Mapping[Song, Path], last: str = "vae
     with advise_on_memory(pipe):
         output = pipe(songs, stop_after=last, callback_on_event=on_event)
     assert isinstance(output, Yue2PipelineOutput)
+    suggest_fast_mode(pipe, output.songs)
     return output
