@@ -18,6 +18,7 @@ from .configuration_yue2 import RemoteCodeConfig
 from .engine import offload
 from .engine.backends import BackendMixin, vae_backends
 from .engine.cuda.vae import run_decoder
+from .engine.graphs import prevent_spilling
 from .engine.offload import execution_device
 from .engine.selfcheck import Float32Products, require_close, select_backend
 from .modeling.checkpoint import CheckedPreTrainedModel
@@ -200,13 +201,15 @@ def input_reach(stack: Stack, outputs: int) -> int:
 def exact_convolutions(device: torch.device) -> Iterator[None]:
     """No autocast and, on CUDA, no TF32 and repeatable kernels. The caller's settings come back afterwards."""
     cudnn: Any = torch.backends.cudnn
-    before = cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark
+    before = cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark, cudnn.enabled
     cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = "ieee", True, False
+    # ROCm's MIOpen compiles for each new length, and is reported to take minutes. torch's own kernels do neither.
+    cudnn.enabled = cudnn.enabled and torch.version.hip is None
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark = before
+        cudnn.conv.fp32_precision, cudnn.deterministic, cudnn.benchmark, cudnn.enabled = before
 
 
 class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
@@ -344,6 +347,7 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         core = check_integer("core_frames", usual if core_frames is None else core_frames, 1, 2**31)
         halo = self.config.decode_halo_frames if halo_frames is None else halo_frames
         halo = check_integer("halo_frames", halo, self.least_halo, 2**31)
+        prevent_spilling(execution_device(self))
         # Copying each tile's latents over would make the host wait for the tile before.
         hop, latents = self.config.downsampling_ratio, latents.to(execution_device(self))
         for start in range(0, latents.shape[2], core):

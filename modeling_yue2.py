@@ -26,6 +26,7 @@ from .engine.backends import BackendMixin, flow_backends
 from .engine.cpu.matmul import tuned_products
 from .engine.cuda.layers import run_layer
 from .engine.generate_options import default_generation_config
+from .engine.graphs import prevent_spilling
 from .engine.offload import execution_device
 from .engine.protocols import Attend, Attention, AttentionOutput, Rotary
 from .engine.selfcheck import select_backend
@@ -365,6 +366,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
         """
         usable = flow_backends(self) if tuned else []
         backend = select_backend(self, "acoustic path", usable, lambda name: check_acoustic_backend(self, name))
+        prevent_spilling(execution_device(self))
         prefix = AcousticPrefix(len(ids), frames, backend)
         with tuned_products(execution_device(self), self.dtype, prefix.backend):
             self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record, prefix.fused)

@@ -169,10 +169,14 @@ def token_backends(model: Model) -> list[str]:
     return model.filter_backends(usable)
 
 
+def usable_token_backends(model: Model, device: torch.device) -> list[str]:
+    """What `token_backends` would give on `device`, without its warning."""
+    return model.filter_backends(choose_token_backends(DeviceFacts.of(device), ModelFacts.of(model)))
+
+
 def is_int8_faster(model: Model, device: torch.device) -> bool:
     """Whether the token path would read 8-bit weights as they are. torch's own products widen them at every step."""
-    usable = choose_token_backends(DeviceFacts.of(device), ModelFacts.of(model))
-    return any(name in (TRITON, NUMBA) for name in model.filter_backends(usable))
+    return any(name in (TRITON, NUMBA) for name in usable_token_backends(model, device))
 
 
 def _can_replace_inside(blocks: Iterable[Module]) -> bool:

@@ -179,7 +179,7 @@ class BatchState:
         self.rows = Rows.idle(rows, vocab_size, device)
         self.device, self.model_dtype, self.build_processors = device, model_dtype, build_processors
         self.slots: dict[TokenSequence, Slot] = {}
-        self._staged: dict[Kind, Tensor] = {}  # Scores on their way from one graph to the next.
+        self._staged: dict[Kind, Tensor] = {}
 
     @classmethod
     def for_model(cls, model: Model, rows: int) -> BatchState:
@@ -244,17 +244,25 @@ class BatchState:
         for name, value in values.items():
             getattr(self.rows, name)[row].fill_(value)
 
-    def processors(self, kind: Kind, rows: int, columns: range, hooks: Hooks) -> LogitsProcessorList:
-        """The logits processors for the sequences of one kind among the first `rows` rows."""
+    def host_hooks(self, kind: Kind, columns: range, hooks: Hooks) -> tuple[list[HostHook], list[HostHook]]:
+        """The Python code for the sequences of one kind: that which changes their scores, and that which reads them."""
         leaders = {sequence: slot.rows[0] for sequence, slot in self.slots.items() if Kind.of(sequence) == kind}
         with_own = {sequence: row for sequence, row in leaders.items() if sequence.processors}
-        vocab_size, custom, observers = self.rows.noise.shape[1], [], []
-        if hooks.adjust:
-            custom.append(HostHook(hooks.adjust, leaders, columns, vocab_size))
-        if with_own:
-            custom.append(HostHook(run_own_processors, with_own, columns, vocab_size))
-        if hooks.observe:
-            observers.append(HostHook(hooks.observe, leaders, columns, vocab_size))
+        wrap = partial(HostHook, columns=columns, vocab_size=self.rows.noise.shape[1])
+        custom = [wrap(hooks.adjust, leaders)] if hooks.adjust else []
+        custom += [wrap(run_own_processors, with_own)] if with_own else []
+        return custom, [wrap(hooks.observe, leaders)] if hooks.observe else []
+
+    def staged_scores(self, kind: Kind, rows: int) -> Tensor:
+        """Where scores wait between two graphs, [rows, the phase's columns]."""
+        if kind not in self._staged:
+            dtype = self.model_dtype if kind.cot_off else torch.float32
+            self._staged[kind] = self.rows.noise.new_empty(len(self.rows.noise), len(kind.phase.columns), dtype=dtype)
+        return self._staged[kind][:rows]
+
+    def processors(self, kind: Kind, rows: int, columns: range, hooks: Hooks) -> LogitsProcessorList:
+        """The logits processors for the sequences of one kind among the first `rows` rows."""
+        custom, observers = self.host_hooks(kind, columns, hooks)
         settings = self.model_dtype, *self.sampler_key
         return self.build_processors(SamplingBatch(self.rows.first(rows), kind, columns, *settings, custom, observers))
 
@@ -285,10 +293,7 @@ class BatchState:
     def _apply_in_stretches(
         self, processors: LogitsProcessorList, scores: Tensor, kind: Kind, run_captured: RunCaptured
     ) -> Tensor:
-        if kind not in self._staged:
-            dtype = self.model_dtype if kind.cot_off else torch.float32
-            self._staged[kind] = scores.new_empty(len(self.rows.status), scores.shape[1], dtype=dtype)
-        staged = self._staged[kind][: len(scores)]
+        staged = self.staged_scores(kind, len(scores))
 
         def stage(stretch: list[LogitsProcessor], source: Tensor) -> None:
             staged.copy_(apply(stretch, source))
@@ -296,7 +301,7 @@ class BatchState:
         for on_host, group in groupby(processors, key=lambda processor: isinstance(processor, HostHook)):
             stretch = list(group)
             if on_host:
-                stage(stretch, scores)
+                staged.copy_(apply(stretch, scores))  # Not in `stage`, whose closure a kept error would hold.
             else:
                 key = (tuple(map(type, stretch)), kind, len(scores), self.largest_top_k)
                 run_captured(key, partial(stage, stretch, scores))

@@ -20,15 +20,34 @@ MASKED_SCORE = -60000.0
 
 
 def bytes_per_position(config: Yue2Config, dtype: torch.dtype) -> int:
-    return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
+    head = config.head_dim * dtype.itemsize + (4 if dtype == torch.int8 else 0)
+    return 2 * config.num_hidden_layers * config.num_key_value_heads * head
+
+
+def quantize_heads(heads: Tensor, key_gain: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values, [2, heads, rows, size], as 127ths of each head's largest value, and those values.
+
+    A few large gains of the keys' norm would take all the range, so the keys are divided by them, and the kernel
+    multiplies the queries instead. The two values that the rotation mixes share the larger of their gains.
+    """
+    wide = heads.to(torch.float32, copy=True)
+    wide[0] /= key_gain.abs().view(2, -1).amax(0).repeat(2).float().clamp_min(1e-3)
+    largest = wide.abs().amax(-1, keepdim=True).clamp_min(1e-20)
+    return wide.div_(largest).mul_(127).round_(), largest[..., 0]
 
 
 class SlotCache:
-    """For each layer a tensor [2, rows, capacity, heads, size]: the keys, then the values."""
+    """For each layer a tensor [2, rows, capacity, heads, size]: the keys, then the values.
+
+    In int8, which only the Triton kernels read, they are 127ths of `scales`, [layers, 2, rows, heads, capacity].
+    """
 
     def __init__(self, config: Yue2Config, rows: int, device: torch.device, dtype: torch.dtype) -> None:
-        shape = (2, rows, 0, config.num_key_value_heads, config.head_dim)
-        self.layers = [torch.empty(shape, device=device, dtype=dtype) for _ in range(config.num_hidden_layers)]
+        count, shared = config.num_hidden_layers, config.num_key_value_heads
+        self.layers = [torch.empty(2, rows, 0, shared, config.head_dim, device=device, dtype=dtype)] * count
+        self.scales = None
+        if dtype == torch.int8:
+            self.scales = torch.empty(count, 2, rows, shared, 0, device=device, dtype=torch.float32)
         self.row_index = torch.arange(rows + 1, device=device)
 
     @property
@@ -39,6 +58,8 @@ class SlotCache:
     def grow(self, capacity: int) -> None:
         """A layer at a time, so that the old and the new cache never both exist whole."""
         kept = self.capacity
+        if self.scales is not None:
+            self.scales = F.pad(self.scales, (0, capacity - self.scales.shape[-1]))
         for index, old in enumerate(self.layers):
             self.layers[index] = old.new_zeros(*old.shape[:2], capacity, *old.shape[3:])
             self.layers[index][:, :, :kept] = old[:, :, :kept]
@@ -50,7 +71,10 @@ class SlotCache:
 
     def prefill(self, row: int) -> Attend:
         def attend(module: Attention, query: Tensor, key: Tensor, value: Tensor) -> AttentionOutput:
-            self.layers[module.layer_idx][:, row, : key.shape[2]] = torch.cat([key, value]).transpose(1, 2)
+            heads, layer, length = torch.cat([key, value]), module.layer_idx, key.shape[2]
+            if self.scales is not None:
+                heads, self.scales[layer, :, row, :, :length] = quantize_heads(heads, module.k_norm.weight)
+            self.layers[layer][:, row, :length] = heads.transpose(1, 2)
             return attend_tuned(module, query, key, value, causal=True)
 
         return attend

@@ -52,9 +52,8 @@ class Runner(Protocol):
     tokens: Tensor
     logits: Tensor
 
-    def attention_width(self, length: int) -> int: ...
     def run_captured(self, key: Hashable, step: Callable[[], None]) -> None: ...
-    def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None: ...
+    def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, logits: Tensor) -> None: ...
     def draw(self, state: BatchState, logits: Tensor, tokens: Tensor, hooks: Hooks) -> None: ...
 
 
@@ -84,12 +83,11 @@ class Drafter:
             for at, token in enumerate([(sequence.tokens or sequence.prompt)[-1], *draft])
         ]
         self.inputs.copy_(torch.tensor(columns, device="cpu").T)
-        width = runner.attention_width(len(sequence.prompt) + count + len(draft))
         # A CPU gains nothing by drawing positions that may not be reached.
         if sequence.processors or not runner.backend.uses_graphs:
-            self._draw_in_turn(runner, sequence, draft, width)
+            self._draw_in_turn(runner, sequence, draft)
         else:
-            self._draw_together(runner, sequence, draft, width)
+            self._draw_together(runner, sequence, draft)
         runner.state.release_finished()
 
     def hand_back(self, runner: Runner) -> None:
@@ -99,10 +97,10 @@ class Drafter:
             runner.state.sync(sequence)
             runner.tokens[runner.state.slots[sequence].rows[0]].fill_(sequence.tokens[-1])
 
-    def _draw_in_turn(self, runner: Runner, sequence: TokenSequence, draft: list[int], width: int) -> None:
+    def _draw_in_turn(self, runner: Runner, sequence: TokenSequence, draft: list[int]) -> None:
         """Draw one position after another, so that the sequence's processors are called exactly as without drafting."""
         (row,) = runner.state.slots[sequence].rows
-        runner.run_captured(("draft", width), lambda: self._forward(runner, width))
+        runner.run_captured("draft", lambda: self._forward(runner))
         for at, logits in enumerate(self.logits):
             runner.logits[row] = logits
             runner.state.draw_noise()
@@ -111,14 +109,14 @@ class Drafter:
             if sequence.outcome or draft[at : at + 1] != sequence.tokens[-1:]:
                 break
 
-    def _draw_together(self, runner: Runner, sequence: TokenSequence, draft: list[int], width: int) -> None:
+    def _draw_together(self, runner: Runner, sequence: TokenSequence, draft: list[int]) -> None:
         """Draw all positions on the device, and keep those that the draft predicted."""
         generator, states = runner.state.slots[sequence].generator, []
         for noise in self.state.rows.noise:
             if sequence.sampling.temperature > 0:
                 noise.exponential_(generator=generator)
             states.append(generator.get_state())
-        runner.run_captured(("draft", width, self.state.sampler_key), lambda: self._forward_and_draw(runner, width))
+        runner.run_captured(("draft", self.state.sampler_key), lambda: self._forward_and_draw(runner))
 
         for at, token in enumerate(self.guesser.take_draws(sequence.tokens, self.draws.tolist())):
             generator.set_state(states[at])  # The noise of positions that were not reached is drawn again.
@@ -133,15 +131,15 @@ class Drafter:
             if sequence.outcome or draft[at : at + 1] != [token]:
                 break
 
-    def _forward(self, runner: Runner, width: int) -> None:
+    def _forward(self, runner: Runner) -> None:
         tokens, slots, positions = self.inputs[:3]
-        runner.run_fused(tokens[:, None], slots, positions, width, self.logits)
+        runner.run_fused(tokens[:, None], slots, positions, self.logits)
 
-    def _forward_and_draw(self, runner: Runner, width: int) -> None:
+    def _forward_and_draw(self, runner: Runner) -> None:
         """Fill `draws` with each position's token, or with -1 where none can be drawn."""
         rows = self.state.rows
         rows.count.copy_(self.inputs[3, :, None])
         rows.recent.copy_(self.inputs[4:].T)
-        self._forward(runner, width)
+        self._forward(runner)
         runner.draw(self.state, self.logits, self.draws[:, None], Hooks())
         self.draws.masked_fill_(rows.drawable[:, 0] == 0, -1)

@@ -19,11 +19,12 @@ from .cpu.matmul import tuned_products
 from .cuda import sampler
 from .cuda.decode import run_head, run_layers
 from .drafting import Drafter, Guesser
-from .graphs import Graphs
+from .graphs import Graphs, prevent_spilling
+from .int8 import int8_paths
 from .joined_weights import attention_inputs, join_weights, mlp_inputs
 from .library_step import LibraryStep
 from .offload import execution_device, offload_of
-from .protocols import Model
+from .protocols import Model, Rotary
 from .sequence import TokenSequence
 
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ NUMBA_LENGTH_STEP = 64
 
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
+
+
+def cache_dtype(model: Model, backend: str) -> torch.dtype:
+    """A batch's step reads more cache than weights, so where the kernels can read both in 8 bits, both are."""
+    return torch.int8 if backend == TRITON and "token" in int8_paths(model) else model.dtype
 
 
 def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
@@ -71,7 +77,7 @@ class ModelRunner:
         self.device, self.dtype = execution_device(model), model.dtype
         self.offload, self.offload_moves = offload_of(model), 0
         self.tables: dict[Phase, OffloadedTables] = {}
-        self.cache = SlotCache(model.config, rows, self.device, self.dtype)
+        self.cache = SlotCache(model.config, rows, self.device, cache_dtype(model, backend))
         self.state = BatchState.for_model(model, rows)
         self.graphs = Graphs(self.device)
         self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=self.device)  # What each row is fed next.
@@ -80,6 +86,7 @@ class ModelRunner:
         self.library_step: LibraryStep | None = None
         self.numba_step: NumbaStep | None = None
         self.drafter: Drafter | None = None
+        self.rotary = self._make_rotary()
 
     def reserve(self, positions: int) -> None:
         """Grow the cache so that each row holds this many positions."""
@@ -87,9 +94,16 @@ class ModelRunner:
         if positions > self.cache.capacity:
             self.graphs.clear()
             self.numba_step = None
+            prevent_spilling(self.device)
             self.cache.grow(round_up(positions, NUMBA_LENGTH_STEP if self.backend.name == NUMBA else LENGTH_STEP))
             if self.backend.name in (GRAPH_FLASH, GRAPH_MASKED):
                 self.library_step = LibraryStep(self.model.model, self.cache)
+            elif self.backend.name == TRITON:
+                self.rotary = self._make_rotary()
+
+    def _make_rotary(self) -> Rotary:
+        """The Triton kernels look a position's rotation up, which saves a step nine launches."""
+        return self.model.model.rotary(torch.arange(self.cache.capacity, device=self.device)[None], self.dtype)
 
     def add(self, sequence: TokenSequence) -> None:
         """Prefill all but the last token. That one is fed by the first step, which is then like any other."""
@@ -172,7 +186,7 @@ class ModelRunner:
         self.drafter.step(self, sequence, guesser)
         return True
 
-    def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, width: int, logits: Tensor) -> None:
+    def run_fused(self, tokens: Tensor, slots: Tensor, positions: Tensor, logits: Tensor) -> None:
         """Feed row i its token at `positions[i]` of cache row `slots[i]`, and fill `logits`. Rows may share a slot."""
         body, embedded = self.model.model, self._embed(tokens)[:, 0]
         if self.backend.name == NUMBA:
@@ -181,20 +195,20 @@ class ModelRunner:
             self.numba_step = self.numba_step or NumbaStep(body, self.cache)
             head = partial(NumbaStep.run_head, self.numba_step.run_layers(embedded, slots, positions))
         else:
-            head = partial(run_head, body, run_layers(body, self.cache, embedded, slots, positions, width))
+            head = partial(run_head, body, run_layers(body, self.cache, self.rotary, embedded, slots, positions))
         for phase in self._phases:
             part = slice(phase.columns.start, phase.columns.stop)
             head(self.tables[phase].head if self.tables else self.model.lm_head.weight[part], logits[:, part])
 
     def draw(self, state: BatchState, logits: Tensor, tokens: Tensor, hooks: Hooks) -> None:
         """Draw into `tokens` from the logits of the first rows of `state`, and record the draws on the device."""
-        rows, on_host = state.rows.first(len(logits)), state.draws_on_host(hooks)
-        if self.backend.name == TRITON and not on_host and sampler.can_draw(state):
-            for phase in self._phases:
-                sampler.draw(logits, rows, phase, state.guided, tokens)
-            sampler.record(rows, tokens)
-        else:
+        on_host = state.draws_on_host(hooks)
+        if self.backend.name != TRITON or hooks.observe or not sampler.can_draw(state):
             state.draw(logits, tokens, hooks, self.run_captured if on_host and self.backend.uses_graphs else None)
+        elif on_host:
+            sampler.draw_with_processors(state, logits, tokens, hooks, self.run_captured)
+        else:
+            sampler.draw_phases(state, logits, tokens)
 
     @property
     def _phases(self) -> set[Phase]:
@@ -222,7 +236,7 @@ class ModelRunner:
         # A row that is not running computes on at position 0 of its own cache, where it costs nothing.
         positions = (self.first_positions[:rows] + state.count) * (state.status == RUNNING)
         if self.backend.name in (TRITON, NUMBA):
-            self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], width, self.logits[:rows])
+            self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], self.logits[:rows])
             return
         with tuned_products(self.device, self.dtype):
             hidden = self._embed(self.tokens[:rows])

@@ -1,6 +1,11 @@
 """A tuned backend is used only after it has been seen to agree with the plain one on that device."""
 
+import functools
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,6 +16,7 @@ from transformers import PreTrainedModel
 
 from ..common.backends import EAGER, GRAPH_FLASH, GRAPH_MASKED, PLAIN, TRITON, YUE2_BACKEND, DeviceFaultError
 from ..common.errors import is_out_of_memory, logger
+from .graphs import WINDOWS
 from .offload import execution_device
 
 # Two right kernels differ in their errors by tens of percent. A wrong one is off by ten times as much, or more.
@@ -62,8 +68,13 @@ def worst_row_error(found: Tensor, expected: Tensor) -> float:
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-20)).max())
 
 
-def require_close(tuned: Tensor, plain: Tensor, dtype: torch.dtype, in_float32: Callable[[], Tensor]) -> None:
-    """Raise unless `tuned` is about as near the float32 result as `plain` is. Both were computed in `dtype`."""
+def require_close(
+    tuned: Tensor, plain: Tensor, dtype: torch.dtype, in_float32: Callable[[], Tensor], intended: float = 0
+) -> None:
+    """Raise unless `tuned` is about as near the float32 result as `plain` is. Both were computed in `dtype`.
+
+    `intended` is a further error that the tuned backend has by design.
+    """
     if not plain.isfinite().all():
         return  # The weights are at fault, and the stage itself will say so.
     if dtype.itemsize > 2:
@@ -71,8 +82,24 @@ def require_close(tuned: Tensor, plain: Tensor, dtype: torch.dtype, in_float32: 
     else:
         exact = in_float32()
         error, allowed = worst_row_error(tuned, exact), ERROR_FACTOR * worst_row_error(plain, exact)
-    if not error <= allowed:
+    if not error <= (allowed := allowed + intended):
         raise ArithmeticError(f"its relative error is {error:.2g}, where {allowed:.2g} is allowed")
+
+
+@functools.cache
+def announce_compilation() -> None:
+    logger.info("Loading the GPU kernels. The first time on a machine, it takes about half a minute to compile them.")
+
+
+def advise_on_triton() -> str:
+    """Triton builds its launchers from C, with tools that slim containers lack. triton-windows brings its own."""
+    version = sysconfig.get_python_version()
+    needs = {
+        "a C compiler (apt install gcc)": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
+        f"Python.h (apt install python{version}-dev)": Path(sysconfig.get_path("include"), "Python.h").exists(),
+    }
+    missing = [need for need, found in needs.items() if not found and not WINDOWS]
+    return f" For the fastest backend, Triton needs {' and '.join(missing)}." if missing else ""
 
 
 def select_backend(
@@ -90,8 +117,10 @@ def select_backend(
         if size <= checked_size or chosen == PLAIN:
             return chosen
         backends = backends[backends.index(chosen) :]
-    chosen, faults = PLAIN, []
+    chosen, faults, advice = PLAIN, [], ""
     for backend in backends:
+        if backend == TRITON:
+            announce_compilation()
         try:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
                 check(backend)
@@ -100,10 +129,11 @@ def select_backend(
                 raise
             raise_if_faulted(device, error, backend)
             faults.append(f"{backend}: {' '.join(str(error).split())[:200]}")
+            advice = advice or (advise_on_triton() if backend == TRITON else "")
         else:
             chosen = backend
             break
     if faults:
-        logger.warning(f"The tuned {stage} failed its check on {device} ({'; '.join(faults)}). Using {chosen}.")
+        logger.warning(f"The tuned {stage} failed its check on {device} ({'; '.join(faults)}). Using {chosen}.{advice}")
     verdicts[setting] = chosen, size
     return chosen

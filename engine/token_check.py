@@ -28,11 +28,13 @@ STEPS = 2
 # One more than a tensor core's block of rows.
 MANY_ROWS = 17
 HEAD_BLOCK = 16384
+# The layers that the logits are compared with keep their keys and values whole.
+INT8_CACHE_ERROR = 0.03
 
 
 def count_checked_rows(device: torch.device, rows: int) -> int:
     """The largest batch that the check runs for an engine of `rows` rows."""
-    return MANY_ROWS if device.type == "cuda" and rows > 2 else 2
+    return MANY_ROWS if device.type != "cpu" and rows > 2 else 2
 
 
 def first_layers(model: Model, count: int) -> Model:
@@ -58,7 +60,7 @@ def sample_sequence(phase: Phase, length: int, seed: int, guided: bool = False) 
 def check_token_backend(model: Model, backend: str, rows: int = MANY_ROWS) -> None:
     """Raise if `backend` gives other results than the plain backend, in batches of up to `rows` rows."""
     runner = ModelRunner(first_layers(model, 2), rows, backend)
-    on_gpu = execution_device(model).type == "cuda"
+    on_gpu = execution_device(model).type != "cpu"
     length = min(LONG_PROMPT, model.config.max_position_embeddings // 2) if on_gpu else SHORT_PROMPT
     check_batch(runner, [sample_sequence(MUSIC, length, 0, guided=True)])
     if on_gpu:
@@ -98,7 +100,7 @@ def check_batch(runner: ModelRunner, sequences: list[TokenSequence]) -> Tensor:
     ]
     for phase, length in {(phase, len(ids)) for phase, ids in fed}:
         alike = [row for row, (its_phase, ids) in enumerate(fed) if (its_phase, len(ids)) == (phase, length)]
-        check_logits(runner.model, logits[alike], [fed[row][1] for row in alike], phase)
+        check_logits(runner, logits[alike], [fed[row][1] for row in alike], phase)
     return logits
 
 
@@ -118,11 +120,12 @@ def check_drafting(runner: ModelRunner, undrafted: TokenSequence, logits: Tensor
         sequence.tokens != undrafted.tokens or not torch.equal(drafted[:, :STEPS, columns], logits[:, :, columns])
     ):
         raise ArithmeticError("drafting changes its logits")
-    check_logits(runner.model, drafted, [sequence.prompt + draft], SCORE)
+    check_logits(runner, drafted, [sequence.prompt + draft], SCORE)
 
 
-def check_logits(model: Model, logits: Tensor, prompts: list[list[int]], phase: Phase) -> None:
+def check_logits(runner: ModelRunner, logits: Tensor, prompts: list[list[int]], phase: Phase) -> None:
     """`logits`, [rows, steps, vocabulary], belong to the last positions of `prompts`, which have one length."""
+    model, intended = runner.model, 0 if runner.cache.scales is None else INT8_CACHE_ERROR
     body, head, columns = model.model, model.lm_head, slice(phase.columns.start, phase.columns.stop)
 
     def run_plain(dtype: torch.dtype) -> Tensor:
@@ -137,4 +140,4 @@ def check_logits(model: Model, logits: Tensor, prompts: list[list[int]], phase: 
         with Float32Products():
             return run_plain(torch.float32)
 
-    require_close(logits[..., columns], run_plain(model.dtype), model.dtype, run_in_float32)
+    require_close(logits[..., columns], run_plain(model.dtype), model.dtype, run_in_float32, intended)

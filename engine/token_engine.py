@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Self
@@ -14,13 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..common.backends import PLAIN
 from ..common.errors import RequestError, is_out_of_memory
 from . import offload
-from .backends import token_backends
+from .backends import token_backends, usable_token_backends
 from .batch_state import Hooks, Kind
 from .cache import bytes_per_position
 from .drafting import Guesser
 from .generate_options import GenerateOptions
+from .graphs import release_unused_memory
 from .int8 import int8_paths
-from .model_runner import ModelRunner
+from .model_runner import LENGTH_STEP, ModelRunner, cache_dtype, round_up
 from .plain_loop import run_plain
 from .protocols import Model
 from .selfcheck import raise_if_faulted, select_backend
@@ -39,24 +40,38 @@ def free_memory(device: torch.device) -> int:
         import psutil
 
         return psutil.virtual_memory().available
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+    # What torch has reserved and cannot give back lies in gaps, which no cache fits in.
+    release_unused_memory(device)
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def cache_room(model: Model) -> int:
+    """How many positions of the cache fit in memory beside one song's acoustic stage. Offload leaves none to spare."""
+    device, config = offload.execution_device(model), model.config
+    # transformers alone does not install psutil, which knows the host's free memory.
+    if offload.offload_of(model) or (device.type != "cuda" and find_spec("psutil") is None):
+        return 0
+    acoustic = 2 * config.max_position_embeddings * bytes_per_position(config, model.dtype)
+    dtype = cache_dtype(model, next(iter(usable_token_backends(model, device)), PLAIN))
+    return int(0.9 * free_memory(device) - acoustic) // bytes_per_position(config, dtype)
+
+
+def fit_rows(room: int, positions: int, wanted: int) -> int:
+    """How many of the `wanted` rows, each of this length, fit in `room`. One guided song always does."""
+    return min(wanted, max(GUIDED_ROWS, room // round_up(positions, LENGTH_STEP)))
 
 
 def batch_rows(model: Model, positions: int, wanted: int = MOST_ROWS) -> int:
-    """How many of the `wanted` rows, each of this length, fit in memory beside one song's acoustic stage.
+    return wanted if wanted <= GUIDED_ROWS else fit_rows(cache_room(model), positions, min(wanted, MOST_ROWS))
 
-    There is always room for one guided song. Offload is for cards that have no more.
-    """
-    device = offload.execution_device(model)
-    # transformers alone does not install psutil, which knows the host's free memory.
-    is_unknown = device.type != "cuda" and find_spec("psutil") is None
-    if wanted <= GUIDED_ROWS or offload.offload_of(model) or is_unknown:
-        return min(wanted, GUIDED_ROWS)
-    per_position = bytes_per_position(model.config, model.dtype)
-    acoustic = 2 * model.config.max_position_embeddings * per_position
-    spare = 0.9 * free_memory(device) - acoustic
-    return int(min(wanted, MOST_ROWS, max(GUIDED_ROWS, spare // (positions * per_position))))
+
+def release_callers(error: Exception) -> None:
+    """An error that was caught deep in a step holds the frames above it, and through them the cache and the graphs."""
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    with suppress(RuntimeError):  # The first frame that is still running refuses.
+        while frame:
+            caller, frame = frame, frame.f_back
+            caller.clear()
 
 
 @contextmanager
@@ -71,7 +86,7 @@ class TokenEngine:
     """Runs up to `rows` rows at once, and starts waiting sequences, in order, as rows become free. Not thread-safe.
 
     `backend` is the fastest that has passed its check for this model. The engine holds memory on the device only
-    while it has sequences.
+    while it has sequences. `rows` may be lowered at any time; no sequence then starts until the running ones end.
     """
 
     def __init__(
@@ -166,7 +181,11 @@ class TokenEngine:
 
     def _step_tuned(self) -> None:
         used = sum(len(sequence.prompts) for sequence in self.running if sequence.outcome is None)
-        starting = self._start((sequence for sequence in self.waiting if sequence.outcome is None), self.rows - used)
+        free = self.rows - used
+        if self.runner is not None and self.runner.rows > self.rows:
+            # The cache can give up rows only when it is empty.
+            self.runner, free = (self.runner, 0) if used else (None, free)
+        starting = self._start((sequence for sequence in self.waiting if sequence.outcome is None), free)
         if not starting and not used:
             return
         offload.activate(self.model, "tokens")
@@ -204,6 +223,8 @@ class TokenEngine:
         finished = [sequence for sequence in (*self.running, *self.waiting) if sequence.outcome is not None]
         for sequence in finished:
             sequence.seconds = 0.0 if sequence.started is None else time.perf_counter() - sequence.started
+            if sequence.error is not None:
+                release_callers(sequence.error)
         if finished:
             self.running = [sequence for sequence in self.running if sequence.outcome is None]
             self.waiting = deque(sequence for sequence in self.waiting if sequence.outcome is None)

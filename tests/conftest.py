@@ -178,6 +178,19 @@ def no_overflow_checks():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def loop_bounds_for_new_numpy():
+    """Triton 3.6's interpreter reads a loop's bound with int() of an array, which numpy 2.5 refuses."""
+    if find_spec("triton") is not None and metadata.version("triton").startswith("3.6."):
+        from triton.runtime import interpreter
+
+        def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+        interpreter._patch_lang_tensor = patch_tensor
+
+
+@pytest.fixture(scope="session", autouse=True)
 def one_synthetic_tokenizer():
     """Building it takes longer than a tiny song."""
     with mock.patch.object(pretrained, "synthetic_tokenizer", functools.cache(pretrained.synthetic_tokenizer)):

@@ -1,6 +1,7 @@
 """What only a card can show, at full size. `pytest tests/test_gpu.py` needs 24 GiB of GPU memory."""
 
 import gc
+import os
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -24,6 +25,15 @@ from yue2_hf.protocol_yue2 import MUSIC
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 WORK = Workload(300, 200, 1100, 4)
 PART = slice(MUSIC.columns.start, MUSIC.columns.stop)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def all_cores():
+    """Making full-size weights on a worker's one thread would take longer than the tests."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(os.cpu_count())
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +146,10 @@ def test_a_seed_repeats_in_another_process(full, tmp_path):
     print(song.codes.tolist(), float(song.audio.sum()))
     """
     song = full(workload_song(WORK)).songs[0]
-    assert run_python(script, cwd=tmp_path).strip() == f"{song.codes.tolist()} {float(song.audio.sum())}"
+    assert (
+        run_python(script, cwd=tmp_path, OMP_NUM_THREADS="8").strip()
+        == f"{song.codes.tolist()} {float(song.audio.sum())}"
+    )
 
 
 def test_twenty_songs_leak_nothing_and_nothing_goes_stale(full):

@@ -4,15 +4,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Self
+
+import torch
 
 from ..common.errors import RequestError
 from ..engine import offload
 from ..engine.batch_state import Hooks
 from ..engine.generate_options import GenerateOptions, model_options
-from ..engine.token_engine import MOST_ROWS, TokenEngine, batch_rows
-from ..protocol_yue2 import SCORE
+from ..engine.graphs import side_stream
+from ..engine.token_engine import MOST_ROWS, TokenEngine, batch_rows, cache_room, fit_rows
+from ..protocol_yue2 import MUSIC, SCORE
 from ..scheduling_yue2 import check_scheduler
 from ..song.request import Request
 from .events import Event
@@ -23,6 +26,8 @@ from .song_task import SongTask
 # The acoustic prefixes that exist at once hold at most this many times the model's context. That is room for the
 # longest chunk there can be, and a short song beside it.
 PREFIX_CONTEXTS = 1.25
+# What a song with a long prompt needs of the cache if it runs to the default caps.
+USUAL_POSITIONS = 1024 + SCORE.defaults.max_tokens + MUSIC.defaults.max_tokens
 
 
 class QueueFullError(RuntimeError):
@@ -58,7 +63,8 @@ class SongEngine:
 
     Args:
         pipe: The pipeline whose model, scheduler and VAE do the work.
-        rows: The rows of the token batch. None takes as many as the free memory holds of the longest song.
+        rows: The rows of the token batch. None takes as many as the free memory holds of a song at the default caps,
+            and fewer from the arrival of a longer song until the batch is next empty.
         max_rows: The limit on that choice.
         capacity: The most songs to hold, running and waiting. None means no limit.
 
@@ -79,7 +85,8 @@ class SongEngine:
         self.context: int = pipe.model.config.max_position_embeddings
         # Songs side by side would each need another part of the offloaded weights.
         self._one_at_a_time = offload.offload_of(pipe.model) is not None
-        self.rows = rows or batch_rows(pipe.model, self.context, max_rows)
+        self._room = None if rows else cache_room(pipe.model)
+        self.rows = rows or fit_rows(self._room or 0, min(USUAL_POSITIONS, self.context), max_rows)
         self.rows = min(self.rows, 2) if self._one_at_a_time else self.rows
         self._waiting: deque[SongTask] = deque()
         self._running: list[SongTask] = []
@@ -230,7 +237,8 @@ class SongEngine:
         # A stream that is alone solves its window first, so that its audio is not late.
         drawing = [task for task in self._running if task.sequence is not None and task.sequence.outcome is None]
         if self._token_engine is not None and any(task.steps is None for task in drawing):
-            self._token_engine.step()
+            with self._decoding_stream():
+                self._token_engine.step()
         for task in self._running:
             if task.sequence is None or task.steps is not None:
                 continue
@@ -241,6 +249,19 @@ class SongEngine:
                 self._close_token_engine()  # The next phase, or a retake's own cache, needs the memory.
             task.finish_tokens()
 
+    def _decoding_stream(self) -> AbstractContextManager[object]:
+        """On a stream of its own, decoding runs beside the flow steps that the card has not finished.
+
+        The two share only the weights, and a decode step ends by waiting for its tokens.
+        """
+        device = offload.execution_device(self.pipe.model)
+        if device.type != "cuda" or self._one_at_a_time or self._token_engine is None:
+            return nullcontext()
+        stream = side_stream(device, "decoding")
+        if self._token_engine.runner is None:  # The caller may just have changed the weights.
+            stream.wait_stream(torch.cuda.current_stream(device))
+        return torch.cuda.stream(stream)
+
     def _start_tokens(self, task: SongTask) -> None:
         if (sequence := task.start_tokens()) is None:
             return
@@ -249,6 +270,8 @@ class SongEngine:
             if self._token_engine is None:
                 hooks = Hooks(check=self._follow_tokens)
                 self._token_engine = TokenEngine.from_options(self.pipe.model, self.rows, hooks, options)
+            if self._room is not None:
+                self._token_engine.rows = fit_rows(self._room, sequence.positions, self._token_engine.rows)
             sequence.deadline = options.deadline
             self._token_engine.add(sequence)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..cache import SlotCache
 from ..int8 import is_plain_linear, projections
 from ..joined_weights import attention_inputs, mlp_inputs
-from ..protocols import Body, Model, Module, Norm
+from ..protocols import Body, Model, Module, Norm, Rotary
 from .launch import blocks, launch, power_of_two
 
 
@@ -90,16 +90,18 @@ def multiply(
     )  # fmt: skip
 
 
-def run_layers(body: Body, cache: SlotCache, embedded: Tensor, slots: Tensor, positions: Tensor, width: int) -> Hidden:
+def run_layers(
+    body: Body, cache: SlotCache, rotary: Rotary, embedded: Tensor, slots: Tensor, positions: Tensor
+) -> Hidden:
     """Row i of `embedded`, [rows, size], stands at `positions[i]` of cache row `slots[i]`. Before the final norm.
 
-    Rows that share a slot have to be neighbours, at consecutive positions, and at most BLOCK_ROWS.
+    `rotary` is for all of the cache's positions. Rows that share a slot have to be neighbours, at consecutive
+    positions, and at most BLOCK_ROWS.
     """
     from . import decode_kernels as kernels
 
-    config, (rows, hidden_size), splits = body.config, embedded.shape, blocks(width, SPLIT)
+    config, (rows, hidden_size), splits = body.config, embedded.shape, blocks(cache.capacity, SPLIT)
     heads, shared, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-    cos, sin = (table.contiguous() for table in body.rotary(positions[:, None], embedded.dtype))
     projected, attended = embedded.new_empty(rows, (heads + 2 * shared) * size), embedded.new_empty(rows, heads * size)
     hidden, inner = embedded.new_empty(rows, hidden_size), embedded.new_empty(rows, config.intermediate_size)
     partial = embedded.new_empty(rows, heads, splits, size, dtype=torch.float32)
@@ -109,13 +111,14 @@ def run_layers(body: Body, cache: SlotCache, embedded: Tensor, slots: Tensor, po
     squares = partial.new_empty(rows, power_of_two(blocks(hidden_size, part)))
 
     launch(kernels.begin, (rows,), embedded.contiguous(), hidden, squares, hidden_size, squares.shape[1], part)
-    for layer, (keys, values) in zip(body.layers, cache.layers, strict=True):
+    for index, layer in enumerate(body.layers):
+        scales = (None, None) if cache.scales is None else cache.scales[index]
         attention, mlp = layer.self_attn, layer.mlp
         multiply("qkv", hidden, read_weights(attention_inputs(attention)), projected, squares, layer.input_layernorm)
         launch(
             kernels.attend_split, (shared, splits, rows), projected, attention.q_norm.weight, attention.k_norm.weight,
-            cos, sin, slots, positions, keys, values, partial, statistics,
-            keys.stride(0), splits, attention.scaling, config.rms_norm_eps,
+            *rotary, slots, positions, *cache.layers[index], *scales, partial, statistics,
+            cache.capacity, splits, attention.scaling, config.rms_norm_eps,
             GROUP=heads // shared, HEADS=shared, SIZE=size, SPLIT=SPLIT, BLOCK=KEY_BLOCK,
             MEMBERS=max(8, power_of_two(heads // shared)), DRAFT=BLOCK_ROWS,
             num_warps=ATTENTION_WARPS, num_stages=ATTENTION_STAGES,

@@ -99,24 +99,39 @@ def project(
     tl.store(targets, result, wanted)
 
 
+@triton.jit
+def _store_in_8_bits(targets, scales, heads, wanted):
+    """Writes heads, [count, size], as 127ths of each head's largest value."""
+    wide = heads.to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(wide), 1), 1e-20)[:, None]
+    tl.store(scales, largest, wanted)
+    tl.store(targets, tl.floor(wide / largest * 127 + 0.5).to(tl.int8), wanted)
+
+
 @triton.jit(do_not_specialize=["splits"])
 def attend_split(
-    projected, query_gain, key_gain, cos, sin, slots, positions, keys, values, partial, statistics,
-    slot_stride, splits, scaling, eps,
+    projected, query_gain, key_gain, cos, sin, slots, positions, keys, values, key_scales, value_scales, partial,
+    statistics, capacity, splits, scaling, eps,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr,
     MEMBERS: tl.constexpr, DRAFT: tl.constexpr,
 ):  # fmt: skip
     """One key head over one run of SPLIT positions, for all the query heads that share it."""
     head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     last, slot, first = tl.load(positions + row).to(tl.int32), tl.load(slots + row), split * SPLIT
-    keys += slot * slot_stride + head * SIZE
-    values += slot * slot_stride + head * SIZE
+    keys += slot * capacity * (HEADS * SIZE)
+    values += slot * capacity * (HEADS * SIZE)
+    scaled = (slot * HEADS + head) * capacity
     if first <= last:
         WIDTH: tl.constexpr = (GROUP + 2) * HEADS * SIZE
         member, own = tl.arange(0, MEMBERS), tl.arange(0, SIZE)
         real = member < GROUP
         heads = projected + row * WIDTH + (head * GROUP + member[:, None]) * SIZE
-        query = norm_and_rotate(heads, real[:, None], query_gain, cos + row * SIZE, sin + row * SIZE, eps, SIZE)
+        query = norm_and_rotate(heads, real[:, None], query_gain, cos + last * SIZE, sin + last * SIZE, eps, SIZE)
+        if key_scales is not None:
+            # As `quantize_heads` explains, the keys' gains move into the query.
+            spread = tl.maximum(tl.abs(tl.load(key_gain + own)), tl.abs(tl.load(key_gain + (own ^ (SIZE // 2)))))
+            spread = tl.maximum(spread.to(tl.float32), 1e-3)[None, :]
+            query = (query * spread).to(query.dtype)
 
         # A drafted row attends to the new keys of the rows before it, and programs cannot wait for each other. So each
         # program writes all the new keys that it will read; those that write one place write the same values.
@@ -126,23 +141,35 @@ def attend_split(
             new = (back <= row) & (tl.load(slots + source) == slot) & (place >= first) & (place < first + SPLIT)
             new_heads = projected + source * WIDTH + (GROUP * HEADS + head) * SIZE
             value = tl.load(new_heads + HEADS * SIZE + own[None, :], new, 0.0)
-            key = norm_and_rotate(new_heads, new, key_gain, cos + source * SIZE, sin + source * SIZE, eps, SIZE)
-            tl.store(keys + place * (HEADS * SIZE) + own[None, :], key, new)
-            tl.store(values + place * (HEADS * SIZE) + own[None, :], value, new)
+            key = norm_and_rotate(new_heads, new, key_gain, cos + place * SIZE, sin + place * SIZE, eps, SIZE)
+            new_places = (place * HEADS + head) * SIZE + own[None, :]
+            if key_scales is None:
+                tl.store(keys + new_places, key, new)
+                tl.store(values + new_places, value, new)
+            else:
+                _store_in_8_bits(keys + new_places, key_scales + scaled + place, key / spread, new)
+                _store_in_8_bits(values + new_places, value_scales + scaled + place, value, new)
             tl.debug_barrier()
 
         top, mass = tl.full((MEMBERS,), float("-inf"), tl.float32), tl.zeros((MEMBERS,), tl.float32)
         total = tl.zeros((SIZE, MEMBERS), tl.float32)
         for start in range(0, SPLIT, BLOCK):
             position = first + start + tl.arange(0, BLOCK)[:, None]
-            live, places = position <= last, position * (HEADS * SIZE) + own[None, :]
-            scores = tl.dot(tl.load(keys + places, live, 0.0, eviction_policy="evict_first"), tl.trans(query))
-            seen = tl.load(values + places, live, 0.0, eviction_policy="evict_first")
-            scores = tl.where(live, scores * scaling, float("-inf"))
+            live, places = position <= last, (position * HEADS + head) * SIZE + own[None, :]
+            known = tl.load(keys + places, live, 0, eviction_policy="evict_first")
+            seen = tl.load(values + places, live, 0, eviction_policy="evict_first")
+            scores = tl.dot(known.to(query.dtype), tl.trans(query)) * scaling
+            if key_scales is not None:
+                scores *= tl.load(key_scales + scaled + position, live, 0.0) * (1 / 127)
+            scores = tl.where(live, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 0))
             weights, decay = tl.exp(scores - new_top[None, :]), tl.exp(top - new_top)
-            total = tl.dot(tl.trans(seen), weights.to(seen.dtype), total * decay[None, :])
             top, mass = new_top, mass * decay + tl.sum(weights, 0)
+            if key_scales is not None:
+                weights *= tl.load(value_scales + scaled + position, live, 0.0)
+            total = tl.dot(tl.trans(seen.to(query.dtype)), weights.to(query.dtype), total * decay[None, :])
+        if key_scales is not None:
+            total *= 1 / 127
         target = ((row * HEADS + head) * GROUP + member) * splits + split
         tl.store(partial + target[None, :] * SIZE + own[:, None], total, real[None, :])
         tl.store(statistics + 2 * target, top, real)

@@ -1,8 +1,8 @@
 """Triton kernels that draw a token as the logits processors do, without sorting the vocabulary.
 
 The columns are dealt into GROUPS groups. The k-th largest of the groups' maxima is never above the k-th largest score,
-so the scores that reach it hold all of top-k's survivors, ties included, and seldom many more. Only these candidates
-are ranked, by comparing them in pairs.
+so the scores that reach it hold all of top-k's survivors, ties included, and seldom many more. These candidates are
+never sorted either, so that any number of ties costs only a few passes over them.
 """
 
 import triton
@@ -26,36 +26,41 @@ def score_groups(
     END: tl.constexpr, GUIDED: tl.constexpr, WINDOW: tl.constexpr, WINDOW_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The rules up to the temperature, for some groups of one row, and the largest score of each group."""
+    """The rules up to the temperature, for some groups of one row, and the largest score of each group.
+
+    Without `powers` it leaves out the minimum length and the penalty, and without `maxima` all that follows them.
+    """
     row, block = tl.program_id(0), tl.program_id(1)
     group = block * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)
     column = tl.arange(0, DEPTH)[:, None] * GROUPS + group[None, :]
     inside, token = column < COLUMNS, column + FIRST
-    negative_logits = logits + tl.load(negative + row) * logits_stride + FIRST
-    logits += row * logits_stride + FIRST
+    negative_logits = logits + tl.load(negative + row) * logits_stride
+    logits += row * logits_stride
     scores += row * COLUMNS
     scale, heat = tl.load(guidance + row), tl.load(temperature + row)
-    heat = tl.where(heat == 0, 1.0, heat)
-    may_end = tl.load(count + row) >= tl.load(min_tokens + row)
+    heat = tl.where((heat == 0) | (maxima is None), 1.0, heat)
+    may_end = (tl.load(count + row) >= tl.load(min_tokens + row)) | (powers is None)
     allowed = ((token >= TOKENS_START) & (token < TOKENS_STOP)) | ((token == END) & may_end)
     unpenalized = tl.div_rn(_load_guided(logits, negative_logits, column, inside, scale, GUIDED), heat)
     tl.store(scores + column, tl.where(allowed, unpenalized, float("-inf")), inside)
 
-    age = tl.arange(0, WINDOW_BLOCK)
-    seen = tl.load(recent + row * WINDOW + WINDOW - 1 - age, age < tl.load(penalty_window + row), -1).to(tl.int32)
-    times = tl.sum((seen[:, None] == seen[None, :]).to(tl.int32), 1)
-    ours = (seen >= TOKENS_START) & (seen < TOKENS_STOP) & ((seen - FIRST) % GROUPS // GROUP_BLOCK == block)
-    factor = tl.load(powers + row * (WINDOW + 1) + times, ours, 1.0)
-    plain = _load_guided(logits, negative_logits, seen - FIRST, ours, scale, GUIDED)
-    penalized = tl.div_rn(tl.where(plain < 0, plain * factor, tl.div_rn(plain, factor)), heat)
-    tl.debug_barrier()
-    tl.store(scores + seen - FIRST, penalized, ours)
-    tl.debug_barrier()
+    if powers is not None:
+        age = tl.arange(0, WINDOW_BLOCK)
+        seen = tl.load(recent + row * WINDOW + WINDOW - 1 - age, age < tl.load(penalty_window + row), -1).to(tl.int32)
+        times = tl.sum((seen[:, None] == seen[None, :]).to(tl.int32), 1)
+        ours = (seen >= TOKENS_START) & (seen < TOKENS_STOP) & ((seen - FIRST) % GROUPS // GROUP_BLOCK == block)
+        factor = tl.load(powers + row * (WINDOW + 1) + times, ours, 1.0)
+        plain = _load_guided(logits, negative_logits, seen - FIRST, ours, scale, GUIDED)
+        penalized = tl.div_rn(tl.where(plain < 0, plain * factor, tl.div_rn(plain, factor)), heat)
+        tl.debug_barrier()
+        tl.store(scores + seen - FIRST, penalized, ours)
 
-    final = tl.load(scores + column, inside, float("-inf"))
-    # A maximum would drop a NaN, and the song has to fail on one.
-    tl.store(maxima + row * GROUPS + group, tl.max(tl.where(final == final, final, float("inf")), 0))
-    tl.store(found + row, 0)
+    if maxima is not None:
+        tl.debug_barrier()
+        final = tl.load(scores + column, inside, float("-inf"))
+        # A maximum would drop a NaN, and the song has to fail on one.
+        tl.store(maxima + row * GROUPS + group, tl.max(tl.where(final == final, final, float("inf")), 0))
+        tl.store(found + row, 0)
 
 
 @triton.jit
@@ -85,11 +90,33 @@ def _to_fixed(value):
 
 
 @triton.jit
+def _find_kth_largest(scores, count, k, BLOCK: tl.constexpr, PIVOTS: tl.constexpr):
+    """Or -inf if there are fewer. As in quickselect, only scores between the bounds so far are ranked."""
+    low, high = float("-inf"), float("inf")
+    for start in range(0, count, PIVOTS):
+        pivots = tl.load(scores + start + tl.arange(0, PIVOTS), start + tl.arange(0, PIVOTS) < count, float("-inf"))
+        if tl.max(((pivots > low) & (pivots < high)).to(tl.int32), 0) > 0:
+            reached = tl.zeros((PIVOTS,), tl.int32)
+            for other_start in range(0, count, BLOCK):
+                place = other_start + tl.arange(0, BLOCK)
+                other = tl.load(scores + place, place < count, float("-inf"))
+                reached += tl.sum((other[:, None] >= pivots[None, :]).to(tl.int32), 0)
+            low = tl.maximum(low, tl.max(tl.where(reached >= k, pivots, float("-inf")), 0))
+            high = tl.minimum(high, tl.min(tl.where(reached < k, pivots, float("inf")), 0))
+    return low
+
+
+@triton.jit
+def _ranks_before(score, column, other_score, other_column):
+    return (score > other_score) | ((score == other_score) & (column < other_column))
+
+
+@triton.jit
 def draw_token(
     maxima, found, candidates, candidate_scores, weights, tokens,
     temperature, top_k, top_p, leader, end, drawable, noise, noise_stride,
     FIRST: tl.constexpr, COLUMNS: tl.constexpr, END: tl.constexpr, GROUPS: tl.constexpr,
-    BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, PIVOTS: tl.constexpr,
 ):  # fmt: skip
     """Top-k, top-p and the draw. A row that follows a negative prompt repeats the work of its leader."""
     row = tl.program_id(0)
@@ -101,42 +128,44 @@ def draw_token(
         greedy = tl.load(temperature + source) == 0
         top = tl.max(tl.load(maxima + source * GROUPS + tl.arange(0, GROUPS)), 0)
 
+        least = _find_kth_largest(scores, count, most, BLOCK, PIVOTS)
         mass = tl.zeros((), tl.int64)
         for start in range(0, count, BLOCK):
             place = start + tl.arange(0, BLOCK)
             own = tl.load(scores + place, place < count, float("-inf"))
-            above = tl.zeros((BLOCK,), tl.int32)
-            for other_start in range(0, count, OTHER_BLOCK):
-                other_place = other_start + tl.arange(0, OTHER_BLOCK)[:, None]
-                other = tl.load(scores + other_place, other_place < count, float("-inf"))
-                above += tl.sum((other > own[None, :]).to(tl.int32), 0)
             # In float32, tl.exp is only approximate.
-            weight = tl.where(above < most, tl.exp((own - top).to(tl.float64)).to(tl.float32), 0.0)
+            weight = tl.where(own >= least, tl.exp((own - top).to(tl.float64)).to(tl.float32), 0.0)
             tl.store(weights + place, weight, place < count)
             mass += tl.sum(_to_fixed(weight), 0)
         tl.debug_barrier()
 
-        best, winner = -1.0, 0
-        for start in range(0, count, BLOCK):
-            place = start + tl.arange(0, BLOCK)
-            own = tl.load(scores + place, place < count, float("-inf"))
-            column, weight = tl.load(candidates + place, place < count, 0), tl.load(weights + place, place < count, 0.0)
-            waiting = tl.load(noise + source * noise_stride + FIRST + column)
-            before = tl.zeros((BLOCK,), tl.int64)
-            for other_start in range(0, count, OTHER_BLOCK):
-                other_place = other_start + tl.arange(0, OTHER_BLOCK)[:, None]
-                inside = other_place < count
-                other = tl.load(scores + other_place, inside, 0.0)
-                other_column = tl.load(candidates + other_place, inside, 0)
-                earlier = (other > own[None, :]) | ((other == own[None, :]) & (other_column < column[None, :]))
-                before += tl.sum(tl.where(earlier, _to_fixed(tl.load(weights + other_place, inside, 0.0)), 0), 0)
-            beyond = tl.div_rn(before.to(tl.float32), mass.to(tl.float32)) > limit
-            race = tl.where(beyond, -1.0, tl.div_rn(weight, waiting))
-            race = tl.where(greedy, tl.where(own == top, 1.0, -1.0), race)
-            fastest = tl.max(race, 0)
-            first = tl.min(tl.where(race == fastest, column, COLUMNS), 0)
-            winner = tl.where((fastest > best) | ((fastest == best) & (first < winner)), first, winner)
-            best = tl.maximum(best, fastest)
+        # Top-p keeps the first in rank. So the race's winner stands unless it lies beyond them, and then the race is
+        # run again among those that rank before it. Each round drops half of the mass, on average.
+        winner, winning_score, beyond = 0, float("-inf"), count > 0
+        while beyond:
+            bound, bound_score, best = winner, winning_score, -1.0
+            for start in range(0, count, BLOCK):
+                place = start + tl.arange(0, BLOCK)
+                own = tl.load(scores + place, place < count, float("-inf"))
+                column = tl.load(candidates + place, place < count, 0)
+                waiting = tl.load(noise + source * noise_stride + FIRST + column)
+                race = tl.div_rn(tl.load(weights + place, place < count, 0.0), waiting)
+                race = tl.where(greedy, tl.where(own == top, 1.0, -1.0), race)
+                race = tl.where(_ranks_before(own, column, bound_score, bound), race, -1.0)
+                fastest = tl.max(race, 0)
+                first = tl.min(tl.where(race == fastest, column, COLUMNS), 0)
+                wins = (fastest > best) | ((fastest == best) & (first < winner))
+                first_score = tl.max(tl.where(column == first, own, float("-inf")), 0)
+                winner, winning_score = tl.where(wins, first, winner), tl.where(wins, first_score, winning_score)
+                best = tl.maximum(best, fastest)
+            before = tl.zeros((), tl.int64)
+            for start in range(0, count, BLOCK):
+                place = start + tl.arange(0, BLOCK)
+                own = tl.load(scores + place, place < count, float("-inf"))
+                earlier = _ranks_before(own, tl.load(candidates + place, place < count, 0), winning_score, winner)
+                before += tl.sum(_to_fixed(tl.load(weights + place, earlier, 0.0)), 0)
+            # Without a winner, which only NaN can cause, the loop must still end.
+            beyond = (tl.div_rn(before.to(tl.float32), mass.to(tl.float32)) > limit) & (best >= 0)
         tl.store(tokens + row, winner + FIRST)
         tl.store(drawable + row, count > 0)
 

@@ -4,6 +4,7 @@
 spills, and its shared memory. TRITON_INTERPRET must not be set.
 """
 
+import inspect
 import json
 import re
 import subprocess
@@ -20,10 +21,11 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from yue2_hf import Yue2Config, Yue2ForCausalLM
-from yue2_hf.engine.batch_state import Rows
+from yue2_hf.engine.batch_state import BatchState, Hooks
 from yue2_hf.engine.cache import SlotCache
 from yue2_hf.engine.cuda import decode, layers, sampler, vae
 from yue2_hf.engine.int8 import quantize
+from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.modeling_vae import Snake
 from yue2_hf.protocol_yue2 import MUSIC, SCORE
 
@@ -34,22 +36,25 @@ def launch_everything():
         model = Yue2ForCausalLM(Yue2Config(num_hidden_layers=1)).bfloat16().to_empty(device="cpu")
     body, cpu = model.model, torch.device("cpu")
     rows, index = torch.zeros(1, 2048, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.long)
-    cache, logits = SlotCache(model.config, 1, cpu, rows.dtype), rows.new_empty(1, model.config.vocab_size)
-    cache.grow(1024)
+    logits = rows.new_empty(1, model.config.vocab_size)
 
     def attend(module, query, key, value):
         return query.transpose(1, 2), None
 
     layers.run_layer(body.layers[0].parts(True), rows[None], body.rotary(index[None], rows.dtype), attend)
-    for paths in ([], ["token"]):
+    for paths, dtype in (([], rows.dtype), (["token"], torch.int8)):
         quantize(model, paths)
-        hidden = decode.run_layers(body, cache, rows, index, index, 1024)
-    state = Rows.idle(1, model.config.vocab_size, cpu)
+        cache = SlotCache(model.config, 1, cpu, dtype)
+        cache.grow(1024)
+        hidden = decode.run_layers(body, cache, (rows, rows), rows, index, index)
     for phase in (SCORE, MUSIC):
         part = slice(phase.columns.start, phase.columns.stop)
         decode.run_head(body, hidden, model.lm_head.weight[part], logits[:, part])
-        sampler.draw(logits, state, phase, phase == MUSIC, index)
-    sampler.record(state, index)
+        state = BatchState.for_model(model, 2)
+        state.add(TokenSequence(phase, [1], phase.defaults, 0, [2], 1.5 if phase == MUSIC else 1))
+        sampler.draw_phases(state, logits, index)
+        if phase == SCORE:
+            sampler.draw_with_processors(state, logits, index, Hooks(), lambda key, step: step())
     signal = torch.zeros(1, 64, 1024)
     vae.activate(vae.ConvOutput(signal, torch.zeros(64), signal), Snake(64), summed=signal)
 
@@ -62,7 +67,8 @@ def resources(binary, capability):
         if spilled:  # The stack also holds arrays, such as the one that `sin` has for huge angles.
             (ptx := Path(folder, "kernel.ptx")).write_text(binary.asm["ptx"])
             target = re.search(r"\.target (\w+)", binary.asm["ptx"])[1]
-            command = [get_ptxas(capability).path, "-v", "--fmad=false", f"--gpu-name={target}", ptx, "-o", cubin]
+            ptxas = get_ptxas(capability) if inspect.signature(get_ptxas).parameters else get_ptxas()  # Triton 3.5.
+            command = [ptxas.path, "-v", "--fmad=false", f"--gpu-name={target}", ptx, "-o", cubin]
             report = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
             spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
     return {"registers": registers, "spilled": spilled, "shared": binary.metadata.shared}

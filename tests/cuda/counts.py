@@ -20,7 +20,7 @@ from yue2_hf.engine.batch_state import BatchState, Hooks
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.loaders.synthetic.models import byte_vocabulary
-from yue2_hf.protocol_yue2 import EOD, MUSIC
+from yue2_hf.protocol_yue2 import EOD, MUSIC, SCORE
 from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
 
 SONG = WORKLOADS["song"]
@@ -37,6 +37,16 @@ def step_launches(card, model, backend):
         runner.step(Hooks(), most_steps=steps)
         totals.append(counts.launches.total())
     return totals[2] - totals[1]
+
+
+def steered_launches(card, model):
+    """A score's step that a processor takes part in, and the host's look at its token."""
+    runner = ModelRunner(model, 1, TRITON)
+    runner.add(TokenSequence(SCORE, [EOD], SCORE.defaults, seed=0, processors=[lambda ids, scores: scores]))
+    for _ in range(2):
+        counts = card.reset_counts()
+        runner.step(Hooks())
+    return counts.launches.total()
 
 
 @contextmanager
@@ -80,6 +90,7 @@ def count():
         peak = card.memory.peak
         return {
             "triton_step": step_launches(card, pipe.model, TRITON),
+            "steered_step": steered_launches(card, pipe.model),
             "library_step": step_launches(card, pipe.model, GRAPH_FLASH),
             "masked_step": step_launches(card, pipe.model, GRAPH_MASKED),
             "flow_launches": evaluations[-1].launches.total(),

@@ -3,7 +3,8 @@ import pytest
 
 pytest.importorskip("triton")
 MOST = {
-    "triton_step": 190,
+    "triton_step": 181,
+    "steered_step": 191,
     "library_step": 800,
     "masked_step": 940,
     "flow_launches": 400,

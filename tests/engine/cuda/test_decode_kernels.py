@@ -5,16 +5,18 @@ import torch
 from support import LYRICS, STYLE
 
 from yue2_hf.common.backends import TRITON
-from yue2_hf.engine.cache import SlotCache
+from yue2_hf.engine import cache as cache_module
+from yue2_hf.engine.cache import SlotCache, quantize_heads
 from yue2_hf.engine.cuda import decode
 from yue2_hf.engine.drafting import Drafter, Guesser
 from yue2_hf.engine.graphs import Graphs
 from yue2_hf.engine.int8 import quantize
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.sequence import TokenSequence
+from yue2_hf.engine.token_check import check_batch, sample_sequence
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.loaders.synthetic.models import synthetic_model
-from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE
+from yue2_hf.protocol_yue2 import ABC_START, EOD, MUSIC, SCORE
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py checks the compiled kernels")
@@ -37,9 +39,9 @@ def shallow():
     return synthetic_model(dtype=torch.float32, num_hidden_layers=1)
 
 
-def fused_logits(model, prompts, rows):
+def fused_logits(model, prompts, rows, cache_dtype=None):
     """For each (prompt index, position) in `rows`, the first 300 logits, from one pass of the kernels."""
-    cache = SlotCache(model.config, len(prompts), model.device, model.dtype)
+    cache = SlotCache(model.config, len(prompts), model.device, cache_dtype or model.dtype)
     cache.grow(384)
     for slot, prompt in enumerate(prompts):
         known = min((position for index, position in rows if index == slot), default=1)
@@ -47,7 +49,8 @@ def fused_logits(model, prompts, rows):
     slots, positions = torch.tensor(rows).T.contiguous()
     hidden = model.model.embed_tokens(torch.stack([prompts[slot][position] for slot, position in rows]))
     logits = hidden.new_empty(len(rows), 300)
-    hidden = decode.run_layers(model.model, cache, hidden, slots, positions, 384)
+    rotary = model.model.rotary(torch.arange(384)[None], model.dtype)
+    hidden = decode.run_layers(model.model, cache, rotary, hidden, slots, positions)
     decode.run_head(model.model, hidden, model.lm_head.weight[:300], logits)
     return logits
 
@@ -66,6 +69,30 @@ def test_the_step_equals_the_layers_whatever_else_is_in_the_batch(dtype, int8, a
     )
     torch.testing.assert_close(together, plain, atol=atol, rtol=0)
     assert torch.equal(fused_logits(model, prompts, rows[:1]), together[:1]) and decode.can_fuse(model)
+
+
+def test_an_8_bit_cache_is_not_spoiled_by_a_few_large_gains():
+    """Moving a gain from the queries' norm to the keys' changes no product, so it must not change the error."""
+    model = synthetic_model(dtype=torch.float32, num_hidden_layers=1)
+    quantize(model, ["token"])
+    prompts, rows = [torch.randint(EOD, (130,), generator=torch.Generator().manual_seed(0))], [(0, 127), (0, 128)]
+    exact, rounded = (fused_logits(model, prompts, rows, dtype) for dtype in (None, torch.int8))
+    assert 0 < (rounded - exact).norm() / exact.norm() < 0.01
+    assert torch.equal(fused_logits(model, prompts, rows[:1], torch.int8), rounded[:1])
+    attention = model.model.layers[0].self_attn
+    attention.k_norm.weight[[3, 19]] *= 64
+    attention.q_norm.weight[[3, 19]] /= 64
+    assert torch.equal(fused_logits(model, prompts, rows, torch.int8), rounded)
+    assert ModelRunner(model, 1, TRITON).cache.layers[0].dtype == torch.int8
+
+
+def test_the_first_use_check_allows_an_8_bit_caches_rounding_and_no_more(monkeypatch):
+    model = synthetic_model(dtype=torch.float16, num_hidden_layers=1)
+    quantize(model, ["token"])
+    check_batch(ModelRunner(model, 1, TRITON), [sample_sequence(MUSIC, 5, 0)])
+    monkeypatch.setattr(cache_module, "quantize_heads", lambda *args: (quantize_heads(*args)[0], 1.0))
+    with pytest.raises(ArithmeticError, match="relative error"):
+        check_batch(ModelRunner(model, 1, TRITON), [sample_sequence(MUSIC, 5, 0)])
 
 
 def test_guided_songs_on_the_kernels_are_the_plain_ones(shallow, tokenizer):

@@ -29,7 +29,7 @@ def few_programs(monkeypatch):
         monkeypatch.setattr(sampler, "GROUP_BLOCK", 128)
 
 
-def both_samplers(phase, settings, logits_at, steps):
+def both_samplers(phase, settings, logits_at, steps, processors=()):
     """The jobs after `steps` steps: drawn by the processors, and by the kernels."""
     results, start = [], phase.tokens.start
     for fused in (False, True):
@@ -39,6 +39,7 @@ def both_samplers(phase, settings, logits_at, steps):
             )
             for seed, one in enumerate(settings)
         ]
+        jobs[0].processors = processors
         state = BatchState(len(jobs) + 1, VOCABULARY, DEVICE, DTYPE, Yue2ForCausalLM._song_processors)
         for job in jobs:
             state.add(job)
@@ -46,9 +47,10 @@ def both_samplers(phase, settings, logits_at, steps):
         for step in range(steps):
             logits = logits_at(step, len(tokens)).to(DEVICE, DTYPE)
             state.draw_noise()
-            if fused:
-                sampler.draw(logits, state.rows, phase, True, tokens)
-                sampler.record(state.rows, tokens)
+            if fused and processors:
+                sampler.draw_with_processors(state, logits, tokens, Hooks(), lambda key, step: step())
+            elif fused:
+                sampler.draw_phases(state, logits, tokens)
             else:
                 rules = state.processors(Kind(phase, False), len(tokens), range(VOCABULARY), Hooks())
                 state.rows.record(rules(None, logits).argmax(-1, keepdim=True))
@@ -81,3 +83,25 @@ def test_scores_that_are_not_finite_fail_the_song(value, outcome):
 
     expected, fused = both_samplers(MUSIC, [{}, {}], logits_at, 1)
     assert fused == expected and [found for _, found in fused] == [outcome] * 2
+
+
+def test_a_processor_sees_and_changes_the_scores_between_the_kernels():
+    def logits_at(step, rows):
+        return 3 * torch.randn(rows, VOCABULARY, generator=torch.Generator().manual_seed(step))
+
+    def shift(input_ids, scores):
+        seen.append(scores.cpu())
+        return scores.roll(1, dims=1)
+
+    seen = []
+    expected, fused = both_samplers(MUSIC, [{"temperature": 0.5}, {}], logits_at, 2, [shift])
+    assert fused == expected and len(seen) == 4 and torch.equal(torch.cat(seen[:2]), torch.cat(seen[2:]))
+
+
+def test_a_whole_vocabulary_of_ties_takes_a_few_passes(monkeypatch):
+    """In pairs, these would be a billion comparisons a row."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(sampler, "CANDIDATE_BLOCK", 8192)
+        monkeypatch.setattr(sampler, "PIVOTS", 128)
+    expected, fused = both_samplers(MUSIC, [{"top_p": 0.3}], lambda step, rows: torch.zeros(rows, VOCABULARY), 1)
+    assert fused == expected and len(fused[0][0]) == 1
