@@ -99,7 +99,7 @@ def encode_score(abc: str, name: str) -> bytes:
 
 def format_warnings(warnings: Sequence[str]) -> str:
     """A JSON array in ASCII on one line, so that no text of a client's can break the header."""
-    shown, left_out = list(warnings), []
+    shown, left_out = list(warnings), list[str]()
     while len(text := json.dumps(shown + left_out)) > MAX_WARNING_BYTES:
         del shown[0]  # The last ones say what became of the song.
         left_out = [f"{len(warnings) - len(shown)} earlier warnings do not fit in this header."]

@@ -88,7 +88,7 @@ class Operations:
         fields = {name: value for name, value in read_song_fields(values, "the request").items() if value is not None}
         fields.setdefault("seed", random_seed())
         heard = self.listening.begin(self.pipe, recording, fields, kind, language)
-        record = {"operation": "cover", "stop_after": stop_after, "recording_kind": heard.kind}
+        record: dict[str, Any] = {"operation": "cover", "stop_after": stop_after, "recording_kind": heard.kind}
         if heard.score is not None:
             return NewJob(Song(make_request(fields | {"abc": heard.score}, defaults=self.defaults)), record)
         record["arguments"] = {"fields": fields, "language": language}
@@ -96,7 +96,7 @@ class Operations:
         return NewJob(Song(waiting), record, {RECORDING: recording})
 
     def _make_edit(self, operation: str, source: Song, arguments: Mapping[str, Any]) -> SongTask:
-        given = dict.fromkeys(EDIT_SCHEMAS[operation]["properties"]) | dict(arguments)
+        given: dict[str, Any] = dict.fromkeys(EDIT_SCHEMAS[operation]["properties"]) | dict(arguments)
         given["steps"] = given.pop("num_inference_steps")
         if operation == "extend":
             return ExtendTask(self.pipe, source, spans.extension(source, **given))

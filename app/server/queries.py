@@ -43,7 +43,7 @@ async def check_query(request: Request) -> None:
 
 def read_query(request: Request, specs: Mapping[str, FieldSpec]) -> dict[str, Any]:
     """The parameters that are given, as their specs' types."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, text in request.query_params.items():
         spec, value = specs[name], text.strip().lower() if specs[name].choices else text
         if spec.choices and value not in spec.choices:

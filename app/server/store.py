@@ -44,7 +44,7 @@ def read_job(folder: Path) -> JobRecord:
     if version == 1 and record.get("status") == "completed":
         with suppress(OSError, RequestError):
             record["audio_seconds"] = read_record(folder, "result.json").get("audio_seconds")
-    return JobRecord(**record | {"format_version": FORMAT_VERSION})
+    return JobRecord.model_validate(record | {"format_version": FORMAT_VERSION})
 
 
 def remove_inputs(folder: Path) -> None:
