@@ -18,15 +18,18 @@ if TYPE_CHECKING:
 MAX_LINE_SYLLABLES, MIN_LINE_SYLLABLES = 14, 3
 # The signs of a new line, as the seconds of pause that they are worth. Whisper begins most sung lines with a capital.
 FULL_STOP, COMMA, CAPITAL = 1.0, 0.4, 0.5
-SURE_BREAK = 1.0
-# A line this far from every sung note is one that the recognizer made up, as it does over instrumental music.
-UNSUNG_SECONDS = 3.0
+SURE_BREAK, SYLLABLE_SECONDS = 1.0, 0.5
+# The recognizer makes up lines over instrumental music. Such a line is this far from every sung note, or most of its
+# words take no longer than a frame of Whisper's encoder.
+UNSUNG_SECONDS, INSTANT_SECONDS = 3.0, 0.025
 
 
 def _rate_break(before: "TimedText", after: "TimedText") -> float:
     ending, word = before.text.rstrip()[-1:], after.text.strip().lstrip("¿¡\"'")
     punctuation = FULL_STOP if ending in ".?!。？！" else COMMA if ending in ",;:，、" else 0
-    return after.start - before.end + punctuation + CAPITAL * (word[:1].isupper() and not re.match(r"I\b", word))
+    # A long word may be timed as a pause and a short word, so the time that its syllables need is no pause.
+    pause = min(after.start, after.end - SYLLABLE_SECONDS * count_syllables(after.text)) - before.end
+    return max(pause, 0) + punctuation + CAPITAL * (word[:1].isupper() and not re.match(r"I\b", word))
 
 
 def break_lines(words: Sequence["TimedText"]) -> list[Sequence["TimedText"]]:
@@ -85,11 +88,13 @@ def place_words(score: Score, bar_times: Sequence[float], words: Sequence["Timed
     borders = [bar_times[section.bars.start] for section in score.sections[1:]]
     placed, unsung = [], []
     for line, text in zip(lines, texts, strict=True):
-        if ((starts < line[-1].end + UNSUNG_SECONDS) & (ends > line[0].start - UNSUNG_SECONDS)).any():
+        is_instant = len(line) > 2 and np.median([word.end - word.start for word in line]) < INSTANT_SECONDS
+        has_notes = ((starts < line[-1].end + UNSUNG_SECONDS) & (ends > line[0].start - UNSUNG_SECONDS)).any()
+        if has_notes and not is_instant:
             middle = line[len(line) // 2]
             placed.append((bisect_right(borders, (middle.start + middle.end) / 2), text))
         else:
             unsung.append(text)
     if unsung:
-        warn(f"Words are heard where the score has no sung note, and are left out: {' / '.join(unsung):.300}")
+        warn(f"These words are heard but seem not to be sung, so they are left out: {' / '.join(unsung):.300}")
     return write_lyrics(score, placed)

@@ -65,6 +65,7 @@ def models(monkeypatch):
     [
         (time_words(HEARD), [7, 6]),
         (time_words("hold the last ferry") + time_words("and bring me home", 3), [4, 4]),
+        ([*time_words("hold the last"), TimedText(" serenade", 2.2, 2.8)], [4]),
         (time_words("Oh, now I know what I want"), [7]),
         (time_words("la " * 40), [10] * 4),
         (
@@ -88,10 +89,11 @@ def test_lines_go_to_the_section_in_which_they_are_sung():
     times = [30 * min(bar, verse) + 2 * max(bar - verse, 0) for bar in range(SCORE.sections[-1].bars.stop + 1)]
     words = time_words("Thank you for watching.", 1) + time_words("the kettle hums all day.", times[verse] + 1)
     words += time_words("and hold the last ferry", times[chorus] - 0.5)  # It begins with an upbeat.
+    words += time_words("Subtitles by the community", times[chorus] + 5, step=0)
     with collect_warnings() as warnings:
         lyrics = place_words(SCORE, times, words)
     assert lyrics == "[Intro]\n\n[Verse]\nThe kettle hums all day\n\n[Chorus]\nAnd hold the last ferry\n\n[Outro]\n"
-    assert len(warnings) == 1 and "Thank you for watching" in warnings[0] and times[outro] > words[-1].end
+    assert len(warnings) == 1 and "Thank you for watching / Subtitles" in warnings[0] and times[outro] > words[-1].end
 
 
 def test_words_without_times_are_spread_over_the_sung_sections():
