@@ -12,7 +12,7 @@ from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE
 
 
-def row_by_row(runner, tokens, slots, positions, width, logits):
+def row_by_row(runner, tokens, slots, positions, logits):
     """A pass of several rows as one ordinary step after another, in the first row of the cache."""
     body = runner.model.model
     for row, position in enumerate(positions.split(1)):
