@@ -36,6 +36,6 @@ def test_sorting_only_the_best_keeps_the_same_tokens_however_many_tie(dtype, cot
         scores = ((torch.randn(width, generator=generator) * levels).round() / levels).to(dtype)
         scores[choose([width, width, 50, 2]) :] = -torch.inf
         rows.top_k.fill_(top_k), rows.top_p.fill_(top_p)
-        batch = SamplingBatch(rows, Kind(MUSIC, cot_off), range(width), dtype, False, max(128, top_k))
+        batch = SamplingBatch(rows, Kind(MUSIC, cot_off), range(width), dtype, False, max(128, top_k), False)
         expected = by_sorting(scores, top_k, top_p, 3 if cot_off else 1)
         assert torch.equal(TopKTopP(batch)(None, scores[None].as_subclass(kind))[0], expected), case
