@@ -24,6 +24,7 @@ COMMANDS = {
     "retake": "Sing part of a saved song again, with new words or music if you give them.",
     "align": "Time the lines of the lyrics in a recording, as .lrc or .srt.",
     "decode": "Decode a saved song's latents again, with its own VAE or another.",
+    "daw": "Write a saved song as 24-bit WAV, and as MIDI with its tempo, words and section markers.",
     "list": "List the songs in a folder, the newest first, or search them.",
     "batch": "Make a song for each row of a file, on one device or on a Ray cluster.",
     "serve": "Serve songs over HTTP: an OpenAI-style speech route, and jobs that survive a restart.",

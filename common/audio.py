@@ -29,6 +29,7 @@ SOUNDFILE_FORMATS = {
     "ogg": ("OGG", "VORBIS"),
     "opus": ("OGG", "OPUS"),
     "wav": ("WAV", "FLOAT"),
+    "wav24": ("WAV", "PCM_24"),
 }
 # FFmpeg's container.
 AAC_FORMATS = {"m4a": "ipod", "aac": "adts"}
@@ -42,7 +43,7 @@ VORBIS_BITRATES = (64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 500)
 MP3_BITRATES = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
 # libsndfile's Vorbis encoder overflows the stack when it is handed a whole song.
 BLOCK_SAMPLES = 2**15
-LOSSLESS_FORMATS = ("flac", "wav")
+LOSSLESS_FORMATS = ("flac", "wav", "wav24")
 # The highest decoded sample of a lossy file. It lies under 1, since decoders differ in their last digits.
 LOSSY_CEILING = 0.995
 # What a second encoding aims at. It is lower still, since every encoding moves the peaks a little.

@@ -191,4 +191,5 @@ TAG_WRITERS = {
     "ogg": ogg_with_tags,
     "opus": opus_with_tags,
     "wav": wav_with_tags,
+    "wav24": wav_with_tags,
 }

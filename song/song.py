@@ -13,6 +13,7 @@ from ..common.errors import warn
 from ..common.files import check_file_target, write_bytes
 from ..protocol_yue2 import FRAMES_PER_SECOND
 from ..score.music import ScoreError, Section
+from .daw import write_for_daw
 from .folder import STAGE_FIELDS, SongFields, is_song_folder, take_folder, write_folder
 from .release import Release
 from .request import Request
@@ -152,6 +153,22 @@ class Song(SongFields):
             write_with_take(path, lambda to: to.write_bytes(data), song, release.as_record(), overwrite, keeps_take)
         else:
             write_bytes(path, data, overwrite)
+
+    def save_for_daw(self, folder: str | os.PathLike[str], overwrite: bool = False) -> list[Path]:
+        """Write a 24-bit WAV and a MIDI file that runs in time with it, and return their paths.
+
+        The MIDI file has the score's notes, the words, a marker for each of `sections`, and a tempo map that follows
+        the edits of the song. A song without a readable score gets only the WAV.
+
+        Args:
+            folder: Where the two files go. They are named after it.
+            overwrite: Whether to replace them if they exist.
+
+        Example:
+            >>> song.save_for_daw("mix/kettle")[0].name
+            'kettle.wav'
+        """
+        return write_for_daw(replace(self, request=self.sung_request), Path(folder).expanduser(), overwrite)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Song":

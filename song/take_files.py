@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..common.audio import FILE_SUFFIXES, SAMPLING_RATE, Floats
-from ..common.audio_input import hash_audio_stream, read_audio
+from ..common.audio_input import hash_audio_stream, read_audio, read_text_tags
 from ..common.errors import RequestError, logger
 from ..common.files import (
     STAGING_PREFIX,
@@ -45,8 +46,8 @@ from .records import read_record
 # Sound is compared below 2 kHz, where even 32 kbit/s keep the waveform, and in windows that the shortest retake fills.
 COMPARED_RATE, WINDOW_SAMPLES = 4000, 1000
 LEAST_CORRELATION = 0.8
-# An M4A ends with up to one frame of padding.
-LENGTH_TOLERANCE = COMPARED_RATE // 20
+# An M4A ends with padding, and an MP3 of a low bitrate also begins with some.
+LENGTH_TOLERANCE = COMPARED_RATE // 10
 
 
 def number_paths(path: Path) -> Iterator[Path]:
@@ -72,6 +73,8 @@ def _sounds_like(file: Path, audio: Floats) -> bool:
         return False
     if abs(len(found) - len(stored)) > LENGTH_TOLERANCE:
         return False
+    if len(found) > len(stored):
+        found = found[np.correlate(found, stored).argmax() :]
     size = min(WINDOW_SAMPLES, len(found), len(stored))
     # Without the last window, in which a short fade bends the waveform.
     count = max(1, min(len(found), len(stored)) // size - 1)
@@ -119,6 +122,14 @@ def seems_own_take(file: Path, result: dict[str, Any]) -> bool:
     return _is_untouched(file, result) or _remember_answer(file.absolute(), stamp_file(file), stamp_file(record))
 
 
+def _read_file_tags(file: Path) -> dict[str, Any]:
+    """They count before the take's: people correct them in other programs, and a take of version 0.1 has none."""
+    found = read_text_tags(file) if _is_audio(file) and file.stat().st_size else {}
+    tags: dict[str, Any] = {name: found[name] for name in ("artist", "album") if found.get(name)}
+    track = re.match(r"0*([1-9][0-9]{0,2})(?:/|$)", found.get("track", ""))
+    return tags | ({"track": int(track[1])} if track else {})
+
+
 def read_song(path: Path) -> dict[str, Any]:
     """The fields of the `Song` in a song folder, or in the take of a file."""
     folder = take_folder(path) if not path.is_dir() and path.name and take_folder(path).is_dir() else path
@@ -129,11 +140,13 @@ def read_song(path: Path) -> dict[str, Any]:
 
     def read() -> dict[str, Any]:
         fields = read_folder(folder)
-        if path.is_file() and not has_own_take(path):
+        if not path.is_file():
+            return fields
+        if not has_own_take(path):
             raise RequestError(
                 f"{path} was replaced or changed after its take was saved; to open the song in the take, name {folder}"
             )
-        return fields
+        return fields | {"tags": fields["tags"] | _read_file_tags(path)}
 
     return read_between_saves(folder, FILE_NAMES, read)
 

@@ -25,6 +25,7 @@ CUT_OFF = "it is a damaged MIDI file: it is cut off"
 DRUM_CHANNEL = 9
 SCALE = 3  # MIDI ticks in one of ours, so that triplets can be added in an editor.
 MICROSECONDS = 60_000_000  # In a minute.
+MAX_TEMPO = 2**24 - 1  # In microseconds for a quarter note.
 MAX_DELTA = 2**28 - 1
 PROGRAMS = (53, 0)  # General MIDI's voice and piano.
 UNIT_NOTE = "YuE2 score, L:1/"
@@ -231,12 +232,14 @@ def read_midi(data: bytes) -> ImportedScore:
     return imported
 
 
-def write_midi(music: Music) -> bytes:
+def write_midi(music: Music, tempos: Sequence[tuple[int, int]] = ()) -> bytes:
+    """`tempos` are (tick, microseconds in a quarter note), in place of the score's one tempo."""
     mido = require("mido", "score")
     meta, tempo = mido.MetaMessage, round(MICROSECONDS / music.bpm)
-    if tempo >= 2**24:
+    if tempo > MAX_TEMPO:
         raise ScoreError(f"MIDI cannot hold a tempo below 4 bpm, and the score has {music.bpm}")
-    conductor = [(0, meta("text", text=f"{UNIT_NOTE}{music.unit}")), (0, meta("set_tempo", tempo=tempo))]
+    conductor = [(0, meta("text", text=f"{UNIT_NOTE}{music.unit}"))]
+    conductor += [(start, meta("set_tempo", tempo=one)) for start, one in tempos or [(0, tempo)]]
     meter, key, chord_sounds = None, None, False
     for start, bar in zip(music.bar_starts, music.bars, strict=False):
         if bar.meter != meter:

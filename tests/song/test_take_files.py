@@ -75,6 +75,7 @@ def test_a_retagged_file_keeps_its_take_and_a_replaced_one_does_not(tmp_path, na
         song.save(f"{path}.take", overwrite=True)
     retag(path)
     assert Song.load(path).request.seed == 1 and list_songs(path.parent)[0].path == path
+    assert Song.load(path).tags == {"artist": "Another"}
 
     retaken = song.audio.copy()
     retaken[:, 24000:48000] = make_song(2).audio[:, :24000]
@@ -85,10 +86,16 @@ def test_a_retagged_file_keeps_its_take_and_a_replaced_one_does_not(tmp_path, na
         assert_is_not_opened(path, 1)
 
 
+def test_an_mp3_that_begins_with_padding_is_known_by_its_sound(tmp_path):
+    make_song(1).save(tmp_path / "one.mp3", bitrate=32)
+    make_song(1).save(tmp_path / "one.mp3.take")
+    assert Song.load(tmp_path / "one.mp3").request.seed == 1
+
+
 def test_a_released_take_opens_with_its_own_file_alone(tmp_path):
     song = Song.load(shutil.copytree(ROOT / "tests/released/song-v1", tmp_path / "one.mp3.take"))
-    song.save(tmp_path / "elsewhere.mp3").replace(path := tmp_path / "one.mp3")
-    assert Song.load(path).request.seed == 5
+    song.save(tmp_path / "elsewhere.mp3", album="Harbour", track=3).replace(path := tmp_path / "one.mp3")
+    assert (Song.load(path).request.seed, Song.load(path).tags) == (5, {"album": "Harbour", "track": 3})
     make_song(1, song.audio.shape[1] / 48000).save(tmp_path / "elsewhere.mp3").replace(path)
     assert_is_not_opened(path, 5)
 
