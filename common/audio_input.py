@@ -188,23 +188,12 @@ def stream_mono(source: AudioSource, rate: int, write: Callable[[Floats], object
         raise RequestError(f"{path} has no samples")
 
 
-@contextmanager
-def _open_container(path: Path) -> Iterator["InputContainer"]:
-    av = require("av", "audio")
-    with (
-        path.open("rb") as file,
-        defer_interrupts(),
-        av.open(file, "r", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as container,
-    ):
-        yield container
-
-
 def hash_audio_stream(path: Path) -> str | None:
     """A hash of a file's encoded audio alone, which new tags leave as it is. None if the file is not audio."""
     digest = hashlib.sha256()
     if not path.stat().st_size:
         return None
-    with suppress(require("av", "audio").FFmpegError), _open_container(path) as container:
+    with suppress(require("av", "audio").FFmpegError), _open_unnamed(path) as file, _open_container(file) as container:
         if container.streams.audio:
             for packet in container.demux(container.streams.audio[0]):
                 digest.update(bytes(packet))
@@ -214,7 +203,7 @@ def hash_audio_stream(path: Path) -> str | None:
 
 def read_text_tags(path: Path) -> dict[str, str]:
     """A file's tags, under FFmpeg's names for them. Ogg has them on its stream."""
-    with suppress(require("av", "audio").FFmpegError), _open_container(path) as container:
+    with suppress(require("av", "audio").FFmpegError), _open_unnamed(path) as file, _open_container(file) as container:
         holders = (container.metadata, *(stream.metadata for stream in container.streams.audio))
         return {name.lower(): text for tags in holders for name, text in tags.items()}
     return {}

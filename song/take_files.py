@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -130,8 +130,7 @@ def _read_file_tags(file: Path) -> dict[str, Any]:
     return tags | ({"track": int(track[1])} if track else {})
 
 
-def read_song(path: Path) -> dict[str, Any]:
-    """The fields of the `Song` in a song folder, or in the take of a file."""
+def _read_song(path: Path) -> dict[str, Any]:
     folder = take_folder(path) if not path.is_dir() and path.name and take_folder(path).is_dir() else path
     if folder.is_file():
         raise FileNotFoundError(
@@ -151,11 +150,28 @@ def read_song(path: Path) -> dict[str, Any]:
     return read_between_saves(folder, FILE_NAMES, read)
 
 
+def read_song(path: Path) -> dict[str, Any]:
+    """The fields of the `Song` in a song folder, or in the take of a file."""
+    try:
+        return _read_song(path)
+    except FileNotFoundError:
+        # A save leaves no take for a moment, between moving the old one out and the new one in.
+        lock = _locate_staging(path)[1]
+        with hold_lock(lock) if os.access(lock, os.W_OK) else nullcontext():
+            return _read_song(path)
+
+
+def _locate_staging(file: Path) -> tuple[Path, Path]:
+    """The hidden folder in which a file and its take are written, and its lock."""
+    name = f"{STAGING_PREFIX}{sha256(os.fsencode(file.name))[:16]}"
+    return file.parent / name, file.parent / f"{name}.lock"
+
+
 @contextmanager
 def _hold_staging(file: Path) -> Iterator[Path]:
     """The name of a hidden folder beside `file`, which is free, and which one save at a time may use."""
-    staging = file.with_name(f"{STAGING_PREFIX}{sha256(os.fsencode(file.name))[:16]}")
-    with name_failures(file, staging), hold_lock(staging.with_name(f"{staging.name}.lock")):
+    staging, lock = _locate_staging(file)
+    with name_failures(file, staging), hold_lock(lock):
         shutil.rmtree(staging, ignore_errors=True)
         yield staging
 
