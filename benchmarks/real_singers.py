@@ -28,6 +28,7 @@ from yue2_hf.score.theory import transpose_key
 SEMITONES, TEMPO_SHARE = 0.75, 0.08  # How far off a note and a tempo may be.
 HOLD_MILLISECONDS = (80, 160)  # The default of swift-f0's segmenter, and a setting that suits these singers better.
 CLIP_SECONDS = 20
+GARBLED = ("100144",)  # The columns of its alignment with the sheet are mixed up.
 
 
 class Sheet(NamedTuple):
@@ -72,13 +73,16 @@ def match_transposed(true: Floats, found: Floats, step: float) -> tuple[int, flo
 
 def judge_by_sheet(music: Music, folder: Path) -> dict[str, tuple[int, int]]:
     """Each figure as (right, all)."""
+    if not folder.is_dir() or folder.name in GARBLED:
+        return {}
     labels = np.loadtxt(folder / f"{folder.name}_label.txt")
-    onsets, _, indices, written = labels[labels[:, 2] >= 0].T
+    # A note that was left out, or that is not on the sheet, has -1 in its row.
+    onsets, _, indices, written = labels[(labels >= 0).all(axis=1)].T
     errors, shift = match_transposed(written, np.array([note.pitch for note in music.vocal]), 1)
     figures = {"score's notes, against the sheet": (len(written) - errors, len(written))}
     if sheet := SHEETS.get(next(folder.glob("*.png")).stem):
         # The singer's tempo is the median over the neighbouring notes of the sheet that were sung one after the other.
-        pairs = np.flatnonzero((np.diff(indices) == 1) & (indices[1:] < len(sheet.eighths)))
+        pairs = np.flatnonzero((np.diff(indices) == 1) & (np.diff(onsets) > 0))
         bpm = np.median([30 * int(sheet.eighths[int(indices[at])]) / (onsets[at + 1] - onsets[at]) for at in pairs])
         misses = [abs(music.bpm / bpm / factor - 1) for factor in (1, 0.5, 2)]
         figures["tempo"] = (misses[0] <= TEMPO_SHARE, 1)

@@ -1,13 +1,7 @@
-"""Hums folk songs of the Essen collection, which music21 ships, with the faults of a real singer and a real room.
-
-Run as a script, it measures `Score.from_audio` on them: `python tests/hums.py FIRST_SEED COUNT`.
-"""
+"""Hums folk songs of the Essen collection, which music21 ships, with the faults of a real singer and a real room."""
 
 import random
 import re
-import sys
-import tempfile
-from collections import Counter
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -15,14 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import soundfile
 from rapidfuzz.distance import Levenshtein
 
-from yue2_hf import Score
-from yue2_hf.common.errors import collect_warnings
 from yue2_hf.score.formats.reading import read_any_abc
-from yue2_hf.score.music import QUARTER
-from yue2_hf.score.theory import transpose_key
 
 RATE = 16000
 FAULTS = ("vibrato", "drift", "legato", "noise", "silence")
@@ -107,36 +96,3 @@ def note_errors(music, shift, found):
     return Levenshtein.distance(*([pitch for pitch, _ in one] for one in (true, heard))), Levenshtein.distance(
         true, heard
     )
-
-
-def measure(seeds, faults, path):
-    counts = Counter()
-    for seed in seeds:
-        music = melody(seed)
-        audio, shift = hum(music, seed, faults)
-        soundfile.write(path, audio, RATE)
-        counts.update(hums=1, notes=len(music.vocal))
-        try:
-            with collect_warnings():
-                guessed, told = Score.from_audio(path)._music, Score.from_audio(path, music.bpm)._music
-        except ValueError:
-            counts["refused"] += 1
-            continue
-        counts["pitch"] += len(music.vocal) - note_errors(music, shift, guessed)[0]
-        counts["rhythm"] += len(music.vocal) - note_errors(music, shift, told)[1]
-        counts["tempo"] += abs(guessed.bpm / music.bpm - 1) <= 0.04
-        counts["key"] += guessed.bars[0].key == transpose_key(music.bars[0].key, shift)
-        # A song in 2/4 is right in 4/4 too, with either of its barlines.
-        bar, same_meter = music.bars[0].meter.ticks, told.bars[0].meter.ticks % music.bars[0].meter.ticks == 0
-        counts["barlines"] += same_meter and (told.vocal[0].start - music.vocal[0].start) % bar < QUARTER / 8
-    return counts
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:3])
-    with tempfile.TemporaryDirectory() as folder:
-        for faults in [(), *((one,) for one in FAULTS), FAULTS]:
-            found = measure(range(first, first + count), faults, Path(folder) / "hum.wav")
-            shares = [f"{name} {found[name] / found['notes']:.1%}" for name in ("pitch", "rhythm")]
-            shares += [f"{name} {found[name]}/{count}" for name in ("tempo", "barlines", "key", "refused")]
-            print(f"{' '.join(faults) or 'none'}: {found['notes']} notes, {', '.join(shares)}", flush=True)

@@ -1,4 +1,4 @@
-"""Recordings as scores. `tests/hums.py` makes the hums, and measures the accuracy on more of them."""
+"""Recordings as scores. `tests/hums.py` makes the hums; `benchmarks/real_singers.py` measures real ones."""
 
 import json
 import os
@@ -16,6 +16,8 @@ from yue2_hf import MixError, Score
 from yue2_hf.app.cli import main
 from yue2_hf.common.audio import encode_audio
 from yue2_hf.score.formats import hum_pitch
+from yue2_hf.score.formats.hum import _correct_tuning
+from yue2_hf.score.formats.hum_notes import find_notes
 from yue2_hf.score.formats.hum_rhythm import find_rhythm
 from yue2_hf.score.formats.reading import read_any_abc
 from yue2_hf.score.formats.recording import classify_recording
@@ -91,6 +93,37 @@ def test_pure_and_plucked_tones(tmp_path, decay):
     assert [note[::2] for note in found.vocal] == [note[::2] for note in music.vocal]
 
 
+def sing(*frames):
+    """A pitch track from runs of (frames, first pitch, last pitch, decibels of the upper bands)."""
+    pitch = np.concatenate([np.linspace(first, last, count) for count, first, last, _ in frames])
+    upper = np.concatenate([np.full(count, 10 ** (level / 10)) for count, _, _, level in frames])
+    bands = np.column_stack([np.ones(len(pitch)), *[upper] * 4])
+    return hum_pitch.PitchTrack(440 * 2 ** ((pitch - 69) / 12), np.ones(len(pitch)), 10 * np.log10(bands.sum(1)), bands)
+
+
+@pytest.mark.parametrize(
+    ("frames", "expected"),
+    [
+        ([(30, 60, 60, -15), (8, 62, 63, -15), (30, 64, 64, -15)], [60, 64]),
+        ([(30, 60, 60, -15), (9, 60.8, 60.8, -15), (30, 60, 60, -15)], [60]),
+        ([(30, 60, 60, -15), (4, 60, 60, -27), (30, 60, 60, -15)], [60, 60]),
+        ([(30, 60, 60, -15), (30, 61, 61, -15)], [60, 61]),
+    ],
+    ids=["a slide is no note", "a held note wavers", "la la", "a slurred semitone"],
+)
+def test_where_a_singers_notes_begin(frames, expected):
+    assert [round(note.pitch) for note in find_notes(sing(*frames))] == expected
+
+
+def test_an_imprecise_singers_slip_goes_to_the_scale_and_a_precise_ones_accidental_stays():
+    scale = np.array([60, 62, 64, 65, 67, 69, 71, 72, 71, 69, 67, 65, 64, 62, 60] * 2, float)
+    slips = np.resize([0.3, -0.3, 0.1, -0.4, 0.35, 0], len(scale))
+    slips[10] = -0.7
+    assert _correct_tuning(scale + slips).pitches == scale.tolist()
+    scale[10] -= 1
+    assert _correct_tuning(scale + slips / 10).pitches == scale.tolist()
+
+
 def test_a_given_tempo_sets_the_note_values_unless_the_notes_do_not_fit_it():
     onsets = np.array([TUNE.seconds_at(note.start) for note in TUNE.vocal])
     steps = np.diff([note.start // 64 for note in TUNE.vocal])
@@ -101,6 +134,10 @@ def test_a_given_tempo_sets_the_note_values_unless_the_notes_do_not_fit_it():
 def test_a_long_pause_does_not_change_the_tempo():
     phrase = np.array([TUNE.seconds_at(note.start) for note in TUNE.vocal])
     assert round(find_rhythm(np.concatenate([phrase, phrase + 41.3])).bpm) == 108
+
+
+def test_long_notes_that_are_cut_short_do_not_change_the_tempo():
+    assert round(find_rhythm(np.cumsum([0, *[0.6, 0.6, 0.6, 0.6, 1.85] * 4, 0.6])).bpm) in range(97, 104)
 
 
 def test_a_recording_goes_wherever_a_score_file_does(tmp_path, capsys):
