@@ -21,6 +21,8 @@ WINDOW, FRAMES_PER_SPECTRUM, BINS = 2048, 4, slice(6, 390)
 TONE_RATIO, BAND_BINS = 5, 16
 # In a mix, the tracked pitch has less than the first share of the power, and other tones have more than the second.
 MELODY_SHARE, OTHER_TONES_SHARE = 0.8, 0.025
+# A song over bass and drums holds few other tones. These shares are enough where speech and noise are ruled out.
+SPARSE_MELODY_SHARE, SPARSE_TONES_SHARE = 0.7, 0.007
 # Frames within this many decibels of the loudest are judged. In noise, less than this share of them has a pitch.
 LOUD_DECIBELS, VOICED_SHARE = 15, 0.4
 # Above this `_measure_unsteadiness` a voice is speaking. It lies between fast singing and a flat, synthetic reader.
@@ -55,7 +57,9 @@ def _measure_shares(samples: Samples, track: PitchTrack) -> tuple[float, float]:
 def is_mix(samples: Samples, track: PitchTrack) -> bool:
     """Whether several pitches sound at once. Noise and speech also stray from one pitch, but hold no other."""
     melody, others = _measure_shares(samples, track)
-    return melody < MELODY_SHARE and others > OTHER_TONES_SHARE
+    if melody < MELODY_SHARE and others > OTHER_TONES_SHARE:
+        return True
+    return melody < SPARSE_MELODY_SHARE and others > SPARSE_TONES_SHARE and not _find_fault(track, find_notes(track))
 
 
 def _measure_unsteadiness(track: PitchTrack, notes: list[SungNote]) -> float:
@@ -74,12 +78,19 @@ def _measure_unsteadiness(track: PitchTrack, notes: list[SungNote]) -> float:
     return float(np.median(slides) * off_note_share / long_seconds / max(usual_step, 1))
 
 
+def _find_fault(track: PitchTrack, notes: list[SungNote]) -> str | None:
+    """Why this is no music, if it is none."""
+    if not notes or track.is_voiced[track.quietness <= LOUD_DECIBELS].mean() < VOICED_SHARE:
+        return "no melody can be heard in it, only noise"
+    if _measure_unsteadiness(track, notes) > SPEECH_UNSTEADINESS:
+        return "it holds no steady notes, and sounds like speech; hum, sing or play the melody"
+    return None
+
+
 def check_is_melody(track: PitchTrack, notes: list[SungNote]) -> None:
     """Refuse speech and noise, in a recording that is no mix."""
-    if not notes or track.is_voiced[track.quietness <= LOUD_DECIBELS].mean() < VOICED_SHARE:
-        raise ScoreError("no melody can be heard in it, only noise")
-    if _measure_unsteadiness(track, notes) > SPEECH_UNSTEADINESS:
-        raise ScoreError("it holds no steady notes, and sounds like speech; hum, sing or play the melody")
+    if fault := _find_fault(track, notes):
+        raise ScoreError(fault)
 
 
 def classify_recording(source: AudioSource) -> RecordingKind:

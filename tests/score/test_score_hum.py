@@ -15,7 +15,7 @@ from speech import spoken
 from yue2_hf import MixError, Score
 from yue2_hf.app.cli import main
 from yue2_hf.common.audio import encode_audio
-from yue2_hf.score.formats import hum_pitch
+from yue2_hf.score.formats import hum_pitch, recording
 from yue2_hf.score.formats.hum import _correct_tuning
 from yue2_hf.score.formats.hum_notes import find_notes
 from yue2_hf.score.formats.hum_rhythm import find_rhythm
@@ -187,6 +187,13 @@ def test_a_mix_is_told_from_its_melody_and_refused_unless_it_is_said_to_be_a_hum
     with pytest.raises(MixError, match=r"hum\.wav: it sounds like a whole mix"):
         Score.load(path := recorded(tmp_path, mix))
     assert Score.from_audio(path, as_hum=True)._music.vocal
+
+
+def test_the_few_held_tones_of_a_sparse_song_make_a_mix_of_singing_and_not_of_noise(monkeypatch):
+    monkeypatch.setattr(recording, "_measure_shares", lambda *_: (0.61, 0.014))  # Those of a real song.
+    track = sing((30, 60, 60, -15), (30, 64, 64, -15))
+    assert recording.is_mix(None, track)
+    assert not recording.is_mix(None, track._replace(confidence=track.confidence / 10))
 
 
 @pytest.mark.parametrize(
