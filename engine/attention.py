@@ -20,7 +20,7 @@ CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBacken
 # Apple's kernel builds the whole score matrix, and up to torch 2.12 its is_causal leaks future keys.
 BLOCKWISE_DEVICES = ("mps",)
 # Before torch 2.11, its kernel for a few queries is wrong from 1,024 keys on (pytorch#174861). It takes no float mask.
-FLOAT_MASK_DEVICES = ("mps",) if torch.__version__ < (2, 11) else ()
+FLOAT_MASK_DEVICES = ("mps",) if torch.__version__ < "2.11" else ()  # torch compares it as a version.
 
 
 @functools.cache
