@@ -193,7 +193,8 @@ def hash_audio_stream(path: Path) -> str | None:
     digest = hashlib.sha256()
     if not path.stat().st_size:
         return None
-    with suppress(require("av", "audio").FFmpegError), _open_unnamed(path) as file, _open_container(file) as container:
+    # With its name, since a very short MP3, or one behind a large picture, is hard to know by its first bytes.
+    with suppress(require("av", "audio").FFmpegError), path.open("rb") as file, _open_container(file) as container:
         if container.streams.audio:
             for packet in container.demux(container.streams.audio[0]):
                 digest.update(bytes(packet))
@@ -203,7 +204,7 @@ def hash_audio_stream(path: Path) -> str | None:
 
 def read_text_tags(path: Path) -> dict[str, str]:
     """A file's tags, under FFmpeg's names for them. Ogg has them on its stream."""
-    with suppress(require("av", "audio").FFmpegError), _open_unnamed(path) as file, _open_container(file) as container:
+    with suppress(require("av", "audio").FFmpegError), path.open("rb") as file, _open_container(file) as container:
         holders = (container.metadata, *(stream.metadata for stream in container.streams.audio))
         return {name.lower(): text for tags in holders for name, text in tags.items()}
     return {}

@@ -61,8 +61,8 @@ def _is_audio(file: Path) -> bool:
     return file.suffix.lower() in FILE_SUFFIXES
 
 
-def _hash_file(file: Path) -> str | None:
-    return hash_audio_stream(file) if _is_audio(file) else sha256(read_bytes(file, MAX_ARTIFACT_BYTES))
+def _hash_file(file: Path) -> str:
+    return (_is_audio(file) and hash_audio_stream(file)) or sha256(read_bytes(file, MAX_ARTIFACT_BYTES))
 
 
 def _sounds_like(file: Path, audio: Floats) -> bool:

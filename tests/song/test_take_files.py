@@ -8,10 +8,12 @@ from dataclasses import replace
 import av
 import numpy as np
 import pytest
+from PIL import Image
 from support import ROOT
 from tinytag import TinyTag
 
 from yue2_hf import RequestError, Song, list_songs
+from yue2_hf.common.audio_input import read_audio
 from yue2_hf.song.request import Request
 
 FORMATS = ("flac", "wav", "mp3", "m4a", "ogg")
@@ -84,6 +86,14 @@ def test_a_retagged_file_keeps_its_take_and_a_replaced_one_does_not(tmp_path, na
     for junk in (b"", b"not audio"):
         path.write_bytes(junk)
         assert_is_not_opened(path, 1)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_tiny_file_behind_a_large_cover_opens(tmp_path, name):
+    Image.new("RGB", (1000, 1000)).save(tmp_path / "front.png", compress_level=0)
+    path = save_with_take(make_song(1, 0.04), tmp_path / f"one.{name}", cover_art=tmp_path / "front.png")
+    assert len(Song.load(path).tags["cover_art"]) > 3e6
+    assert np.array_equal(read_audio(path), read_audio(make_song(1, 0.04).save(tmp_path / f"plain.{name}")))
 
 
 def test_an_mp3_that_begins_with_padding_is_known_by_its_sound(tmp_path):
