@@ -134,14 +134,14 @@ def test_a_command_is_finished_after_a_kill_or_a_full_disk_at_any_operation(cli,
     song, files = Song.load(output), list_files()
     assert state["count"] > 30
 
-    def assert_finishes(number):
+    def assert_finishes(number, spare=()):
         if output.is_file() or (has_old_song and output.is_dir()):
             assert Song.load(output).has("vae"), number
         code, out, err = cli(*words, "--resume")
         assert (code, out) == (0, f"{output}\n"), (number, err)
         assert np.array_equal(Song.load(output).latents, song.latents) and Song.load(output).has("vae"), number
-        # An older take that had lost its file is kept.
-        assert [file for file in list_files() if not (has_old_song and ".take-2" in file)] == files, number
+        spare = (*spare, ".take-2") if has_old_song else spare  # An older take that had lost its file is kept.
+        assert [file for file in list_files() if not any(name in file for name in spare)] == files, number
 
     for number in range(STRIDE, state["count"] + 1, STRIDE):
         os.chdir(tmp_path / f"killed-{number}")
@@ -159,7 +159,7 @@ def test_a_command_is_finished_after_a_kill_or_a_full_disk_at_any_operation(cli,
         if result[0]:
             assert_refused(result, os.strerror(errno.ENOSPC))
             assert "[Errno" not in result[2], (number, result[2])  # As an error without a file's name reads.
-        assert_finishes(number)
+        assert_finishes(number, spare=[".yue2-saving-lock"])  # Its removal may be what failed, and it blocks nothing.
 
 
 def test_resume_takes_only_the_same_command_for_finished(cli):
