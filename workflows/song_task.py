@@ -362,7 +362,7 @@ class SongTask:
         request, prompt, seed = self.song.request, self.song.prompt_ids or [], self.noise_seed
         noise = song_noise(seed, len(codes), self.pipe.model.config.latent_dim) if self.noise is None else self.noise
         steps = request.num_inference_steps
-        return Flow(prompt, codes[first:], noise[first:], steps, self.context, held, request.seamless, seed)
+        return Flow(prompt, codes[first:], noise[first:], steps, self.context, held, bool(request.seamless), seed)
 
     def with_latents(self, latents: Tensor, backend: str, seconds: float) -> Song:
         song = with_stage(self.song, "acoustic", self.pipe.model, backend, seconds, latents=latents.numpy())
