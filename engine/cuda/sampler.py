@@ -97,6 +97,7 @@ def draw(scores: Tensor, maxima: Tensor, found: Tensor, state: Rows, phase: Phas
         state.temperature, state.top_k, state.top_p, state.leader, state.end, state.drawable,
         state.noise, state.noise.stride(0), FIRST=phase.columns.start, COLUMNS=columns, END=phase.end,
         GROUPS=GROUPS, BLOCK=CANDIDATE_BLOCK, PIVOTS=PIVOTS, num_warps=8,
+        maxnreg=64,  # Left to itself, the assembler spills to save a few registers.
     )  # fmt: skip
 
 
