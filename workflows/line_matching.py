@@ -60,6 +60,19 @@ def _locate_maxima(values: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(np.where(rises, np.arange(len(values)), 0))
 
 
+def warp(gains: np.ndarray) -> list[int]:
+    """Where each row ends, if the columns are dealt out to the rows in order so that their gains add up to the most."""
+    totals = np.pad(gains.cumsum(1), ((0, 0), (1, 0)))
+    best, starts = totals[0], []
+    for total in totals[1:]:
+        starts.append(_locate_maxima(best - total))
+        best = (best - total)[starts[-1]] + total
+    ends = [gains.shape[1]]
+    for start in reversed(starts):
+        ends.append(int(start[ends[-1]]))
+    return ends[::-1]
+
+
 def match_lines(lines: list[list[str]], heard: list[str]) -> list[Match]:
     """In the order in which they were sung. A line that is sung more often than it is written occurs more often."""
     if sum(map(len, lines)) * len(heard) > MAX_PAIRS:

@@ -4,18 +4,21 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, chain, groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoProcessor, BatchFeature, WhisperForConditionalGeneration
+from transformers import AutoConfig, AutoProcessor, BatchFeature, LogitsProcessorList, WhisperForConditionalGeneration
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ..common.audio import Floats
 from ..common.errors import RequestError
 from ..common.hub import Place
-from ..lyrics.words import UNSPACED, languages_by_script
+from ..lyrics.words import UNSPACED, languages_by_script, split_units
+from .line_matching import warp
+from .loops import LOOP_TOKENS, LOOP_WORDS, LoopStopper, find_loops
 
 if TYPE_CHECKING:
     from transformers import Pipeline
@@ -25,14 +28,17 @@ RecognizerSource: TypeAlias = "str | os.PathLike[str] | Pipeline | None"
 
 DEFAULT_RECOGNIZER = "openai/whisper-large-v3-turbo"
 RATE = 16_000
-WINDOW = 30 * RATE
+WINDOW_SECONDS = 30
+WINDOW = WINDOW_SECONDS * RATE
+FRAME_SECONDS = 0.02  # Of the encoder's output.
 # Words are timed this much at a time, since transformers keeps the scores and attention maps of every window.
 BLOCK = 4 * WINDOW
 SILENT_RMS = 1e-3  # -60 dBFS
 # Whisper writes sounds as "[Music]" or "(applause)".
 SOUND = re.compile(r"\[[^\[\]]{0,40}\]|\([^()]{0,40}\)|（[^（）]{0,40}）")
 LANGUAGE_WINDOWS = 6
-USUAL_WORD_SECONDS = 0.5
+# Attention shows where a token ends. What comes before this much of it is the pause before the word.
+ONSET_SECONDS = 0.6
 
 
 class TimedText(NamedTuple):
@@ -41,6 +47,11 @@ class TimedText(NamedTuple):
     text: str
     start: float
     end: float
+
+
+class ForcedLine(NamedTuple):
+    timed: TimedText
+    likelihood: float  # The mean log-probability of its tokens.
 
 
 def is_silent(audio: Floats) -> bool:
@@ -136,6 +147,8 @@ class Recognizer:
         features = self._features(audio)
         if self.language_ids:
             options |= {"language": language, "task": "transcribe"}
+        stopper = LoopStopper(self.tokenizer.eos_token_id, self.model.generation_config.no_timestamps_token_id + 1)
+        options["logits_processor"] = LogitsProcessorList([stopper])
         # Greedy, and each window on its own: the same audio gives the same words, and one bad window stays one.
         return self.model.generate(
             **features, return_timestamps=True, return_segments=True, num_beams=1, temperature=0.0, **options
@@ -148,6 +161,7 @@ class Recognizer:
         return " ".join(SOUND.sub(" ", " ".join(pieces)).split())
 
     def words(self, audio: Floats, language: str) -> list[TimedText]:
+        """What is heard, without the recognizer's loops."""
         if not getattr(self.model.generation_config, "alignment_heads", None):
             raise RequestError("this recognizer cannot time words: its generation_config.json has no alignment_heads")
         if is_silent(audio):
@@ -158,7 +172,41 @@ class Recognizer:
             found, used = self._words_in_block(audio[offset : offset + BLOCK], language, offset + BLOCK >= len(audio))
             words += [TimedText(text, start + offset / RATE, end + offset / RATE) for text, start, end in found]
             offset += used
-        return words
+        return [word for word in words if word.start < len(audio) / RATE]
+
+    @torch.inference_mode()
+    def force_lines(self, audio: Floats, language: str, lines: list[str], start: float, end: float) -> list[ForcedLine]:
+        """Time known lines in one window of the audio, by the attention that the decoder pays as it reads them.
+
+        Lines that the decoder has no room for are left out.
+        """
+        settings, end_token = self.model.generation_config, self.tokenizer.eos_token_id
+        task = [self.language_ids[language], settings.task_to_id["transcribe"]] if self.language_ids else []
+        prompt = [settings.decoder_start_token_id, *task, settings.no_timestamps_token_id]
+        encoded = self.tokenizer([f" {line}" for line in lines], add_special_tokens=False).input_ids
+        encoded = [[token for token in tokens if token < end_token] for tokens in encoded]
+        room = self.model.config.max_target_positions - len(prompt)
+        edges = [edge for edge in accumulate(map(len, encoded), initial=0) if edge <= room]
+        if not (tokens := list(chain(*encoded))[: edges[-1]]):
+            return []
+        window = audio[round(start * RATE) : round(end * RATE)][:WINDOW]
+        ids = torch.tensor([prompt + tokens], device=self.model.device)
+        with self._cross_attention_maps():
+            output = self.model(self._features(window).input_features, decoder_input_ids=ids, output_attentions=True)
+        # Row n predicts token n, and the last row takes whatever follows the words.
+        rows, frames = slice(len(prompt) - 1, None), max(1, round(len(window) / RATE / FRAME_SECONDS))
+        maps = torch.stack([output.cross_attentions[layer][0, head] for layer, head in settings.alignment_heads])
+        maps = maps[:, rows, :frames].float()
+        maps = (maps - maps.mean(1, keepdim=True)) / (maps.std(1, keepdim=True) + 1e-9)
+        ends = [start + FRAME_SECONDS * frame for frame in [0, *warp(maps.mean(0).double().cpu().numpy())]]
+        likelihoods = output.logits[0, rows].float().log_softmax(-1)[range(len(tokens)), tokens]
+        return [
+            ForcedLine(
+                TimedText(line, max(ends[first], ends[first + 1] - ONSET_SECONDS), ends[stop]),
+                float(likelihoods[first:stop].mean()),
+            )
+            for line, (first, stop) in zip(lines, pairwise(edges), strict=False)
+        ]
 
     @contextmanager
     def _cross_attention_maps(self) -> Iterator[None]:
@@ -183,18 +231,17 @@ class Recognizer:
             # A segment in the last window may be cut off by the block's end, so the next block hears it again.
             segments = [one for one in segments if float(one["start"]) * RATE < len(audio) - WINDOW]
             used = max([len(audio) - WINDOW, *(round(float(one["end"]) * RATE) for one in segments)])
-        words: list[TimedText] = []
-        window = None
-        for segment in segments:
-            if not (found := self._words_of(segment)):
-                continue
-            if segment["result"] is not window:
-                # The alignment stretches a window's first word back to the window's start, over any intro.
-                usual = float(np.median([word.end - word.start for word in found[1:]] or [USUAL_WORD_SECONDS]))
-                found[0] = found[0]._replace(start=max(found[0].start, found[0].end - usual))
-            words += found
-            window = segment["result"]
-        return words, used
+        windows = groupby(segments, lambda one: id(one["result"]))
+        return [word for _, window in windows for word in self._words_in_window(list(window))], used
+
+    def _words_in_window(self, segments: list[dict[str, Any]]) -> list[TimedText]:
+        words = [word for segment in segments for word in self._words_of(segment)]
+        tokens = [token for one in segments for token in one["tokens"].tolist() if token < self.tokenizer.eos_token_id]
+        was_stopped = bool(find_loops(tokens, LOOP_TOKENS))
+        looped = find_loops([tuple(split_units(word.text)) for word in words], 0 if was_stopped else LOOP_WORDS)
+        # What follows the end of a stopped window is heard again.
+        end = float(segments[-1]["end"]) if was_stopped else np.inf
+        return [word for at, word in enumerate(words) if at not in looped and word.start < end]
 
     def _words_of(self, segment: dict[str, Any]) -> list[TimedText]:
         words: list[TimedText] = []
@@ -211,7 +258,7 @@ class Recognizer:
                     spoken = any(one.isalnum() for one in text)
                     words[-1] = TimedText(words[-1].text + text, words[-1].start, end if spoken else words[-1].end)
                 else:
-                    words.append(TimedText(text, min(start, end), end))
+                    words.append(TimedText(text, min(max(start, end - ONSET_SECONDS), end), end))
             pending, start = [], end
         sounds = [match.span() for match in SOUND.finditer("".join(word.text for word in words))]
         ends = np.cumsum([len(word.text) for word in words])

@@ -14,6 +14,7 @@ from ..common.errors import RequestError
 from ..lyrics.words import UNSPACED, lyric_lines, split_units
 from ..protocol_yue2 import MAX_TAKES
 from ..song.song import Song
+from .loops import drop_loops
 from .recognition import RATE, Recognizer, RecognizerSource, is_silent
 
 # What Whisper writes over music without a voice. It learned them from the subtitles of videos' closing music.
@@ -39,8 +40,9 @@ def lyric_error(lyrics: str, transcript: str) -> dict[str, Any]:
     """Edits for each word or character of the lyrics; without lyrics, the number of words that were heard."""
     from rapidfuzz.distance import Levenshtein
 
-    wanted = split_units(" ".join(lyric_lines(lyrics)))
-    heard = _drop_fillers(transcript, wanted)
+    # A phrase that the lyrics really repeat for as long as a loop counts once on both sides.
+    wanted = drop_loops(split_units(" ".join(lyric_lines(lyrics))))
+    heard = drop_loops(_drop_fillers(transcript, wanted))
     if not wanted:
         return {"score": len(heard)}
     characters = sum(bool(re.match(f"[{UNSPACED}]", one)) for one in wanted)

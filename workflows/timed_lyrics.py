@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,12 +15,12 @@ from ..lyrics.words import lyric_lines, split_units
 from ..song.arguments import lyrics_text
 from ..song.song import Song
 from .line_matching import match_lines
+from .missed_lines import SHORTEST_LINE_SECONDS, Forcer, NumberedLine, place_missed_lines
 from .recognition import RATE, Recognizer, RecognizerSource, TimedText
 
 MAX_CHARACTERS = 50_000
 # An .lrc line stays up until the next one, so a longer pause gets an empty line.
 PAUSE_SECONDS = 3.0
-SHORTEST_LINE_SECONDS = 0.5
 
 
 def check_lyrics_target(path: Path, overwrite: bool) -> None:
@@ -69,7 +70,13 @@ class TimedLyrics:
 
 
 def _drop_strays(heard: list[TimedText], first: int, last: int, line: list[str]) -> tuple[int, int]:
-    """A wrong word at a line's edge is the line's own, misheard, unless a pause sets it apart."""
+    """A wrong word at a line's edge is the line's own, misheard, unless a pause sets it apart.
+
+    A longer pause sets a right word apart too: a short one may well be heard by chance.
+    """
+    if last - first > 1:
+        first += heard[first + 1].start - heard[first].start > 2 * PAUSE_SECONDS
+        last -= heard[last].start - heard[last - 1].start > 2 * PAUSE_SECONDS
     own = [at for at in range(first, last + 1) if heard[at].text in line] or [first, last]
     pauses = [at for at in range(first, last) if heard[at + 1].start - heard[at].start > PAUSE_SECONDS]
     return (
@@ -78,18 +85,26 @@ def _drop_strays(heard: list[TimedText], first: int, last: int, line: list[str])
     )
 
 
-def time_lines(texts: list[str], words: list[TimedText], language: str, seconds: float) -> TimedLyrics:
+def time_lines(
+    texts: list[str], words: list[TimedText], language: str, seconds: float, force: Forcer | None = None
+) -> TimedLyrics:
+    """The lines' times from the words that were heard. With `force`, the lines that they miss are searched for."""
     heard = [TimedText(unit, word.start, word.end) for word in words for unit in split_units(word.text)]
-    matches = match_lines([split_units(text) for text in texts], [word.text for word in heard])
+    units = [split_units(text) for text in texts]
+    found = []
+    for number, first, last in match_lines(units, [word.text for word in heard]):
+        first, last = _drop_strays(heard, first, last, units[number])
+        found.append(NumberedLine(number, TimedText(texts[number], heard[first].start, heard[last].end)))
+    if force and found:
+        found = place_missed_lines(texts, found, seconds, force)
     lines: list[TimedText] = []
     limit = seconds
-    for number, first, last in reversed(matches):
-        first, last = _drop_strays(heard, first, last, split_units(texts[number]))
-        start = max(0.0, min(heard[first].start, limit - 0.01))
-        end = min(max(heard[last].end, start + SHORTEST_LINE_SECONDS), limit)
-        lines.append(TimedText(texts[number], round(start, 2), round(end, 2)))
+    for _, (text, start, end) in reversed(found):
+        start = max(0.0, min(start, limit - 0.01))
+        end = min(max(end, start + SHORTEST_LINE_SECONDS), limit)
+        lines.append(TimedText(text, round(start, 2), round(end, 2)))
         limit = start
-    sung = {match.line for match in matches}
+    sung = {line.number for line in found}
     return TimedLyrics(lines[::-1], [text for number, text in enumerate(texts) if number not in sung], language)
 
 
@@ -134,4 +149,5 @@ def align(
         recognizer if isinstance(recognizer, Recognizer) else Recognizer(recognizer, language, device, local_files_only)
     )
     language = listener.detect_language([samples], lyrics)
-    return time_lines(texts, listener.words(samples, language), language, len(samples) / RATE)
+    force = partial(listener.force_lines, samples, language)
+    return time_lines(texts, listener.words(samples, language), language, len(samples) / RATE, force)

@@ -5,6 +5,7 @@ import re
 import shutil
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import hub
 import numpy as np
@@ -16,11 +17,12 @@ from support import QUICK_FLAGS, assert_refused
 from transformers import pipeline
 
 from yue2_hf import Song, Yue2Pipeline
+from yue2_hf.common.audio_input import read_audio
 from yue2_hf.common.errors import RequestError
 from yue2_hf.lyrics.words import languages_by_script
 from yue2_hf.song.request import Request
 from yue2_hf.workflows import recognition
-from yue2_hf.workflows.recognition import Recognizer, TimedText, language_code
+from yue2_hf.workflows.recognition import ForcedLine, Recognizer, TimedText, language_code
 from yue2_hf.workflows.takes import Judge, lyric_error
 from yue2_hf.workflows.timed_lyrics import TimedLyrics, align, time_lines
 
@@ -211,9 +213,68 @@ def test_repeated_moved_and_dropped_lines(written, sung, unsung):
     assert result.unsung == unsung
 
 
+@needs_speech
+def test_known_words_place_a_missed_line_and_not_one_that_was_left_out(whisper):
+    sung = {1: VERSE[0], 6: VERSE[1], 16: CHORUS[0], 24: CHORUS[1]}
+    audio = read_audio((recording(sung, 28), RATE), recognition.RATE, 1)[0]
+    words = [word for word in heard(*sung.values()) if word.start // 10 != 1]
+    words = [TimedText(text, at := [*sung][int(start // 10)] + start % 10 * 0.6, at + 0.3) for text, start, _ in words]
+    force = partial(Recognizer(whisper).force_lines, audio, "en")
+    result = time_lines([*VERSE, CHORUS[0], DROPPED, CHORUS[1]], words, "en", 28, force)
+    assert [line.text for line in result.lines] == list(sung.values()) and result.unsung == [DROPPED]
+    assert [line.start for line in result.lines] == pytest.approx(list(sung), abs=0.5)
+
+
+def test_a_long_gap_is_searched_window_by_window():
+    starts = {"first": 5, "b": 12, "c": 31, "d": 70, "last": 95}
+
+    def force(lines, start, end):
+        assert 0 < end - start <= 30
+        times = [starts[line] if start <= starts.get(line, -1) < end else end for line in lines]
+        return [ForcedLine(TimedText(line, at, min(at + 4, end)), -1) for line, at in zip(lines, times, strict=True)]
+
+    words = [TimedText(line, starts[line], starts[line] + 4) for line in ("first", "last")]
+    result = time_lines([*starts, "never"], words, "en", 150, force)
+    assert {line.text: line.start for line in result.lines} == starts and result.unsung == ["never"]
+
+
+def test_a_loop_is_stopped_and_what_it_covered_is_heard_again(whisper):
+    """A processor stands in for the model's choices: it loops in the first window, and hears a line in the next."""
+    encode, zero = partial(whisper.tokenizer.encode, add_special_tokens=False), 50364
+    scripts = [[zero, *encode(" Hold on tight.") * 99], [zero, *encode(" The morning light"), zero + 100, 50257]]
+    lengths = []
+
+    def follow_script(_, args, kwargs, output):
+        if kwargs["decoder_input_ids"].shape[1] > 1:
+            lengths.append(0)
+        output.logits[0, -1, scripts[len(lengths) - 1][lengths[-1]]] = 1e4
+        lengths[-1] += 1
+
+    with whisper.model.register_forward_hook(follow_script, with_kwargs=True):
+        text = Recognizer(whisper).text(np.random.default_rng(0).normal(0, 0.1, 20 * 16000).astype(np.float32), "en")
+    assert lengths == [1 + 64 + 3, 6] and text.endswith("The morning light")
+    assert lyric_error("Hold on tight\nThe morning light", text)["error"] == 0
+
+
+@pytest.mark.parametrize(("copies", "kept"), [(4, 4), (17, 1)])
+def test_a_loop_is_no_repeat(whisper, copies, kept):
+    tokens = torch.tensor(whisper.tokenizer.encode(f" {CHORUS[0]}." * copies, add_special_tokens=False))
+    segment = {"start": 0, "end": 30, "tokens": tokens, "token_timestamps": torch.linspace(1, 29, len(tokens))}
+    words = Recognizer(whisper)._words_in_window([segment])
+    assert [line.text for line in time_lines(CHORUS, words, "en", 30).lines] == CHORUS[:1] * kept
+
+
+def test_a_loop_does_not_cost_the_best_take_its_place():
+    lyrics = " ".join([*VERSE, *CHORUS])
+    looped, short = f"{lyrics} {'No te preocupes. ' * 40}", " ".join([*VERSE, CHORUS[0]])
+    assert lyric_error(lyrics, looped)["error"] < lyric_error(lyrics, short)["error"]
+    assert lyric_error("la " * 24, "la " * 24)["error"] == 0
+
+
 def test_other_words_are_not_taken_for_a_line():
     assert time_lines(VERSE, heard(BRIDGE, DROPPED, *CHORUS), "en", 99).lines == []
     assert time_lines(VERSE[:1], heard("thanks", "morning light is on the water"), "en", 99).lines[0].start == 10
+    assert time_lines(VERSE[:1], heard("the", "morning light is on the water"), "en", 99).lines[0].start == 10
 
 
 @pytest.mark.parametrize("seed", range(20))
