@@ -1,7 +1,7 @@
 """Measures `align` on real songs, and prints the figures of docs/takes.md.
 
     git clone https://github.com/f90/jamendolyrics
-    python benchmarks/timed_lyrics.py jamendolyrics Fantasma Veränderung Mes_Larmes te_amo --recognizer openai/whisper-small
+    python benchmarks/timed_lyrics.py jamendolyrics Fantasma Veränderung Mes_Larmes te_amo
 
 A song is named by the start of its file's name. The data set's authors marked the start of every line.
 """
