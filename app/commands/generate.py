@@ -35,9 +35,9 @@ def add_arguments(parser: ArgumentParser, is_cover: bool = False) -> None:
     add_request_flags(parser, is_cover=is_cover)
     add_model_options(parser)
     group = parser.add_argument_group("stages and takes")
-    stops, meaning = ("abc", "semantic", "acoustic"), "abc only plans the score"
+    stops, meaning = ["abc", "semantic", "acoustic"], "abc only plans the score"
     if is_cover:
-        stops, meaning = ("draft", *stops), "draft only saves the score and the words, for you to correct"
+        stops, meaning = ["draft", *stops], "draft only saves the score and the words, for you to correct"
     group.add_argument("--stop-after", choices=stops, help=meaning)
     group.add_argument("--best-of", type=int, metavar="N", help="keep the best sung of N takes; all go to OUTPUT.takes")
     group.add_argument("--recognizer", help="a Whisper model: a Hub id or a folder")
@@ -261,8 +261,8 @@ def find_saved_seed(takes: Path, count: int) -> int | None:
 
 def make_best_of(job: Job, output: Output) -> None:
     """The takes are made as one batch."""
-    assert job.best_of is not None
     job = replace(job, settings=resolve_device(job.settings))
+    assert job.best_of is not None
     takes, settings = output.path.with_name(output.path.name + TAKES_SUFFIX), job.settings
     first = job.fields.get("seed", find_saved_seed(takes, job.best_of) if job.resume else None)
     if saved := load_saved(job, output, takes / f"seed-{first}", job.fields):
