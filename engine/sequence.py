@@ -44,7 +44,7 @@ def tokens_of(ids: list[int], phase: Phase) -> list[int]:
 
 def warn_of_truncation(phase: Phase, tokens: int) -> None:
     what = "score" if phase == SCORE else "music"
-    warn(f"The {what} was truncated at {tokens} tokens, before the model ended it ({phase.name}_sampling max_tokens).")
+    warn(f"The {what} was truncated at {tokens} tokens, the cap of {phase.name} sampling, before the model ended it.")
 
 
 @dataclass(eq=False)

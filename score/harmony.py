@@ -44,6 +44,7 @@ def parse_progression(chords: str | Sequence[str]) -> list[list[str]]:
             continue
         bars.append([])
         for word in _split_symbols(text) or ["N.C."]:
+            word = word[0].upper() + word[1:]  # The case of a root says nothing: "a" is A major, and "am" A minor.
             symbol = reduce_chord(word)
             if symbol is None:
                 raise ScoreError(f"{word!r:.30} is not a chord such as C, F#m, Bb7 or G/B")
@@ -156,7 +157,7 @@ def _choose_chords(slots: Sequence[Slot]) -> list[str]:
 def harmonize(music: Music, spans: Iterable[range]) -> Music:
     """Give triads of the key to the bars in these ranges that have no chords."""
     if not music.vocal and not music.ins:
-        raise ScoreError("the score has no notes to find chords for; give chords with with_chords (--chords)")
+        raise ScoreError("the score has no notes to find chords for; give the chords yourself")
     bars = list(music.bars)
     for span in spans:
         slots = _make_slots(music, span)
@@ -165,5 +166,5 @@ def harmonize(music: Music, spans: Iterable[range]) -> Music:
             if not music.bars[slot.bar].chords and symbol not in dict(bar.chords).values():
                 bars[slot.bar] = replace(bar, chords=(*bar.chords, (slot.offset, symbol)))
     if tuple(bars) == music.bars:
-        warn("Score: these bars have chords already. To find new ones, remove them: without_chords (--strip-chords).")
+        warn("Score: these bars have chords already. To find new ones, strip the chords first.")
     return _set_bars(music, bars)

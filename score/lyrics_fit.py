@@ -30,7 +30,8 @@ def _describe_mismatch(what: str, syllables: int, repeated: int, notes: int) -> 
     if syllables < ENOUGH_SYLLABLES or fewest * syllables <= notes <= most * repeated:
         return []
     return [
-        f"{what} about {syllables} syllables for the score's {notes} sung notes; aim at one for each, or use Score.fit"
+        f"{what} about {syllables} syllables for the score's {notes} sung notes; aim at one for each, "
+        "or fit the score to the lyrics"
     ]
 
 

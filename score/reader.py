@@ -245,7 +245,7 @@ def spelling_warnings(music: Music) -> list[str]:
             risk = ", and a key of seven sharps is reported to be sung flat" if SIGNATURES[key] == 7 else ""
             opening = transpose_key(music.bars[0].key, 0)
             warnings.append(
-                f"the model writes the key {key} as {usual}{risk}; with_key({opening!r}) or --key {opening} "
+                f"the model writes the key {key} as {usual}{risk}; asking for the key {opening} "
                 "respells the score, with the same notes"
             )
     return warnings

@@ -8,16 +8,16 @@ from .request import STEERING_FIELDS, Request
 
 # For each adapter that says so, the values of `cot` that it was trained for.
 TrainedCots = Mapping[str, Sequence[str]]
-ADVICE = "verbatim=True (--verbatim) runs it all the same"
+ADVICE = "verbatim runs it all the same"
 
 
 def _describe(trained: TrainedCots) -> str:
-    return ", and ".join(f"{name} was trained for cot={' or '.join(cots)}" for name, cots in trained.items())
+    return ", and ".join(f"{name} was trained for cot {' or '.join(cots)}" for name, cots in trained.items())
 
 
 def check_cot(cot: object, trained: TrainedCots) -> None:
     if against := {name: cots for name, cots in trained.items() if cot not in cots}:
-        raise RequestError(f"this song has cot={cot}, but {_describe(against)}; {ADVICE}")
+        raise RequestError(f"this song has cot {cot}, but {_describe(against)}; {ADVICE}")
 
 
 def choose_cot(fields: Mapping[str, Any], default: str | None, trained: TrainedCots) -> str:

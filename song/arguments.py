@@ -82,7 +82,7 @@ def make_request(
     if "lyrics" not in given and not request.instrumental:
         raise RequestError("a song that is not instrumental needs lyrics")
     if request.instrumental and not implied and request.cot == "off":
-        raise RequestError("instrumental works through the score, and cot='off' writes none")
+        raise RequestError("instrumental works through the score, and cot 'off' writes none")
     if (lyrics := read_new_lyrics(request, request.lyrics)) != request.lyrics:
         request = with_lyrics(request, lyrics, request.lyrics)
     request = apply_steering(request, implied)

@@ -44,7 +44,7 @@ def _read_plan(folder: Path, plan: dict[str, Any], request: Request) -> dict[str
         if read_text(score).rstrip() != plan["abc"].replace("\r\n", "\n").rstrip():
             raise RequestError(
                 "score.abc was edited, so it no longer matches the saved tokens; to render it, "
-                f"pass it as a score (--abc-file {score}) with a new output"
+                f"give {score} as the score of a new song"
             )
     return {
         "abc": plan["abc"],

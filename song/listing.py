@@ -1,6 +1,7 @@
 """Lists and searches the songs in a folder, from their JSON files alone."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -71,8 +72,9 @@ def _summary(folder: Path) -> SongSummary:
     )
 
 
-def _fold_case(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+def _fold_letters(text: str) -> str:
+    """Without case and accents. The marks of other scripts, such as those of kana, make other letters and stay."""
+    return unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text).casefold()))
 
 
 def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None) -> list[SongSummary]:
@@ -80,14 +82,15 @@ def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None
 
     Args:
         folder: Where to look. Hidden folders are skipped, and a damaged song is warned of.
-        words: Keep only the songs that have all of these, in any letter case, in their name, title, style or lyrics.
+        words: Keep only the songs that have all of these in their name, title, style or lyrics. Case and accents
+            do not count.
 
     Example:
         ```python
         newest = Song.load(list_songs("runs", "ferry folk")[0].path)
         ```
     """
-    root, wanted, songs = Path(folder).expanduser(), _fold_case(words or "").split(), []
+    root, wanted, songs = Path(folder).expanduser(), _fold_letters(words or "").split(), []
     if not root.is_dir():
         raise NotADirectoryError(f"there is no folder {root}")
     for found in _folders(root, MAX_DEPTH):
@@ -96,7 +99,7 @@ def list_songs(folder: str | os.PathLike[str] = "runs", words: str | None = None
         except (OSError, RequestError) as error:
             warn(f"{found} is left out, since its files are damaged ({one_line(error)}).")
             continue
-        text = _fold_case("\n".join([song.path.name, song.title or "", song.style, song.lyrics]))
+        text = _fold_letters("\n".join([song.path.name, song.title or "", song.style, song.lyrics]))
         if all(word in text for word in wanted):
             songs.append(song)
     return sorted(songs, key=lambda song: (song.saved, song.path), reverse=True)

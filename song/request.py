@@ -120,7 +120,7 @@ class Request:
         for name in STEERING_FIELDS:
             # A song without lyrics is marked as instrumental, with a score or without.
             if self.cot == "off" and name != "instrumental" and getattr(self, name) is not None:
-                raise RequestError(f"{name} works through the score, and cot='off' writes none")
+                raise RequestError(f"{name} works through the score, and cot 'off' writes none")
         if self.abc is not None and self.abc_prefix is not None:
             raise RequestError("abc is a whole score and abc_prefix an opening: give one of them")
         bounds = [(one.min_tokens, one.max_tokens) for one in (self.semantic_sampling, MUSIC.defaults)]

@@ -202,7 +202,7 @@ def _change_request(
     """`request` with the new lyrics and score."""
     if abc is not None:
         if song.abc is None:
-            raise RequestError("this song was made with cot='off', so it has no score to change")
+            raise RequestError("this song was made with cot 'off', so it has no score to change")
         # The song keeps its words, whatever words the score's file has.
         kept = {"lyrics": request.lyrics, "verbatim": request.verbatim}
         fields = with_scores_as_text({"abc": read_take(score_source(abc)), **kept})
@@ -214,9 +214,7 @@ def _change_request(
     if lyrics is not None:
         typed = check_text("lyrics", lyrics_text(lyrics))
         if request.instrumental and abc is None and song.abc is not None:
-            raise RequestError(
-                "this song is an instrumental, so new lyrics need a score with a sung line: pass abc too"
-            )
+            raise RequestError("this song is an instrumental, so new lyrics need a new score too, with a sung line")
         words = read_new_lyrics(request, typed, "" if section is None else request.lyrics)
         if section is not None:
             score = _score_of(song.abc)

@@ -142,7 +142,7 @@ def _fit_duration(score: Score, request: Request, is_laid_out: bool) -> Score:
     if fitted != score:
         warn(
             f"The score lasts {score.seconds:.0f} s, so bars are {change} to reach {seconds:g} s. "
-            "To choose which, edit the score (Score.cut, Score.repeat)."
+            "To choose which, cut or repeat sections of the score."
         )
     return fitted
 
@@ -188,7 +188,7 @@ def request_warnings(request: Request) -> list[str]:
         warnings += spelling_warnings(score._music)
         if score.has_chords != (request.cot == "full"):
             warnings.append(
-                f"a score {'with' if score.has_chords else 'without'} chords does not suit cot={request.cot!r}"
+                f"a score {'with' if score.has_chords else 'without'} chords does not suit cot {request.cot!r}"
             )
         warnings += fit_warnings(request.lyrics, score._music) if sung else []
         bpm = score.bpm

@@ -29,7 +29,7 @@ def read_take_score(take: Song | Path) -> Score:
     """The score that a take sang, which no transcription of its audio could match."""
     song, name = (take, "this song") if isinstance(take, Song) else (Song.load(take), str(take))
     if song.abc is None:
-        reason = "was made with cot='off'" if song.request.cot == "off" else "is not planned yet"
+        reason = "was made with cot 'off'" if song.request.cot == "off" else "is not planned yet"
         raise RequestError(f"{name} {reason}, so it has no score")
     try:
         return parse_score(song.abc)

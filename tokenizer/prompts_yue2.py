@@ -34,7 +34,7 @@ def check_song_text(style: object, lyrics: object, cot: object, abc: object) -> 
         if not check_text("abc", abc).strip():
             raise RequestError("abc is blank; leave it out to have the model write the score")
         if cot == "off":
-            raise RequestError("cot='off' uses no score, so it cannot go with abc")
+            raise RequestError("cot 'off' uses no score, so it cannot go with abc")
 
 
 def request_text(style: str, lyrics: str, cot: str) -> str:

@@ -128,7 +128,7 @@ class Yue2Tokenizer(PreTrainedTokenizerFast):
         instruction = [EOD, *self.text_ids(INSTRUCTIONS[cot])]
         if cot == "off":
             if abc:
-                raise RequestError("cot='off' uses no score, so it cannot go with abc")
+                raise RequestError("cot 'off' uses no score, so it cannot go with abc")
             return Prompts([*request, ABC_START, ABC_END, MUSIC_START], [*instruction, MUSIC_START])
         score = self.text_ids(abc) if isinstance(abc, str) else abc
         ending = [ABC_START] if score is None else [ABC_START, *score, ABC_END, MUSIC_START]

@@ -152,7 +152,7 @@ def read_checkpoint(
         other = "" if place.source == DEFAULT_TRANSCRIBER else f"The default, {DEFAULT_TRANSCRIBER}, needs no sign-in. "
         raise OSError(
             f"cannot load the transcriber {place.source}: {one_line(error)}. {other}"
-            "To use weights that you have, give their file or folder (--transcriber PATH)"
+            "To use weights that you have, give their file or folder as the transcriber"
         ) from error
     head = tensors.pop("output_projection.weight", None)
     stored = {name: tuple(tensor.shape) for name, tensor in tensors.items()}

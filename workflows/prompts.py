@@ -21,7 +21,7 @@ EDIT_TOKENS = 512
 LATEST_END = 1.05
 # Music that passes this share of the written length, and the official cap too, is not going to end.
 RUNAWAY = 1.2
-SEAM_ADVICE = "seamless=True (--seamless) solves it without one"
+SEAM_ADVICE = "a seamless song has none"
 
 
 class Budget(NamedTuple):
@@ -122,7 +122,7 @@ def length_warnings(request: Request, abc: str | None, prompt_length: int, conte
         written = math.ceil(score.seconds * FRAMES_PER_SECOND)
         frames, length_is_known = min(written, cap), True
         if written > cap:
-            remedy = f", or raise semantic_sampling max_tokens to {written}" if written <= room else ""
+            remedy = f", or raise the cap of semantic sampling to {written} tokens" if written <= room else ""
             warnings.append(
                 f"The score lasts {written / FRAMES_PER_SECOND:.0f} s and the music is capped at "
                 f"{cap / FRAMES_PER_SECOND:.0f} s, so the song will be cut; shorten the score{remedy}."

@@ -44,7 +44,7 @@ TranscriberSource: TypeAlias = "str | os.PathLike[str] | SheetSage2ForConditiona
 MAX_SECONDS = 20 * 60
 # What a recording holds is judged by its loudest pieces, so that a long one costs no more.
 PIECE_SECONDS, JUDGED_PIECES = 30, 4
-OVERRIDE = "give recording_kind='{0}' (--recording-kind {0})"
+OVERRIDE = "set the recording kind to {0}"
 
 
 def free_card() -> None:
@@ -67,7 +67,7 @@ def find_recordings(fields: Mapping[str, Any]) -> dict[str, Path]:
 def check_before_listening(fields: Mapping[str, Any]) -> None:
     """Raise now for a mistake in the rest of a request whose score is still to be transcribed."""
     if fields.get("cot") == "off":
-        raise RequestError("a recording becomes the song's score, and cot='off' uses none")
+        raise RequestError("a recording becomes the song's score, and cot 'off' uses none")
     left_out = (*SCORE_FIELDS, "recording_kind", "generator")
     rest = {RENAMED.get(name, name): value for name, value in fields.items() if name not in left_out}
     check_keys("the request", rest, FIELDS)

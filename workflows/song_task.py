@@ -226,7 +226,7 @@ class SongTask:
         if is_steered or is_open:
             cap = token_budget(tokenizer, request, self.context).score
             if cap > sampling.max_tokens and not (is_open or request.verbatim):
-                warn(f"abc_sampling max_tokens is raised from {sampling.max_tokens} to {cap}, to hold a valid score.")
+                warn(f"The cap of abc sampling is raised from {sampling.max_tokens} to {cap}, to hold a valid score.")
             sampling = replace(sampling, max_tokens=len(opening) + cap)
         if is_steered:
             may_go_on = is_open and request.audio_duration is None

@@ -78,7 +78,7 @@ def _describe_guesses(rhythm: Rhythm, bpm: int | None, tuning: Floats) -> list[s
     """What the user should check, beside the key."""
     guesses = [f"{len(rhythm.starts)} notes are heard, and rounded to sixteenths"]
     if bpm is None:
-        guesses.append(f"the tempo is guessed to be {rhythm.bpm:.0f} bpm; if it is not, give bpm (--bpm)")
+        guesses.append(f"the tempo is guessed to be {rhythm.bpm:.0f} bpm; if it is not, give the right bpm")
     elif abs(rhythm.bpm / bpm - 1) > 0.05:
         guesses.append(f"the melody seems to be performed at {rhythm.bpm:.0f} bpm, and is written at {bpm}")
     beat = 1 + rhythm.starts[0] / STEPS_PER_BEAT

@@ -120,9 +120,7 @@ def _choose_voices(parts: Sequence[Part], track: int | str | None, report: list[
         most_attacks = max(len({tone.start for tone in parts[index].tones}) for index in others)
         vocal = max(others, key=lambda index: _rank_melody(parts[index], most_attacks))
         if len(others) > 1:
-            report.append(
-                f"track {_name_track(parts, vocal)} is taken as the melody; choose another with track (--track)"
-            )
+            report.append(f"track {_name_track(parts, vocal)} is taken as the melody; give another track if it is not")
     if left_out := [_name_track(parts, index) for index in others if index != vocal]:
         report.append(f"tracks left out: {join_names(left_out)}")
     return Part("") if vocal is None else parts[vocal], Part("") if ins is None or ins == vocal else parts[ins]

@@ -198,7 +198,7 @@ def test_a_stream_that_fails_does_not_look_whole(client, small_windows, monkeypa
         ({"max_new_tokens": 9001}, "max_new_tokens"),
         ({"sead": 1}, "'seed'"),
         ({"input": "la " * 30000}, "cannot fit"),
-        ({"extra_params": {"bpm": 90}}, "cot='off'"),
+        ({"extra_params": {"bpm": 90}}, "cot 'off'"),
         ({"extra_params": {"abc_path": "score.abc"}}, "abc_path"),
         ({"extra_params": {"cot": "full", "audio_duration": 20}}, "only one of"),
     ],

@@ -189,11 +189,11 @@ def test_every_door_follows_the_adapters_cot(cli, pipe):
     row["semantic_sampling"] = {"max_tokens": 2}
     Path("rows.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(row | {'id': 'b', 'cot': 'full'})}")
     result = cli("batch", "rows.jsonl", "-o", "out", "--model", "TINY", "--lora", "folk.safetensors", "--steps", 1)
-    assert "line 2 (b): this song has cot=full, but the LoRA folk was trained for cot=melody" in result[2]
+    assert "line 2 (b): this song has cot full, but the LoRA folk was trained for cot melody" in result[2]
     assert {request.cot for request in (*requests, Song.load("out/a").request)} == {"melody"}
 
     for refused in (lambda: pipe.plan(STYLE, LYRICS, cot="off"), lambda: pipe(full)):
-        with pytest.raises(RequestError, match="folk was trained for cot=melody; verbatim"):
+        with pytest.raises(RequestError, match="folk was trained for cot melody; verbatim"):
             refused()
     pipe.load_lora_weights(write_lora("punk", intended_cot="off"), "punk")
     with pytest.raises(RequestError, match="do not go together"):

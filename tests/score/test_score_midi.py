@@ -68,7 +68,7 @@ def test_the_melody_is_chosen_reported_and_can_be_picked(tmp_path):
     path = saved(tmp_path, bass, track("Flûte", SCALE), piano, track("Kit", [(0, 10, 36)], 9))
     music, text, report = read_score(path)
     assert (pitches(music.vocal), music.ins, text) == ([pitch for *_, pitch in SCALE], (), None)
-    assert "track 2 'Flûte' is taken as the melody; choose another with track (--track)" in report
+    assert "track 2 'Flûte' is taken as the melody; give another track if it is not" in report
     assert {"percussion is left out", "tracks left out: 1 'Bass', 3 'Piano'"} < set(report)
     assert music.bars[0].key == "G"
     assert pitches(read_score(path, "PIANO")[0].vocal) == [74, 74]

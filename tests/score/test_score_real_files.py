@@ -133,7 +133,7 @@ def test_chord_sheets_of_other_formats(tmp_path):
 def test_a_key_that_the_model_spells_otherwise_is_warned_of_once(key, usual, tmp_path):
     text = HEADER.replace("K:C", f"K:{key}") + "V: Vocal\nA8e8|\nV: Ins\nZ|\n"
     score = loaded(tmp_path, "a.abc", text.encode())
-    assert score.to_abc() == text and f"--key {usual}" in score.warnings[0]
+    assert score.to_abc() == text and f"asking for the key {usual}" in score.warnings[0]
     assert (score.with_key(usual).key, score.with_key(usual)._music.vocal) == (usual, score._music.vocal)
     for given, steering, count in ((text, {}, 1), (tmp_path / "a.abc", {}, 1), (tmp_path / "a.abc", {"key": usual}, 0)):
         with collect_warnings() as warnings:

@@ -157,7 +157,7 @@ def test_without_heard_words_a_cover_is_an_instrumental(pipe, mix, models, monke
     ("wrong", "message"),
     [
         ({"abc": "X:1"}, "abc cannot be used"),
-        ({"cot": "off"}, "cot='off'"),
+        ({"cot": "off"}, "cot 'off'"),
         ({"bpm": 1}, "bpm"),
         ({"sede": 1}, "did you mean 'seed'"),
         ({"language": "Elvish"}, "no language"),

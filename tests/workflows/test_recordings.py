@@ -79,7 +79,7 @@ def write_speech(path):
     [
         (lambda path: soundfile.write(path, np.zeros(RATE), RATE), {}, "it is silent"),
         (lambda path: soundfile.write(path, np.zeros(RATE), RATE), {"recording_kind": "mix"}, "it is silent"),
-        (write_speech, {}, "sounds like speech.*--recording-kind mix"),
+        (write_speech, {}, "sounds like speech.*recording kind to mix"),
         (lambda path: path.write_bytes(b"RIFF" + bytes(999)), {}, "damaged"),
         (lambda path: soundfile.write(path, np.zeros(0), RATE), {}, "no samples|damaged"),
         (lambda path: soundfile.write(path, np.full(RATE, np.nan), RATE, "FLOAT"), {}, "NaN"),
@@ -129,7 +129,7 @@ def test_the_pipeline_takes_a_mix_wherever_it_takes_a_score(pipe, mix, hum, load
     assert pipe.plan(STYLE, LYRICS, abc=hum, bpm=200).request.cot == "melody"
     for wrong, message in (
         ({"abc": mix, "seed": -1}, "seed"),
-        ({"abc": mix, "cot": "off"}, "cot='off'"),
+        ({"abc": mix, "cot": "off"}, "cot 'off'"),
         ({"abc": SHORT_ABC, "transcriber": "mine"}, "transcriber cannot be used"),
         ({"recording_kind": "mix"}, "recording_kind cannot be used"),
     ):

@@ -174,7 +174,7 @@ def test_a_supplied_score_reaches_any_duration_at_a_given_tempo():
     ("fields", "message"),
     [
         *(
-            ({"cot": "off", name: value}, "cot='off'")
+            ({"cot": "off", name: value}, "cot 'off'")
             for name, value in {"key": "C", "bpm": 90, "instrumental": True}.items()
         ),
         ({"audio_duration": 9}, "from 10 to 360"),
