@@ -1,3 +1,4 @@
+import re
 import socket
 import threading
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from support import ROOT
 
 SCORE = (ROOT / "examples/score.abc").read_text()
 SMALL = {"abc_sampling": {"max_tokens": 10}, "semantic_sampling": {"max_tokens": 40}, "num_inference_steps": 2}
+# A flag, a call, a keyword argument or a method.
+CODE = re.compile(r"--[a-z]|\w\(\)|\b\w+_\w+\(|[a-z]=|\b(Score|pipe|yue2_hf)\.[a-z]|_sampling max_tokens|`")
 MARKUP = '<img src=x onerror="document.title=1"> **b** ${1+1} {{value}} ../up'
 
 

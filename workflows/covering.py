@@ -112,6 +112,15 @@ def check_cover(fields: Mapping[str, Any], recognizer: "RecognizerSource", langu
     check_before_listening({"style": None, "lyrics": "la", **fields})
 
 
+def tag_lyrics(score: Score, typed: str) -> str:
+    """The user's words, under the score's tags if they have none."""
+    lyrics = clean_lyrics(typed)[0]
+    if TAG.search(lyrics) or not lyric_lines(lyrics):
+        return typed
+    # A hum has no sections, so there the stanzas decide them.
+    return spread_lyrics(score, lyrics) if score.sections[-1].label else tidy_lyrics(lyrics)
+
+
 def save_given_lyrics(draft: Draft, score: Score, typed: str) -> str:
     """Save the user's words, with the score's tags if they have none, and return the file's name.
 
@@ -119,12 +128,7 @@ def save_given_lyrics(draft: Draft, score: Score, typed: str) -> str:
     """
     name = f"lyrics-{hashlib.sha256(typed.encode()).hexdigest()[:8]}.txt"
     if not draft.has(name):
-        lyrics = clean_lyrics(typed)[0]
-        if TAG.search(lyrics) or not lyric_lines(lyrics):
-            draft.save(name, typed)
-        else:
-            # A hum has no sections, so there the stanzas decide them.
-            draft.save(name, spread_lyrics(score, lyrics) if score.sections[-1].label else tidy_lyrics(lyrics))
+        draft.save(name, tag_lyrics(score, typed))
     return name
 
 

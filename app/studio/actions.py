@@ -1,4 +1,4 @@
-"""The studio's slow work, without the page: planning, rendering, editing a take, and timing its lyrics."""
+"""The studio's slow work, without the page: planning, rendering, hearing a recording, and work on a take."""
 
 import threading
 from collections.abc import Callable
@@ -12,29 +12,38 @@ from ...common.errors import RequestError, warn
 from ...loaders.synthetic.models import is_synthetic
 from ...lyrics.words import lyric_lines
 from ...pipeline_yue2 import Yue2Pipeline
-from ...song.request import Request
+from ...song.request import FIELDS, Request
 from ...song.song import Song
 from ...workflows.recognition import Recognizer
+from ...workflows.recordings import TranscriberSource
 from ...workflows.timed_lyrics import align
 from ..model_defaults import read_model_defaults
+from . import edits, imports
 from .downloads import Downloads
 from .edits import Edit, audio_seconds
-from .form import Form, format_clock
+from .form import NO_STYLE, Form, format_clock
 from .library import Library
 from .operation import Action, Operation
 
 MOST_TAKES = 4
+MIX_WITH_CHORDS = "mix with chords"
 
 
 class Studio:
     """`defaults` are further fields of every request, such as `num_inference_steps`. They override the model's."""
 
     def __init__(
-        self, pipe: Yue2Pipeline, songs: Path, recognizer: str | None = None, offline: bool = False, **defaults: object
+        self,
+        pipe: Yue2Pipeline,
+        songs: Path,
+        recognizer: str | None = None,
+        offline: bool = False,
+        transcriber: TranscriberSource = None,
+        **defaults: object,
     ) -> None:
         self.defaults = read_model_defaults(pipe.model) | defaults
         self.pipe, self.library, self.downloads = pipe, Library(songs), Downloads()
-        self.recognizer, self.offline = recognizer, offline
+        self.recognizer, self.offline, self.transcriber = recognizer, offline, transcriber
         self.is_synthetic = is_synthetic(pipe.model) or is_synthetic(pipe.vae)
         self._worker, self._lock = ThreadPoolExecutor(1), threading.Lock()
         self._latest: Operation | None = None
@@ -64,7 +73,7 @@ class Studio:
 
     def _make_request(self, form: Form) -> Request:
         if not form.style.strip():
-            raise RequestError("describe a style first, such as 'warm piano pop, female vocal'")
+            raise RequestError(NO_STYLE)
         return form.to_request(self.defaults)
 
     def plan(self, operation: Operation, form: Form) -> Song:
@@ -72,16 +81,20 @@ class Studio:
         output = self.pipe(song, stop_after="abc", callback_on_event=operation.follow([song]))
         operation.check()
         assert not isinstance(output, tuple)
-        operation.replaced_score, operation.score = form.score, output.songs[0].abc
+        operation.offer(form, form._replace(score=output.songs[0].abc or form.score, score_origin=""))
         operation.summary = "The score is ready. Hear it or edit it if you like, then press Render."
         if song.request.cot == "off":
             operation.summary = "The LoRA in use sings without a score, so there is none to plan. Press Render."
         return output.songs[0]
 
     def render(self, operation: Operation, form: Form, takes: int = 1) -> None:
-        """Takes of one score, which is planned first if the form has none."""
+        """Takes of one score, which is planned first if the form has none, or only the plan of another song."""
         takes = check_integer("the number of takes", takes, 1, MOST_TAKES)
-        first = Song(self._make_request(form)) if form.score.strip() else self.plan(operation, form)
+        if form.needs_plan:
+            first = self.plan(operation, form)
+            operation.offer(form, form.with_plan(first.abc or ""))
+        else:
+            first = Song(self._make_request(form))
         songs = [replace(first, request=take) for take in first.request.takes(takes)]
         self._make_takes(operation, songs, partial(self.pipe, songs))
 
@@ -89,6 +102,22 @@ class Studio:
         """Make a new take out of the take `name`. `prepare` is a function of `edits`, and `fields` are for it."""
         song, operation.original = self.library.open(name), name
         self._make_takes(operation, [song], prepare(self.pipe, song, *fields))
+
+    def change(self, operation: Operation, form: Form) -> None:
+        """Sing the editor's changes to the take that was opened in it. The next changes are then to the new take."""
+        self.edit(operation, form.original, edits.change, form)
+        (name,) = operation.takes
+        operation.offer(form, form._replace(original=name, length=Form.from_song(self.library.open(name)).length))
+
+    def import_recording(self, operation: Operation, form: Form, upload: Path, kind: str = "", bpm: str = "") -> None:
+        """`kind` is "hum", "mix" or MIX_WITH_CHORDS. If it is empty, the sound decides."""
+        tempo = FIELDS["bpm"].check("the recording's tempo", bpm) if bpm.strip() else None
+        keeps_chords = kind == MIX_WITH_CHORDS
+        transcriber = None if kind == "hum" else self.transcriber
+        reader = replace(
+            self.pipe._make_reader("mix" if keeps_chords else kind or None, transcriber), offline=self.offline
+        )
+        imports.import_recording(operation, form, upload, reader, self.recognizer, tempo, keeps_chords)
 
     def _make_takes(self, operation: Operation, songs: list[Song], call: Callable[..., object]) -> None:
         """Save each song as soon as `call`, a call of the pipeline, has finished it."""
@@ -122,5 +151,5 @@ class Studio:
         for line in lyrics.unsung:
             warn(f"Not heard: {line}")
         paths = [self.downloads.make_path(name, song, suffix) for suffix in (".lrc", ".srt")]
-        operation.files = [lyrics.save(path, overwrite=True) for path in paths]
-        operation.summary = f"The timed lyrics of {name} are under Download."
+        self.downloads.add_files(name, [lyrics.save(path, overwrite=True) for path in paths])
+        operation.summary = f"The timed lyrics of {name} are ready, under its Download tab."

@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import tempfile
+import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -28,12 +30,13 @@ class Take(NamedTuple):
     song: Song
     score: Score | None  # None if it has none that can be read.
     audio: Path | None
-    files: list[Path]
 
 
 class Downloads:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="yue2-studio-"))
+        self._files: dict[str, dict[str, Path]] = {}  # By the take's name and their suffix.
+        self._checksums: dict[str, int] = {}  # Of each take's audio. A name is used again if its folder was removed.
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -43,23 +46,40 @@ class Downloads:
         stem = re.sub(r"[^\w-]+", "_", song.request.title or name)[:60]
         return self.folder / hashlib.sha256(os.fsencode(name)).hexdigest() / (stem + suffix)
 
+    def find_upload(self, upload: Mapping[str, str]) -> Path:
+        """The page says where its upload lies, and must not be able to name any other file."""
+        if not (path := Path(upload["path"]).resolve()).is_relative_to(self.folder.resolve()):
+            raise RequestError("that file is no longer there; upload it again")
+        return path
+
+    def add_files(self, name: str, paths: list[Path]) -> None:
+        self._files.setdefault(name, {}).update({path.suffix: path for path in paths})
+
+    def list_files(self, name: str) -> list[Path]:
+        """All that has been made of this take."""
+        return [*self._files.get(name, {}).values()]
+
     def open_take(self, name: str, source: Path) -> Take:
-        song, score, audio, files = Song.load(source), None, None, []
+        song, score, audio, files, data = Song.load(source), None, None, [], b""
         if song.audio is not None:
-            stored = locate_entry(source if source.is_dir() else take_folder(source), "audio.flac")
+            data = locate_entry(source if source.is_dir() else take_folder(source), "audio.flac").read_bytes()
             files.append(audio := self.make_path(name, song, ".flac"))
-            write_bytes(audio, stored.read_bytes(), overwrite=True)
+            write_bytes(audio, data, overwrite=True)
         with suppress(ScoreError):
             score = parse_score(song.abc or "")
             files += [
                 score.save(self.make_path(name, song, suffix), overwrite=True) for suffix in (".mid", ".musicxml")
             ]
-        return Take(name, song, score, audio, files)
+        if self._checksums.get(name, checksum := zlib.crc32(data)) != checksum:
+            self._files.pop(name, None)
+        self._checksums[name] = checksum
+        self.add_files(name, files)
+        return Take(name, song, score, audio)
 
     def save_mp3(self, name: str, song: Song, artist: str, album: str) -> Path:
         if song.audio is None:
             raise RequestError("this take has no audio yet: open it in the editor and render it")
-        return song.save(
+        mp3 = song.save(
             self.make_path(name, song, ".mp3"),
             overwrite=True,
             title=song.request.title or name,
@@ -67,3 +87,5 @@ class Downloads:
             album=album.strip() or None,
             loudness=STREAMING_LOUDNESS,
         )
+        self.add_files(name, [mp3])
+        return mp3

@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from ...common.errors import collect_warnings, is_out_of_memory, is_user_error, logger, one_line
 from ...pipeline_yue2 import EventCallback, Yue2Pipeline
 from ...protocol_yue2 import FRAMES_PER_SECOND
 from ...song.song import Song
 from ...workflows.events import Done, Event, Failed, Progress, StageDone, Warned
-from .form import format_clock, to_sentence
+from .form import Form, format_clock, to_sentence
 
 Action = Callable[["Operation"], object]
 
@@ -17,7 +16,7 @@ Action = Callable[["Operation"], object]
 def describe_error(error: Exception) -> str:
     """What the page shows for an error."""
     if is_out_of_memory(error):
-        return "There is not enough memory. Try fewer takes or a shorter song, or restart with --offload sequential."
+        return "There is not enough memory. Try fewer takes or a shorter song, or restart with sequential offload."
     if is_user_error(error):
         return to_sentence(one_line(error))
     logger.error("The studio met an unexpected error.", exc_info=error)
@@ -31,9 +30,8 @@ class Operation:
         self.notes: list[str] = []
         self.takes: list[str] = []  # The names of the songs that it has finished.
         self.original: str | None = None  # The take that it edits.
-        self.score: str | None = None  # The score that it has planned.
-        self.replaced_score = ""  # What the editor held when that plan was asked for.
-        self.files: list[Path] = []  # What it has made for downloading.
+        # The editor as it was when the button was pressed, and as the operation would have it.
+        self.forms: tuple[Form, Form] | None = None
         self.summary, self.failed, self.finished = "Done.", False, threading.Event()
         self.stopped = False
         # What is happening, and the share of this stage that is done, if that can be known.
@@ -50,6 +48,9 @@ class Operation:
             self.summary, self.failed = describe_error(error), True
         finally:
             self.finished.set()
+
+    def offer(self, before: Form, after: Form) -> None:
+        self.forms = before, after
 
     def check(self) -> None:
         if self.stopped:

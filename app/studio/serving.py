@@ -13,12 +13,13 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...score.formats.musicxml_file import MAX_XML_BYTES
 from ..network import LOCAL_ONLY, is_allowed, is_from_another_site
 from .actions import Studio
 from .page.layout import Page
 
 PAGE = Path(__file__).with_name("page")
+# Room for the longest recording, 20 minutes, as a 24-bit WAV. The readers of scores have lower limits of their own.
+MAX_UPLOAD_BYTES = 512 * 2**20
 # The browser then loads nothing from another host, whatever Gradio's own page asks for.
 POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
 # Gradio calls this itself while it starts, without a key. It answers only true or false.
@@ -96,7 +97,7 @@ def serve_page(studio: Studio, host: str, port: int, key: str | None = None) -> 
                 css_paths=PAGE / "studio.css",
                 head=f"<script>{(PAGE / 'studio.js').read_text(encoding='utf-8')}</script>",
                 footer_links=[],
-                max_file_size=MAX_XML_BYTES,
+                max_file_size=MAX_UPLOAD_BYTES,
                 app_kwargs={"middleware": [Middleware(Guard, folder=cache, key=key, port=port)]},
                 prevent_thread_lock=True,
                 quiet=True,

@@ -1,5 +1,6 @@
 """The studio without a browser. test_studio_page.py has the page."""
 
+import ast
 import shutil
 import socket
 from argparse import ArgumentParser
@@ -14,15 +15,17 @@ import numpy as np
 import pytest
 import torch
 from speech import recording
-from studio_support import MARKUP, SCORE, SMALL, flow_held, free_port
-from support import LYRICS, STYLE, run_python
+from studio_support import CODE, MARKUP, SCORE, SMALL, flow_held, free_port
+from support import LYRICS, ROOT, STYLE, run_python
 
 from yue2_hf import Score, Song, Yue2Pipeline
 from yue2_hf.app.commands import studio as command
 from yue2_hf.app.studio import edits
 from yue2_hf.app.studio.actions import Studio
+from yue2_hf.app.studio.downloads import Take
 from yue2_hf.app.studio.examples import EXAMPLES
-from yue2_hf.app.studio.form import Form, import_score
+from yue2_hf.app.studio.form import COVER, Form
+from yue2_hf.app.studio.imports import import_file
 from yue2_hf.app.studio.library import Library
 from yue2_hf.app.studio.operation import Operation
 from yue2_hf.app.studio.page import markup
@@ -72,8 +75,9 @@ def test_takes_are_the_pipelines_songs_and_reopen(studio):
     wanted = studio.pipe(STYLE, LYRICS, abc=Score.from_abc(SCORE), bpm=100, key="A", seed=8, **SMALL).songs[0]
     take = opened(studio, "take-002")
     assert take.song.codes.tolist() == wanted.codes.tolist()
-    assert [path.name for path in take.files] == ["The_Kettle.flac", "The_Kettle.mid", "The_Kettle.musicxml"]
-    assert Score.load(take.files[2]) == Score.from_abc(wanted.abc)
+    files = studio.downloads.list_files("take-002")
+    assert [path.name for path in files] == ["The_Kettle.flac", "The_Kettle.mid", "The_Kettle.musicxml"]
+    assert Score.load(files[2]) == Score.from_abc(wanted.abc)
     assert Form.from_song(take.song) == Form(STYLE, LYRICS, "The Kettle", seed="8", score=wanted.abc)
 
 
@@ -117,7 +121,10 @@ def test_times_are_those_of_the_audio_and_not_of_the_music(pipe, monkeypatch):
     assert task(edits.retake, "", "", "").retake.spans == [(0, 268, 268)]
     assert task(edits.retake, "", "0:10", "12 s").retake.spans == [(250, 268, 18)]
     assert task(edits.retake, "", "10", "11", song=replace(PADDED, audio=None)).retake.spans == [(250, 268, 18)]
-    assert task(edits.retake, "0", "5", "").retake.spans[0].start == 0
+    assert task(edits.retake, "intro", "", "").retake.spans[0].start == 0
+    moved = replace(PADDED, section_frames=[0, 200, 740, 1010, 1150])
+    assert task(edits.retake, "verse", "", "", song=moved).retake.spans == [(200, 268, 68)]
+    assert edits.name_sections(moved)["verse"].start == 8
     with collect_warnings() as warnings:
         assert task(edits.retake, "", "11", "12").extension[2:] == (268, 300) and "ended at 10.7 s" in warnings[0]
     for keep, kept, frames in (("", 268, 400), ("11", 268, 375), ("8", 200, 300)):
@@ -133,18 +140,98 @@ def test_an_edit_is_refused_in_the_pages_words(pipe, monkeypatch):
         (edits.extend, ("0", "", "8"), "seconds must be from 1 to 360"),
         (edits.extend, ("4", "", "0"), "would keep nothing"),
         (edits.change, (form,), "own words and score"),
-        (edits.change, (form._replace(style="punk"),), "keeps the take's style"),
+        (edits.retake, ("intro", "5", ""), "a section or type times, not both"),
+        (edits.retake, ("bridge", "", ""), "no section 'bridge'"),
+        (edits.retake, ("", "11", "12", "punk"), "nothing to change"),
+        (edits.change, (form._replace(verbatim=True),), "setting of Verbatim"),
         (edits.change, (form._replace(lyrics=""),), "has no lyrics"),
     ]:
         with pytest.raises(RequestError, match=words):
             prepared(pipe, monkeypatch, prepare, *fields)
 
 
+def test_a_new_style_or_an_instrumental_is_of_the_whole_take_unless_a_part_is_given(pipe, monkeypatch):
+    task = partial(prepared, pipe, monkeypatch)
+    assert task(edits.retake, "", "", "", "punk").retake.request.style == "punk"
+    assert task(edits.change, Form.from_song(PADDED)._replace(style="punk")).retake.request.style == "punk"
+    assert task(edits.retake, "", "", "", "", True).retake.request.instrumental
+    part = task(edits.retake, "", "2", "4", "punk").retake
+    assert (part.style, part.request.style, part.spans) == ("punk", STYLE, [(50, 100, 50)])
+    free = replace(PADDED, request=Request(STYLE, LYRICS))
+    kept = [
+        task(edits.retake, "intro", "", "", "", False, keep, song=free).retake.keeps_length for keep in (False, True)
+    ]
+    assert kept == [False, True] and part.keeps_length
+
+
+def test_text_never_names_a_file(studio, pipe, monkeypatch, tmp_path):
+    named = str(Score.from_abc(SCORE).transpose(2).save(tmp_path / "tune.abc"))
+    (words := tmp_path / "words.txt").write_text("[Verse]\nA secret")
+    for verbatim in (False, True):
+        operation = rendered(studio, FORM._replace(score=named, verbatim=verbatim))
+        assert operation.failed and operation.summary.startswith("The score cannot be read")
+    form = Form.from_song(PADDED)
+    for prepare, fields, message in [
+        (edits.change, (form._replace(score=named),), "the score cannot be read"),
+        (edits.change, (form._replace(lyrics=str(words)),), "are the file name"),
+        (edits.extend, ("4", str(words), ""), "are the file name"),
+    ]:
+        with pytest.raises(RequestError, match=message):
+            prepared(pipe, monkeypatch, prepare, *fields)
+    with pytest.raises(RequestError, match="upload it again"):
+        studio.downloads.find_upload({"path": named})
+
+
+def test_a_plan_serves_its_own_song_until_it_is_edited():
+    planned = Form(STYLE, LYRICS).with_plan(SCORE)
+    for changes in ({}, {"seed": "3", "key": "A"}, {"lyrics": f"{LYRICS}\n"}, {"lyrics": "la", "score": SCORE[:-3]}):
+        assert not planned._replace(**changes).needs_plan
+    for changes in ({"lyrics": "la"}, {"lyrics": ""}, {"style": "punk"}):
+        assert planned._replace(**changes).needs_plan
+
+
+def test_a_cover_is_fitted_to_the_words_as_they_were_corrected():
+    form = FORM._replace(score_origin=COVER, lyrics="[Chorus]\nHold the light for me tonight")
+    assert form.fit_score() == Score.from_abc(SCORE).fit(form.lyrics) != Score.from_abc(SCORE)
+    assert form._replace(verbatim=True).fit_score() == Score.from_abc(SCORE)
+
+
+def test_a_take_says_how_it_fell_short():
+    def summarize(truncated, **fields):
+        song = replace(PADDED, request=Request(STYLE, LYRICS, **fields), truncated=truncated)
+        return markup.summarize_take("A", Take("one", song, Score.from_abc(SCORE), None))
+
+    assert summarize(("semantic",)).endswith("the model ended it early: its score lasts 0:44")
+    assert summarize(("semantic",), semantic_sampling={"max_tokens": 268}).endswith("cut off at the length limit")
+    assert summarize(("abc",)).endswith("its score was cut short") and summarize(()).endswith("10.7 s")
+
+
+def test_messages_that_can_reach_the_page_name_no_python_call_or_flag():
+    modules = ["app/studio/*.py", "score/**/*.py", "lyrics/*.py", "song/*.py"]
+    modules += [f"workflows/{name}.py" for name in ("prompts", "song_task", "editing", "recordings", "cover_lyrics")]
+    # Only a program or a command can meet these.
+    elsewhere = ("request was replaced", "from_abc takes", "yue2_hf.transcribe", "`score show`", "<", "V: ")
+    elsewhere += ("what its abc_ids say", "replaced after it was planned", "?key=")
+    found = []
+    for path in (path for pattern in modules for path in ROOT.glob(pattern)):
+        nodes = [*ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        parts = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
+        for node in set(nodes) - docstrings - parts:
+            pieces = node.values if isinstance(node, ast.JoinedStr) else [node]
+            text = "{}".join(
+                one.value for one in pieces if isinstance(one, ast.Constant) and isinstance(one.value, str)
+            )
+            if text.count(" ") > 2 and "(?" not in text and CODE.search(text) and not any(map(text.count, elsewhere)):
+                found.append(f"{path.name}: {text}")
+    assert found == []
+
+
 @pytest.mark.parametrize("bug", [TypeError, ValueError])
 def test_a_bug_is_not_the_users_mistake(studio, monkeypatch, caplog, bug):
     monkeypatch.setattr(Score, "load", Mock(side_effect=bug("private detail")))
     monkeypatch.setattr(studio.pipe.model, "generate", Mock(side_effect=bug("private detail")))
-    for operation in (rendered(studio), done(studio, lambda _: import_score(Path("tune.mid")))):
+    for operation in (rendered(studio), done(studio, lambda _: import_file(FORM, Path("tune.mid")))):
         assert operation.failed and operation.summary.startswith(f"Something went wrong ({bug.__name__})")
     assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [bug, bug]
 
@@ -213,7 +300,7 @@ def test_names_are_not_paths_and_text_is_not_markup(studio, tmp_path):
     assert not set("<>${}") & set(markup.escape(MARKUP))
     (tmp_path / "bad.mid").write_bytes(b"no")
     with pytest.raises(ValueError, match=r"the file bad\.mid") as caught:
-        import_score(tmp_path / "bad.mid")
+        import_file(FORM, tmp_path / "bad.mid")
     assert str(tmp_path) not in str(caught.value)
 
 

@@ -5,7 +5,7 @@ import shutil
 import threading
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pyloudnorm
@@ -13,15 +13,17 @@ import pytest
 import soundfile
 from playwright.sync_api import expect, sync_playwright
 from speech import recording
-from studio_support import MARKUP, SCORE, SMALL, flow_held, free_port
+from studio_support import CODE, MARKUP, SCORE, SMALL, flow_held, free_port
 from support import LYRICS, STYLE
 from tinytag import TinyTag
 
 from yue2_hf import Score, Song
 from yue2_hf.app.studio.actions import Studio
+from yue2_hf.app.studio.downloads import Downloads
 from yue2_hf.app.studio.operation import Operation
 from yue2_hf.app.studio.serving import serve_page
 from yue2_hf.song.request import Request
+from yue2_hf.workflows.recognition import TimedText
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 
@@ -77,8 +79,8 @@ class User:
 
     def __init__(self, page, server):
         self.page, self.server, self.library = page, server, server.studio.library
-        self.message, self.activity, self.sheet = (
-            page.locator(f"#{name}") for name in ("message", "activity", "sheet")
+        self.message, self.activity, self.notes, self.sheet, self.summary = (
+            page.locator(f"#{name}") for name in ("message", "activity", "notes", "sheet", "summary-A")
         )
         self.takes = page.locator("#take-list label")
 
@@ -100,6 +102,7 @@ class User:
         self.button(name).click()
         if answer is not None:
             expect(self.page.locator("#status")).to_contain_text(answer)
+            assert not CODE.search(self.page.locator("#status").text_content().replace("src=x", ""))
 
     def tab(self, name):
         self.page.get_by_role("tab", name=name, exact=True).click()
@@ -107,6 +110,14 @@ class User:
     def choose(self, label, option):
         self.field(label).click()
         self.page.get_by_role("option", name=option).first.click()
+
+    def option(self, label):
+        return self.page.get_by_role("radio", name=re.compile(f"^{label}")).locator("visible=true")
+
+    def expect_files(self, *suffixes):
+        expect(self.page.locator("#files a[download]")).to_have_count(len(suffixes))
+        for suffix in suffixes:
+            expect(self.page.locator(f"#files a[download$='{suffix}']")).to_have_count(1)
 
     def write(self, score=SCORE, lyrics=LYRICS):
         self.fill(Style=STYLE, Lyrics=lyrics)
@@ -182,12 +193,12 @@ def user(tab, server):
 
 
 @contextmanager
-def songs_held():
-    """The studio's work waits at its start until the block ends."""
-    freed, follow = threading.Event(), Operation.follow
-    with patch.object(Operation, "follow", lambda *arguments: freed.wait(600) and follow(*arguments)):
+def held(owner, name):
+    """Calls of a method wait until the block ends. Yields an event that the first of them sets."""
+    reached, freed, method = threading.Event(), threading.Event(), getattr(owner, name)
+    with patch.object(owner, name, lambda *arguments: reached.set() or (freed.wait(600) and method(*arguments))):
         try:
-            yield
+            yield reached
         finally:
             freed.set()
 
@@ -229,13 +240,53 @@ def test_from_an_empty_page_to_a_planned_song(user, server):
     user.press("Plan a new score", "The score is ready")
     expect(user.sheet).to_contain_text("110 bpm")
     assert user.sheet.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
-    expect(user.page.locator("body")).not_to_contain_text("--tidy")
+    expect(user.notes).to_contain_text("The lyrics were cleaned up: headings made tags (line 1)")
+    expect(user.notes.locator(".note").first).to_be_visible()
+    user.fill(Lyrics="[Chorus]\nHold the first ferry")
+    expect(user.notes).to_be_empty()
+    expect(user.page.locator("#lyrics-notes")).to_be_empty()
+    expect(user.sheet).to_contain_text("110 bpm")  # It was asked for, so it stays.
 
-    with songs_held():
+    with held(Operation, "follow"):
         user.press("Plan a new score", "Starting")
         user.edit_score(SHORT_SCORE)
-    expect(user.activity).to_contain_text("You edited the score meanwhile")
+    expect(user.notes).to_contain_text("You edited the score meanwhile")
     expect(user.field("Score in ABC")).to_have_value(SHORT_SCORE)
+
+
+def test_a_score_that_render_planned_is_not_sung_with_other_words(user, server):
+    def plan(operation, form):
+        planned.append(form.lyrics)
+        return Song(form._replace(score=SHORT_SCORE).to_request(SMALL), abc=SHORT_SCORE)
+
+    planned = []
+    with patch.object(server.studio, "plan", plan):
+        user.open()
+        user.fill(Style=STYLE)
+        user.press("Options")
+        user.fill(Length="")
+        user.press("Render", "Saved take-001")
+        expect(user.sheet).to_contain_text("120 bpm")
+        user.fill(Lyrics=SHORT_LYRICS)
+        expect(user.sheet).to_contain_text("Render will write a new score")
+        user.press("Render", "Saved take-002")
+        expect(user.sheet).to_contain_text("120 bpm")
+        user.fill(Lyrics=(pasted := "Verse:\nThe kettle sings"))
+        user.press("Keep the last score", "stays")
+        expect(user.activity).to_be_empty()
+        user.page.get_by_label("Verbatim").check()
+        user.page.set_viewport_size(PHONE)
+        user.press("Render", "Saved take-003")
+    assert planned == ["", SHORT_LYRICS]
+    request = user.library.open("take-003").request
+    assert request.verbatim and request.lyrics == pasted
+    expect(user.summary).to_contain_text("cut off at the length limit")
+
+    user.page.evaluate("scrollTo(0, 0)")
+    box = user.button("Render").bounding_box()
+    assert box["y"] + box["height"] <= user.page.locator("#bar").bounding_box()["y"]
+    user.notes.locator("summary").click()
+    expect(user.notes.locator("details").get_by_text("was truncated")).to_be_visible()
 
 
 def test_what_was_typed_survives_a_stop_a_reload_and_a_restart(user, server):
@@ -276,7 +327,9 @@ def test_the_sheet_is_what_render_sings_and_errors_stay(user, server, tmp_path):
     user.fill(Tempo="60")
     user.choose("Key", "A major")
     expect(user.sheet).to_contain_text("A, 4/4, 60 bpm, 1:04")
-    user.upload(Score.from_abc(SHORT_SCORE).save(tmp_path / "tune.mid"))
+    user.fill(Lyrics="")
+    user.upload(Score.from_abc(SHORT_SCORE).with_lyrics(SHORT_LYRICS).save(tmp_path / "tune.musicxml"))
+    expect(user.field("Lyrics")).to_have_value(re.compile("The kettle hums"))
     expect(user.sheet).to_contain_text("G, 4/4, 120 bpm, 0:04")
     user.press("Hear the score")
     expect(user.page.locator("#preview")).to_contain_text("0:04")
@@ -298,14 +351,18 @@ def test_the_sheet_is_what_render_sings_and_errors_stay(user, server, tmp_path):
     expect(user.page.locator("#bar")).to_be_hidden()
 
     user.page.set_viewport_size(PHONE)
+    user.fill(Lyrics=LYRICS)
     user.edit_score(SCORE)
     user.tab("Sheet")
     expect(user.sheet).to_contain_text("0:44")
     shrunk = user.sheet.locator("img").evaluate("image => image.decode().then(() => image.width / image.naturalWidth)")
     assert shrunk > 0.75
-    for name in ("Sheet", "Edit", "Chords", "Hum", "File", "Download", "Change", "Retake", "Extend"):
+    for name in ("Sheet", "Edit", "Chords", "Audio", "File", "Download", "Change", "Retake", "Extend"):
         expect(user.page.get_by_role("tab", name=name, exact=True)).to_be_visible()
     user.edit_score(SCORE.replace("K:G", "K:<img src=x>"))
+    expect(user.page.locator("#score-fault")).to_contain_text("line 8")
+    last_number = re.compile(f"%3E{len(SCORE.splitlines()) + 1}%3C%2Ftext%3E%3C%2Fsvg")
+    expect(user.field("Score in ABC")).to_have_css("background-image", last_number)
     user.press("Render", "<img")
     expect(user.activity.get_by_role("alert")).to_be_in_viewport(ratio=1)
     assert user.page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
@@ -314,25 +371,47 @@ def test_the_sheet_is_what_render_sings_and_errors_stay(user, server, tmp_path):
 def test_a_hum_becomes_the_melody_and_gets_chords(user, hum):
     user.open()
     user.fill(Lyrics=LYRICS)
-    user.tab("Hum")
-    user.press("Use it as the melody", "Record or upload a hum first")
-    user.page.locator("#hum .record-button").click()
-    expect(user.page.locator("#hum")).to_contain_text(re.compile("0:(0[4-9]|[1-5])"))
+    user.tab("Audio")
+    user.press("Use the recording", "Record or upload something first")
+    user.page.locator("#recording .record-button").click()
+    expect(user.page.locator("#recording")).to_contain_text(re.compile("0:(0[4-9]|[1-5])"))
     with user.page.expect_response(lambda response: response.url.split("?")[0].endswith("/upload")) as upload:
-        user.page.locator("#hum .stop-button").click()
+        user.page.locator("#recording .stop-button").click()
     heard, rate = soundfile.read(upload.value.json()[0])
     assert np.abs(heard[-rate:]).max() == pytest.approx(np.abs(soundfile.read(hum)[0]).max(), rel=0.25)  # Not damped.
-    user.field("The hum's tempo").fill("100")
-    user.press("Use it as the melody", "That is now the score")
+    user.field("Its tempo").fill("100")
+    user.press("Use the recording", "It is heard as a hum")
     expect(user.sheet).to_contain_text("100 bpm")
 
     user.upload(hum)
     expect(user.sheet).to_contain_text(f"C, 4/4, {TUNE_BPM} bpm")
+    expect(user.notes).to_contain_text("The file hum.wav is taken for one melody alone")
     user.tab("Chords")
     user.press("Find chords", "chords that fit")
     user.tab("Edit")
     score = Score.from_abc(user.field("Score in ABC").input_value())
     assert score.has_chords and [note.pitch for note in score._music.vocal] == TUNE
+
+
+def test_a_mix_comes_into_the_editor_to_be_covered(user, server, transcriber, transcriber_files, monkeypatch):
+    words = [TimedText(f" {word}", at / 2, at / 2 + 0.5) for at, word in enumerate(["the", "kettle", "hums", "on"])]
+    monkeypatch.setattr("yue2_hf.workflows.recognition.Recognizer", lambda *_: Mock(words=lambda *_: words))
+    monkeypatch.setattr(server.studio, "transcriber", transcriber)
+    user.open()
+    user.upload(transcriber_files / "short.wav")
+    expect(user.activity).to_contain_text("It is heard as a mix")
+    expect(user.notes).to_contain_text("If it is one melody alone, set the recording kind to hum")
+    expect(user.field("Lyrics")).to_have_value(re.compile(r"\]\nThe kettle hums on"))
+    assert not user.library.list_songs()
+    user.fill(Style=STYLE, Lyrics=user.field("Lyrics").input_value().replace("kettle", "teapot"))
+    user.press("Render", "Saved take-001")
+    request = user.library.open("take-001").request
+    assert "The teapot hums on" in request.lyrics and request.cot == "melody"
+
+    user.tab("File")
+    user.option("Hum").check()
+    user.upload(transcriber_files / "short.wav")
+    expect(user.activity).to_contain_text("It is heard as a hum")
 
 
 def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_path):
@@ -342,7 +421,7 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     user.page.get_by_label("3", exact=True).check()
     user.press("Render", "Saved take-001 (0:02), take-002 (0:02), take-003 (0:02)")
     user.page.get_by_role("link", name="Listen").click()
-    expect(user.page.locator("#summary-A")).to_be_in_viewport()
+    expect(user.summary).to_be_in_viewport()
     expect(user.takes).to_have_text([f"take-00{n + 1} · {STYLE} · 0:02 · seed 10{n}" for n in (2, 1, 0)])
     expect(user.page.get_by_text("B: take-002")).to_be_visible()
     for letter in "AB":
@@ -355,16 +434,16 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     assert Score.load(user.download(".mid", tmp_path)).bpm == 120
     expect(user.page.locator("#files").get_by_role("button", name="Remove")).to_have_count(0)
 
-    user.field("Take A's title").fill(MARKUP)
+    user.field("Take A's title").fill(f"Café {MARKUP}")
     user.press("Save the title", "saved")
-    expect(user.page.locator("#summary-A")).to_contain_text(MARKUP)
-    user.fill(Search="ONERROR kettle")
-    expect(user.takes).to_have_text([re.compile("take-001 · <img")])
+    expect(user.summary).to_contain_text(MARKUP)
+    user.fill(Search="ONERROR kéttle cafe")
+    expect(user.takes).to_have_text([re.compile("take-001 · Café <img")])
     user.fill(Search="")
     expect(user.takes).to_have_count(3)
     user.takes.first.click()
-    expect(user.page.locator("#summary-A")).to_contain_text("take-003")
-    user.press("Delete take A", "Deleted take-003")
+    expect(user.summary).to_contain_text("take-003")
+    user.press("Delete take-003", "Deleted take-003")
     expect(user.takes).to_have_count(2)
     user.press("Restore take-003", "Restored")
     expect(user.takes).to_have_count(3)
@@ -374,6 +453,7 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     user.page.get_by_label("1", exact=True).check()
     user.press("Render", "Saved take-002")
     expect(user.takes).to_have_count(2)
+    expect(user.summary).to_contain_text("take-002")
     user.tab("Retake")
     user.press("Retake", "Saved take-003")  # From and To are empty.
     expect(user.takes.first).to_contain_text("retake of take-002")
@@ -381,9 +461,78 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     assert contrast >= 4.5, text
 
 
+def test_every_action_is_for_the_take_in_the_player(user, server):
+    for name in ("one", "two", "three"):
+        make_take(server, name, 12)
+    user.open()
+    user.expect_files("three.flac", ".mid", ".musicxml")
+    with held(Downloads, "save_mp3"):
+        user.press("Make an MP3", "Making the MP3")
+        with held(Downloads, "open_take") as opening:
+            user.option("two").check()
+            while not opening.is_set():
+                user.page.wait_for_timeout(50)  # The page works only while Playwright is called.
+            user.option("one").check()
+            user.field("Take A's title").fill("Third")
+            user.field("Take A's title").press("Enter")
+            expect(user.message).to_contain_text("The title of three is saved")
+        expect(user.summary).to_contain_text("A: one")
+    expect(user.message).to_contain_text("three.mp3 is ready")
+    expect(user.option("one")).to_be_checked()
+    user.expect_files("one.flac", ".mid", ".musicxml")
+    user.option("three").check()
+    user.expect_files("Third.flac", ".mid", ".musicxml", "three.mp3")
+
+    user.tab("Extend")
+    user.fill(Time_to_add="1")
+    with held(Operation, "follow"):
+        user.press("Extend", "Starting")
+        user.field("Take A's title").fill("Third time")
+    expect(user.page.get_by_text("B: Third (take-001)")).to_be_visible()
+    expect(user.field("Take A's title")).to_have_value("Third time")
+    with held(Downloads, "open_take"):
+        user.option("two").check()
+        user.press("Delete three", "Deleted three")
+    expect(user.summary).to_contain_text("A: two")
+    assert {name: song.title for name, song in user.library.list_songs().items()} == {
+        "take-001": "Third",
+        "two": None,
+        "one": None,
+    }
+
+
+def test_a_retake_remembers_its_section(user, server):
+    old = make_take(server, "kettle", 100, section_frames=[0, 75, 100])
+    user.open()
+    user.tab("Retake")
+    user.fill(From="1")
+    user.option(r"chorus \(0:03 to 0:04").check()
+    expect(user.field("From")).to_have_value("")
+    user.fill(New_style="punk")
+    user.page.get_by_label("Keep the length").check()
+    user.press("Retake", "Saved take-001")
+    expect(user.summary).to_contain_text("take-001")
+    user.page.get_by_role("checkbox", name="Instrumental").check()
+    user.press("Retake", "Saved take-002 (0:04). Sung again: chorus")
+    new = user.library.open("take-002")
+    assert new.codes[:50].tolist() == old.codes[:50].tolist() and len(new.codes) == 100
+    assert [bool(section.vocal_notes) for section in new.sections] == [True, False]
+    user.fill(To="0:02")
+    expect(user.option("The times below")).to_be_checked()
+
+    user.takes.last.click()
+    expect(user.summary).to_contain_text("A: kettle")
+    user.tab("Change")
+    user.press("Use only its score", "That is now the score")
+    expect(user.sheet).to_contain_text("120 bpm, 0:04")
+    expect(user.field("Lyrics")).to_have_value(SHORT_LYRICS)
+
+
 def test_the_words_and_chords_of_a_take_are_changed(user, server):
+    make_take(server, "other", 2)
     old = make_take(server, "kettle", 100)
     user.open()
+    expect(user.summary).to_contain_text("kettle")
     user.fill(Lyrics="an idea")
     user.tab("Change")
     user.press("Open in the editor", "with its seed")
@@ -391,36 +540,46 @@ def test_the_words_and_chords_of_a_take_are_changed(user, server):
 
     user.fill(Lyrics=SHORT_LYRICS.replace("boat", "train"))
     user.tab("Chords")
-    user.choose("Part of the score", "chorus")
-    user.fill(New_chords="Am")
-    user.press("Use these chords", "the new chords")
-    user.press("Sing the changes", "Sung again: chorus")
+    user.option("chorus").check()
+    user.fill(New_chords="Em")
+    user.press("Use these chords", "are in: chorus")
+    user.press("Close")
+    user.tab("Chords")
+    user.fill(New_chords="am")
+    user.press("Use these chords", "are in: chorus")
+    user.option("other").check()
+    expect(user.summary).to_contain_text("A: other")
+    user.press("Sing the changes to kettle", "Sung again: chorus")
+    expect(user.button("Sing the changes to take-001")).to_be_visible()
     new = user.library.open("take-001")
     assert new.request.lyrics.endswith("train") and '"Am"' in new.abc and '"G"' in new.abc
     assert new.codes[:50].tolist() == old.codes[:50].tolist() and new.codes.tolist() != old.codes.tolist()
     expect(user.page.get_by_text("B: kettle")).to_be_visible()
 
-    user.press("Undo", "Put back: score")
-    user.press("Undo", "Put back: style, lyrics")
+    for fields in ("score", "score", "style, lyrics"):
+        user.press("Close")
+        user.press("Undo", f"Put back: {fields}")
     expect(user.field("Lyrics")).to_have_value("an idea")
-    user.press("Undo", "Put back: score")
-    user.press("Undo")
+    for _ in range(3):
+        user.press("Close")
+        user.press("Undo", "Put back")
     expect(user.field("Lyrics")).to_have_value(new.request.lyrics)
 
 
 def test_a_take_with_silence_after_its_music_is_edited_by_its_audio(user, server):
     make_take(server, "padded", 18, SCORE, audio=np.zeros((2, 2 * 48000), np.float32))
     user.open()
-    expect(user.page.locator("#summary-A")).to_contain_text("2.0 s · the music ends at 0.7 s")
+    expect(user.summary).to_contain_text("2.0 s · the music ends at 0.7 s")
     user.tab("Retake")
     user.fill(From="1", To="0:02")
     user.press("Retake", "Saved take-001 (0:02)")
+    expect(user.summary).to_contain_text("take-001")
     user.takes.last.click()
-    expect(user.page.locator("#summary-A")).to_contain_text("padded")
+    expect(user.summary).to_contain_text("padded")
     user.tab("Extend")
     user.fill(Time_to_add="1")
     user.press("Extend", "Saved take-002 (0:03)")
-    expect(user.page.locator("#summary-A")).to_contain_text("3.0 s")
+    expect(user.summary).to_contain_text("3.0 s")
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
@@ -429,6 +588,7 @@ def test_a_take_is_released_as_an_mp3_with_timed_lyrics(user, server, tmp_path):
     request = Request(STYLE, "\n".join(sung.values()), title="Morning light")
     Song(request, audio=np.tanh(12 * recording(sung, 8)) / 12).save(server.songs / "spoken")
     user.open()
+    user.expect_files(".flac")
     user.fill(Artist="Nobody", Album="Drafts")
     user.press("Make an MP3", "Morning_light.mp3 is ready")
     tags = TinyTag.get(mp3 := user.download(".mp3", tmp_path))
@@ -436,7 +596,8 @@ def test_a_take_is_released_as_an_mp3_with_timed_lyrics(user, server, tmp_path):
     audio, rate = soundfile.read(mp3)
     assert pyloudnorm.Meter(rate).integrated_loudness(audio) == pytest.approx(-14, abs=0.5)
 
-    user.press("Make timed lyrics", "are under Download")
+    user.press("Make timed lyrics", "The timed lyrics of spoken are ready")
+    user.expect_files(".flac", ".mp3", ".lrc", ".srt")
     rows = re.findall(r"\[00:(.*)\](.+)", user.download(".lrc", tmp_path).read_text())
     assert {text: float(at) for at, text in rows} == pytest.approx({text: at for at, text in sung.items()}, abs=0.5)
     assert user.download(".srt", tmp_path).read_text().splitlines()[2::4] == list(sung.values())

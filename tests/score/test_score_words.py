@@ -9,7 +9,8 @@ from test_score_midi import BEAT, meta, saved, track
 
 from yue2_hf import RequestError, Score
 from yue2_hf.app.server.bodies import read_job_body
-from yue2_hf.app.studio.form import import_score
+from yue2_hf.app.studio.form import Form
+from yue2_hf.app.studio.imports import import_file
 from yue2_hf.common.errors import collect_warnings
 from yue2_hf.common.files import json_bytes
 from yue2_hf.score.formats.reading import read_any_abc
@@ -59,8 +60,8 @@ def test_every_door_sings_them():
     with pytest.raises(RequestError, match="has no lyrics"):
         require_texts(request_fields({"style": "folk", "abc_path": "bad-key.mid"}, "the row", INPUTS), "the row")
     assert "Salt on the rope" in read_job_body(json_bytes({"style": "folk", "abc": HYMN}), {}).lyrics
-    assert import_score(INPUTS / "words.kar")[1] == WORDS["words.kar"]
-    assert import_score(INPUTS / "words.kar", lyrics="mine")[1] == "mine"
+    assert import_file(Form(), INPUTS / "words.kar").lyrics == WORDS["words.kar"]
+    assert import_file(Form(lyrics="mine"), INPUTS / "words.kar").lyrics == "mine"
 
 
 def test_melismas_and_edits():

@@ -1,6 +1,7 @@
 """How the page's events are connected to their handlers."""
 
 import json
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,10 +31,39 @@ def connect(
     return trigger(handler, set(inputs), set(outputs), **OPTIONS)
 
 
-def follow(fields: Sequence[Component], handler: Callable[[Values], Updates], outputs: Iterable[Block]) -> None:
+def follow(
+    fields: Sequence[Component],
+    handler: Callable[[Values], Updates],
+    outputs: Iterable[Block],
+    more_inputs: Iterable[Component] = (),
+) -> None:
     """Keep `outputs` in step with `fields`, whether the user or another handler changes those."""
     changes = [field.change for field in fields]  # type: ignore[attr-defined]
-    gr.on(changes, handler, set(fields), set(outputs), trigger_mode="always_last", **OPTIONS)
+    gr.on(changes, handler, {*fields, *more_inputs}, set(outputs), trigger_mode="always_last", **OPTIONS)
+
+
+class Signal:
+    """Asks for a part of the page to be drawn again.
+
+    Replies can arrive in any order, so a part that several handlers bear on is drawn by one alone. That one runs
+    once at a time, and again if it was asked meanwhile, so the part ends up as the page last had it.
+    """
+
+    def __init__(self) -> None:
+        self.field = gr.Textbox(visible="hidden")
+
+    def send(self) -> Updates:
+        return {self.field: secrets.token_hex(4)}
+
+    def connect(
+        self,
+        handler: Callable[[Values], Updates],
+        inputs: Iterable[Component],
+        outputs: Iterable[Block],
+        *more: Trigger,
+    ) -> None:
+        """`more` are other events that ask for it."""
+        gr.on([self.field.change, *more], handler, set(inputs), set(outputs), trigger_mode="always_last", **OPTIONS)
 
 
 def keep_draft(blocks: gr.Blocks, fields: Mapping[str, Component]) -> None:

@@ -5,6 +5,7 @@ import html
 from collections.abc import Iterable
 from functools import lru_cache
 
+from ....protocol_yue2 import MUSIC, SCORE
 from ....score.formats.svg import engrave
 from ....score.score import Score
 from ....song.listing import SongSummary
@@ -22,7 +23,11 @@ BANNER = '<p class="note">Synthetic weights: every take is noise, and may run fo
 LISTEN = '<a href="#takes">Listen</a>'
 NO_SHEET = (
     '<div class="sheet empty"><p>Render writes a score by itself, and it appears here.</p>'
-    "<p>To shape it first, plan one, hum one, or open a file.</p></div>"
+    "<p>To shape it first, plan one, record one, or open a file.</p></div>"
+)
+STALE_PLAN = (
+    '<div class="sheet empty"><p>The style or the lyrics have changed, so Render will write a new score.</p>'
+    "<p>To sing them to the last song's score, keep it.</p></div>"
 )
 
 
@@ -35,6 +40,13 @@ def format_notes(messages: Iterable[str]) -> str:
     """Each message once: the takes of one song tend to share their warnings."""
     paragraphs = "".join(f'<p class="note">{escape(note)}</p>' for note in dict.fromkeys(map(to_sentence, messages)))
     return f'<div class="notes">{paragraphs}</div>' if paragraphs else ""
+
+
+def fold_notes(messages: Iterable[str]) -> str:
+    """Notes for the bar. On a phone they would cover the page, so there the style sheet shows them folded."""
+    notes = dict.fromkeys(map(to_sentence, messages))
+    summary = f"<summary>{len(notes)} note{'s' * (len(notes) > 1)}</summary>"
+    return f"{format_notes(notes)}<details>{summary}{format_notes(notes)}</details>" if notes else ""
 
 
 def format_status(message: str, failed: bool = False, link: str = "") -> str:
@@ -76,6 +88,18 @@ def label_take(name: str, song: SongSummary) -> str:
     return " · ".join(parts if song.origin == "generate" else [*parts, song.origin])
 
 
+def _describe_truncation(take: Take) -> list[str]:
+    """A song has one mark for music that a cap cut off and for music that the model ended early."""
+    song, request = take.song, take.song.request
+    facts = ["its score was cut short"] if SCORE.name in song.truncated else []
+    if MUSIC.name in song.truncated:
+        is_below_cap = song.codes is not None and len(song.codes) < request.semantic_sampling.max_tokens
+        if take.score is not None and is_below_cap and not (request.audio_duration or request.verbatim):
+            return [*facts, f"the model ended it early: its score lasts {format_clock(take.score.seconds)}"]
+        facts.append("cut off at the length limit")
+    return facts
+
+
 def summarize_take(letter: str, take: Take) -> str:
     song, facts = take.song, [] if take.score is None else [_describe_score(take.score)]
     facts.append(f"seed {song.request.seed}")
@@ -85,7 +109,6 @@ def summarize_take(letter: str, take: Take) -> str:
         facts.append(f"{audio_seconds(song):.1f} s")
         if song.codes is not None and audio_seconds(song) - music_seconds(song) >= NOTABLE_SECONDS:
             facts.append(f"the music ends at {music_seconds(song):.1f} s")
-    if "semantic" in song.truncated:
-        facts.append("cut off at the length limit")
+    facts += _describe_truncation(take)
     name = take.name if song.request.title is None else f"{song.request.title} ({take.name})"
     return f"<b>{letter}: {escape(name)}</b><br>{escape(' · '.join(facts))}"

@@ -2,6 +2,14 @@
 window.studio = {
   DRAFT: "yue2-studio-draft",
   isRestored: false,
+  isEdited: false,
+
+  // Whether the editor's last change was the user's, and not a button's.
+  wasEdited() {
+    const answer = this.isEdited;
+    this.isEdited = false;
+    return answer;
+  },
 
   // A tab reloads its own draft. A new tab starts from the draft that was typed last.
   restoreDraft(names, values) {
@@ -18,6 +26,16 @@ window.studio = {
     localStorage.setItem(this.DRAFT, draft);
   },
 
+  // The numbers are the background of the score's field, and scroll with its text. Gradio's own code editor would strip
+  // the score's last newline, and so change its tokens.
+  numberLines(text) {
+    const rows = (text ?? "").split("\n").map((_, at) => `<text x="34" y="${20 * at + 22}">${at + 1}</text>`);
+    const size = `width="40" height="${20 * rows.length + 16}"`;
+    const font = 'font-family="monospace" font-size="12" text-anchor="end" fill="#808089"';
+    const svg = `<svg xmlns="http://www.w3.org/2000/svg" ${size} ${font}>${rows.join("")}</svg>`;
+    document.body.style.setProperty("--line-numbers", `url("data:image/svg+xml,${encodeURIComponent(svg)}")`);
+  },
+
   // Gradio keeps each player's <audio> in the shadow root of its waveform.
   pauseOthers(playing) {
     for (const part of document.querySelectorAll(".player div")) {
@@ -25,6 +43,11 @@ window.studio = {
     }
   },
 };
+
+// Gradio's own input event misses pasting and deleting. Its dropdowns choose on mousedown.
+for (const [event, fields] of [["input", "#editor, #score"], ["mousedown", "#editor [role=option]"]]) {
+  document.addEventListener(event, ({ target }) => (studio.isEdited ||= !!target.closest?.(fields)), true);
+}
 
 // A browser treats a held note as noise, and fades it out of a recording. Gradio has no setting for that.
 if (navigator.mediaDevices) {

@@ -8,7 +8,7 @@ from ....common.errors import collect_warnings
 from ..actions import Studio
 from ..downloads import Take
 from . import markup
-from .events import Updates, Values, follow, make_button, make_player
+from .events import Signal, Updates, Values, follow, make_button, make_player
 from .status_bar import Answer, StatusBar
 from .take_tools import TakeTools
 
@@ -40,6 +40,10 @@ class Player:
 class TakesPanel:
     def __init__(self, studio: Studio) -> None:
         self.library, self.downloads = studio.library, studio.downloads
+        # The take in player A, and its title. Every action is for this take, and not for the one that the list marks,
+        # which may still be opening. Both are set in one update with the player.
+        self.shown, self.saved_title = gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
+        self.open_a, self.open_b, self.list_files = Signal(), Signal(), Signal()
         with gr.Column(visible=False, elem_id="takes") as self.panel:
             gr.HTML("<h2>Takes</h2>", elem_classes="heading")
             with gr.Row():
@@ -50,7 +54,7 @@ class TakesPanel:
                     self.title = gr.Textbox(label="Take A's title", placeholder="None", max_lines=1)
                     with gr.Row(elem_classes="small-buttons"):
                         self.rename = make_button("Save the title")
-                        self.delete = make_button("Delete take A")
+                        self.delete = make_button("Delete", visible=False)
                         self.restore = make_button("Restore", visible=False)
                 with gr.Column(scale=3):
                     self.player_a = Player("A", studio)
@@ -58,19 +62,25 @@ class TakesPanel:
                     self.player_b = Player("B", studio)
                     gr.HTML("<h2>Work on take A</h2>", elem_classes="heading")
                     self.tools = TakeTools()
-        self.inputs = [self.search, self.a, self.b]
-        lists = [self.panel, self.search, self.a, self.b, self.list_notes, self.restore]
-        self.outputs_of_a = [self.title, *self.player_a.outputs, *self.tools.outputs]
-        self.outputs = [*lists, *self.outputs_of_a, *self.player_b.outputs]
+        self.inputs = [self.search, self.a, self.b, self.shown, self.title, self.saved_title]
+        signals = [self.open_a.field, self.open_b.field, self.list_files.field]
+        self.outputs = [self.panel, self.search, self.a, self.b, self.list_notes, self.restore, *signals]
 
     def connect(self, bar: StatusBar) -> None:
         tools = self.tools
-        bar.answer(self.a.input, self.on_choose_a, [self.a], self.outputs_of_a)
-        bar.answer(self.b.input, self.on_choose_b, [self.b], self.player_b.outputs)
+        tools.connect()
+        of_a = [self.shown, self.title, self.saved_title, self.delete, tools.section, self.list_files.field]
+        self.open_a.connect(
+            self.on_open_a, [*self.inputs, tools.section], [*of_a, *self.player_a.outputs], self.a.input
+        )
+        self.open_b.connect(self.on_open_b, [self.b], self.player_b.outputs, self.b.input)
+        self.list_files.connect(self.on_list_files, [self.shown], [tools.files])
         bar.answer(self.delete.click, self.on_delete, self.inputs, self.outputs)
         bar.answer(self.restore.click, self.on_restore, self.inputs, self.outputs)
-        bar.answer(self.rename.click, self.on_rename, [*self.inputs, self.title], self.outputs)
-        bar.answer(tools.mp3.click, self.on_mp3, [self.a, tools.artist, tools.album], [tools.made])
+        for trigger in (self.rename.click, self.title.submit):
+            bar.answer(trigger, self.on_rename, self.inputs, self.outputs)
+        tags = [self.shown, tools.artist, tools.album]
+        bar.answer(tools.mp3.click, self.on_mp3, tags, [self.list_files.field], progress="Making the MP3")
         follow([self.search], self.on_search, [self.a, self.list_notes])
 
     def _list_choices(self, words: str) -> tuple[list[tuple[str, str]], list[str]]:
@@ -83,12 +93,8 @@ class TakesPanel:
             notes.append("No take has all of these words.")
         return [(markup.label_take(name, song), name) for name, song in islice(songs.items(), MOST_LISTED)], notes
 
-    def _open_a(self, name: str | None) -> Updates:
-        take, updates = self.player_a.open(name)
-        return updates | self.tools.show(take) | {self.title: "" if take is None else take.song.request.title or ""}
-
     def show(self, a: str | None = None, b: str | None = None, words: str = "") -> Updates:
-        """The lists as the folder now is, with two takes open. If `a` is not there, the newest take is."""
+        """The lists as the folder now is, with two takes marked for the players. Without `a`, the newest is."""
         choices, notes = self._list_choices(words)
         with collect_warnings():
             songs = self.library.list_songs()
@@ -103,34 +109,49 @@ class TakesPanel:
             self.b: gr.update(choices=[NO_TAKE, *others], value=b),
             self.list_notes: markup.format_notes(notes),
             self.restore: gr.update(value=f"Restore {deleted and deleted[1]}", visible=deleted is not None),
-            **self._open_a(a),
-            **self.player_b.open(b)[1],
+            **self.open_a.send(),
+            **self.open_b.send(),
         }
+
+    def show_new(self, values: Values, names: list[str], original: str | None) -> Updates:
+        """The first new take becomes A, or B while A's title is being typed."""
+        if (values[self.title] or "").split() != (values[self.saved_title] or "").split():
+            return self.show(values[self.a], names[0])
+        return self.show(*[*names, original or values[self.a]][:2])
 
     def on_search(self, values: Values) -> Updates:
         choices, notes = self._list_choices(values[self.search] or "")
         return {self.a: gr.update(choices=choices), self.list_notes: markup.format_notes(notes)}
 
-    def on_choose_a(self, values: Values) -> Answer:
-        return "", self._open_a(values[self.a])
+    def on_open_a(self, values: Values) -> Updates:
+        name = values[self.a] or ""
+        take, updates = self.player_a.open(name)
+        title = "" if take is None else take.song.request.title or ""
+        if (name, title) != (values[self.shown], values[self.saved_title] or ""):
+            updates |= {self.shown: name, self.title: title, self.saved_title: title}
+        delete = gr.update(value=f"Delete {name}", visible=bool(name))
+        return updates | self.tools.show(take, values) | self.list_files.send() | {self.delete: delete}
 
-    def on_choose_b(self, values: Values) -> Answer:
-        return "", self.player_b.open(values[self.b])[1]
+    def on_open_b(self, values: Values) -> Updates:
+        return self.player_b.open(values[self.b])[1]
+
+    def on_list_files(self, values: Values) -> Updates:
+        return {self.tools.files: [str(path) for path in self.downloads.list_files(values[self.shown] or "")] or None}
 
     def on_rename(self, values: Values) -> Answer:
-        self.library.set_title(values[self.a], values[self.title] or "")
-        return "The title is saved.", self.show(values[self.a], values[self.b])
+        self.library.set_title(name := values[self.shown], values[self.title] or "")
+        return f"The title of {name} is saved.", self.show(values[self.a], values[self.b])
 
     def on_delete(self, values: Values) -> Answer:
-        self.library.delete(values[self.a])
-        updates = self.show(None, values[self.b], values[self.search] or "")
-        return f"Deleted {values[self.a]}. Restore brings it back.", updates
+        self.library.delete(name := values[self.shown])
+        updates = self.show(values[self.a], values[self.b], values[self.search] or "")
+        return f"Deleted {name}. Restore brings it back.", updates
 
     def on_restore(self, values: Values) -> Answer:
         name = self.library.restore()
         return f"Restored {name}.", self.show(name, values[self.b])
 
     def on_mp3(self, values: Values) -> Answer:
-        name, artist, album = values[self.a], values[self.tools.artist] or "", values[self.tools.album] or ""
+        name, artist, album = values[self.shown], values[self.tools.artist] or "", values[self.tools.album] or ""
         mp3 = self.downloads.save_mp3(name, self.library.open(name), artist, album)
-        return f"{mp3.name} is ready to download.", self.tools.offer([mp3])
+        return f"{mp3.name} is ready, under the Download tab of {name}.", self.list_files.send()
