@@ -1,9 +1,10 @@
 """Times our CPU backend beside llama.cpp, the engine of YuE2's C++ ports, and prints the tables of docs/speed.md.
 
     pip install ".[cpu,gguf]" llama-cpp-python matplotlib  # compiles llama.cpp for this processor
+    python tests/checkpoints.py MODEL --size full
     python benchmarks/cpu_speed.py MODEL WORK --chart docs/cpu-speed.svg
 
-MODEL is the folder of a full-size checkpoint, which may be synthetic. WORK keeps 5 GB of GGUF files between runs.
+MODEL holds the folders YuE2-3B and YuE2-Vae, synthetic or real. WORK keeps 5 GB of GGUF files between runs.
 Each side runs in a process of its own, so that neither's threads or memory disturb the other.
 """
 
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -22,19 +24,23 @@ from unittest import mock
 
 import llama_peer
 import psutil
-from llama_peer import median_seconds
+from llama_peer import Timing, time_median
 
 if TYPE_CHECKING:
-    from yue2_hf import Yue2Pipeline
+    from yue2_hf import Yue2ForCausalLM, Yue2Pipeline
 
 Result = TypeVar("Result")
-Seconds = dict[str, float]
+Timings = dict[str, Timing]
 
 PEERS = {"exact": "BF16", "fast": "Q8_0"}
-KEYS, FRAMES, FLOW_KEYS = (600, 2800), 250, 850
-TOKEN_REPEATS, FLOW_REPEATS = 20, 1
+KEYS = (600, 2800)
+TOKEN_REPEATS, FLOW_REPEATS = 30, 3
 TOKENS = [f"Codec token, {keys:,} keys" for keys in KEYS]
-FLOW = f"Flow evaluation, {FRAMES} frames"
+FLOWS = {
+    f"Flow layer, {frames:,} frames after {keys:,} keys": (frames, keys) for frames, keys in ((250, 850), (2000, 4000))
+}
+# All layers cost the same, so a flow evaluation is timed on the first few.
+FLOW_LAYERS = 2
 CLIP_SECONDS = (2, 20)
 
 
@@ -58,78 +64,106 @@ def load(args: argparse.Namespace, mode: str) -> "Yue2Pipeline":
 
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
-    pipe = Yue2Pipeline.from_pretrained(args.model, dtype="bfloat16", fast=mode == "fast").to("cpu")
+    model, vae = args.model / "YuE2-3B", args.model / "YuE2-Vae"
+    pipe = Yue2Pipeline.from_pretrained(model, vae=vae, dtype="bfloat16", fast=mode == "fast").to("cpu")
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
-def keys_file(args: argparse.Namespace, flash: bool) -> Path:
-    return args.work / ("keys-flash.bin" if flash else "keys.bin")
+def peer_file(args: argparse.Namespace, stage: str, kind: str) -> Path:
+    return args.work / f"{stage}-{kind}.gguf"
+
+
+def keys_file(args: argparse.Namespace, stage: str, flash: bool) -> Path:
+    return args.work / f"{stage}-keys{'-flash' if flash else ''}.bin"
 
 
 def prepare_peer(args: argparse.Namespace) -> None:
+    from yue2_hf.engine.token_check import first_layers
     from yue2_hf.loaders.synthetic.models import synthetic_model
     from yue2_hf.protocol_yue2 import MUSIC
 
     args.work.mkdir(parents=True, exist_ok=True)
-    for kind in PEERS.values():
-        if not (path := args.work / f"{kind}.gguf").exists():
-            llama_peer.write_gguf(load(args, "exact").model, MUSIC.columns, kind, path)
-    if not (narrow := args.work / "narrow.gguf").exists():
-        model = synthetic_model("full", hidden_size=32, intermediate_size=32, num_attention_heads=8)
-        llama_peer.write_gguf(model, MUSIC.columns, "Q8_0", narrow)
-    for flash in (False, True):
-        if not keys_file(args, flash).exists():
-            llama_peer.save_keys(narrow, max(KEYS), args.threads, flash, keys_file(args, flash))
+    model = load(args, "exact").model
+    narrow = synthetic_model("full", hidden_size=32, intermediate_size=32, num_attention_heads=8)
+    latents = range(model.config.latent_dim)  # As wide as the flow's output.
+    for stage, layers, columns, keys in (
+        ("flow", FLOW_LAYERS, latents, max(keys for _, keys in FLOWS.values())),
+        ("token", model.config.num_hidden_layers, MUSIC.columns, max(KEYS)),
+    ):
+        for kind in PEERS.values():
+            if not (path := peer_file(args, stage, kind)).exists():
+                llama_peer.write_gguf(first_layers(model, layers), columns, kind, path)
+        llama_peer.write_gguf(first_layers(narrow, layers), latents, "Q8_0", path := peer_file(args, stage, "narrow"))
+        for flash in (False, True):
+            if not keys_file(args, stage, flash).exists():
+                llama_peer.save_keys(path, keys, args.threads, flash, keys_file(args, stage, flash))
 
 
-def time_peer(args: argparse.Namespace, mode: str) -> Seconds:
+def time_peer(args: argparse.Namespace, mode: str) -> Timings:
     """The better of llama.cpp's two kinds of attention, for each figure."""
-    passes = [*((keys, 1, TOKEN_REPEATS) for keys in KEYS), (FLOW_KEYS, FRAMES + 2, FLOW_REPEATS)]
-    path = args.work / f"{PEERS[mode]}.gguf"
-    both = [llama_peer.time_peer(path, keys_file(args, flash), args.threads, flash, passes) for flash in (False, True)]
-    return dict(zip([*TOKENS, FLOW], map(min, *both), strict=True))
+
+    def time_stage(stage: str, passes: list[tuple[int, int, int]]) -> list[Timing]:
+        path, keys = peer_file(args, stage, PEERS[mode]), partial(keys_file, args, stage)
+        both = [llama_peer.time_peer(path, keys(flash), args.threads, flash, passes) for flash in (False, True)]
+        return list(map(min, *both))
+
+    tokens = time_stage("token", [(keys, 1, TOKEN_REPEATS) for keys in KEYS])
+    flows = time_stage("flow", [(keys, frames + 2, FLOW_REPEATS) for frames, keys in FLOWS.values()])
+    return dict(zip([*TOKENS, *FLOWS], [*tokens, *map(divide_by_layers, flows)], strict=True))
 
 
-def time_ours(args: argparse.Namespace, mode: str) -> Seconds:
-    """Whole steps of the engine, sampler included. The caches hold noise, since their values cost no time."""
+def divide_by_layers(timing: Timing) -> Timing:
+    return timing._replace(seconds=timing.seconds / FLOW_LAYERS)
+
+
+def time_flow(whole: "Yue2ForCausalLM", frames: int, keys: int) -> Timing:
     import torch
 
     from yue2_hf.engine.attention import AcousticPrefix
+    from yue2_hf.engine.token_check import first_layers
+    from yue2_hf.protocol_yue2 import EOD
+
+    model, config = first_layers(whole, FLOW_LAYERS), whole.config
+    prefix = AcousticPrefix(keys, frames, model.acoustic_prefix([EOD], 1).backend)
+    noise = torch.randn(1, config.num_key_value_heads, keys, config.head_dim, dtype=model.dtype)
+    with mock.patch("yue2_hf.engine.attention.attend_tuned"):
+        for layer in model.model.layers:
+            prefix.record(layer.self_attn, noise, noise, noise)
+    state = torch.randn(frames, config.latent_dim, dtype=model.dtype)
+    return divide_by_layers(time_median(lambda: model.velocity(state, 0.0, prefix), FLOW_REPEATS))
+
+
+def time_ours(args: argparse.Namespace, mode: str) -> Timings:
+    """Whole steps of the engine, sampler included. The caches hold noise, since their values cost no time."""
+    import torch
+
     from yue2_hf.engine.sequence import TokenSequence
     from yue2_hf.engine.token_engine import TokenEngine
     from yue2_hf.protocol_yue2 import EOD, MUSIC, SCORE, Phase
 
     model = load(args, mode).model
-    config = model.config
 
-    def step_seconds(phase: Phase, keys: int, guidance: float = 1.0, draft: bool = False) -> float:
+    def time_step(phase: Phase, keys: int, guidance: float = 1.0, draft: bool = False) -> Timing:
         sampling = replace(phase.defaults, min_tokens=100, max_tokens=100)
         with TokenEngine(model, 2, draft=draft) as engine, mock.patch.object(model.model, "prefill"):
             engine.add(job := TokenSequence(phase, [EOD] * keys, sampling, 0, [EOD] * keys, guidance))
             engine.step()
             for layer in engine.runner.cache.layers:
                 layer.copy_(torch.randn(layer.shape[2:]))
-            seconds = median_seconds(engine.step, TOKEN_REPEATS)
+            timing = time_median(engine.step, TOKEN_REPEATS)
             if job.outcome is not None:
                 raise RuntimeError(f"the job has {job.outcome}") from job.error
-        return seconds
+        return timing
 
-    seconds = {name: step_seconds(MUSIC, keys) for name, keys in zip(TOKENS, KEYS, strict=True)}
-    seconds |= {f"Two rows (guidance), {keys:,} keys": step_seconds(MUSIC, keys, guidance=1.5) for keys in KEYS}
-    seconds[f"Score token, {KEYS[0]} keys"] = step_seconds(SCORE, KEYS[0])
-    seconds[f"Drafted pass, {KEYS[0]} keys"] = step_seconds(SCORE, KEYS[0], draft=True)
-
-    prefix = AcousticPrefix(FLOW_KEYS, FRAMES, model.acoustic_prefix([EOD], 1).backend)
-    noise = torch.randn(1, config.num_key_value_heads, FLOW_KEYS, config.head_dim, dtype=model.dtype)
-    query = noise.repeat_interleave(config.num_attention_heads // config.num_key_value_heads, dim=1)
-    for layer in model.model.layers:
-        prefix.record(layer.self_attn, query, noise, noise)
-    state = torch.randn(FRAMES, config.latent_dim, dtype=model.dtype)
-    return seconds | {FLOW: median_seconds(lambda: model.velocity(state, 0.0, prefix), FLOW_REPEATS)}
+    timings = {name: time_step(MUSIC, keys) for name, keys in zip(TOKENS, KEYS, strict=True)}
+    timings |= {f"Two rows (guidance), {keys:,} keys": time_step(MUSIC, keys, guidance=1.5) for keys in KEYS}
+    timings[f"Score token, {KEYS[0]} keys"] = time_step(SCORE, KEYS[0])
+    timings[f"Drafted pass, {KEYS[0]} keys"] = time_step(SCORE, KEYS[0], draft=True)
+    return timings | {name: time_flow(model, *sizes) for name, sizes in FLOWS.items()}
 
 
-def time_clip(args: argparse.Namespace, mode: str, length: int) -> Seconds:
+def time_clip(args: argparse.Namespace, mode: str, length: int) -> dict[str, float]:
     """One cold song, with the benchmark clip's prompt, score and steps. The peak includes loading."""
     from yue2_hf.app.bench.workloads import WORKLOADS
     from yue2_hf.protocol_yue2 import FRAMES_PER_SECOND
@@ -150,31 +184,34 @@ def time_clip(args: argparse.Namespace, mode: str, length: int) -> Seconds:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
-def print_comparison(ours: dict[str, Seconds], peer: dict[str, Seconds]) -> None:
+def print_comparison(ours: dict[str, Timings], peer: dict[str, Timings]) -> None:
     print("| | Exact | llama.cpp BF16 | Ratio | Fast | llama.cpp Q8_0 | Ratio |\n| --- |" + " --: |" * 6)
     for name in ours["exact"]:
         cells = [name]
         for mode in PEERS:
-            mine, theirs = ours[mode][name], peer[mode].get(name)
+            mine, theirs = ours[mode][name].seconds, peer[mode][name].seconds if name in peer[mode] else None
             cells += [duration(mine), *([duration(theirs), f"{mine / theirs:.2f}"] if theirs else ["", ""])]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join(cells)} |")
+    cores = min(timing.cores for side in (ours, peer) for timings in side.values() for timing in timings.values())
+    print(f"\nEvery timing kept at least {cores:.2f} cores busy.", flush=True)
 
 
-def draw_chart(ours: dict[str, Seconds], peer: dict[str, Seconds], path: Path) -> None:
+def draw_chart(ours: dict[str, Timings], peer: dict[str, Timings], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 2.2), layout="constrained")
-    for axes, name in zip(figure.subplots(1, 3, sharey=True), [*TOKENS, FLOW], strict=True):
+    for axes, name in zip(figure.subplots(1, 3, sharey=True), [*TOKENS, list(FLOWS)[-1]], strict=True):
         seconds = {}
         for mode, kind in PEERS.items():
-            seconds |= {f"Ours, {mode}": ours[mode][name], f"llama.cpp {kind}": peer[mode][name]}
+            seconds |= {f"Ours, {mode}": ours[mode][name].seconds, f"llama.cpp {kind}": peer[mode][name].seconds}
         bars = axes.barh(list(seconds), list(seconds.values()), color=["#2563eb", "#9ca3af"])
         axes.bar_label(bars, map(duration, seconds.values()), padding=3)
-        axes.set(title=name, xticks=[], xlim=(0, 1.3 * max(seconds.values())), ylim=(3.6, -0.6))
+        axes.set_title(name, fontsize="medium")
+        axes.set(xticks=[], xlim=(0, 1.3 * max(seconds.values())), ylim=(3.6, -0.6))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})
@@ -189,7 +226,8 @@ def main() -> None:
     parser.add_argument("--only", choices=("peer", "clips"), help="print only one of the two tables")
     args = parser.parse_args()
     if args.only != "clips":
-        in_new_process(prepare_peer, args)
+        if not keys_file(args, "token", flash=True).exists():  # It is written last.
+            in_new_process(prepare_peer, args)
         ours, peer = {}, {}
         for mode in PEERS:
             ours[mode], peer[mode] = in_new_process(time_ours, args, mode), in_new_process(time_peer, args, mode)

@@ -1,4 +1,4 @@
-"""Runs YuE2's token path on llama.cpp, as a Qwen3 whose vocabulary is a codec step's 32,769 rows. For cpu_speed.py."""
+"""Runs YuE2's token path on llama.cpp, as a Qwen3 with some rows of the vocabulary. For cpu_speed.py."""
 
 import ctypes
 import statistics
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import gguf
 import llama_cpp
@@ -14,8 +14,14 @@ import llama_cpp
 if TYPE_CHECKING:
     from yue2_hf import Yue2ForCausalLM
 
-CONTEXT, BATCH = 4096, 512
+# A pass that is not causal has to fit in one batch.
+CONTEXT, BATCH = 6144, 2048
 ERROR_LEVEL = 4
+
+
+class Timing(NamedTuple):
+    seconds: float
+    cores: float  # CPU time over wall time. It falls below the number of threads if the machine is busy.
 
 
 @llama_cpp.llama_log_callback
@@ -73,10 +79,14 @@ def open_context(path: Path, threads: int, flash: bool) -> Iterator[llama_cpp.ll
 
 
 def feed(context: llama_cpp.llama_context_p, count: int) -> None:
+    """Every row is an output, since llama.cpp leaves the others out of the last layer's products."""
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(llama_cpp.llama_get_model(context)))
     for start in range(0, count, BATCH):
-        tokens = range(start + 1, min(start + BATCH, count) + 1)
-        ids = (llama_cpp.llama_token * len(tokens))(*tokens)
-        if status := llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(ids, len(ids))):
+        tokens = [(index + 1) % vocabulary for index in range(start, min(start + BATCH, count))]
+        ids, wanted = (llama_cpp.llama_token * len(tokens))(*tokens), (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        batch = llama_cpp.llama_batch_get_one(ids, len(ids))
+        batch.logits = wanted
+        if status := llama_cpp.llama_decode(context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
     llama_cpp.llama_synchronize(context)
 
@@ -90,19 +100,22 @@ def save_keys(narrow: Path, count: int, threads: int, flash: bool, path: Path) -
     path.write_bytes(state)
 
 
-def median_seconds(run: Callable[[], object], repeats: int) -> float:
+def time_median(run: Callable[[], object], repeats: int) -> Timing:
     """After one run that is not timed."""
-    times = []
-    for _ in range(repeats + 1):
+    run()
+    times, cpu_started = [], time.process_time()
+    for _ in range(repeats):
         started = time.perf_counter()
         run()
         times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+    return Timing(statistics.median(times), (time.process_time() - cpu_started) / sum(times))
 
 
-def time_peer(path: Path, keys: Path, threads: int, flash: bool, passes: Sequence[tuple[int, int, int]]) -> list[float]:
-    """The seconds of each (keys, rows, repeats). A pass of several rows is not causal, like a flow evaluation."""
-    state, seconds = bytearray(keys.read_bytes()), []
+def time_peer(
+    path: Path, keys: Path, threads: int, flash: bool, passes: Sequence[tuple[int, int, int]]
+) -> list[Timing]:
+    """The time of each (keys, rows, repeats). A pass of several rows is not causal, like a flow evaluation."""
+    state, timings = bytearray(keys.read_bytes()), []
     with open_context(path, threads, flash) as context:
         memory = llama_cpp.llama_get_memory(context)
         for length, rows, repeats in passes:
@@ -115,7 +128,7 @@ def time_peer(path: Path, keys: Path, threads: int, flash: bool, passes: Sequenc
                 llama_cpp.llama_memory_seq_rm(memory, 0, length, -1)
                 feed(context, rows)
 
-            seconds.append(median_seconds(run, repeats))
+            timings.append(time_median(run, repeats))
             if llama_cpp.llama_memory_seq_pos_max(memory, 0) != length + rows - 1:
                 raise RuntimeError(f"the pass did not follow {length} keys")
-    return seconds
+    return timings

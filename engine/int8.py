@@ -1,8 +1,5 @@
 """8-bit weights with a scale for each output row. Activations and sums keep their precision."""
 
-import ctypes
-import mmap
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeGuard
@@ -12,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.errors import RequestError
+from .pages import allocate_tensor, page_out
 from .protocols import Model, Module
 
 PATHS = {"token": False, "acoustic": True}
-MADV_PAGEOUT = 21
 # A CPU quantizes this many rows at a time, which stay in its cache.
 CPU_BLOCK_ROWS = 128
 
@@ -29,7 +26,7 @@ class Yue2Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.detach()
-        levels, scale = weight.new_empty(weight.shape, dtype=torch.int8), weight.new_empty(len(weight))
+        levels, scale = allocate_tensor(weight.shape, torch.int8, weight.device), weight.new_empty(len(weight))
         step = CPU_BLOCK_ROWS if weight.is_cpu else len(weight)
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
             block = weight[rows].float()
@@ -60,16 +57,6 @@ def int8_paths(model: Model) -> list[str]:
     return [
         path for path, acoustic in PATHS.items() if hasattr(model.model.layers[0].parts(acoustic)[3].up_proj, "levels")
     ]
-
-
-def page_out(weight: Tensor) -> None:
-    """Tell Linux that a weight in a mapped checkpoint will not be read again. It keeps its values.
-
-    The other weights keep the file mapped, so this one would go on counting as the process's memory.
-    """
-    if sys.platform == "linux" and weight.is_cpu and not weight.untyped_storage().resizable():
-        start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), MADV_PAGEOUT)
 
 
 def quantize(model: Model, paths: list[str]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..cache import SlotCache
+from ..pages import move_to_huge_pages
 from ..protocols import Body, Layer
 from . import decode_kernels as kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
@@ -50,6 +51,8 @@ class NumbaStep:
 
     def __init__(self, body: Body, cache: SlotCache) -> None:
         self.body, self.capacity = body, cache.capacity
+        parts = [part for layer in body.layers for part in layer.parts(acoustic=False)]
+        move_to_huge_pages([*(weight for part in parts for weight in part.parameters()), *cache.layers])
         self.cache = [as_array(layer) for layer in cache.layers]
         self.layers = [LayerWeights.of(layer) for layer in body.layers]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..int8 import int8_kernel
 from . import layer_kernels as kernels
+from . import pair_kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
 from .layer_kernels import BLOCK_COLUMNS, BLOCK_STRIDE, COLUMNS, KEY_BLOCK, PANEL, QUERY_PANELS
 from .support import WIDTH_STEP, is_plain_tensor
@@ -45,12 +47,33 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return outputs
 
 
+def attend_in_pairs(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The same on bfloat16 units."""
+    outputs, (length, size) = query.new_empty(query.shape), key.shape[-2:]
+    block, panel, count = pair_kernels.KEY_BLOCK, pair_kernels.PANEL, pair_kernels.QUERY_PANELS
+
+    def split_blocks(heads: Tensor) -> Tensor:
+        return F.pad(heads, (0, 0, 0, -length % block)).unflatten(2, (-1, block))
+
+    parts = query, split_blocks(key), split_blocks(value).mT
+    inputs = [as_array(part.flatten(0, 1)).view(np.float32) for part in parts]
+    with torch_threads() as threads:
+        panels, states = zeros(threads, count, size // 2, panel), zeros(threads, count, size + 2, panel)
+        scores, weights = zeros(threads, block, panel), zeros(threads, block // 2, panel)
+        pair_kernels.attend(*inputs, length, panels, scores, weights, states, as_array(outputs.flatten(0, 1)))
+    return outputs
+
+
 def kernels_take(tensors: Sequence[Tensor]) -> bool:
     return all(
         is_plain_tensor(one)
         and (one.is_cpu and one.dtype == torch.bfloat16 and one.numel() > 0 and one.shape[-1] % WIDTH_STEP == 0)
         for one in tensors
     )
+
+
+def can_multiply(inputs: Tensor, weight: Tensor) -> bool:
+    return inputs.shape[-1] == weight.shape[1]
 
 
 def differ_only_in_rows(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -60,24 +83,32 @@ def differ_only_in_rows(query: Tensor, key: Tensor, value: Tensor) -> bool:
 class NumbaLayers(TorchFunctionMode):
     """A mode holds for this thread alone, and also reaches layers that adapters have wrapped."""
 
+    def __init__(self, has_units: bool) -> None:
+        super().__init__()
+        self.has_units = has_units
+
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, object] | None = None
     ) -> object:
         if func in (F.linear, F.scaled_dot_product_attention) and not kwargs and not torch.is_grad_enabled():
             given = [one for one in args if one is not None]  # A bias or a mask makes one more.
-            if func is F.linear and len(given) == 2 and kernels_take(given) and args[0].shape[-1] == args[1].shape[1]:
-                return linear(*given)
-            if func is not F.linear and len(given) == 3 and kernels_take(given) and differ_only_in_rows(*given):
-                return attention(*given)
+            if func is F.linear:
+                if not self.has_units and len(given) == 2 and kernels_take(given) and can_multiply(*given):
+                    return linear(*given)
+            elif len(given) == 3 and kernels_take(given) and differ_only_in_rows(*given):
+                return (attend_in_pairs if self.has_units else attention)(*given)
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def numba_layers() -> Iterator[None]:
-    """Inside it, the model's products and its non-causal attention run on the kernels, unless gradients are needed."""
-    before = int8_kernel.set(None if torch.is_grad_enabled() else linear)
+def numba_layers(has_units: bool) -> Iterator[None]:
+    """Inside it, the model's products and its non-causal attention run on the kernels, unless gradients are needed.
+
+    With bfloat16 units, the products stay with torch, whose own kernels then come near the processor's peak.
+    """
+    before = int8_kernel.set(None if has_units or torch.is_grad_enabled() else linear)
     try:
-        with NumbaLayers():
+        with NumbaLayers(has_units):
             yield
     finally:
         int8_kernel.reset(before)

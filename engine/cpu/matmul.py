@@ -87,5 +87,5 @@ def tuned_products(device: torch.device, dtype: torch.dtype, backend: str = EAGE
     if backend == NUMBA and wants_layer_kernels(dtype):
         from .layers import numba_layers
 
-        return numba_layers()
+        return numba_layers(has_bfloat16_units())
     return CpuProducts(widens(device, dtype))

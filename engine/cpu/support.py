@@ -35,8 +35,8 @@ def has_numba() -> bool:
 
 
 def wants_layer_kernels(dtype: torch.dtype) -> bool:
-    """Over many rows, torch is left to use bfloat16 units and Apple's matrix units, which our kernels do not."""
-    return dtype == torch.bfloat16 and is_x86() and not has_bfloat16_units()
+    """Over many rows, torch is left to use Intel's, Apple's and Arm's matrix units, which our kernels do not."""
+    return dtype == torch.bfloat16 and is_x86() and not (has_bfloat16_units() and torch.cpu._is_amx_tile_supported())
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:

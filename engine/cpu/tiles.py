@@ -4,7 +4,9 @@ Numba vectorizes a sum only if it may reorder it, and then orders it differently
 order is ours, so a row's result does not depend on the rows beside it. LLVM maps the vectors to AVX2, AVX-512 or NEON.
 
 Arrays must be contiguous, and are indexed as if flat, without bounds checks. numpy has no bfloat16, so uint16 stands
-for it. Numba's cache notices changes to a kernel's own file only: after editing this one, delete `__pycache__`.
+for it. A pair is two neighbouring bfloat16, which are loaded and stored as if they were one float32.
+
+Numba's cache notices changes to a kernel's own file only: after editing this one, delete `__pycache__`.
 """
 
 import math
@@ -12,14 +14,17 @@ import operator
 from collections.abc import Callable
 
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 16 if "+avx512f" in binding.get_host_cpu_features().flatten() else 8
+# Numba compiles for this processor, unless its settings name other features.
+FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in FEATURES else 8
+HAS_PAIR_INSTRUCTIONS = "+avx512bf16" in FEATURES and LANES == 16
 CACHE_LINE = 64
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
-VECTOR = ir.VectorType(FLOAT, LANES)
+VECTOR, PAIRS = ir.VectorType(FLOAT, LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 
 # For functions that only other kernels call, for those that Python calls, and for those with a `prange`.
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -85,6 +90,36 @@ def _narrowed(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 def _rounded(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return _widened(builder, _narrowed(builder, value), types.uint16)
+
+
+def _pair_instruction(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
+    """llvmlite has no bfloat16 type. LLVM also takes these instructions with integers in its place."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx512bf16.{name}.512")
+    return builder.call(function, arguments)
+
+
+def _join_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Round two vectors to bfloat16, and put their lanes side by side."""
+    order = ir.VectorType(INT, 2 * LANES)([lane + half * LANES for lane in range(LANES) for half in (0, 1)])
+    if HAS_PAIR_INSTRUCTIONS:
+        halves = [_pair_instruction(builder, "cvtne2ps2bf16", PAIRS, [second, first])] * 2
+    else:
+        halves = [_narrowed(builder, first), _narrowed(builder, second)]
+    return builder.bitcast(builder.shuffle_vector(*halves, order), VECTOR)
+
+
+def _multiply_add_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, added: ir.Value) -> ir.Value:
+    """Add both products of each lane's pairs. The slow form lets any processor run the tests."""
+    pairs = [builder.bitcast(vector, PAIRS) for vector in (first, second)]
+    if HAS_PAIR_INSTRUCTIONS:
+        words = [builder.bitcast(one, ir.VectorType(INT, LANES)) for one in pairs]
+        return _pair_instruction(builder, "dpbf16ps", VECTOR, [added, *words])
+    for half in (1, 0):
+        lanes = [*range(half, 2 * LANES, 2)]
+        factors = (_widened(builder, _lanes(builder, one, lanes), types.uint16) for one in pairs)
+        added = _multiply_add(builder, next(factors), next(factors), added)
+    return added
 
 
 def _exp(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -178,17 +213,20 @@ def prefetch(typing, array, index, count):
     return types.void(array, types.intp, count), emit
 
 
-@operation
-def add_outer(typing, sums, first, second):
-    """Add `first[i] * second[j]` to vector `i * len(second) + j` of `sums`, and return them."""
+def _outer(multiply_add: Callable[..., ir.Value]):
+    """An operation that adds `first[i] * second[j]` to vector `i * len(second) + j` of `sums`, and returns them."""
 
-    def emit(context, builder, signature, arguments):
-        totals, firsts, seconds = (_vectors(builder, tile) for tile in arguments)
-        pairs = [(one, other) for one in firsts for other in seconds]
-        added = [_multiply_add(builder, *pair, total) for pair, total in zip(pairs, totals, strict=True)]
-        return cgutils.pack_array(builder, added)
+    @operation
+    def outer(typing, sums, first, second):
+        def emit(context, builder, signature, arguments):
+            totals, firsts, seconds = (_vectors(builder, tile) for tile in arguments)
+            pairs = [(one, other) for one in firsts for other in seconds]
+            added = [multiply_add(builder, *pair, total) for pair, total in zip(pairs, totals, strict=True)]
+            return cgutils.pack_array(builder, added)
 
-    return sums(sums, first, second), emit
+        return sums(sums, first, second), emit
+
+    return outer
 
 
 def _reduction(combine: Callable[..., ir.Value]):
@@ -255,6 +293,12 @@ def maximum(first, second):
     raise NotImplementedError("only kernels can call this")
 
 
+def join_pairs(first, second):
+    """Two tiles rounded to bfloat16, as one tile of pairs."""
+    raise NotImplementedError("only kernels can call this")
+
+
+add_outer, add_outer_pairs = _outer(_multiply_add), _outer(_multiply_add_pairs)
 lane_sums, lane_maxima = _reduction(ir.IRBuilder.fadd), _reduction(_maximum)
 rounded, exp = _unary(_rounded), _unary(_exp)
 _binary(operator.add, ir.IRBuilder.fadd)
@@ -262,3 +306,4 @@ _binary(operator.sub, ir.IRBuilder.fsub)
 _binary(operator.mul, ir.IRBuilder.fmul)
 _binary(operator.truediv, ir.IRBuilder.fdiv)
 _binary(maximum, _maximum)
+_binary(join_pairs, _join_pairs)

@@ -2,13 +2,12 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from simulated_cuda import H100, RTX_4090_WINDOWS, T4, simulate
 from support import LYRICS, QUICK, QUICK_FLAGS, ROOT, STYLE
 
 from yue2_hf import FlowMatchAdamsBashforthScheduler, FlowMatchMidpointScheduler, Song, Yue2Pipeline
 from yue2_hf.engine import backends
-from yue2_hf.engine.int8 import int8_paths, page_out
+from yue2_hf.engine.int8 import int8_paths
 from yue2_hf.loaders import placement
 from yue2_hf.loaders.synthetic.models import synthetic_model, synthetic_vae
 
@@ -94,12 +93,6 @@ def test_fast_mode_follows_the_pipeline_to_a_gpu_and_back(wide_pipe, spec, int8,
         getattr(wide_pipe, move)(device="cuda")
         assert fast_parts(wide_pipe) == (int8, torch.float16)
         assert fast_parts(wide_pipe.to("cpu")) == (["token"], torch.float32)
-
-
-def test_paging_out_keeps_a_mapped_weight(tmp_path):
-    save_file({"weight": (weight := torch.arange(10**5))}, tmp_path / "weight.safetensors")
-    page_out(mapped := load_file(tmp_path / "weight.safetensors")["weight"].add_(1))
-    assert torch.equal(mapped, weight + 1)
 
 
 def test_bench_times_fast_mode_a_queue_and_a_draft(cli, short_clip):

@@ -9,7 +9,7 @@ from support import LYRICS, QUICK, STYLE
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2Pipeline
 from yue2_hf.engine import backends
-from yue2_hf.engine.cpu import decode_kernels, layers, support
+from yue2_hf.engine.cpu import decode_kernels, layers, matmul, support
 from yue2_hf.engine.cpu.decode import LayerWeights, NumbaStep
 from yue2_hf.engine.cpu.launch import NO_SCALE, as_array, torch_threads, zeros
 from yue2_hf.engine.drafting import Guesser
@@ -26,7 +26,8 @@ NUMBA = "tuned-numba"
 @pytest.fixture
 def pipe(tokenizer, monkeypatch):
     monkeypatch.setattr(support, "is_x86", lambda: True)
-    monkeypatch.setattr(support, "has_bfloat16_units", lambda: False)
+    for module in (support, matmul):
+        monkeypatch.setattr(module, "has_bfloat16_units", lambda: False)
     model = synthetic_model(head_dim=64, intermediate_size=192, num_hidden_layers=2, max_latent_frames=64)
     pipe = Yue2Pipeline(model, tokenizer, FlowMatchMidpointScheduler(), synthetic_vae())
     pipe.set_progress_bar_config(disable=True)
@@ -80,6 +81,28 @@ def test_attention_over_many_rows_rounds_once(rows, keys, two_threads):
     query, key, value = normal(1, 3, rows, 64) * 4, normal(1, 3, keys, 64, seed=1), normal(1, 3, keys, 64, seed=2)
     exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double())
     torch.testing.assert_close(layers.attention(query, key, value).double(), exact, rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(1, 1), (17, 128), (400, 331)])
+def test_attention_in_pairs_also_rounds_its_weights(rows, keys, two_threads):
+    query, key, value = normal(1, 3, rows, 64) * 4, normal(1, 3, keys, 64, seed=1), normal(1, 3, keys, 64, seed=2)
+    weights = (query.double() @ key.double().mT / 8).softmax(-1)
+    exact, found = weights @ value.double(), layers.attend_in_pairs(query, key, value).double()
+    assert ((found - exact).abs() <= 2**-8 * (exact.abs() + weights @ value.double().abs())).all()
+    assert (found - exact).norm() <= 1.1 * (F.scaled_dot_product_attention(query, key, value) - exact).norm()
+
+
+@pytest.mark.parametrize(("has_amx", "expected"), [(False, NUMBA), (True, "tuned")])
+@torch.no_grad()
+def test_bfloat16_units_leave_the_products_to_torch(pipe, monkeypatch, has_amx, expected):
+    for module in (support, matmul):
+        monkeypatch.setattr(module, "has_bfloat16_units", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    monkeypatch.setattr(layers, "linear", None)
+    monkeypatch.setattr(layers, "attention", None)
+    prefixes = [pipe.model.acoustic_prefix([1, 2, 3], 5, tuned) for tuned in (True, False)]
+    found, plain = (pipe.model.velocity(normal(5, 64), 0.0, prefix) for prefix in prefixes)
+    assert prefixes[0].backend == expected and (found - plain).norm() < 0.02 * plain.norm()
 
 
 def test_the_gate_is_torchs_for_every_bfloat16():
