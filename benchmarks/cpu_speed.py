@@ -147,13 +147,13 @@ def time_ours(args: argparse.Namespace, mode: str) -> Timings:
     def time_step(phase: Phase, keys: int, guidance: float = 1.0, draft: bool = False) -> Timing:
         sampling = replace(phase.defaults, min_tokens=100, max_tokens=100)
         with TokenEngine(model, 2, draft=draft) as engine, mock.patch.object(model.model, "prefill"):
-            engine.add(job := TokenSequence(phase, [EOD] * keys, sampling, 0, [EOD] * keys, guidance))
+            engine.add(sequence := TokenSequence(phase, [EOD] * keys, sampling, 0, [EOD] * keys, guidance))
             engine.step()
             for layer in engine.runner.cache.layers:
                 layer.copy_(torch.randn(layer.shape[2:]))
             timing = time_median(engine.step, TOKEN_REPEATS)
-            if job.outcome is not None:
-                raise RuntimeError(f"the job has {job.outcome}") from job.error
+            if sequence.outcome is not None:
+                raise RuntimeError(f"the sequence has {sequence.outcome}") from sequence.error
         return timing
 
     timings = {name: time_step(MUSIC, keys) for name, keys in zip(TOKENS, KEYS, strict=True)}

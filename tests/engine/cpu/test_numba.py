@@ -15,7 +15,7 @@ from yue2_hf.engine.cpu.launch import NO_SCALE, as_array, torch_threads, zeros
 from yue2_hf.engine.drafting import Guesser
 from yue2_hf.engine.int8 import Yue2Int8Linear
 from yue2_hf.engine.model_runner import ModelRunner
-from yue2_hf.engine.token_check import check_batch, sample_job
+from yue2_hf.engine.token_check import check_batch, sample_sequence
 from yue2_hf.loaders.synthetic.models import synthetic_model, synthetic_vae
 from yue2_hf.protocol_yue2 import MUSIC
 from yue2_hf.workflows.editing import continuation_fits
@@ -126,7 +126,7 @@ def test_logits_ignore_the_batch_and_the_threads(pipe, int8, two_threads):
     lengths = (5, 63, 62, 200, 1)  # On both sides of a block of keys.
 
     def logits(seeds):  # check_batch also compares them with the modules' logits.
-        jobs = [sample_job(MUSIC, lengths[seed], seed) for seed in seeds]
+        jobs = [sample_sequence(MUSIC, lengths[seed], seed) for seed in seeds]
         return check_batch(ModelRunner(pipe.model, len(jobs), NUMBA), jobs)
 
     together = logits(range(5))
@@ -138,7 +138,7 @@ def test_logits_ignore_the_batch_and_the_threads(pipe, int8, two_threads):
 def test_the_step_follows_a_cache_that_grows(pipe):
     runner = ModelRunner(pipe.model, 1, NUMBA)
     for length in (3, 70):
-        check_batch(runner, [sample_job(MUSIC, length, 0)])
+        check_batch(runner, [sample_sequence(MUSIC, length, 0)])
     assert runner.cache.capacity == 128
 
 
