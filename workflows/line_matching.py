@@ -22,6 +22,7 @@ class Match(NamedTuple):
     line: int
     first: int  # Indices of heard words.
     last: int
+    is_in_place: bool = True  # False for a line that is sung again, or out of order.
 
 
 def _match_in_order(lines: list[list[str]], heard: list[str], needed: float) -> list[Match]:
@@ -82,7 +83,7 @@ def match_lines(lines: list[list[str]], heard: list[str]) -> list[Match]:
     while gaps:
         start, stop, needed = gaps.pop()
         if start < stop and (found := _match_in_order(lines, heard[start:stop], needed)):
-            found = [Match(line, first + start, last + start) for line, first, last in found]
+            found = [Match(line, first + start, last + start, needed == IN_PLACE) for line, first, last, _ in found]
             matches += found
             edges = zip([start, *(one.last + 1 for one in found)], [*(one.first for one in found), stop], strict=True)
             gaps += [(left, right, ELSEWHERE) for left, right in edges]

@@ -1,7 +1,7 @@
 """Places the lines that recognition missed, by giving the recognizer their words and asking where it hears them."""
 
 from collections.abc import Callable
-from itertools import count, pairwise, takewhile
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from .recognition import WINDOW_SECONDS, ForcedLine, TimedText
@@ -53,18 +53,14 @@ def _search_gap(
     return placed
 
 
-def place_missed_lines(
-    texts: list[str], heard: list[NumberedLine], seconds: float, force: Forcer
-) -> list[NumberedLine]:
-    """`heard` and the lines that are found around them, in the order in which they were sung."""
-    lines, missed = list(heard), set(range(len(texts))) - {line.number for line in heard}
+def find_missed_lines(texts: list[str], heard: list[NumberedLine], seconds: float, force: Forcer) -> list[NumberedLine]:
+    """The lines that are sung around those in `heard`, which are in the lyrics' order."""
+    found = []
     for before, after in pairwise([None, *heard, None]):
-        if (after.timed.start if after else seconds) - (before.timed.end if before else 0) < SHORTEST_LINE_SECONDS:
-            continue
-        following = list(takewhile(missed.__contains__, count(before.number + 1))) if before else []
-        leading = list(takewhile(missed.__contains__, count(after.number - 1, -1))) if after else []
-        gap = {number: texts[number] for number in following or leading[::-1]}
-        found = _search_gap(gap, before.timed if before else None, after.timed if after else None, seconds, force)
-        lines += found
-        missed -= {line.number for line in found}
-    return sorted(lines, key=lambda line: line.timed.start)
+        if (after.timed.start if after else seconds) - (before.timed.end if before else 0) >= SHORTEST_LINE_SECONDS:
+            numbers = range(before.number + 1 if before else 0, after.number if after else len(texts))
+            missed = {number: texts[number] for number in numbers}
+            found += _search_gap(
+                missed, before.timed if before else None, after.timed if after else None, seconds, force
+            )
+    return found

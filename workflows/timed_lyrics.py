@@ -15,7 +15,7 @@ from ..lyrics.words import lyric_lines, split_units
 from ..song.arguments import lyrics_text
 from ..song.song import Song
 from .line_matching import match_lines
-from .missed_lines import SHORTEST_LINE_SECONDS, Forcer, NumberedLine, place_missed_lines
+from .missed_lines import SHORTEST_LINE_SECONDS, Forcer, NumberedLine, find_missed_lines
 from .recognition import RATE, Recognizer, RecognizerSource, TimedText
 
 MAX_CHARACTERS = 50_000
@@ -85,18 +85,26 @@ def _drop_strays(heard: list[TimedText], first: int, last: int, line: list[str])
     )
 
 
+def _covers(line: TimedText, other: TimedText) -> bool:
+    return line.start <= (other.start + other.end) / 2 <= line.end
+
+
 def time_lines(
     texts: list[str], words: list[TimedText], language: str, seconds: float, force: Forcer | None = None
 ) -> TimedLyrics:
     """The lines' times from the words that were heard. With `force`, the lines that they miss are searched for."""
     heard = [TimedText(unit, word.start, word.end) for word in words for unit in split_units(word.text)]
     units = [split_units(text) for text in texts]
-    found = []
-    for number, first, last in match_lines(units, [word.text for word in heard]):
+    found: list[NumberedLine] = []
+    moved: list[NumberedLine] = []
+    for number, first, last, is_in_place in match_lines(units, [word.text for word in heard]):
         first, last = _drop_strays(heard, first, last, units[number])
-        found.append(NumberedLine(number, TimedText(texts[number], heard[first].start, heard[last].end)))
-    if force and found:
-        found = place_missed_lines(texts, found, seconds, force)
+        timed = TimedText(texts[number], heard[first].start, heard[last].end)
+        (found if is_in_place else moved).append(NumberedLine(number, timed))
+    placed = find_missed_lines(texts, found, seconds, force) if force and found else []
+    # Where a line was misheard as another, the one that belongs there wins.
+    moved = [one for one in moved if not any(_covers(other.timed, one.timed) for other in placed)]
+    found = sorted(found + placed + moved, key=lambda line: line.timed.start)
     lines: list[TimedText] = []
     limit = seconds
     for _, (text, start, end) in reversed(found):

@@ -238,6 +238,15 @@ def test_a_long_gap_is_searched_window_by_window():
     assert {line.text: line.start for line in result.lines} == starts and result.unsung == ["never"]
 
 
+def test_a_line_that_is_misheard_as_another_keeps_its_place():
+    def force(lines, start, end):
+        return [ForcedLine(TimedText(line, 10, 13), -1 if line == "ah ah ah" else -9) for line in lines]
+
+    written = [VERSE[0], "ah ah ah", VERSE[1], "oh oh oh"]
+    result = time_lines(written, heard(VERSE[0], "oh oh oh", VERSE[1]), "en", 30, force)
+    assert ([line.text for line in result.lines], result.unsung) == (written[:3], written[3:])
+
+
 def test_a_loop_is_stopped_and_what_it_covered_is_heard_again(whisper):
     """A processor stands in for the model's choices: it loops in the first window, and hears a line in the next."""
     encode, zero = partial(whisper.tokenizer.encode, add_special_tokens=False), 50364
