@@ -16,7 +16,8 @@ def find_loops(items: Sequence[Hashable], least: int = LOOP_WORDS) -> set[int]:
     """The indices of all but the first copy of each phrase that is repeated for at least `least` items."""
     found: set[int] = set()
     for period in range(1, min(LONGEST_PHRASE, len(items) // LOOP_COPIES) + 1):
-        for is_copy, group in groupby(range(period, len(items)), lambda at, by=period: items[at] == items[at - by]):
+        copies = {at: items[at] == items[at - period] for at in range(period, len(items))}
+        for is_copy, group in groupby(copies, copies.__getitem__):
             if is_copy and len(run := list(group)) + period >= max(least, LOOP_COPIES * period):
                 found.update(run)
     return found
