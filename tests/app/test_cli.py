@@ -169,9 +169,11 @@ def test_resume_and_edits_keep_the_backend_unless_another_is_named(cli):
 
 
 def test_the_flags_that_an_earlier_version_stored_are_taken_over(tmp_path):
-    flags = {"device": "cpu", "plain": True, "revision": "v2", "lora": ["a"]}
-    song = Song(Request("", ""), weights={"model": {"name": str(tmp_path)}, "flags": flags})
-    assert inherit_settings(song, options.Settings()) == options.Settings(str(tmp_path), backend="plain", lora=("a",))
+    flags = {"device": "cpu", "plain": True, "revision": "v2", "lora": ["user/a:0.5"]}
+    adapters = [{"name": "a", "source": "user/a", "strengths": {"token": 0.5, "acoustic": 0.5}}]
+    song = Song(Request("", ""), weights={"model": {"name": str(tmp_path), "adapters": adapters}, "flags": flags})
+    expected = options.Settings(str(tmp_path), backend="plain", lora=("user/a:0.5,0.5",))
+    assert inherit_settings(song, options.Settings()) == expected
 
 
 def test_resume_keeps_the_plain_backend_and_remakes_lost_audio(cli, tmp_path):
