@@ -215,7 +215,7 @@ def test_every_kind_of_reply_has_the_warnings_of_the_request_and_of_the_song(cli
     body = speech(frames=30, cot="full", abc=SCORE) | {"instructions": "folk at 33 bpm"}
     plain, stream = client.post(SPEECH, json=body), client.post(SPEECH, json=body | {"stream": True})
     warnings = json.loads(plain.headers["x-warnings"])
-    assert any("33 bpm" in one for one in warnings) and "truncated at 30 tokens" in warnings[-1]
+    assert any("33 BPM" in one for one in warnings) and "truncated at 30 tokens" in warnings[-1]
     assert json.loads(stream.headers["x-warnings"])[: len(warnings) - 1] == warnings[:-1]
     report = client.get(f"{SPEECH}/{stream.headers['x-request-id']}").json()
     assert (report["status"], report["truncated"], report["warnings"]) == ("completed", True, warnings)
