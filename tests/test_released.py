@@ -35,8 +35,9 @@ def test_a_saved_pipeline(checkpoint, tokenizer, load, tmp_path, version):
     assert saved.codes.tolist() == usual.codes.tolist() and abs(saved.audio - usual.audio).max() < 1e-4
 
 
-def test_a_batch_of_version_1_is_still_done(cli, tmp_path):
-    folder = shutil.copytree(RELEASED / "batch-v1", tmp_path / "batch")
+@pytest.mark.parametrize("sample", ["batch-v1", "batch-0.2"])
+def test_a_batch_is_still_done(cli, tmp_path, sample):
+    folder = shutil.copytree(RELEASED / sample, tmp_path / "batch")
     assert cli("batch", folder / "songs.jsonl", "-o", folder / "out", "--model", "synthetic", "--steps", "1")[0] == 0
     assert json.loads((folder / "out/_summary.jsonl").read_bytes())["status"] == "kept"
 
@@ -45,3 +46,19 @@ def test_a_servers_job_of_version_1_is_still_waiting(tmp_path):
     with closing(JobStore(shutil.copytree(RELEASED / "jobs-v1", tmp_path / "jobs"), 2**30)) as store:
         (job,) = store.jobs.values()
         assert (job.status, job.seed, Song.load(store.folder(job)).request.bpm) == ("queued", 5, 100)
+
+
+def test_a_file_with_its_take_of_release_0_2():
+    song = Song.load(RELEASED / "take-0.2/one.mp3")
+    request = song.request
+    assert (request.lyrics, request.typed_lyrics) == ("[Chorus]\nLeave the lamp on", f"Capo 2\n{request.lyrics}")
+    assert (request.verbatim, request.seamless, request.fixed_caps, request.seed) == (False, True, ("abc",), 6)
+    assert (song.tags.artist, song.tags.track, song.section_frames) == ("The Kettles", 3, [0, 60])
+    assert (len(song.codes), song.audio.shape, song.origin["operation"]) == (4, (2, 7616), "retake")
+
+
+def test_a_servers_job_of_version_2_is_still_completed(tmp_path):
+    with closing(JobStore(shutil.copytree(RELEASED / "jobs-v2", tmp_path / "jobs"), 2**30)) as store:
+        (job,) = store.jobs.values()
+        assert (job.status, job.fetched, job.truncated, len(job.warnings)) == ("completed", False, True, 1)
+        assert Song.load(store.folder(job)).audio.shape == (2, 3776)

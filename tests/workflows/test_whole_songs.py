@@ -206,5 +206,5 @@ def test_clean_input_gives_the_same_song_either_way_and_the_switch_is_stored(pip
 
 
 def test_songs_from_before_the_switch_are_verbatim():
-    folders = [path.parent for path in (ROOT / "tests/released").rglob("request.json")]
+    folders = [path.parent for path in (ROOT / "tests/released").glob("*-v1/**/request.json")]
     assert folders and all(Song.load(folder).request.verbatim for folder in folders)
