@@ -5,43 +5,56 @@
     python benchmarks/cpu_speed.py MODEL WORK --chart docs/cpu-speed.svg
 
 MODEL holds the folders YuE2-3B and YuE2-Vae, synthetic or real. WORK keeps 5 GB of GGUF files between runs.
-Each side runs in a process of its own, so that neither's threads or memory disturb the other.
+Each side runs in a process of its own. They take turns, one step each, since a shared machine's speed keeps changing.
 """
 
 import argparse
 import json
 import resource
+import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from unittest import mock
 
 import llama_peer
 import psutil
-from llama_peer import Timing, time_median
 
 if TYPE_CHECKING:
     from yue2_hf import Yue2ForCausalLM, Yue2Pipeline
 
 Result = TypeVar("Result")
-Timings = dict[str, Timing]
+Run = Callable[[], object]
 
 PEERS = {"exact": "BF16", "fast": "Q8_0"}
 KEYS = (600, 2800)
-TOKEN_REPEATS, FLOW_REPEATS = 30, 3
+TOKEN_REPEATS, FLOW_REPEATS = 20, 2
 TOKENS = [f"Codec token, {keys:,} keys" for keys in KEYS]
 FLOWS = {
     f"Flow layer, {frames:,} frames after {keys:,} keys": (frames, keys) for frames, keys in ((250, 850), (2000, 4000))
 }
 # All layers cost the same, so a flow evaluation is timed on the first few.
 FLOW_LAYERS = 2
+READ, READ_BYTES = "Plain read of 1 GB", 10**9
 CLIP_SECONDS = (2, 20)
+# OpenMP's threads spin for a moment after their work, which would take a core from the next side.
+PAUSE_SECONDS = 0.02
+
+
+class Timing(NamedTuple):
+    seconds: float
+    cores: float  # CPU time over wall time. It falls below the number of threads if the machine is busy.
+
+
+Timings = dict[str, Timing]
 
 
 def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
@@ -100,24 +113,16 @@ def prepare_peer(args: argparse.Namespace) -> None:
                 llama_peer.save_keys(path, keys, args.threads, flash, keys_file(args, stage, flash))
 
 
-def time_peer(args: argparse.Namespace, mode: str) -> Timings:
-    """The better of llama.cpp's two kinds of attention, for each figure."""
-
-    def time_stage(stage: str, passes: list[tuple[int, int, int]]) -> list[Timing]:
-        path, keys = peer_file(args, stage, PEERS[mode]), partial(keys_file, args, stage)
-        both = [llama_peer.time_peer(path, keys(flash), args.threads, flash, passes) for flash in (False, True)]
-        return list(map(min, *both))
-
-    tokens = time_stage("token", [(keys, 1, TOKEN_REPEATS) for keys in KEYS])
-    flows = time_stage("flow", [(keys, frames + 2, FLOW_REPEATS) for frames, keys in FLOWS.values()])
-    return dict(zip([*TOKENS, *FLOWS], [*tokens, *map(divide_by_layers, flows)], strict=True))
+def list_peer_runs(args: argparse.Namespace, mode: str, flash: bool) -> Iterator[tuple[str, Run]]:
+    for stage, names, sizes in (
+        ("token", TOKENS, [(keys, 1) for keys in KEYS]),
+        ("flow", FLOWS, [(keys, frames + 2) for frames, keys in FLOWS.values()]),
+    ):
+        files = peer_file(args, stage, PEERS[mode]), keys_file(args, stage, flash)
+        yield from zip(names, llama_peer.prepare_passes(*files, args.threads, flash, sizes), strict=True)
 
 
-def divide_by_layers(timing: Timing) -> Timing:
-    return timing._replace(seconds=timing.seconds / FLOW_LAYERS)
-
-
-def time_flow(whole: "Yue2ForCausalLM", frames: int, keys: int) -> Timing:
+def prepare_flow(whole: "Yue2ForCausalLM", frames: int, keys: int) -> Run:
     import torch
 
     from yue2_hf.engine.attention import AcousticPrefix
@@ -130,37 +135,80 @@ def time_flow(whole: "Yue2ForCausalLM", frames: int, keys: int) -> Timing:
     with mock.patch("yue2_hf.engine.attention.attend_tuned"):
         for layer in model.model.layers:
             prefix.record(layer.self_attn, noise, noise, noise)
-    state = torch.randn(frames, config.latent_dim, dtype=model.dtype)
-    return divide_by_layers(time_median(lambda: model.velocity(state, 0.0, prefix), FLOW_REPEATS))
+    return partial(model.velocity, torch.randn(frames, config.latent_dim, dtype=model.dtype), 0.0, prefix)
 
 
-def time_ours(args: argparse.Namespace, mode: str) -> Timings:
+def list_our_runs(args: argparse.Namespace, mode: str) -> Iterator[tuple[str, Run]]:
     """Whole steps of the engine, sampler included. The caches hold noise, since their values cost no time."""
     import torch
 
+    from yue2_hf.engine.pages import allocate_tensor
     from yue2_hf.engine.sequence import TokenSequence
     from yue2_hf.engine.token_engine import TokenEngine
     from yue2_hf.protocol_yue2 import EOD, MUSIC, SCORE, Phase
 
     model = load(args, mode).model
 
-    def time_step(phase: Phase, keys: int, guidance: float = 1.0, draft: bool = False) -> Timing:
+    def prepare_step(
+        name: str, phase: Phase, keys: int, guidance: float = 1.0, draft: bool = False
+    ) -> Iterator[tuple[str, Run]]:
         sampling = replace(phase.defaults, min_tokens=100, max_tokens=100)
         with TokenEngine(model, 2, draft=draft) as engine, mock.patch.object(model.model, "prefill"):
             engine.add(sequence := TokenSequence(phase, [EOD] * keys, sampling, 0, [EOD] * keys, guidance))
             engine.step()
             for layer in engine.runner.cache.layers:
                 layer.copy_(torch.randn(layer.shape[2:]))
-            timing = time_median(engine.step, TOKEN_REPEATS)
+            yield name, engine.step
             if sequence.outcome is not None:
                 raise RuntimeError(f"the sequence has {sequence.outcome}") from sequence.error
-        return timing
 
-    timings = {name: time_step(MUSIC, keys) for name, keys in zip(TOKENS, KEYS, strict=True)}
-    timings |= {f"Two rows (guidance), {keys:,} keys": time_step(MUSIC, keys, guidance=1.5) for keys in KEYS}
-    timings[f"Score token, {KEYS[0]} keys"] = time_step(SCORE, KEYS[0])
-    timings[f"Drafted pass, {KEYS[0]} keys"] = time_step(SCORE, KEYS[0], draft=True)
-    return timings | {name: time_flow(model, *sizes) for name, sizes in FLOWS.items()}
+    for name, keys in zip(TOKENS, KEYS, strict=True):
+        yield from prepare_step(name, MUSIC, keys)
+    for name, sizes in FLOWS.items():
+        yield name, prepare_flow(model, *sizes)
+    for keys in KEYS:
+        yield from prepare_step(f"Two rows (guidance), {keys:,} keys", MUSIC, keys, guidance=1.5)
+    yield from prepare_step(f"Score token, {KEYS[0]} keys", SCORE, KEYS[0])
+    yield from prepare_step(f"Drafted pass, {KEYS[0]} keys", SCORE, KEYS[0], draft=True)
+    yield READ, allocate_tensor([READ_BYTES // 4], torch.float32, model.device).fill_(1).sum
+
+
+def time_turns(list_runs: Callable[[], Iterator[tuple[str, Run]]], main_process: Connection) -> None:
+    """One side's process. Whenever it is asked, it answers with the time of its next run, and at last with None."""
+    main_process.recv()
+    for name, run in list_runs():
+        run()  # It reads the weights and loads the kernels.
+        repeats, layers = (FLOW_REPEATS, FLOW_LAYERS) if name in FLOWS else (TOKEN_REPEATS, 1)
+        for _ in range(repeats):
+            time.sleep(PAUSE_SECONDS)
+            started, cpu_started = time.perf_counter(), time.process_time()
+            run()
+            seconds = time.perf_counter() - started
+            main_process.send((name, Timing(seconds / layers, (time.process_time() - cpu_started) / seconds)))
+            main_process.recv()
+    main_process.send(None)
+
+
+def compare(args: argparse.Namespace, mode: str) -> tuple[Timings, Timings]:
+    """Our median for each figure, and that of the better of llama.cpp's two kinds of attention."""
+    sides = [partial(list_our_runs, args, mode), *(partial(list_peer_runs, args, mode, one) for one in (False, True))]
+    context, turns, found = get_context("spawn"), deque(), [defaultdict(list) for _ in sides]
+    for list_runs, timings in zip(sides, found, strict=True):
+        near, far = context.Pipe()
+        context.Process(target=time_turns, args=(list_runs, far), daemon=True).start()
+        far.close()
+        turns.append((near, timings))
+    while turns:
+        side, timings = turns.popleft()
+        side.send(None)
+        if answer := side.recv():
+            timings[answer[0]].append(answer[1])
+            turns.append((side, timings))
+    ours, peer, flash = (
+        {name: Timing(*map(statistics.median, zip(*all_turns, strict=True))) for name, all_turns in timings.items()}
+        for timings in found
+    )
+    return ours, {name: min(peer[name], flash[name]) for name in peer}
 
 
 def time_clip(args: argparse.Namespace, mode: str, length: int) -> dict[str, float]:
@@ -196,7 +244,7 @@ def print_comparison(ours: dict[str, Timings], peer: dict[str, Timings]) -> None
             cells += [duration(mine), *([duration(theirs), f"{mine / theirs:.2f}"] if theirs else ["", ""])]
         print(f"| {' | '.join(cells)} |")
     cores = min(timing.cores for side in (ours, peer) for timings in side.values() for timing in timings.values())
-    print(f"\nEvery timing kept at least {cores:.2f} cores busy.", flush=True)
+    print(f"\nEach figure is from runs that kept at least {cores:.2f} cores busy.", flush=True)
 
 
 def draw_chart(ours: dict[str, Timings], peer: dict[str, Timings], path: Path) -> None:
@@ -230,7 +278,7 @@ def main() -> None:
             in_new_process(prepare_peer, args)
         ours, peer = {}, {}
         for mode in PEERS:
-            ours[mode], peer[mode] = in_new_process(time_ours, args, mode), in_new_process(time_peer, args, mode)
+            ours[mode], peer[mode] = compare(args, mode)
         (args.work / "seconds.json").write_text(json.dumps({"ours": ours, "peer": peer}, indent=1))
         print_comparison(ours, peer)
         if args.chart:

@@ -1,12 +1,10 @@
 """Runs YuE2's token path on llama.cpp, as a Qwen3 with some rows of the vocabulary. For cpu_speed.py."""
 
 import ctypes
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import gguf
 import llama_cpp
@@ -17,11 +15,6 @@ if TYPE_CHECKING:
 # A pass that is not causal has to fit in one batch.
 CONTEXT, BATCH = 6144, 2048
 ERROR_LEVEL = 4
-
-
-class Timing(NamedTuple):
-    seconds: float
-    cores: float  # CPU time over wall time. It falls below the number of threads if the machine is busy.
 
 
 @llama_cpp.llama_log_callback
@@ -100,25 +93,14 @@ def save_keys(narrow: Path, count: int, threads: int, flash: bool, path: Path) -
     path.write_bytes(state)
 
 
-def time_median(run: Callable[[], object], repeats: int) -> Timing:
-    """After one run that is not timed."""
-    run()
-    times, cpu_started = [], time.process_time()
-    for _ in range(repeats):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return Timing(statistics.median(times), (time.process_time() - cpu_started) / sum(times))
-
-
-def time_peer(
-    path: Path, keys: Path, threads: int, flash: bool, passes: Sequence[tuple[int, int, int]]
-) -> list[Timing]:
-    """The time of each (keys, rows, repeats). A pass of several rows is not causal, like a flow evaluation."""
-    state, timings = bytearray(keys.read_bytes()), []
+def prepare_passes(
+    path: Path, keys: Path, threads: int, flash: bool, sizes: Sequence[tuple[int, int]]
+) -> Iterator[Callable[[], None]]:
+    """For each (keys, rows), a function that runs it. A pass of several rows is not causal, like a flow evaluation."""
+    state = bytearray(keys.read_bytes())
     with open_context(path, threads, flash) as context:
         memory = llama_cpp.llama_get_memory(context)
-        for length, rows, repeats in passes:
+        for length, rows in sizes:
             buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
             if not llama_cpp.llama_state_seq_set_data(context, buffer, len(state), 0):
                 raise RuntimeError(f"llama.cpp cannot restore {keys}")
@@ -128,7 +110,6 @@ def time_peer(
                 llama_cpp.llama_memory_seq_rm(memory, 0, length, -1)
                 feed(context, rows)
 
-            timings.append(time_median(run, repeats))
+            yield run
             if llama_cpp.llama_memory_seq_pos_max(memory, 0) != length + rows - 1:
                 raise RuntimeError(f"the pass did not follow {length} keys")
-    return timings

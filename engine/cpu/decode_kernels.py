@@ -26,8 +26,9 @@ from .tiles import (
 
 # Memory is fastest when a thread reads a few long runs side by side: a third faster than with neighbouring rows.
 STREAMS = 4
-# In weights: a cache line of bfloat16, and how far ahead to ask for one.
-LINE, PREFETCH_DISTANCE = 32, 512
+# In weights: how many to ask for at a time, and how far ahead. With AVX-512, 8-bit ones have to be asked for sooner.
+LINE_VECTORS = 4
+LINE, PREFETCH_DISTANCE, INT8_PREFETCH_DISTANCE = LINE_VECTORS * LANES, 512, 2048 if LANES == 16 else 512
 # Attention sums this many keys at a time, whatever the number of threads.
 KEY_BLOCK = 64
 KEY_VECTORS = KEY_BLOCK // LANES
@@ -45,10 +46,11 @@ def dot_products(rows: int) -> Callable[..., None]:
     ) -> None:
         """Fill the columns `first`, `first + gap`, ... of `outputs`, in the rows from `row` on."""
         width, sums = weight.shape[1], fill(0, count)
+        ahead = INT8_PREFETCH_DISTANCE if len(scale) else PREFETCH_DISTANCE
         for line in range(0, width, LINE):
             for stream in range(STREAMS):
-                prefetch(weight, (first + stream * gap) * width + line + PREFETCH_DISTANCE, 1)
-            for step in range(LINE // LANES):
+                prefetch(weight, (first + stream * gap) * width + line + ahead, LINE_VECTORS)
+            for step in range(LINE_VECTORS):
                 at = line + step * LANES
                 values = load(inputs, row * width + at, width, rows)
                 sums = add_outer(sums, load(weight, first * width + at, gap * width, STREAMS), values)
