@@ -7,6 +7,7 @@ from numba import prange
 from numpy import ndarray
 
 from .tiles import (
+    IS_ZEN_WITH_AVX512,
     LANES,
     add_outer,
     broadcast,
@@ -25,10 +26,11 @@ from .tiles import (
 )
 
 # Memory is fastest when a thread reads a few long runs side by side: a third faster than with neighbouring rows.
-STREAMS = 4
-# In weights: how many to ask for at a time, and how far ahead. With AVX-512, 8-bit ones have to be asked for sooner.
+# These are the number of runs, and how many weights ahead to ask for more. With 0, that is left to the processor.
+BFLOAT16_STREAMS, BFLOAT16_AHEAD = (2, 0) if IS_ZEN_WITH_AVX512 else (4, 512)
+INT8_STREAMS, INT8_AHEAD = (4, 2048) if IS_ZEN_WITH_AVX512 else (4, 512)
 LINE_VECTORS = 4
-LINE, PREFETCH_DISTANCE, INT8_PREFETCH_DISTANCE = LINE_VECTORS * LANES, 512, 2048 if LANES == 16 else 512
+LINE = LINE_VECTORS * LANES
 # Attention sums this many keys at a time, whatever the number of threads.
 KEY_BLOCK = 64
 KEY_VECTORS = KEY_BLOCK // LANES
@@ -36,9 +38,9 @@ KEY_VECTORS = KEY_BLOCK // LANES
 STATISTICS = 16
 
 
-def dot_products(rows: int) -> Callable[..., None]:
+def dot_products(rows: int, streams: int, ahead: int) -> Callable[..., None]:
     """A function for this many inputs. Each sum has one vector to itself, so its order is the same for any number."""
-    count = rows * STREAMS
+    count = rows * streams
 
     @helper
     def multiply(
@@ -46,14 +48,13 @@ def dot_products(rows: int) -> Callable[..., None]:
     ) -> None:
         """Fill the columns `first`, `first + gap`, ... of `outputs`, in the rows from `row` on."""
         width, sums = weight.shape[1], fill(0, count)
-        ahead = INT8_PREFETCH_DISTANCE if len(scale) else PREFETCH_DISTANCE
         for line in range(0, width, LINE):
-            for stream in range(STREAMS):
+            for stream in range(streams if ahead else 0):
                 prefetch(weight, (first + stream * gap) * width + line + ahead, LINE_VECTORS)
             for step in range(LINE_VECTORS):
                 at = line + step * LANES
                 values = load(inputs, row * width + at, width, rows)
-                sums = add_outer(sums, load(weight, first * width + at, gap * width, STREAMS), values)
+                sums = add_outer(sums, load(weight, first * width + at, gap * width, streams), values)
         totals = lane_sums(sums)
         for index in range(count):
             column, total = first + index // rows * gap, rounded(totals[index])
@@ -64,24 +65,45 @@ def dot_products(rows: int) -> Callable[..., None]:
     return multiply
 
 
-# AVX2 has 16 registers, which leaves 12 for sums.
-one_row, two_rows, three_rows = dot_products(1), dot_products(2), dot_products(3)
+def tile_products(streams: int, ahead: int) -> Callable[..., None]:
+    """A function that multiplies all inputs by one tile of a weight, which has a row from each of `streams` parts."""
+    # AVX2 has 16 registers, which leaves 12 for sums.
+    one_row, two_rows, three_rows = (dot_products(rows, streams, ahead) for rows in (1, 2, 3))
 
-
-@parallel_kernel
-def project(inputs: ndarray, weight: ndarray, scale: ndarray, outputs: ndarray) -> None:
-    """outputs = inputs @ weight.T, times `scale` unless that is empty. The weight is read from memory once."""
-    rows, part = len(inputs), len(weight) // STREAMS
-    for index in prange(part + len(weight) % STREAMS):
-        # A tile takes one row from each quarter of the weight. Rows that are left over are taken one at a time.
-        first = np.intp(index)
-        first, gap = (first, part) if first < part else (first + (STREAMS - 1) * part, 0)
+    @helper
+    def multiply(inputs: ndarray, weight: ndarray, scale: ndarray, tile: int, outputs: ndarray) -> None:
+        rows, part = len(inputs), len(weight) // streams
+        # Rows that are left over are taken one at a time.
+        first, gap = (tile, part) if tile < part else (tile + (streams - 1) * part, 0)
         for row in range(0, rows - 2, 3):
             three_rows(inputs, row, weight, scale, first, gap, outputs)
         if rows % 3 == 2:
             two_rows(inputs, rows - 2, weight, scale, first, gap, outputs)
         elif rows % 3 == 1:
             one_row(inputs, rows - 1, weight, scale, first, gap, outputs)
+
+    return multiply
+
+
+multiply_bfloat16 = tile_products(BFLOAT16_STREAMS, BFLOAT16_AHEAD)
+multiply_int8 = tile_products(INT8_STREAMS, INT8_AHEAD)
+
+
+@parallel_kernel
+def project_bfloat16(inputs: ndarray, weight: ndarray, scale: ndarray, outputs: ndarray) -> None:
+    for tile in prange(len(weight) // BFLOAT16_STREAMS + len(weight) % BFLOAT16_STREAMS):
+        multiply_bfloat16(inputs, weight, scale, np.intp(tile), outputs)
+
+
+@parallel_kernel
+def project_int8(inputs: ndarray, weight: ndarray, scale: ndarray, outputs: ndarray) -> None:
+    for tile in prange(len(weight) // INT8_STREAMS + len(weight) % INT8_STREAMS):
+        multiply_int8(inputs, weight, scale, np.intp(tile), outputs)
+
+
+def project(inputs: ndarray, weight: ndarray, scale: ndarray, outputs: ndarray) -> None:
+    """outputs = inputs @ weight.T, times `scale` unless that is empty. The weight is read from memory once."""
+    (project_int8 if len(scale) else project_bfloat16)(inputs, weight, scale, outputs)
 
 
 @kernel

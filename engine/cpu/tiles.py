@@ -21,6 +21,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 # Numba compiles for this processor, unless its settings name other features.
 FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 16 if "+avx512f" in FEATURES else 8
+IS_ZEN_WITH_AVX512 = "+sse4a" in FEATURES and LANES == 16  # Only AMD has SSE4a.
 HAS_PAIR_INSTRUCTIONS = "+avx512bf16" in FEATURES and LANES == 16
 CACHE_LINE = 64
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
