@@ -51,7 +51,8 @@ def test_a_servers_job_of_version_1_is_still_waiting(tmp_path):
 def test_a_file_with_its_take_of_release_0_2():
     song = Song.load(RELEASED / "take-0.2/one.mp3")
     request = song.request
-    assert (request.lyrics, request.typed_lyrics) == ("[Chorus]\nLeave the lamp on", f"Capo 2\n{request.lyrics}")
+    assert request.lyrics == "[Chorus]\nLeave the lamp on\n"
+    assert request.typed_lyrics == "Capo 2\n[Chorus]\nLeave the lamp on"
     assert (request.verbatim, request.seamless, request.fixed_caps, request.seed) == (False, True, ("abc",), 6)
     assert (song.tags.artist, song.tags.track, song.section_frames) == ("The Kettles", 3, [0, 60])
     assert (len(song.codes), song.audio.shape, song.origin["operation"]) == (4, (2, 7616), "retake")
