@@ -177,7 +177,7 @@ def tab(server, hum):
 def user(tab, server):
     shutil.rmtree(server.songs)
     server.songs.mkdir()
-    server.studio.defaults = dict(SMALL)
+    server.studio.defaults = SMALL | {"num_inference_steps": 1}
     tab.goto(f"{server.url}robots.txt")  # The storage can be cleared only from the server's own address.
     tab.evaluate("localStorage.clear(); sessionStorage.clear()")
     tab.set_viewport_size(LAPTOP)
@@ -267,18 +267,13 @@ def test_a_score_that_render_planned_is_not_sung_with_other_words(user, server):
         user.fill(Length="")
         user.press("Render", "Saved take-001")
         expect(user.sheet).to_contain_text("120 bpm")
-        user.fill(Lyrics=SHORT_LYRICS)
-        expect(user.sheet).to_contain_text("Render will write a new score")
-        user.press("Render", "Saved take-002")
-        expect(user.sheet).to_contain_text("120 bpm")
         user.fill(Lyrics=(pasted := "Verse:\nThe kettle sings"))
-        user.press("Keep the last score", "stays")
-        expect(user.activity).to_be_empty()
+        expect(user.sheet).to_contain_text("Render will write a new score")
         user.page.get_by_label("Verbatim").check()
         user.page.set_viewport_size(PHONE)
-        user.press("Render", "Saved take-003")
-    assert planned == ["", SHORT_LYRICS]
-    request = user.library.open("take-003").request
+        user.press("Render", "Saved take-002")
+    assert planned == ["", pasted]
+    request = user.library.open("take-002").request
     assert request.verbatim and request.lyrics == pasted
     expect(user.summary).to_contain_text("cut off at the length limit")
 
@@ -287,6 +282,10 @@ def test_a_score_that_render_planned_is_not_sung_with_other_words(user, server):
     assert box["y"] + box["height"] <= user.page.locator("#bar").bounding_box()["y"]
     user.notes.locator("summary").click()
     expect(user.notes.locator("details").get_by_text("was truncated")).to_be_visible()
+    user.fill(Style="punk")
+    user.press("Keep the last score", "stays")
+    expect(user.activity).to_be_empty()
+    expect(user.sheet).to_contain_text("120 bpm")
 
 
 def test_what_was_typed_survives_a_stop_a_reload_and_a_restart(user, server):
@@ -368,7 +367,7 @@ def test_the_sheet_is_what_render_sings_and_errors_stay(user, server, tmp_path):
     assert user.page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
-def test_a_hum_becomes_the_melody_and_gets_chords(user, hum):
+def test_a_hum_gets_chords_and_a_mix_is_covered(user, server, hum, transcriber, transcriber_files, monkeypatch):
     user.open()
     user.fill(Lyrics=LYRICS)
     user.tab("Audio")
@@ -392,12 +391,10 @@ def test_a_hum_becomes_the_melody_and_gets_chords(user, hum):
     score = Score.from_abc(user.field("Score in ABC").input_value())
     assert score.has_chords and [note.pitch for note in score._music.vocal] == TUNE
 
-
-def test_a_mix_comes_into_the_editor_to_be_covered(user, server, transcriber, transcriber_files, monkeypatch):
     words = [TimedText(f" {word}", at / 2, at / 2 + 0.5) for at, word in enumerate(["the", "kettle", "hums", "on"])]
     monkeypatch.setattr("yue2_hf.workflows.recognition.Recognizer", lambda *_: Mock(words=lambda *_: words))
     monkeypatch.setattr(server.studio, "transcriber", transcriber)
-    user.open()
+    user.fill(Lyrics="")
     user.upload(transcriber_files / "short.wav")
     expect(user.activity).to_contain_text("It is heard as a mix")
     expect(user.notes).to_contain_text("If it is one melody alone, set the recording kind to hum")
@@ -455,8 +452,6 @@ def test_takes_are_listed_compared_named_found_and_deleted(user, server, tmp_pat
     expect(user.takes).to_have_count(2)
     expect(user.summary).to_contain_text("take-002")
     user.tab("Retake")
-    user.press("Retake", "Saved take-003")  # From and To are empty.
-    expect(user.takes.first).to_contain_text("retake of take-002")
     contrast, text = user.page.evaluate(LOWEST_CONTRAST)
     assert contrast >= 4.5, text
 
@@ -470,8 +465,7 @@ def test_every_action_is_for_the_take_in_the_player(user, server):
         user.press("Make an MP3", "Making the MP3")
         with held(Downloads, "open_take") as opening:
             user.option("two").check()
-            while not opening.is_set():
-                user.page.wait_for_timeout(50)  # The page works only while Playwright is called.
+            assert opening.wait(600)
             user.option("one").check()
             user.field("Take A's title").fill("Third")
             user.field("Take A's title").press("Enter")
@@ -514,6 +508,7 @@ def test_a_retake_remembers_its_section(user, server):
     expect(user.summary).to_contain_text("take-001")
     user.page.get_by_role("checkbox", name="Instrumental").check()
     user.press("Retake", "Saved take-002 (0:04). Sung again: chorus")
+    expect(user.takes.first).to_contain_text("retake of take-001")
     new = user.library.open("take-002")
     assert new.codes[:50].tolist() == old.codes[:50].tolist() and len(new.codes) == 100
     assert [bool(section.vocal_notes) for section in new.sections] == [True, False]

@@ -15,7 +15,7 @@ from ..actions import MOST_TAKES
 from ..examples import EXAMPLES
 from ..form import HIDDEN_FIELDS, Form
 from . import markup
-from .events import Updates, Values, follow, make_button
+from .events import Updates, Values, follow, list_changes, make_button
 from .status_bar import Answer, StatusBar
 
 SYNTHETIC_LENGTH = "0:15"
@@ -89,7 +89,7 @@ class Editor:
         bar.answer(self.undo.click, self.on_undo, self.components, self.components)
         hints = [self.example_row, self.tidy, self.undo, self.lyrics_notes, self.options, self.change]
         follow(list(self.draft.values()), self.on_typing, hints)
-        bar.clear_notes_on([field.change for field in self.draft.values()])  # type: ignore[attr-defined]
+        bar.clear_notes_on(list_changes(self.draft.values()))
         self.score.change(None, self.score, js="text => studio.numberLines(text)", trigger_mode="multiple")
 
     def read_form(self, values: Values) -> Form:

@@ -31,6 +31,10 @@ def connect(
     return trigger(handler, set(inputs), set(outputs), **OPTIONS)
 
 
+def list_changes(fields: Iterable[Component]) -> list[Trigger]:
+    return [field.change for field in fields]  # type: ignore[attr-defined]
+
+
 def follow(
     fields: Sequence[Component],
     handler: Callable[[Values], Updates],
@@ -38,7 +42,7 @@ def follow(
     more_inputs: Iterable[Component] = (),
 ) -> None:
     """Keep `outputs` in step with `fields`, whether the user or another handler changes those."""
-    changes = [field.change for field in fields]  # type: ignore[attr-defined]
+    changes = list_changes(fields)
     gr.on(changes, handler, {*fields, *more_inputs}, set(outputs), trigger_mode="always_last", **OPTIONS)
 
 
@@ -69,7 +73,7 @@ class Signal:
 def keep_draft(blocks: gr.Blocks, fields: Mapping[str, Component]) -> None:
     """Keep the fields' values in the browser's storage, under these names, and fill them in when the page opens."""
     names, inputs = json.dumps(list(fields)), list(fields.values())
-    changes = [field.change for field in inputs]  # type: ignore[attr-defined]
+    changes = list_changes(inputs)
     blocks.load(None, inputs, inputs, js=f"(...values) => studio.restoreDraft({names}, values)")
     gr.on(changes, None, inputs, js=f"(...values) => studio.saveDraft({names}, values)", trigger_mode="multiple")
 

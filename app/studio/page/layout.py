@@ -1,6 +1,6 @@
 """Puts the panels on the page, and connects the buttons that start slow work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import gradio as gr
@@ -86,7 +86,7 @@ class Page:
     def render(self, operation: Operation, values: Values) -> None:
         self.studio.render(operation, self.editor.read_form(values), values[self.editor.takes])
 
-    def edit(self, prepare: Callable, fields: list[Component], operation: Operation, values: Values) -> None:
+    def edit(self, prepare: Callable, fields: Sequence[Component], operation: Operation, values: Values) -> None:
         typed = ("" if values[field] is None else values[field] for field in fields)
         self.studio.edit(operation, values[self.takes.shown], prepare, *typed)
 

@@ -17,7 +17,7 @@ from ..imports import IMPORTED, import_file
 from ..operation import Operation
 from . import markup
 from .editor import Editor
-from .events import Updates, Values, follow, make_button, make_player
+from .events import Updates, Values, follow, list_changes, make_button, make_player
 from .status_bar import Answer, StatusBar
 
 WHOLE_SCORE = ("The whole score", "")
@@ -66,10 +66,10 @@ class ScorePanel:
                     self.bpm = gr.Textbox(label="Its tempo", placeholder="Guessed", max_lines=1, min_width=100)
                 self.use_recording = gr.Button("Use the recording")
             with gr.Tab("File", id="file"):
-                self.file = gr.File(label="MIDI, MusicXML, ABC or a recording", elem_id="upload")
                 with gr.Row():
                     self.file_kind = _make_kind_field()
                     self.track = gr.Textbox(label="Melody track", placeholder="Guessed", max_lines=1, min_width=100)
+                self.file = gr.File(label="MIDI, MusicXML, ABC or a recording", elem_id="upload")
         with gr.Row(elem_classes="small-buttons"):
             self.plan = make_button("Plan a new score")
             self.keep = make_button("Keep the last score", visible=False)
@@ -102,7 +102,7 @@ class ScorePanel:
         follow([*music, editor.style], self.on_form_change, views, [self.section])
         # The sound is that of the score as it was.
         hide = "() => ({__type__: 'update', value: null, visible: false})"
-        gr.on([field.change for field in music], None, None, self.preview, js=hide)
+        gr.on(list_changes(music), None, None, self.preview, js=hide)
 
     def show_sheet(self) -> Updates:
         return {self.tabs: gr.Tabs(selected="sheet")}

@@ -4,7 +4,7 @@ import gradio as gr
 
 from ..downloads import STREAMING_LOUDNESS, Take
 from ..edits import name_sections
-from .events import Updates, Values, make_button
+from .events import Updates, Values, list_changes, make_button
 from .score_panel import offer_sections
 
 BY_TIME = ("The times below", "")
@@ -65,7 +65,7 @@ class TakeTools:
         """A part is either a section or two times, and the one that was given last counts."""
         times = [self.start, self.end]
         typed = "(...times) => times.join('').trim() ? '' : undefined"
-        gr.on([field.change for field in times], None, times, self.section, js=typed)
+        gr.on(list_changes(times), None, times, self.section, js=typed)
         self.section.input(None, [self.section, *times], times, js="(part, ...times) => part ? ['', ''] : times")
 
     def show(self, take: Take | None, values: Values) -> Updates:
