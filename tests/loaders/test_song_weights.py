@@ -15,7 +15,7 @@ from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused
 
 from yue2_hf import RequestError, Song, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer
 from yue2_hf.app.model_defaults import read_model_defaults
-from yue2_hf.app.server.bodies import SpeechBody, read_job_body
+from yue2_hf.app.server.bodies import SpeechBody, read_song_fields
 from yue2_hf.app.studio.form import Form
 from yue2_hf.app.studio.library import Library
 from yue2_hf.common.hub import NotCachedError, Place
@@ -23,6 +23,7 @@ from yue2_hf.common.local_paths import hide_paths
 from yue2_hf.loaders.export import export
 from yue2_hf.loaders.pretrained import load_generation_config, load_trained_cots, locate
 from yue2_hf.modeling.fingerprint import compute_fingerprint
+from yue2_hf.song.arguments import make_request
 from yue2_hf.workflows.records import is_same_model, weights_record
 
 SONG = ["generate", "--style", STYLE, "--lyrics", LYRICS, *QUICK_FLAGS, "--backend", "tuned", "--dtype", "float32"]
@@ -181,7 +182,7 @@ def test_every_door_follows_the_adapters_cot(cli, pipe):
     defaults = read_model_defaults(pipe.model)
     requests = [
         pipe.plan(STYLE, LYRICS, **QUICK).request,
-        read_job_body(json.dumps({"style": STYLE, "lyrics": LYRICS}).encode(), defaults),
+        make_request(read_song_fields({"style": STYLE, "lyrics": LYRICS}, "the body"), defaults=defaults),
         SpeechBody(input=LYRICS, instructions=STYLE).to_request(defaults),
         Form(STYLE, LYRICS).to_request(defaults),
     ]

@@ -8,13 +8,13 @@ from test_score_fit import SHORT, list_pitches, list_sections, sing, write_lyric
 from test_score_midi import BEAT, meta, saved, track
 
 from yue2_hf import RequestError, Score
-from yue2_hf.app.server.bodies import read_job_body
+from yue2_hf.app.server.bodies import read_song_fields
 from yue2_hf.app.studio.form import Form
 from yue2_hf.app.studio.imports import import_file
 from yue2_hf.common.errors import collect_warnings
-from yue2_hf.common.files import json_bytes
 from yue2_hf.score.formats.reading import read_any_abc
 from yue2_hf.score.music import QUARTER
+from yue2_hf.song.arguments import make_request
 from yue2_hf.song.request import request_fields, require_texts
 
 WORDS = {
@@ -59,7 +59,7 @@ def test_every_door_sings_them():
     require_texts(request_fields({"style": "folk", "abc_path": "words.kar"}, "the row", INPUTS), "the row")
     with pytest.raises(RequestError, match="has no lyrics"):
         require_texts(request_fields({"style": "folk", "abc_path": "bad-key.mid"}, "the row", INPUTS), "the row")
-    assert "Salt on the rope" in read_job_body(json_bytes({"style": "folk", "abc": HYMN}), {}).lyrics
+    assert "Salt on the rope" in make_request(read_song_fields({"style": "folk", "abc": HYMN}, "the body")).lyrics
     assert import_file(Form(), INPUTS / "words.kar").lyrics == WORDS["words.kar"]
     assert import_file(Form(lyrics="mine"), INPUTS / "words.kar").lyrics == "mine"
 
