@@ -188,7 +188,7 @@ def test_a_score_in_a_string_is_converted_as_a_file_is(tmp_path):
 
 
 def test_a_key_is_spelled_as_the_model_writes_it(caplog):
-    sharp = HEADER.replace("K:G", "K:A#m") + "V: Vocal\nA8c8|\nV: Ins\nZ|\n"
+    sharp = HEADER.replace("K:G", "K:A#m") + "% verse\nV: Vocal\nA8c8|\nV: Ins\nZ|\n"
     score = Score.from_abc(request_of(abc=sharp).abc)
     assert score.key == "Bbm" and [note.pitch for note in score._music.vocal] == [70, 73]
     assert "A#m is now Bbm" in caplog.text and request_of(abc=sharp, verbatim=True).abc == sharp
