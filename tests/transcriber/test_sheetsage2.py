@@ -36,7 +36,7 @@ def assert_same_weights(model, other):
 
 @torch.no_grad()
 def test_each_stage_matches_the_authors(transcriber, short):
-    golden, kept = load_file(GOLDEN / "transcriber/model.safetensors"), MODEL["tensors"]
+    golden, kept = load_file(GOLDEN / "transcriber/outputs.safetensors"), MODEL["tensors"]
     mel = transcriber.encoder.feature_extractor(torch.nn.functional.pad(short, (0, 12 * RATE - short.shape[1])))
     output = transcriber(short, decoder_input_ids=torch.tensor([SHORT_TOKENS]))
     found = {
