@@ -7,7 +7,7 @@ from ..common.audio_input import has_sound_track
 from ..common.errors import RequestError
 from ..common.files import read_json
 from ..protocol_yue2 import MUSIC, SCORE
-from ..score.formats.reading import ABC_SUFFIXES
+from ..score.formats.reading import is_recording
 from ..score.music import ScoreError
 from ..score.score import Score
 from .folder import is_song_folder, take_folder
@@ -19,10 +19,13 @@ from .steering import parse_score
 
 
 def is_take(path: Path) -> bool:
-    """Whether `path` is a song folder, or an audio file that has one beside it."""
+    """Whether `path` is a song folder, or an audio file that has one beside it.
+
+    A score file is none, even with a take beside it: it is there to be edited, and is read as it stands.
+    """
     if path.is_dir() or not path.name:
         return is_song_folder(path)
-    return path.suffix.lower() not in ABC_SUFFIXES and is_song_folder(take_folder(path))
+    return is_recording(path) and is_song_folder(take_folder(path))
 
 
 def read_take_score(take: Song | Path) -> Score:
@@ -58,7 +61,7 @@ def _restate(request: Request) -> dict[str, Any]:
 
 def read_any_request(path: Path) -> dict[str, Any]:
     """The fields of a request file, or of the request of a take."""
-    if path.is_dir() or is_take(path) or has_sound_track(path):
+    if path.is_dir() or is_song_folder(take_folder(path)) or has_sound_track(path):
         return _restate(Song.load(path).request)
     if path.name != "request.json" or not is_song_folder(path.parent):
         return read_request_file(path)

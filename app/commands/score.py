@@ -7,7 +7,7 @@ from pathlib import Path
 from ...common.errors import RequestError
 from ...common.files import check_file_target, read_text
 from ...lyrics.tidying import tidy_lyrics
-from ...score.formats.reading import ABC_SUFFIXES, is_imported, is_recording
+from ...score.formats.reading import is_imported, is_recording
 from ...score.music import ScoreError
 from ...score.score import Score
 from ...song.fields import parse_bpm
@@ -73,7 +73,7 @@ def read_take(file: Path) -> Score | None:
 
 def load_score(args: Namespace, sets_tempo: bool = False) -> Score:
     file, track, bpm = args.file, args.track, args.bpm
-    take = None if file.suffix.lower() in ABC_SUFFIXES else read_take(file)
+    take = read_take(file) if is_recording(file) or file.is_dir() else None
     if take is None and is_recording(file) and is_imported(file):
         if track is not None:
             raise RequestError("--track picks a part of a score file, and a recording has only one")

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 from support import LYRICS, QUICK_FLAGS, ROOT, STYLE, assert_refused, assert_same_song
 
-from yue2_hf import Song, list_songs
+from yue2_hf import Score, Song, list_songs
 from yue2_hf.app.cli import main
 from yue2_hf.app.commands import edit, generate
 from yue2_hf.app.commands.output import lock_output
@@ -138,6 +138,12 @@ def test_a_plan_goes_into_a_score_file(cli):
     assert Path("plan.abc").read_bytes().decode() == Song.load("plan.abc.take").abc
     assert cli(*SONG, "--abc-file", ROOT / "examples/score.abc", "--stop-after", "abc", "-o", "plan.mid")[0] == 0
     assert Path("plan.mid").read_bytes()[:4] == b"MThd"
+
+    # The file is there to be edited, so it counts before the take beside it.
+    Score.load("plan.mid").with_key("A").save("plan.mid", overwrite=True)
+    assert cli(*SONG, "--abc-file", "plan.mid", "--stop-after", "abc", "-o", "edited")[0] == 0
+    assert Score.from_abc(Song.load("edited").abc).key == "A"
+    assert cli("score", "show", "plan.mid")[1].startswith("A, 4/4")
 
 
 def test_list_shows_and_searches_songs(cli):
