@@ -20,7 +20,7 @@ from ..score.score import Score
 from ..song.arguments import lyrics_text
 from ..song.steering import SCORE_FIELDS
 from .cover_lyrics import place_words, spread_lyrics
-from .recordings import RecordingReader, check_before_listening, free_card
+from .recordings import RecordingReader, check_before_listening, free_card, read_bpm
 
 if TYPE_CHECKING:
     from .recognition import RecognizerSource
@@ -152,7 +152,7 @@ def prepare_cover(
     with reader.open(source) as recording:
         draft = Draft.open(draft_folder, recording)
         if not draft.has(SCORE_FILE, recording_kind=reader.recording_kind, transcriber=reader.transcriber):
-            score, bar_times = reader.read(recording)
+            score, bar_times = reader.hear(recording, read_bpm(fields))
             facts = {"recording_kind": "mix" if bar_times else "hum", "transcriber": reader.transcriber}
             draft.save(SCORE_FILE, score.to_abc(), recording=recording.digest, bar_times=[*bar_times], **facts)
         score = Score.load(draft.folder / SCORE_FILE)

@@ -64,6 +64,11 @@ def find_recordings(fields: Mapping[str, Any]) -> dict[str, Path]:
     }
 
 
+def read_bpm(fields: Mapping[str, Any]) -> int | None:
+    """A request's tempo, which also helps to find the rhythm of a hum."""
+    return None if fields.get("bpm") is None else FIELDS["bpm"].check("bpm", fields["bpm"])
+
+
 def check_before_listening(fields: Mapping[str, Any]) -> None:
     """Raise now for a mistake in the rest of a request whose score is still to be transcribed."""
     if fields.get("cot") == "off":
@@ -130,7 +135,12 @@ class RecordingReader:
         return open_recording(source, SAMPLING_RATE, MAX_SECONDS)
 
     def read(self, recording: Recording, bpm: int | None = None) -> Transcription:
-        """The score, whose warnings are logged. That of a hum has no `bar_times`."""
+        """What `hear` gives, at the tempo `bpm`."""
+        score, bar_times = self.hear(recording, bpm)
+        return Transcription(replace(score.with_tempo(bpm or score.bpm), warnings=score.warnings), bar_times)
+
+    def hear(self, recording: Recording, bpm: int | None = None) -> Transcription:
+        """The score, whose warnings are logged. A hum is taken to be sung at `bpm`, and has no `bar_times`."""
         bpm = None if bpm is None else check_integer("bpm", bpm, 1, MAX_BPM)
         try:
             if self.choose_kind(recording) == "hum":
@@ -140,8 +150,8 @@ class RecordingReader:
                 found = self._read_mix(recording)
         except ScoreError as error:
             raise ScoreError(f"{recording.name}: {error}") from None
-        score = found.score._log_warnings()
-        return found._replace(score=replace(score.with_tempo(bpm or score.bpm), warnings=score.warnings))
+        found.score._log_warnings()
+        return found
 
     def _read_mix(self, recording: Recording) -> Transcription:
         from ..transcriber.transcribing import load_transcriber, transcribe_mix
@@ -173,7 +183,7 @@ class RecordingReader:
             reader = replace(self, recording_kind=kind, transcriber=None if kind == "hum" else self.transcriber)
         for name, path in recordings.items():
             check_before_listening(fields)
-            bpm = None if fields.get("bpm") is None else FIELDS["bpm"].check("bpm", fields["bpm"])
+            bpm = read_bpm(fields)
             if (key := (path.resolve(), reader.recording_kind, bpm)) not in self._scores:
                 with reader.open(path) as recording:
                     self._scores[key] = reader.read(recording, bpm).score

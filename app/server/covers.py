@@ -10,11 +10,10 @@ from ...engine.sequence import TokenSequence
 from ...pipeline_yue2 import Yue2Pipeline
 from ...score.score import Score
 from ...song.arguments import make_request
-from ...song.request import FIELDS
 from ...song.song import Song
 from ...workflows.covering import check_cover, prepare_cover
 from ...workflows.recognition import RecognizerSource
-from ...workflows.recordings import TranscriberSource
+from ...workflows.recordings import TranscriberSource, read_bpm
 from ...workflows.song_task import SongTask
 from .store import DRAFT, RECORDING, JobRecord
 
@@ -45,8 +44,7 @@ class Listening:
             kind = reader.choose_kind(opened)
             if kind == "mix" or hears_words(fields):
                 return Heard(kind, None)
-            bpm = FIELDS["bpm"].check("bpm", fields["bpm"]) if "bpm" in fields else None
-            return Heard(kind, pipe._make_reader(kind, None).read(opened, bpm).score)
+            return Heard(kind, pipe._make_reader(kind, None).read(opened, read_bpm(fields)).score)
 
 
 class CoverTask(SongTask):

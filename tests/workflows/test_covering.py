@@ -146,6 +146,14 @@ def test_a_hum_gets_the_sections_of_its_stanzas(models, tmp_path):
     assert sung == ["chorus", "verse", "chorus"] and fields["lyrics"].count("[Chorus]") == 2 and not models
 
 
+def test_a_tempo_says_how_fast_a_hum_was_sung_and_leaves_the_draft_of_a_mix_alone(mix):
+    fields = {"style": STYLE, "instrumental": True, "bpm": 200}  # Faster than any tempo that is guessed.
+    hum = SCORE.arrange("chorus").without_chords().with_tempo(200).preview()
+    assert prepare_cover(hum, fields, RecordingReader("hum"))[0]["abc"].bpm == 200
+    _, draft = prepare_cover(mix, fields, RecordingReader("mix", "synthetic"))
+    assert Score.load(draft / "score.abc").bpm != 200
+
+
 def test_without_heard_words_a_cover_is_an_instrumental(pipe, mix, models, monkeypatch):
     monkeypatch.setattr(recognition.Recognizer, "words", lambda *_: [])
     with collect_warnings() as warnings:
