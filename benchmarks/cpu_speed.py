@@ -251,7 +251,7 @@ def draw_chart(ours: dict[str, Timings], peer: dict[str, Timings], path: Path) -
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.2), layout="constrained")
+    figure = Figure(figsize=(11, 2.2), layout="constrained")
     for axes, name in zip(figure.subplots(1, 3, sharey=True), [*TOKENS, list(FLOWS)[-1]], strict=True):
         seconds = {}
         for mode, kind in PEERS.items():
