@@ -32,21 +32,24 @@ def make_tempo_map(timeline: Timeline) -> list[tuple[int, int]]:
     return tempos
 
 
-def make_midi(song: SongFields, seconds: float) -> bytes | None:
-    """The bars of the score that begin within `seconds` of audio. None if the song has no score that can be read."""
-    try:
-        score = parse_score(song.abc or "")
-    except ScoreError:
-        warn("This song has no readable score, so no MIDI file is written.")
-        return None
-    timeline = Timeline.of(score, song.section_frames)
+def read_sung_score(song: SongFields) -> Timeline:
+    """The song's score with its words under the notes, and its sections' times. Raises if it cannot be read."""
+    score = parse_score(song.abc or "")
     if not song.request.instrumental and has_words(song.request.lyrics):
         try:
             score = score.with_lyrics(song.request.lyrics)
         except ScoreError as error:
-            warn(f"The MIDI file has no words: {error}.")
-    music, heard = score._music, timeline.written_seconds(int(seconds * FRAMES_PER_SECOND))
-    bars = max(1, bisect_left(music.bar_starts[:-1], heard, key=music.seconds_at))
+            warn(f"The score's file has no words: {error}.")
+    return Timeline.of(score, song.section_frames)
+
+
+def make_midi(timeline: Timeline, seconds: float | None = None) -> bytes:
+    """The bars of the score that begin within `seconds` of audio, or else all of them."""
+    music = timeline.score._music
+    bars = len(music.bars)
+    if seconds is not None:
+        heard = timeline.written_seconds(int(seconds * FRAMES_PER_SECOND))
+        bars = max(1, bisect_left(music.bar_starts[:-1], heard, key=music.seconds_at))
     tempos = [one for one in make_tempo_map(timeline) if one[0] < music.bar_starts[bars]]
     return write_midi(music if bars == len(music.bars) else take_bars(music, range(bars)), tempos)
 
@@ -61,8 +64,12 @@ def write_for_daw(song: SongFields, folder: Path, overwrite: bool) -> list[Path]
     for name in names:
         check_file_target(folder / name, overwrite)
     files = {wav: encode_audio(song.audio, "wav24", tags=make_tags(song))}
-    if (data := make_midi(song, song.audio.shape[1] / SAMPLING_RATE)) is not None:
-        files[midi] = data
+    try:
+        timeline = read_sung_score(song)
+    except ScoreError:
+        warn("This song has no readable score, so no MIDI file is written.")
+    else:
+        files[midi] = make_midi(timeline, song.audio.shape[1] / SAMPLING_RATE)
     with stage_folder(folder, names) as staging:
         for name, data in files.items():
             with name_failures(folder / name, staging):

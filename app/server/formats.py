@@ -14,10 +14,10 @@ from ...common.audio import check_format as check_encoder
 from ...common.audio_tags import wav_with_tags
 from ...common.errors import RequestError
 from ...score.music import ScoreError
+from ...song.daw import make_midi, read_sung_score
 from ...song.folder import make_tags
 from ...song.release import TAGS, Release
 from ...song.song import Song
-from ...song.steering import parse_score
 from .errors import ApiError
 from .replies import Replies
 
@@ -87,12 +87,14 @@ def encode_song(song: Song, name: str, release: Release) -> bytes:
     return wav_with_tags(data, make_tags(release.tag(song))) if name == "wav" else data
 
 
-def encode_score(abc: str, name: str) -> bytes:
-    if name == "abc":
-        return abc.encode()
+def encode_score(song: Song, name: str) -> bytes:
+    """The song's score as "midi" or "musicxml", with its words."""
     try:
+        timeline = read_sung_score(song)
+        if name == "midi":
+            return make_midi(timeline)
         with tempfile.TemporaryDirectory() as folder:
-            return parse_score(abc).save(Path(folder, f"score{SCORE_FORMATS[name][0]}")).read_bytes()
+            return timeline.score.save(Path(folder, f"score{SCORE_FORMATS[name][0]}")).read_bytes()
     except ScoreError as error:
         raise ApiError(409, "unreadable_score", f"the job's score can be had only as abc: {error}") from None
 

@@ -26,7 +26,7 @@ from .formats import AUDIO, SCORE_FORMATS, check_format, check_release, encode_s
 from .jobs import Jobs, hash_request
 from .queries import AUDIO_QUERY, LIST_QUERY, SCORE_QUERY, document_query, read_query
 from .replies import Deleted, JobList, JobReply, Replies
-from .results import load_song, read_lyrics, read_score
+from .results import load_planned_song, load_song, read_lyrics, read_score
 
 BLOCK_BYTES = 2**18
 AS_TEXT = {"X-Content-Type-Options": "nosniff"}
@@ -145,9 +145,8 @@ def add_result_routes(router: APIRouter, jobs: Jobs) -> None:
     def get_score(job_id: str, request: Request) -> Response:
         """The score, as soon as it is planned."""
         name = read_query(request, SCORE_QUERY).get("format", "abc")
-        return Response(
-            encode_score(read_score(jobs, job_id), name), media_type=SCORE_FORMATS[name][1], headers=AS_TEXT
-        )
+        data = read_score(jobs, job_id) if name == "abc" else encode_score(load_planned_song(jobs, job_id), name)
+        return Response(data, media_type=SCORE_FORMATS[name][1], headers=AS_TEXT)
 
     @router.get("/jobs/{job_id}/lyrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     def get_lyrics(job_id: str) -> Response:

@@ -1,5 +1,6 @@
 """Reads what a job has made, from its task while it runs and from its folder afterwards."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ...common.errors import RequestError, logger
@@ -14,6 +15,16 @@ from .store import DRAFT
 REMOVED = 404, "file_not_found", "the job's files have been removed"
 
 
+def _open_folder(folder: Path) -> Song:
+    try:
+        return Song.load(folder)
+    except FileNotFoundError:
+        raise ApiError(*REMOVED) from None
+    except RequestError as error:
+        logger.error(f"{folder.name} cannot be read: {error}.")
+        raise ApiError(500, "internal_error", "the job's files are damaged; see the server's log") from None
+
+
 def load_song(jobs: Jobs, name: str, stage: str) -> tuple[Song, Path]:
     """A completed job's song, which must have had `stage`, and its folder."""
     job, _, folder = jobs.look_up(name)
@@ -21,14 +32,7 @@ def load_song(jobs: Jobs, name: str, stage: str) -> tuple[Song, Path]:
         raise ApiError(409, "not_ready", f"the job is not completed: it is {job.status}")
     if job.stop_after not in (None, stage):
         raise ApiError(409, "not_ready", f"the job stopped after its score; POST /v1/jobs/{name}/sing sings it")
-    try:
-        song = Song.load(folder)
-    except FileNotFoundError:
-        raise ApiError(*REMOVED) from None
-    except RequestError as error:
-        logger.error(f"{name} cannot be read: {error}.")
-        raise ApiError(500, "internal_error", "the job's files are damaged; see the server's log") from None
-    if not song.has(stage):
+    if not (song := _open_folder(folder)).has(stage):
         raise ApiError(*REMOVED)
     return song, folder
 
@@ -44,6 +48,12 @@ def read_score(jobs: Jobs, name: str) -> str:
         if path.exists():
             return read_text(path)
     raise ApiError(404, "file_not_found", "the job has no score: its cot is 'off', or it ended before writing one")
+
+
+def load_planned_song(jobs: Jobs, name: str) -> Song:
+    """The job's song, finished or not, with the score that `read_score` finds."""
+    abc, (_, song, folder) = read_score(jobs, name), jobs.look_up(name)
+    return replace(song or _open_folder(folder), abc=abc)
 
 
 def read_lyrics(jobs: Jobs, name: str) -> str:

@@ -15,6 +15,7 @@ from ...common.errors import RequestError
 from ...common.files import locate_entry, write_bytes
 from ...score.music import ScoreError
 from ...score.score import Score
+from ...song.daw import make_midi, read_sung_score
 from ...song.folder import take_folder
 from ...song.song import Song
 from ...song.steering import parse_score
@@ -66,10 +67,9 @@ class Downloads:
             files.append(audio := self.make_path(name, song, ".flac"))
             write_bytes(audio, data, overwrite=True)
         with suppress(ScoreError):
-            score = parse_score(song.abc or "")
-            files += [
-                score.save(self.make_path(name, song, suffix), overwrite=True) for suffix in (".mid", ".musicxml")
-            ]
+            score, sung = parse_score(song.abc or ""), read_sung_score(song)
+            write_bytes(midi := self.make_path(name, song, ".mid"), make_midi(sung), overwrite=True)
+            files += [midi, sung.score.save(self.make_path(name, song, ".musicxml"), overwrite=True)]
         if self._checksums.get(name, checksum := zlib.crc32(data)) != checksum:
             self._files.pop(name, None)
         self._checksums[name] = checksum

@@ -6,6 +6,7 @@ import json
 import shutil
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import mido
@@ -21,6 +22,8 @@ from tinytag import TinyTag
 from yue2_hf import Score, Song
 from yue2_hf.app.server import bodies
 from yue2_hf.common.audio import encode_audio
+from yue2_hf.lyrics.words import lyric_lines
+from yue2_hf.song.timeline import written_frames
 from yue2_hf.transcriber.notation import Transcription
 from yue2_hf.workflows import covering, recordings
 from yue2_hf.workflows.editing import EditTask
@@ -189,6 +192,17 @@ def test_the_score_comes_in_each_format(client, take, tmp_path):
     assert Score.load(tmp_path / "score.musicxml").seconds == Score.from_abc(SCORE).seconds
     assert (client.get(f"{take}/score").text, client.get(f"{take}/lyrics").text) == (SCORE, LYRICS)
     assert_error(client.get(f"{take}/score?format=pdf"), 400, "midi")
+
+
+def test_a_scores_file_has_the_words_and_the_times_that_an_edit_left(client, take, tmp_path):
+    frames = written_frames(Score.from_abc(SCORE))
+    client.ended(path := client.submit(job(abc=SCORE, stop_after="abc")))
+    edited = replace(client.song(take), section_frames=[*frames[:2], *(frame + 50 for frame in frames[2:])])
+    edited.save(client.folder / path.rsplit("/", 1)[1], overwrite=True)
+    for name in ("midi", "musicxml"):
+        (file := tmp_path / f"score.{name}").write_bytes(client.get(f"{path}/score?format={name}").content)
+        assert lyric_lines(Score.load(file).lyrics) == lyric_lines(LYRICS)
+    assert mido.MidiFile(tmp_path / "score.midi").length == pytest.approx(frames[-1] / 25 + 2, abs=0.1)
 
 
 def test_every_route_refuses_an_unknown_query_parameter(client):

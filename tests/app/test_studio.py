@@ -77,6 +77,7 @@ def test_takes_are_the_pipelines_songs_and_reopen(studio):
     assert take.song.codes.tolist() == wanted.codes.tolist()
     files = studio.downloads.list_files("take-002")
     assert [path.name for path in files] == ["The_Kettle.flac", "The_Kettle.mid", "The_Kettle.musicxml"]
+    assert all(Score.load(path).lyrics for path in files[1:])
     assert Score.load(files[2]) == Score.from_abc(wanted.abc)
     assert Form.from_song(take.song) == Form(STYLE, LYRICS, "The Kettle", seed="8", score=wanted.abc)
 
