@@ -59,9 +59,14 @@ def _restate(request: Request) -> dict[str, Any]:
     return fields
 
 
+def names_take(path: Path) -> bool:
+    """Whether `path`, given as a request, is meant as a take."""
+    return path.is_dir() or is_song_folder(take_folder(path)) or has_sound_track(path)
+
+
 def read_any_request(path: Path) -> dict[str, Any]:
     """The fields of a request file, or of the request of a take."""
-    if path.is_dir() or is_song_folder(take_folder(path)) or has_sound_track(path):
+    if names_take(path):
         return _restate(Song.load(path).request)
     if path.name != "request.json" or not is_song_folder(path.parent):
         return read_request_file(path)

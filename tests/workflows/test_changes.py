@@ -11,6 +11,7 @@ from yue2_hf import Score, Song
 from yue2_hf.common.errors import RequestError
 from yue2_hf.protocol_yue2 import ABC_END
 from yue2_hf.song import spans
+from yue2_hf.song.arguments import make_request
 from yue2_hf.song.request import Request
 from yue2_hf.song.takes import read_any_request
 from yue2_hf.song.timeline import move_frames
@@ -302,3 +303,11 @@ def test_a_take_stands_for_its_request_and_for_its_score(cli, pipe, song, tmp_pa
     assert (two.style, two.seed, two.audio_duration, two.num_inference_steps) == ("disco", 1, 10, 3)
     assert cli("score", "edit", tmp_path / "one.flac")[1] == song.abc
     assert_refused(cli("generate", song.save(tmp_path / "alone.flac")), "has no alone.flac.take")
+
+
+@pytest.mark.parametrize("name", ["plan.abc", "plan.mid", "plan.musicxml"])
+def test_an_edited_score_file_is_sung_and_not_the_take_beside_it(song, tmp_path, name):
+    song.save(tmp_path / f"{name}.take")
+    assert read_any_request(SHORT.save(tmp_path / name))["seed"] == 1
+    edited = SHORT.with_tempo(100).save(tmp_path / name, overwrite=True)
+    assert Score.from_abc(make_request({"style": STYLE, "lyrics": SHORT_WORDS, "abc": edited}).abc).bpm == 100
