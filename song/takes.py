@@ -75,3 +75,11 @@ def read_any_request(path: Path) -> dict[str, Any]:
     asked = {name: fields.get(name) for name in OFFICIAL_FIELDS if isinstance(fields.get(name), str | int | float)}
     rest = _restate(read_request({"style": "", "lyrics": ""} | asked, read_record(path.parent, "config.json"), result))
     return rest | {name: value for name, value in fields.items() if name not in asked}
+
+
+def prepare_for_words(fields: dict[str, Any], has_new_score: bool) -> dict[str, Any]:
+    """A take's request, for new lyrics that are to be sung even if the take is an instrumental."""
+    is_instrumental = fields.get("instrumental") or fields["lyrics"] is None
+    if is_instrumental and fields.get("abc") is not None and not has_new_score:
+        raise RequestError("this take is an instrumental, so new lyrics need a new score too, with a sung line")
+    return fields | {"instrumental": None}

@@ -10,7 +10,7 @@ from ...common.files import parse_json, read_text
 from ...lyrics.tidying import tidy_lyrics
 from ...song.fields import FieldSpec
 from ...song.request import FIELDS, OFFICIAL_SEED, Request, require_texts, with_official_seed
-from ...song.takes import read_any_request
+from ...song.takes import names_take, prepare_for_words, read_any_request
 from ..recording_flags import add_recording_flags
 from .flag_types import make_flag_type
 
@@ -76,6 +76,8 @@ def add_request_flags(
 def read_fields(args: Namespace) -> dict[str, Any]:
     """The fields of a request that the command line states."""
     fields = read_any_request(args.request) if args.request else {}
+    if args.request and (args.lyrics or args.lyrics_file) and not args.instrumental and names_take(args.request):
+        fields = prepare_for_words(fields, args.abc is not None)
     for name in FLAG_FIELDS:
         if (value := getattr(args, name)) is None:
             continue

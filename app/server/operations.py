@@ -13,7 +13,7 @@ from ...song import spans
 from ...song.arguments import make_request, random_seed
 from ...song.request import Request, require_texts
 from ...song.song import STAGES, Song
-from ...song.takes import read_any_request
+from ...song.takes import prepare_for_words, read_any_request
 from ...workflows.editing import ExtendTask, RetakeTask
 from ...workflows.records import is_same_model, weights_record
 from ...workflows.song_task import SongTask
@@ -67,10 +67,11 @@ class Operations:
         given = {name: value for name, value in read_song_fields(values, "the request").items() if value is not None}
         # The score has what these asked for. A new score also decides its own chords and length.
         outdated = ["abc_prefix", "bpm", "key", "meter", *(["cot", "audio_duration"] if "abc" in given else [])]
-        outdated += ["instrumental"] if "lyrics" in given else []
         fields = {name: value for name, value in read_any_request(folder).items() if name not in outdated}
-        fields |= {"abc": source.abc} | ({} if "abc" in given else {"cot": source.request.cot}) | given
-        return NewJob(Song(make_request(fields, defaults=self.defaults)), record)
+        fields |= {"abc": source.abc} | ({} if "abc" in given else {"cot": source.request.cot})
+        if "lyrics" in given and not given.get("instrumental"):
+            fields = prepare_for_words(fields, "abc" in given)
+        return NewJob(Song(make_request(fields | given, defaults=self.defaults)), record)
 
     def read_edit(self, operation: str, body: bytes, source: Song, folder: Path) -> NewJob:
         check_keys("the request", arguments := parse_body(body), EDIT_SCHEMAS[operation]["properties"])

@@ -1,6 +1,7 @@
 """Retakes under new words or music, and what a plan is warned of."""
 
 import random
+from argparse import ArgumentParser
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from support import ROOT, STYLE, assert_refused
 
 from yue2_hf import Score, Song
+from yue2_hf.app.commands.request_flags import add_request_flags, read_fields
 from yue2_hf.common.errors import RequestError
 from yue2_hf.protocol_yue2 import ABC_END
 from yue2_hf.song import spans
@@ -311,3 +313,16 @@ def test_an_edited_score_file_is_sung_and_not_the_take_beside_it(song, tmp_path,
     assert read_any_request(SHORT.save(tmp_path / name))["seed"] == 1
     edited = SHORT.with_tempo(100).save(tmp_path / name, overwrite=True)
     assert Score.from_abc(make_request({"style": STYLE, "lyrics": SHORT_WORDS, "abc": edited}).abc).bpm == 100
+
+
+def test_new_words_for_an_instrumental_take_are_sung_or_refused(tmp_path):
+    def read(name, *flags):
+        add_request_flags(parser := ArgumentParser())
+        return make_request(read_fields(parser.parse_args([str(tmp_path / name), "--lyrics", SHORT_WORDS, *flags])))
+
+    Song(Request(STYLE, WORDS, instrumental=True)).save(tmp_path / "planned")
+    Song(make_request({"style": STYLE, "abc": SHORT})).save(tmp_path / "supplied")
+    assert not read("planned").instrumental and read("planned", "--instrumental").instrumental
+    assert not read("supplied", "--abc-file", str(ROOT / "examples/score.abc")).instrumental
+    with pytest.raises(RequestError, match="is an instrumental"):
+        read("supplied")
