@@ -243,6 +243,7 @@ def _sing_all(song: Song, request: Request, abc: str | None, instrumental: bool)
     growth = 0
     if abc != song.abc or song.section_frames:
         growth = written_frames(_score_of(abc))[-1] - _timeline(song).frames[-1]
+    _warn_of_new_faults(song.sung_request, song.abc, request, abc)
     return Retake(request, abc, [Span(0, frames, max(1, frames + growth))])
 
 

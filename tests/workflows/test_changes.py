@@ -326,3 +326,8 @@ def test_new_words_for_an_instrumental_take_are_sung_or_refused(tmp_path):
     assert not read("supplied", "--abc-file", str(ROOT / "examples/score.abc")).instrumental
     with pytest.raises(RequestError, match="is an instrumental"):
         read("supplied")
+
+
+def test_a_new_style_for_the_whole_song_is_warned_of_as_a_request_is(caplog):
+    asked(made(), style="disco, 128 BPM", lyrics=WORDS + "\n[Bridge]\nnew")
+    assert "says 128 BPM and the score 240" in caplog.text
