@@ -23,8 +23,6 @@ def check_cot(cot: object, trained: TrainedCots) -> None:
 def choose_cot(fields: Mapping[str, Any], default: str | None, trained: TrainedCots) -> str:
     """The `cot` of a request with these fields, which are those that the user gave."""
     cot = fields.get("cot") or default or Request.cot
-    if fields.get("verbatim") or not trained:
-        return cot
     shared = [one for one in next(iter(trained.values())) if all(one in cots for cots in trained.values())]
     if not shared:
         raise RequestError(f"these adapters do not go together: {_describe(trained)}; {ADVICE}")

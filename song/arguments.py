@@ -133,7 +133,7 @@ def _merge_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> d
     """`fields` over `defaults`. The two dicts of sampling settings are merged key by key."""
     fields = {name: value for name, value in fields.items() if value is not None}
     merged = {RENAMED.get(name, name): value for name, value in defaults.items()} | fields
-    if trained := merged.pop("trained_cots", None):
+    if (trained := merged.pop("trained_cots", None)) and not fields.get("verbatim"):
         merged["cot"] = choose_cot(fields, defaults.get("cot"), trained)
     for name in SAMPLING_FIELDS:
         given, usual = fields.get(name, {}), dict(defaults.get(name) or {})

@@ -72,7 +72,7 @@ class EditTask(SongTask):
         self.head = self.tail = 0
         self.record = record | {"from": parent_record(old)}
         self.fades = fades_out(old)
-        check_weights([old], pipe.model)
+        check_weights([old, song], pipe.model)  # A new score may have changed the cot.
         check_namesakes(old.weights, weights_record(pipe.vae))
         if "model" in old.weights and not is_same_model(old.weights["model"], weights_record(pipe.model)["model"]):
             message = "This song was made with other weights or adapters, so the new part may not sound like it."

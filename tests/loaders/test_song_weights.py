@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import hub
+import numpy as np
 import peft
 import pytest
 import torch
 from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file, save_file
-from support import LYRICS, QUICK, QUICK_FLAGS, STYLE, assert_refused
+from support import LYRICS, QUICK, QUICK_FLAGS, ROOT, STYLE, assert_refused
 
-from yue2_hf import RequestError, Song, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer
+from yue2_hf import RequestError, Score, Song, Yue2ForCausalLM, Yue2Pipeline, Yue2Tokenizer
 from yue2_hf.app.model_defaults import read_model_defaults
 from yue2_hf.app.server.bodies import SpeechBody, read_song_fields
 from yue2_hf.app.studio.form import Form
@@ -251,3 +252,13 @@ def test_a_file_that_is_not_cached_is_not_taken_for_missing(release, pipe, tmp_p
         assert place.find("model_index.json") is None
         with pytest.raises(NotCachedError):
             place.find("model.safetensors")
+
+
+def test_an_adapters_cot_holds_for_a_retakes_score_and_not_for_a_verbatim_one(pipe):
+    score = Score.load(ROOT / "examples/score.abc")
+    pipe.load_lora_weights(write_lora("folk", intended_cot="full"))
+    assert pipe.plan(STYLE, LYRICS, abc=score.without_chords(), verbatim=True).request.cot == "melody"
+    plan = pipe.plan(STYLE, LYRICS, abc=score)
+    song = replace(plan, codes=np.zeros(1100, np.int32), latents=np.zeros((1100, 64), np.float32))
+    with pytest.raises(RequestError, match="trained for cot full"):
+        pipe.retake(song, abc=score.without_chords())
