@@ -12,6 +12,7 @@ from ..common.audio_spool import Recording
 from ..common.checks import check_path
 from ..common.errors import RequestError, warn
 from ..common.files import check_writable, folder_name, json_bytes, read_json, read_text, write_bytes
+from ..common.local_paths import shorten_path
 from ..loaders.sources import SYNTHETIC
 from ..lyrics.stanzas import TAG
 from ..lyrics.tidying import clean_lyrics, tidy_lyrics
@@ -72,10 +73,11 @@ class Draft:
 
 
 def _name_setting(value: object) -> object:
-    """A path or a loaded model as JSON can hold it."""
-    if value is None or isinstance(value, str | list):
+    """A path or a loaded model as JSON can hold it, without the folders that name the user."""
+    if value is None or isinstance(value, list):
         return value
-    return os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "name_or_path", type(value).__name__)
+    name = value if isinstance(value, str | os.PathLike) else getattr(value, "name_or_path", type(value).__name__)
+    return shorten_path(os.fspath(name))
 
 
 def hear_lyrics(

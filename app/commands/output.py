@@ -11,7 +11,7 @@ from pathlib import Path
 from ...common.audio import audio_format
 from ...common.errors import RequestError
 from ...common.files import check_file_target, check_writable, folder_name, hold_lock
-from ...score.score import Score
+from ...song.daw import read_sung_score
 from ...song.folder import LOCK, check_folder_target, has_leftovers, is_song_folder, take_folder
 from ...song.records import read_record
 from ...song.release import OPTIONS, Release
@@ -105,7 +105,7 @@ def write_score(song: Song, path: Path) -> None:
     if path.suffix.lower() == ".abc":
         path.write_bytes((song.abc or "").encode())  # As the model wrote it, readable or not.
     else:
-        Score.from_abc(song.abc or "").save(path)
+        read_sung_score(song).score.save(path)
 
 
 def lock_output(output: Path) -> AbstractContextManager[None]:

@@ -65,10 +65,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def read_take(file: Path) -> Score | None:
-    """The score of a take, or None for any other file."""
-    from ...song.takes import is_take, read_take_score  # It imports numpy, which ABC does not need.
+    """The score of a take with the words that it sang, or None for any other file."""
+    # These import numpy, which ABC does not need.
+    from ...song.daw import read_sung_score
+    from ...song.song import Song
+    from ...song.takes import is_take, read_take_score
 
-    return read_take_score(file) if is_take(file) else None
+    if not is_take(file):
+        return None
+    read_take_score(song := Song.load(file))  # It says why a take has no score.
+    return read_sung_score(song).score
 
 
 def load_score(args: Namespace, sets_tempo: bool = False) -> Score:

@@ -137,7 +137,9 @@ def test_a_plan_goes_into_a_score_file(cli):
     assert cli(*SONG, "--stop-after", "abc", "-o", "plan.abc")[0] == 0
     assert Path("plan.abc").read_bytes().decode() == Song.load("plan.abc.take").abc
     assert cli(*SONG, "--abc-file", ROOT / "examples/score.abc", "--stop-after", "abc", "-o", "plan.mid")[0] == 0
-    assert Path("plan.mid").read_bytes()[:4] == b"MThd"
+    assert cli("score", "convert", "plan.mid.take", "again.mid")[0] == 0
+    words = Song.load("plan.mid.take").request.lyrics.split()[-1]
+    assert all(words in Score.load(name).lyrics for name in ("plan.mid", "again.mid"))
 
     # The file is there to be edited, so it counts before the take beside it.
     Score.load("plan.mid").with_key("A").save("plan.mid", overwrite=True)

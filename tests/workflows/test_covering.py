@@ -15,7 +15,7 @@ from yue2_hf.common.errors import collect_warnings
 from yue2_hf.transcriber import transcribing
 from yue2_hf.workflows import recognition
 from yue2_hf.workflows.cover_lyrics import break_lines, place_words, spread_lyrics
-from yue2_hf.workflows.covering import prepare_cover
+from yue2_hf.workflows.covering import Draft, prepare_cover
 from yue2_hf.workflows.recognition import TimedText
 from yue2_hf.workflows.recordings import RecordingReader
 from yue2_hf.workflows.takes import lyric_error
@@ -217,3 +217,9 @@ def test_whisper_hears_the_words(transcriber, tmp_path):
     tag, *heard = fields["lyrics"].splitlines()
     assert tag.startswith("[") and len(heard) == 2
     assert lyric_error("\n".join(lines.values()), " ".join(heard))["error"] < 0.2
+
+
+def test_a_draft_names_a_local_model_without_its_folders(tmp_path):
+    draft, model = Draft(tmp_path / "draft"), tmp_path / "whisper"
+    draft.save("lyrics.txt", "la", recognizer=model)
+    assert draft.read_record() == {"recognizer": "whisper"} and draft.has("lyrics.txt", recognizer=str(model))
