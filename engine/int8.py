@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.errors import RequestError
-from .pages import allocate_tensor, page_out
+from .pages import page_out
 from .protocols import Model, Module
 
 PATHS = {"token": False, "acoustic": True}
@@ -26,7 +26,7 @@ class Yue2Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.detach()
-        levels, scale = allocate_tensor(weight.shape, torch.int8, weight.device), weight.new_empty(len(weight))
+        levels, scale = weight.new_empty(weight.shape, dtype=torch.int8), weight.new_empty(len(weight))
         step = CPU_BLOCK_ROWS if weight.is_cpu else len(weight)
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
             block = weight[rows].float()
