@@ -12,6 +12,7 @@ from ..loaders.sources import is_on_hub
 from ..song.arguments import SAMPLING_FIELDS, make_request
 from ..song.request import FIELDS
 from ..song.song import Song
+from ..song.steering import keep_spelling
 from ..workflows.events import Event, StageDone
 from .lora_flag import format_lora, parse_lora
 from .options import Settings
@@ -39,6 +40,7 @@ def load_to_resume(folder: Path, fields: dict[str, Any], settings: Settings) -> 
         del saved["instrumental"]
     # The song's own `verbatim` says how the command is read, so one that was stored before that switch still agrees.
     asked = make_request(saved | fields, defaults=sampling) if fields else song.request
+    asked = keep_spelling(asked, song.request.abc)
     if differing := [name for name in fields if getattr(asked, name) != getattr(song.request, name)]:
         raise RequestError(f"{folder} was started with another {differing[0]}, so it cannot be resumed with this one")
     check_flags(song, settings, folder)

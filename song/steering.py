@@ -1,6 +1,7 @@
 """Applies a request's steering arguments to the score that it supplies. No model is needed for this."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,14 @@ SCORE_FIELDS = ("abc", "abc_prefix")
 def parse_score(text: str) -> Score:
     """Like `Score.from_abc`, but without logging its warnings, for a score that is read more than once."""
     return Score._parse(text)
+
+
+def keep_spelling(request: Request, stored: str | None) -> Request:
+    """`request` with the score `stored` if that is its own music, since releases may spell one score differently."""
+    with suppress(ScoreError):
+        if request.abc is not None and stored is not None and parse_score(request.abc) == parse_score(stored):
+            return replace(request, abc=stored)
+    return request
 
 
 def _report_all_but_spelling(score: Score) -> Score:

@@ -11,6 +11,7 @@ from ...song.arguments import RENAMED
 from ...song.folder import sha256
 from ...song.release import Release
 from ...song.request import Request, with_official_seed
+from ...song.steering import keep_spelling
 from ...song.takes import is_take
 
 # These count as they were typed, since a later release may clean or convert them otherwise.
@@ -66,10 +67,11 @@ class RowIdentity:
     def tags_digest(self) -> str:
         return _hash(self.release.as_record())
 
-    def matches(self, mark: Mapping[str, Any], seed: int) -> bool:
+    def matches(self, mark: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+        """`stored` is the song's request.json."""
         if "row" not in mark:
-            return bool(mark["request"] == _hash_as_before_verbatim(self.request))
-        return mark["row"] == self.digest and (not self.has_seed or seed == self.request.seed)
+            return bool(mark["request"] == _hash_as_before_verbatim(keep_spelling(self.request, stored["abc"])))
+        return mark["row"] == self.digest and (not self.has_seed or stored["seed"] == self.request.seed)
 
     def has_new_tags(self, mark: Mapping[str, Any]) -> bool:
         # Version 0.1 had no tags but the title, which is part of its hash.

@@ -58,7 +58,7 @@ def _find_difference(folder: Path, row: RowIdentity, weights: tuple[str, ...]) -
             return "holds a song that no batch made"
         if mark["format_version"] != FORMAT_VERSION:
             return "was made by a newer yue2-hf"
-        if not row.matches(mark, read_json(locate_entry(folder, "request.json"))["seed"]):
+        if not row.matches(mark, read_json(locate_entry(folder, "request.json"))):
             return "was made from another request"
         if mark["weights"] not in weights:
             return "was made with other weights, adapters or precision"

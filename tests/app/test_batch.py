@@ -21,6 +21,8 @@ from yue2_hf.app.batch import worker as batch_worker
 from yue2_hf.app.batch.output import STAGING, SUMMARY, open_output
 from yue2_hf.app.batch.rows import read_rows
 from yue2_hf.app.batch.sheets import with_json_types
+from yue2_hf.app.options import Settings
+from yue2_hf.app.resuming import load_to_resume
 from yue2_hf.common.files import folder_name
 from yue2_hf.workflows.song_task import SongTask
 
@@ -157,6 +159,18 @@ def test_songs_from_before_verbatim_are_kept_by_the_same_rows(batch, tmp_path):
     new, tagged = (Song.load(tmp_path / "out" / name) for name in "ab")
     assert not new.request.verbatim and new.request.seed != 831001 and tagged.tags == {"artist": "Zoë"}
     assert statuses(batch(rows)) == ["kept"] * 3
+
+
+def test_a_score_that_an_earlier_version_spelled_otherwise_is_the_same(batch, tmp_path):
+    score = (ROOT / "examples/score.abc").read_text()
+    old, new = (
+        row("a", abc=abc, semantic_sampling={"max_tokens": 2}) for abc in (score, score.replace("Z4|", "Z2|Z2|"))
+    )
+    assert old != new and statuses(batch([old], "--verbatim")) == ["made"]
+    store_as_version_1(tmp_path / "out/a", old)
+    assert statuses(batch([new])) == ["kept"]
+    assert load_to_resume(tmp_path / "out/a", {"abc": new["abc"]}, Settings())[0].abc == score
+    assert statuses(batch([new | {"abc": score.replace("=88", "=89")}])) == ["failed"]
 
 
 def test_a_row_is_the_same_however_its_lyrics_are_cleaned(batch, monkeypatch):
