@@ -54,7 +54,7 @@ def test_a_file_with_its_take_of_release_0_2():
     assert request.lyrics == "[Chorus]\nLeave the lamp on\n"
     assert request.typed_lyrics == "Capo 2\n[Chorus]\nLeave the lamp on"
     assert (request.verbatim, request.seamless, request.fixed_caps, request.seed) == (False, True, ("abc",), 6)
-    assert (song.tags.artist, song.tags.track, song.section_frames) == ("The Kettles", 3, [0, 60])
+    assert (song.tags, song.section_frames) == ({"artist": "The Kettles", "track": 3}, [0, 60])
     assert (len(song.codes), song.audio.shape, song.origin["operation"]) == (4, (2, 7616), "retake")
 
 
