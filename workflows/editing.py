@@ -151,7 +151,7 @@ class ExtendTask(EditTask):
         score, music, position = timeline.score, timeline.score._music, timeline.written_seconds(self.head)
         if self.head < len(self.codes):
             bars = max(1, sum(music.seconds_at(start) < position for start in music.bar_starts[:-1]))
-            score = Score(edits.join_bars(music, [range(bars)])) if bars < len(music.bars) else score
+            score = Score(edits.take_bars(music, range(bars))) if bars < len(music.bars) else score
         elif MUSIC.name not in self.old.truncated:
             position = score.seconds  # The model ended it, so it has sung all of the score, at whatever pace.
         return score, position + self.extension.seconds

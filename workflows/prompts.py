@@ -54,7 +54,7 @@ def fit_context(tokenizer: Yue2Tokenizer, request: Request, score: Score, contex
         return score  # The user has said how long the music is.
 
     def take_bars(count: int) -> Score:
-        return Score(edits.join_bars(score._music, [range(count)]))
+        return Score(edits.take_bars(score._music, range(count)))
 
     def is_too_long(part: Score) -> bool:
         abc = part.to_abc()
