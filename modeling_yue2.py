@@ -24,6 +24,7 @@ from .engine.acoustic_check import check_acoustic_backend
 from .engine.attention import AcousticPrefix, attend_as_configured
 from .engine.backends import BackendMixin, flow_backends
 from .engine.cpu.matmul import tuned_products
+from .engine.cpu.packing import drop_packed_weights
 from .engine.cuda.layers import run_layer
 from .engine.generate_options import default_generation_config
 from .engine.graphs import prevent_spilling
@@ -223,6 +224,7 @@ class Yue2Model(Yue2PreTrainedModel):
 
     def prefill(self, input_ids: Tensor, attend: Attend, fused: bool = False) -> None:
         """Run the token path for the keys and values that `attend` keeps."""
+        drop_packed_weights(self)
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         self.run(self.embed_tokens(input_ids), positions, attend, fused=fused)
 

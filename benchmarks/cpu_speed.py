@@ -36,7 +36,7 @@ Run = Callable[[], object]
 
 PEERS = {"exact": "BF16", "fast": "Q8_0"}
 KEYS = (600, 2800)
-TOKEN_REPEATS, FLOW_REPEATS = 20, 2
+TOKEN_REPEATS, FLOW_REPEATS = 40, 2
 TOKENS = [f"Codec token, {keys:,} keys" for keys in KEYS]
 FLOWS = {
     f"Flow layer, {frames:,} frames after {keys:,} keys": (frames, keys) for frames, keys in ((250, 850), (2000, 4000))
@@ -142,17 +142,19 @@ def list_our_runs(args: argparse.Namespace, mode: str) -> Iterator[tuple[str, Ru
     """Whole steps of the engine, sampler included. The caches hold noise, since their values cost no time."""
     import torch
 
-    from yue2_hf.engine.pages import allocate_tensor
+    from yue2_hf.engine.cpu import packing
+    from yue2_hf.engine.pages import allocate_zeros
     from yue2_hf.engine.sequence import TokenSequence
     from yue2_hf.engine.token_engine import TokenEngine
     from yue2_hf.protocol_yue2 import EOD, MUSIC, SCORE, Phase
 
     model = load(args, mode).model
+    packing.STEPS_BEFORE_PACKING = 1  # The timed steps stand for the thousands that follow the first 128.
 
     def prepare_step(
         name: str, phase: Phase, keys: int, guidance: float = 1.0, draft: bool = False
     ) -> Iterator[tuple[str, Run]]:
-        sampling = replace(phase.defaults, min_tokens=100, max_tokens=100)
+        sampling = replace(phase.defaults, min_tokens=200, max_tokens=200)
         with TokenEngine(model, 2, draft=draft) as engine, mock.patch.object(model.model, "prefill"):
             engine.add(sequence := TokenSequence(phase, [EOD] * keys, sampling, 0, [EOD] * keys, guidance))
             engine.step()
@@ -170,7 +172,7 @@ def list_our_runs(args: argparse.Namespace, mode: str) -> Iterator[tuple[str, Ru
         yield from prepare_step(f"Two rows (guidance), {keys:,} keys", MUSIC, keys, guidance=1.5)
     yield from prepare_step(f"Score token, {KEYS[0]} keys", SCORE, KEYS[0])
     yield from prepare_step(f"Drafted pass, {KEYS[0]} keys", SCORE, KEYS[0], draft=True)
-    yield READ, allocate_tensor([READ_BYTES // 4], torch.float32, model.device).fill_(1).sum
+    yield READ, allocate_zeros([READ_BYTES // 4], torch.float32, model.device).fill_(1).sum
 
 
 def time_turns(list_runs: Callable[[], Iterator[tuple[str, Run]]], main_process: Connection) -> None:

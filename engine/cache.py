@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..configuration_yue2 import Yue2Config
 from .attention import attend_tuned, cuda_kernels
+from .pages import allocate_zeros
 from .protocols import Attend, Attention, AttentionOutput
 
 # (queries [rows, heads, size], and one layer's cache) -> [rows, heads * size]
@@ -24,14 +25,19 @@ def bytes_per_position(config: Yue2Config, dtype: torch.dtype) -> int:
     return 2 * config.num_hidden_layers * config.num_key_value_heads * head
 
 
-def quantize_heads(heads: Tensor, key_gain: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys and values, [2, heads, rows, size], as 127ths of each head's largest value, and those values.
+def key_spread(key_gain: Tensor) -> Tensor:
+    """What the keys are divided by before they are put in 8 bits, and what the kernels multiply the queries by.
 
-    A few large gains of the keys' norm would take all the range, so the keys are divided by them, and the kernel
-    multiplies the queries instead. The two values that the rotation mixes share the larger of their gains.
+    Otherwise a few large gains of the keys' norm would take all the range. The two values that the rotation mixes
+    share the larger of their gains.
     """
+    return key_gain.abs().view(2, -1).amax(0).repeat(2).float().clamp_min(1e-3)
+
+
+def quantize_heads(heads: Tensor, key_gain: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values, [2, heads, rows, size], as 127ths of each head's largest value, and those values."""
     wide = heads.to(torch.float32, copy=True)
-    wide[0] /= key_gain.abs().view(2, -1).amax(0).repeat(2).float().clamp_min(1e-3)
+    wide[0] /= key_spread(key_gain)
     largest = wide.abs().amax(-1, keepdim=True).clamp_min(1e-20)
     return wide.div_(largest).mul_(127).round_(), largest[..., 0]
 
@@ -39,7 +45,7 @@ def quantize_heads(heads: Tensor, key_gain: Tensor) -> tuple[Tensor, Tensor]:
 class SlotCache:
     """For each layer a tensor [2, rows, capacity, heads, size]: the keys, then the values.
 
-    In int8, which only the Triton kernels read, they are 127ths of `scales`, [layers, 2, rows, heads, capacity].
+    In int8, which only our own kernels read, they are 127ths of `scales`, [layers, 2, rows, heads, capacity].
     """
 
     def __init__(self, config: Yue2Config, rows: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -61,7 +67,8 @@ class SlotCache:
         if self.scales is not None:
             self.scales = F.pad(self.scales, (0, capacity - self.scales.shape[-1]))
         for index, old in enumerate(self.layers):
-            self.layers[index] = old.new_zeros(*old.shape[:2], capacity, *old.shape[3:])
+            shape = (*old.shape[:2], capacity, *old.shape[3:])
+            self.layers[index] = allocate_zeros(shape, old.dtype, old.device)
             self.layers[index][:, :, :kept] = old[:, :, :kept]
 
     def clear(self, row: int) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.errors import RequestError
-from .pages import page_out
+from .pages import allocate_zeros, release
 from .protocols import Model, Module
 
 PATHS = {"token": False, "acoustic": True}
@@ -26,7 +26,7 @@ class Yue2Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.detach()
-        levels, scale = weight.new_empty(weight.shape, dtype=torch.int8), weight.new_empty(len(weight))
+        levels, scale = allocate_zeros(weight.shape, torch.int8, weight.device), weight.new_empty(len(weight))
         step = CPU_BLOCK_ROWS if weight.is_cpu else len(weight)
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
             block = weight[rows].float()
@@ -72,4 +72,4 @@ def quantize(model: Model, paths: list[str]) -> None:
     for block, name in places:
         linear = getattr(block, name)
         setattr(block, name, Yue2Int8Linear(linear))
-        page_out(linear.weight)
+        release(linear.weight)

@@ -43,7 +43,7 @@ def round_up(value: int, step: int) -> int:
 
 def cache_dtype(model: Model, backend: str) -> torch.dtype:
     """A batch's step reads more cache than weights, so where the kernels can read both in 8 bits, both are."""
-    return torch.int8 if backend == TRITON and "token" in int8_paths(model) else model.dtype
+    return torch.int8 if backend in (TRITON, NUMBA) and "token" in int8_paths(model) else model.dtype
 
 
 def head_columns(head: nn.Module, hidden: Tensor, columns: range) -> Tensor:
@@ -193,7 +193,7 @@ class ModelRunner:
             from .cpu.decode import NumbaStep
 
             self.numba_step = self.numba_step or NumbaStep(body, self.cache)
-            head = partial(NumbaStep.run_head, self.numba_step.run_layers(embedded, slots, positions))
+            head = partial(self.numba_step.run_head, self.numba_step.run_layers(embedded, slots, positions))
         else:
             head = partial(run_head, body, run_layers(body, self.cache, self.rotary, embedded, slots, positions))
         for phase in self._phases:

@@ -1,17 +1,12 @@
-"""Where a CPU's tensors lie in memory. All of it needs Linux, and elsewhere changes nothing.
-
-A decode step reads every weight once. With pages of 4 KiB, much of its time goes into looking up their addresses.
-"""
+"""Where a CPU's tensors lie in memory. All of it needs Linux, and elsewhere changes nothing."""
 
 import ctypes
 import functools
 import math
 import mmap
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -19,10 +14,9 @@ from torch import Tensor
 
 HUGE_PAGE = 2**21
 HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
-MADV_HUGEPAGE, MADV_PAGEOUT, MADV_COLLAPSE = 14, 21, 25
-
-# The memory that `allocate_tensor` has handed out, by address.
-_regions: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()
+# It has 64 bits for each page of the process, and the three highest say where the page is.
+PAGE_MAP = Path("/proc/self/pagemap")
+IN_FILE, SWAPPED, PRESENT = 1 << 61, 1 << 62, 1 << 63
 
 
 @functools.cache
@@ -34,67 +28,44 @@ def has_huge_pages() -> bool:
     return False
 
 
-def _suits_huge_pages(device: torch.device, size: int) -> bool:
-    return device.type == "cpu" and size >= HUGE_PAGE and has_huge_pages()
+def _whole_pages(tensor: Tensor, page: int = mmap.PAGESIZE) -> range:
+    """The addresses of the pages that hold nothing but this contiguous tensor."""
+    start = tensor.data_ptr()
+    return range(-(-start // page) * page, (start + tensor.nbytes) // page * page, page)
 
 
-def _advise(start: int, stop: int, advice: int, page: int = mmap.PAGESIZE) -> None:
-    """Advise Linux on the whole pages between two addresses. An older kernel refuses, which does no harm."""
-    start, stop = -(-start // page) * page, stop // page * page
-    if start < stop:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
+def _advise(pages: range, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages) * pages.step), advice)
 
 
-def _is_mapped(tensor: Tensor) -> bool:
-    """Whether its memory is neither torch's nor ours, as that of a mapped checkpoint is."""
-    storage = tensor.untyped_storage()
-    return not storage.resizable() and storage.data_ptr() not in _regions
-
-
-def _is_resident(tensor: Tensor) -> bool:
-    """Whether most of its pages are in memory, in this process or in the system's cache of files."""
-    pages = np.ones(tensor.nbytes // mmap.PAGESIZE, np.uint8)
-    start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-    ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(pages) * mmap.PAGESIZE), ctypes.c_void_p(pages.ctypes.data))
-    return bool((pages & 1).mean() > 0.5)
-
-
-def allocate_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, in huge pages where there are any."""
+def allocate_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.zeros`, in huge pages where there are any. Those take memory only once they are written."""
     size = math.prod(shape) * dtype.itemsize
-    if not _suits_huge_pages(device, size):
-        return torch.empty(tuple(shape), dtype=dtype, device=device)
-    # The extra page lets the tensor start where a huge page does. What is never written takes no memory.
+    if device.type != "cpu" or size < HUGE_PAGE or not has_huge_pages():
+        return torch.zeros(tuple(shape), dtype=dtype, device=device)
+    # The extra page lets the tensor start where a huge page does.
     region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     offset = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % HUGE_PAGE
     tensor = torch.frombuffer(region, dtype=dtype, count=math.prod(shape), offset=offset)
-    _advise(tensor.data_ptr(), tensor.data_ptr() + size, MADV_HUGEPAGE, HUGE_PAGE)
-    _regions[tensor.data_ptr()] = region
+    # A huge page for the rest at its end would be mostly waste.
+    _advise(_whole_pages(tensor, HUGE_PAGE), mmap.MADV_HUGEPAGE)
     return tensor.view(*shape)
 
 
-def page_out(weight: Tensor) -> None:
-    """Tell Linux that a weight in a mapped checkpoint will not be read again. It keeps its values.
+def can_release(weight: Tensor) -> bool:
+    """Whether a weight that has been read is still its mapped checkpoint's. A changed one exists only in memory."""
+    if not (weight.is_cpu and weight.is_contiguous() and (pages := _whole_pages(weight))):
+        return False
+    with suppress(OSError), PAGE_MAP.open("rb", buffering=0) as file:
+        file.seek(pages.start // pages.step * 8)
+        places = np.frombuffer(file.read(len(pages) * 8), np.uint64)
+        # Some pages must be seen in the file, since an emulator's map may know of no page at all.
+        known = places[places & np.uint64(PRESENT | SWAPPED) != 0]
+        return len(known) > 0 and bool((known & np.uint64(IN_FILE)).all())
+    return False
 
-    The other weights keep the file mapped, so this one would go on counting as the process's memory.
-    """
-    if sys.platform == "linux" and weight.is_cpu and _is_mapped(weight):
-        _advise(weight.data_ptr(), weight.data_ptr() + weight.nbytes, MADV_PAGEOUT)
 
-
-def move_to_huge_pages(tensors: Iterable[Tensor]) -> None:
-    """Keep the values and the amount of memory, and change the pages. A mapped tensor gets another address."""
-    can_release = True
-    for tensor in tensors:
-        if not (_suits_huge_pages(tensor.device, tensor.nbytes) and tensor.is_contiguous()):
-            continue
-        if not _is_mapped(tensor):
-            _advise(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, MADV_COLLAPSE, HUGE_PAGE)
-        elif can_release and not tensor.is_inference():  # An inference tensor cannot be given other memory.
-            with torch.inference_mode(False), torch.no_grad():
-                copy = allocate_tensor(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
-                page_out(tensor)
-                # Linux keeps pages that another process maps, that were changed, or whose file is not ours to write.
-                # Copies of those would double the memory.
-                if can_release := not _is_resident(tensor):
-                    tensor.data = copy
+def release(weight: Tensor) -> None:
+    """Give the system back the pages of a weight that a copy stands in for. Reading it maps them again."""
+    if can_release(weight):
+        _advise(_whole_pages(weight), mmap.MADV_DONTNEED)

@@ -6,20 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..cache import SlotCache
-from ..pages import move_to_huge_pages
+from ..cache import SlotCache, key_spread
 from ..protocols import Body, Layer
+from . import cache_kernels, packed_kernels
 from . import decode_kernels as kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
+from .packing import PackedWeights
 
-Projection = tuple[np.ndarray, np.ndarray]  # A weight and, if that is in 8 bits, its scale.
+NO_CACHE_SCALES = np.empty((0, 0, 0, 0), np.float32)
 
 
-def view_projection(linear: nn.Module) -> Projection:
-    stored = dict(linear.named_parameters())
-    if "levels" in stored:
-        return as_array(stored["levels"]), as_array(stored["scale"])
-    return as_array(stored["weight"]), NO_SCALE
+class Projection(NamedTuple):
+    weight: Tensor
+    stored: np.ndarray  # The same memory, as the kernels take it.
+    scale: np.ndarray = NO_SCALE  # That of an 8-bit weight.
+
+    @classmethod
+    def of(cls, linear: nn.Module) -> Self:
+        found = dict(linear.named_parameters())
+        if "levels" in found:
+            return cls(found["levels"], as_array(found["levels"]), as_array(found["scale"]))
+        return cls(found["weight"], as_array(found["weight"]))
 
 
 class LayerWeights(NamedTuple):
@@ -43,17 +50,17 @@ class LayerWeights(NamedTuple):
         norms = (layer.input_layernorm, attention.q_norm, attention.k_norm, layer.post_attention_layernorm)
         linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
         linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-        return cls._make([*(as_array(norm.weight) for norm in norms), *map(view_projection, linears)])
+        return cls._make([*(as_array(norm.weight) for norm in norms), *map(Projection.of, linears)])
 
 
 class NumbaStep:
-    """Valid until the weights move or the cache grows."""
+    """Valid until the weights move or change, or the cache grows."""
 
     def __init__(self, body: Body, cache: SlotCache) -> None:
-        self.body, self.capacity = body, cache.capacity
-        parts = [part for layer in body.layers for part in layer.parts(acoustic=False)]
-        move_to_huge_pages([*(weight for part in parts for weight in part.parameters()), *cache.layers])
+        self.body, self.capacity, self.packed = body, cache.capacity, PackedWeights.of(body)
         self.cache = [as_array(layer) for layer in cache.layers]
+        self.scales = [NO_CACHE_SCALES] * len(self.cache) if cache.scales is None else list(as_array(cache.scales))
+        self.spreads = [as_array(key_spread(layer.self_attn.k_norm.weight)) for layer in body.layers]
         self.layers = [LayerWeights.of(layer) for layer in body.layers]
 
     def run_layers(self, embedded: Tensor, slots: Tensor, positions: Tensor) -> np.ndarray:
@@ -67,38 +74,47 @@ class NumbaStep:
         hidden = as_array(embedded.float())
         normed, added = zeros(2, rows, config.hidden_size)
         query, attended = zeros(2, rows, heads * size)
-        key, value = zeros(2, rows, config.num_key_value_heads * size)
+        key, value = key_and_value = zeros(2, rows, config.num_key_value_heads * size)
         gate, up = zeros(2, rows, config.intermediate_size)
-        partial = zeros(rows, -(-longest // kernels.KEY_BLOCK), heads, size + kernels.STATISTICS)
+        partial = zeros(rows, -(-longest // cache_kernels.KEY_BLOCK), heads, size + cache_kernels.STATISTICS)
+        self.packed.count_step(rows)
         with torch_threads() as threads:
-            scores = zeros(threads, heads, kernels.KEY_BLOCK)
-            for layer, cached in zip(self.layers, self.cache, strict=True):
+            scores = zeros(threads, heads, cache_kernels.KEY_BLOCK)
+            for layer, cached, scales, spread in zip(self.layers, self.cache, self.scales, self.spreads, strict=True):
                 kernels.normalize(hidden, layer.attention_norm, eps, normed)
-                kernels.project(normed, *layer.query, query)
-                kernels.project(normed, *layer.key, key)
-                kernels.project(normed, *layer.value, value)
+                self._project(normed, layer.query, query)
+                self._project(normed, layer.key, key)
+                self._project(normed, layer.value, value)
                 for part, norm in ((query, layer.query_norm), (key, layer.key_norm)):
                     kernels.normalize(part, norm, eps, part)
                     kernels.rotate(part, cos, sin)
-                kernels.append(key, value, cached, *places)
-                kernels.attend_blocks(query, cached, *places, scores, partial)
-                kernels.combine_blocks(partial, places[1], size, attended)
-                kernels.project(attended, *layer.output, added)
+                if scales.size:
+                    cache_kernels.divide_keys(query, key, spread)
+                cache_kernels.append(key_and_value, cached, scales, *places)
+                cache_kernels.attend_blocks(query, cached, scales, *places, scores, partial)
+                cache_kernels.combine_blocks(partial, places[1], size, attended)
+                self._project(attended, layer.output, added)
                 kernels.add(hidden, added)
 
                 kernels.normalize(hidden, layer.mlp_norm, eps, normed)
-                kernels.project(normed, *layer.gate, gate)
-                kernels.project(normed, *layer.up, up)
+                self._project(normed, layer.gate, gate)
+                self._project(normed, layer.up, up)
                 kernels.apply_gate(gate, up)
-                kernels.project(gate, *layer.down, added)
+                self._project(gate, layer.down, added)
                 kernels.add(hidden, added)
         kernels.normalize(hidden, as_array(self.body.norm.weight), eps, normed)
         return normed
 
-    @staticmethod
-    def run_head(normed: np.ndarray, weight: Tensor, logits: Tensor) -> None:
+    def run_head(self, normed: np.ndarray, weight: Tensor, logits: Tensor) -> None:
         """These rows of the head, into `logits`."""
         outputs = zeros(*logits.shape)
         with torch_threads():
-            kernels.project(normed, as_array(weight), NO_SCALE, outputs)
+            self._project(normed, Projection(weight, as_array(weight)), outputs)
         logits.copy_(torch.from_numpy(outputs))
+
+    def _project(self, inputs: np.ndarray, projection: Projection, outputs: np.ndarray) -> None:
+        weight, stored, scale = projection
+        if not len(scale) and (packed := self.packed.find(weight, len(inputs))):
+            packed_kernels.project(inputs, *packed, outputs)
+        else:
+            kernels.project(inputs, stored, scale, outputs)

@@ -24,6 +24,8 @@ LANES = 16 if "+avx512f" in FEATURES else 8
 IS_ZEN_WITH_AVX512 = "+sse4a" in FEATURES and LANES == 16  # Only AMD has SSE4a.
 HAS_PAIR_INSTRUCTIONS = "+avx512bf16" in FEATURES and LANES == 16
 CACHE_LINE = 64
+# Adding this to a float32 rounds it to an integer, and leaves that in the lowest bits.
+ROUNDING_SHIFT = 1.5 * 2**23
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 VECTOR, PAIRS = ir.VectorType(FLOAT, LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 
@@ -52,7 +54,7 @@ def _shaped(element: ir.Type, like: ir.Value) -> ir.Type:
     return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
 
 
-def _vectors(builder: ir.IRBuilder, tile: ir.Value) -> list[ir.Value]:
+def vectors_of(builder: ir.IRBuilder, tile: ir.Value) -> list[ir.Value]:
     return [builder.extract_value(tile, index) for index in range(tile.type.count)]
 
 
@@ -87,6 +89,13 @@ def _narrowed(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     bits = builder.bitcast(value, kind)
     half = builder.add(builder.and_(builder.lshr(bits, kind(16)), kind(1)), kind(0x7FFF))
     return builder.trunc(builder.lshr(builder.add(bits, half), kind(16)), _shaped(ir.IntType(16), value))
+
+
+def _stored(builder: ir.IRBuilder, vector: ir.Value, dtype: types.Number) -> ir.Value:
+    if dtype == types.int8:
+        shifted = builder.bitcast(builder.fadd(vector, VECTOR(ROUNDING_SHIFT)), _shaped(INT, vector))
+        return builder.trunc(shifted, _shaped(ir.IntType(8), vector))
+    return _narrowed(builder, vector) if dtype == types.uint16 else vector
 
 
 def _rounded(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -126,8 +135,7 @@ def _multiply_add_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value
 def _exp(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """exp(x) = 2**n * exp(x - n * log(2)), by a Taylor series. Zero below -80, since subnormal numbers are slow."""
     value = builder.select(builder.fcmp_ordered(">", value, VECTOR(88.0)), VECTOR(88.0), value)
-    # Adding this constant rounds to an integer, and leaves it in the lowest bits.
-    shift, bits = VECTOR(1.5 * 2**23), ir.VectorType(INT, LANES)
+    shift, bits = VECTOR(ROUNDING_SHIFT), ir.VectorType(INT, LANES)
     shifted = _multiply_add(builder, value, VECTOR(1 / math.log(2)), shift)
     whole, rest, series = builder.fsub(shifted, shift), value, VECTOR(1 / math.factorial(7))
     for part in (355 / 512, math.log(2) - 355 / 512):  # The first part of log(2) multiplies without rounding.
@@ -188,13 +196,12 @@ def broadcast(typing, array, index, stride, count):
 
 @operation
 def store(typing, array, index, stride, tile):
-    """The reverse of `load`, into float32 or bfloat16."""
+    """The reverse of `load`, into float32 or bfloat16, or to the nearest int8."""
 
     def emit(context, builder, signature, arguments):
         pointers = _pointers(context, builder, array, arguments, tile.count)
-        for pointer, vector in zip(pointers, _vectors(builder, arguments[3]), strict=True):
-            stored = _narrowed(builder, vector) if array.dtype == types.uint16 else vector
-            builder.store(stored, _as_vector(builder, pointer), align=1)
+        for pointer, vector in zip(pointers, vectors_of(builder, arguments[3]), strict=True):
+            builder.store(_stored(builder, vector, array.dtype), _as_vector(builder, pointer), align=1)
 
     return types.void(array, types.intp, types.intp, tile), emit
 
@@ -220,7 +227,7 @@ def _outer(multiply_add: Callable[..., ir.Value]):
     @operation
     def outer(typing, sums, first, second):
         def emit(context, builder, signature, arguments):
-            totals, firsts, seconds = (_vectors(builder, tile) for tile in arguments)
+            totals, firsts, seconds = (vectors_of(builder, tile) for tile in arguments)
             pairs = [(one, other) for one in firsts for other in seconds]
             added = [multiply_add(builder, *pair, total) for pair, total in zip(pairs, totals, strict=True)]
             return cgutils.pack_array(builder, added)
@@ -241,7 +248,7 @@ def _reduction(combine: Callable[..., ir.Value]):
     @operation
     def reduction(typing, tile):
         def emit(context, builder, signature, arguments):
-            return cgutils.pack_array(builder, [reduce(builder, one) for one in _vectors(builder, arguments[0])])
+            return cgutils.pack_array(builder, [reduce(builder, one) for one in vectors_of(builder, arguments[0])])
 
         return types.UniTuple(types.float32, tile.count)(tile), emit
 
@@ -256,7 +263,7 @@ def _unary(apply: Callable[..., ir.Value]):
         def emit(context, builder, signature, arguments):
             if not isinstance(value, Tile):
                 return apply(builder, arguments[0])
-            return cgutils.pack_array(builder, [apply(builder, one) for one in _vectors(builder, arguments[0])])
+            return cgutils.pack_array(builder, [apply(builder, one) for one in vectors_of(builder, arguments[0])])
 
         kind = value if isinstance(value, Tile) else types.float32
         return kind(kind), emit
@@ -273,7 +280,7 @@ def _binary(function: Callable[..., object], apply: Callable[..., ir.Value]) -> 
 
     @lower_builtin(function, Tile, Tile)
     def emit(context, builder, signature, arguments):
-        pairs = zip(*(_vectors(builder, tile) for tile in arguments), strict=True)
+        pairs = zip(*(vectors_of(builder, tile) for tile in arguments), strict=True)
         return cgutils.pack_array(builder, [apply(builder, *pair) for pair in pairs])
 
 

@@ -128,7 +128,7 @@ def attend_split(
         heads = projected + row * WIDTH + (head * GROUP + member[:, None]) * SIZE
         query = norm_and_rotate(heads, real[:, None], query_gain, cos + last * SIZE, sin + last * SIZE, eps, SIZE)
         if key_scales is not None:
-            # As `quantize_heads` explains, the keys' gains move into the query.
+            # As `key_spread` explains, the keys' gains move into the query.
             spread = tl.maximum(tl.abs(tl.load(key_gain + own)), tl.abs(tl.load(key_gain + (own ^ (SIZE // 2)))))
             spread = tl.maximum(spread.to(tl.float32), 1e-3)[None, :]
             query = (query * spread).to(query.dtype)

@@ -1,63 +1,61 @@
 import os
-import sys
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from yue2_hf.engine import pages
-from yue2_hf.engine.pages import HUGE_PAGE, allocate_tensor, move_to_huge_pages, page_out
+from yue2_hf.engine.pages import HUGE_PAGE, allocate_zeros, can_release, release
 
 VALUES = torch.arange(HUGE_PAGE // 2 + 6).view(2, -1)  # Four huge pages and a little.
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the advice is Linux's")
+on_linux = pytest.mark.skipif(not pages.PAGE_MAP.exists(), reason="only Linux says where a page is")
 
 
 @pytest.fixture
 def mapped(tmp_path):
-    save_file({"weight": VALUES}, path := tmp_path / "weight.safetensors")
-    with path.open("r+b") as file:
-        os.fsync(file)
-    return torch.nn.Parameter(load_file(path)["weight"], requires_grad=False)
+    save_file({"before": VALUES[0, :5].clone(), "weight": VALUES}, path := tmp_path / "weight.safetensors")
+    return load_file(path)
 
 
-@pytest.fixture
-def offered(monkeypatch):
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+@on_linux
+def test_a_released_weight_leaves_memory_and_keeps_its_values(mapped):
+    mapped["before"].add_(1)  # It shares a page with the weight.
+    assert torch.equal(mapped["weight"], VALUES) and can_release(mapped["weight"])
+    before = resident_bytes()
+    release(mapped["weight"])
+    assert before - resident_bytes() > VALUES.nbytes / 2
+    assert torch.equal(mapped["weight"], VALUES) and torch.equal(mapped["before"], VALUES[0, :5] + 1)
+
+
+def test_what_exists_only_in_memory_is_never_released(mapped):
+    mapped["weight"].data[1, 1000] = -1  # As PEFT merges an adapter: unseen by torch's count of versions.
+    filled = allocate_zeros(VALUES.shape, VALUES.dtype, VALUES.device).copy_(VALUES)
+    for weight in (mapped["weight"], VALUES.clone(), torch.from_numpy(VALUES.numpy().copy()), filled):
+        expected = weight.clone()
+        release(weight)
+        assert not can_release(weight) and torch.equal(weight, expected)
+
+
+def test_without_a_map_of_the_pages_nothing_is_released(mapped, monkeypatch, tmp_path):
+    monkeypatch.setattr(pages, "PAGE_MAP", tmp_path / "pagemap")
+    assert torch.equal(mapped["weight"], VALUES)
+    assert not can_release(mapped["weight"])
+    pages.PAGE_MAP.touch()
+    assert not can_release(mapped["weight"])
+
+
+@on_linux
+def test_zeros_start_on_a_huge_page_and_take_memory_when_written(monkeypatch):
     monkeypatch.setattr(pages, "has_huge_pages", lambda: True)
-
-
-def test_paging_out_keeps_a_mapped_weight(mapped):
-    page_out(mapped.add_(1))
-    assert torch.equal(mapped, VALUES + 1)
-
-
-@on_linux
-@pytest.mark.parametrize("is_released", [True, False])
-def test_a_mapped_weight_moves_once_and_only_if_its_pages_are_released(mapped, offered, monkeypatch, is_released):
-    monkeypatch.setattr(pages, "_is_resident", lambda _: not is_released)
-    earlier = mapped.detach()
-    with torch.inference_mode():
-        move_to_huge_pages([mapped])
-    address = mapped.data_ptr()
-    assert (address != earlier.data_ptr()) == (address % HUGE_PAGE == 0) == is_released
-    move_to_huge_pages([mapped])
-    assert mapped.data_ptr() == address and not mapped.is_inference()
-    assert torch.equal(mapped, VALUES) and torch.equal(earlier, VALUES)
-
-
-@on_linux
-def test_residence_is_what_has_been_written(offered):
-    tensor = allocate_tensor(VALUES.shape, VALUES.dtype, VALUES.device)
-    assert not pages._is_resident(tensor) and pages._is_resident(tensor.copy_(VALUES))
-    address = tensor.data_ptr()
-    del tensor
-    assert address not in pages._regions
-
-
-@on_linux
-def test_torchs_own_memory_stays_where_it_is(offered):
-    address = (tensor := VALUES.clone()).data_ptr()
-    move_to_huge_pages([tensor])
-    assert tensor.data_ptr() == address and torch.equal(tensor, VALUES)
+    before = resident_bytes()
+    zeros = allocate_zeros((64, HUGE_PAGE + 3), torch.int8, VALUES.device)
+    assert zeros.data_ptr() % HUGE_PAGE == 0 and resident_bytes() - before < zeros.nbytes / 4
+    assert zeros.shape == (64, HUGE_PAGE + 3) and not zeros[[0, -1]].any()
 
 
 @pytest.mark.parametrize(
@@ -78,9 +76,6 @@ def test_the_systems_settings_decide(tmp_path, monkeypatch, enabled, size, expec
     assert pages.has_huge_pages.__wrapped__() == expected
 
 
-def test_without_huge_pages_nothing_changes(mapped, monkeypatch):
+def test_without_huge_pages_torch_allocates(monkeypatch):
     monkeypatch.setattr(pages, "has_huge_pages", lambda: False)
-    address = mapped.data_ptr()
-    move_to_huge_pages([mapped])
-    assert mapped.data_ptr() == address
-    assert allocate_tensor(VALUES.shape, torch.int8, VALUES.device).untyped_storage().resizable()
+    assert allocate_zeros(VALUES.shape, torch.int8, VALUES.device).untyped_storage().resizable()

@@ -1,15 +1,19 @@
 """The Numba kernels. The tiny checkpoint's heads are too narrow for them, so these tests have a model of their own."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 from support import LYRICS, QUICK, STYLE
 
 from yue2_hf import FlowMatchMidpointScheduler, Yue2Pipeline
-from yue2_hf.engine import backends
-from yue2_hf.engine.cpu import decode_kernels, layers, matmul, support
+from yue2_hf.engine import backends, pages
+from yue2_hf.engine.batch_state import Hooks
+from yue2_hf.engine.cache import key_spread, quantize_heads
+from yue2_hf.engine.cpu import cache_kernels, decode_kernels, layers, matmul, packed_kernels, packing, support
 from yue2_hf.engine.cpu.decode import LayerWeights, NumbaStep
 from yue2_hf.engine.cpu.launch import NO_SCALE, as_array, torch_threads, zeros
 from yue2_hf.engine.drafting import Guesser
@@ -74,6 +78,138 @@ def test_products_round_as_the_modules_do(product, int8, rows, width, height, tw
     # Once after the sum, and in 8 bits once more after the scale.
     roundings = 2 if int8 else 1
     torch.testing.assert_close(found.double(), inputs.double() @ exact.T, rtol=roundings * 2**-8, atol=1e-4)
+
+
+def project_packed(inputs, packed, height):
+    outputs = zeros(len(inputs) + 1, height)
+    with torch_threads():
+        packed_kernels.project(as_array(inputs.float()), *packed, outputs[:-1])
+    assert not outputs[-1].any()
+    return torch.from_numpy(outputs[:-1])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_packed_weight_gives_the_same_bits(seed, two_threads):
+    rows, width, height = seed % 3 + 1, 64 * (seed % 5 + 4), 40 + seed
+    weight = (normal(height, width, seed=seed) * (8 * normal(height, 1, seed=seed)).exp2()).bfloat16()
+    weight[seed, seed], weight[-1, -1], weight[0, 0] = 0, 1e-30, -0.0
+    packed, inputs = packed_kernels.pack(weight), normal(rows, width)
+    assert len(packed.outliers) >= 2 and packed.words.nbytes == 0.75 * -(-height // 4) * 4 * width * 2
+    assert torch.equal(project_packed(inputs, packed, height), project(inputs, weight))
+
+
+def test_every_bfloat16_comes_back_from_packing(monkeypatch):
+    monkeypatch.setattr(packed_kernels, "MOST_OUTLIERS", 1)
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    values = values[values.isfinite()].view(-1, 64)
+    # In order, shifted so that each value is also in the row that is split up, and with all sizes in one row.
+    for weight in (values, values.roll(1, 0), values.roll(2, 0), values.roll(3, 0), values.view(64, -1).T.contiguous()):
+        packed = packed_kernels.pack(weight)
+        found = torch.cat([project_packed(rows, packed, len(weight)) for rows in torch.eye(64).split(3)])
+        assert torch.equal(found.T, weight.float())
+    assert len(packed.outliers) and not len(packed_kernels.pack(values).outliers)
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_broken_weight_stays_broken_when_packed(value):
+    weight = normal(64, 64)
+    weight[7, 9] = value
+    found = project_packed(torch.ones(1, 64), packed_kernels.pack(weight), 64)
+    assert found.isfinite().logical_not().nonzero().tolist() == [[0, 7]]
+
+
+def test_a_pruned_weight_is_not_packed():
+    assert packed_kernels.pack(normal(16, 64) * (normal(16, 64, seed=1) > -1)) is None
+
+
+@pytest.fixture
+def mapped_pipe(pipe, tmp_path, monkeypatch):
+    """With its weights in a file, and packing from the third step on."""
+    if not pages.PAGE_MAP.exists():
+        pytest.skip("only Linux says where a page is")
+    save_file(pipe.model.state_dict(), tmp_path / "weights.safetensors")
+    pipe.model.load_state_dict(load_file(tmp_path / "weights.safetensors"), assign=True)
+    monkeypatch.setattr(packing, "is_x86", lambda: True)
+    monkeypatch.setattr(packing, "STEPS_BEFORE_PACKING", 2)
+    return pipe
+
+
+def start_runner(model, sequences=1):
+    runner = ModelRunner(model, sequences, NUMBA)
+    for seed in range(sequences):
+        runner.add(
+            replace(sample_sequence(MUSIC, 5, seed), sampling=replace(MUSIC.defaults, min_tokens=50, max_tokens=50))
+        )
+    return runner
+
+
+def count_copies(runner, steps=0):
+    for _ in range(steps):
+        runner.step(Hooks())
+    return sum(copy is not None for copy in runner.numba_step.packed.copies.values())
+
+
+def test_packing_leaves_a_song_as_it_is(mapped_pipe, monkeypatch):
+    caps = {"min_tokens": 9, "max_tokens": 9}
+    options, rows = QUICK | {"seed": 1, "guidance_scale": 1.5, "abc_sampling": caps, "semantic_sampling": caps}, set()
+    project = packed_kernels.project
+    monkeypatch.setattr(packed_kernels, "project", lambda *args: rows.add(len(args[0])) or project(*args))
+    packed = mapped_pipe(STYLE, LYRICS, **options).songs[0]
+    assert rows == {2, 3}  # Guided music, and a drafted score.
+    monkeypatch.setattr(packing, "STEPS_BEFORE_PACKING", 100)
+    plain = mapped_pipe(STYLE, LYRICS, **options).songs[0]
+    assert (
+        packed.abc_ids == plain.abc_ids and (packed.codes == plain.codes).all() and (packed.audio == plain.audio).all()
+    )
+
+
+@torch.no_grad()
+def test_copies_stand_in_for_mapped_weights_until_a_prefill(mapped_pipe, monkeypatch):
+    released, model = [], mapped_pipe.model
+    monkeypatch.setattr(packing, "release", released.append)
+    model.model.layers[0].mlp.up_proj.weight.data.mul_(2)  # Now it exists only in memory, and a copy would add to that.
+    runner = start_runner(model)
+    assert count_copies(runner, steps=2) == 0
+    copies = count_copies(runner, steps=1)
+    assert copies == len(released) == len(runner.numba_step.packed.copies) - 1 == 2 * 7
+
+    model.acoustic_prefix([1, 2, 3], 1)
+    assert [count_copies(runner, steps) for steps in (0, 2, 1)] == [0, 0, copies]
+    del runner
+    assert id(model.model) not in packing._of_body
+
+
+@torch.no_grad()
+def test_a_large_batch_is_not_packed(mapped_pipe):
+    assert count_copies(start_runner(mapped_pipe.model, packing.MOST_ROWS + 1), steps=4) == 0
+
+
+@torch.no_grad()
+def test_the_step_and_the_prefill_put_the_same_8_bits_in_the_cache():
+    heads, gain = normal(2, 3, 1, 64) * 5, normal(64, seed=1).exp()
+    levels, largest = quantize_heads(heads, gain)
+    cache, scales, added = torch.zeros(2, 2, 64, 3, 64, dtype=torch.int8), torch.zeros(2, 2, 3, 64), heads.float()
+    cache_kernels.divide_keys(zeros(1, 64), as_array(added[0].view(1, -1)), as_array(key_spread(gain)))
+    cache_kernels.append(*map(as_array, (added.view(2, 1, -1), cache, scales, torch.tensor([1]), torch.tensor([7]))))
+    assert torch.equal(cache[:, 1, 7], levels[:, :, 0].to(torch.int8)) and torch.equal(scales[:, 1, :, 7:8], largest)
+    assert cache.count_nonzero() == levels.count_nonzero()
+
+
+@torch.no_grad()
+def test_the_8_bit_cache_stays_near_the_whole_one_under_uneven_gains(pipe, monkeypatch):
+    for layer in pipe.model.model.layers:
+        layer.self_attn.k_norm.weight[[3, 40]] *= 50
+        layer.self_attn.q_norm.weight[[3, 35, 8, 40]] /= 50
+    pipe.enable_int8(acoustic=False)
+
+    def logits():
+        runner = ModelRunner(pipe.model, 1, NUMBA)
+        return check_batch(runner, [sample_sequence(MUSIC, 150, 0)])[0, 0].float(), runner.cache.layers[0].dtype
+
+    found, dtype = logits()
+    monkeypatch.setattr("yue2_hf.engine.model_runner.cache_dtype", lambda *_: torch.bfloat16)
+    whole, _ = logits()
+    assert dtype == torch.int8 and 0 < (found - whole).norm() < 0.02 * whole.norm()
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(1, 1), (17, 96), (300, 203)])
@@ -147,7 +283,7 @@ def test_a_song_runs_on_the_kernels_without_a_copy_of_the_weights(pipe, two_thre
     song = pipe(STYLE, LYRICS, seed=1, guidance_scale=1.5, **QUICK).songs[0]
     assert song.execution == {"abc": NUMBA, "semantic": NUMBA, "acoustic": NUMBA, "vae": "tuned"}
     assert places == [weight.data_ptr() for weight in pipe.model.parameters()] and torch.get_num_threads() == 2
-    assert LayerWeights.of(pipe.model.model.layers[0]).up[0].ctypes.data in places
+    assert LayerWeights.of(pipe.model.model.layers[0]).up.stored.ctypes.data in places
 
     pipe.model.set_backend("tuned")
     again = pipe.synthesize(song)
