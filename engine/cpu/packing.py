@@ -1,7 +1,7 @@
 """Packed copies of the weights that a decode step reads. A step is limited by memory, and they are a quarter smaller.
 
 A copy stands in for a weight's mapped pages, which are released, so memory does not grow. The model keeps its own
-parameters. The copies go when the phase ends, or when a prefill is about to read the originals.
+parameters. The copies go when the phase ends, or when a prefill or a large batch is about to read the originals.
 """
 
 from __future__ import annotations
@@ -9,19 +9,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
 from ..pages import can_release, release
 from ..protocols import Body
-from .support import is_x86
 
 if TYPE_CHECKING:
     from .packed_kernels import Packed
 
 # Packing takes as long as 100 to 250 packed steps save, so a short phase is better off without it.
 STEPS_BEFORE_PACKING = 128
-# With more rows, a step is limited by arithmetic, which unpacking adds to.
-MOST_ROWS = 3
+# With more rows or narrower vectors, a step is limited by arithmetic, which unpacking adds to.
+MOST_ROWS = {"AVX512": 3, "AVX2": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 _of_body: WeakValueDictionary[int, PackedWeights] = WeakValueDictionary()
 
@@ -43,7 +43,9 @@ class PackedWeights:
         self.steps = 0
 
     def count_step(self, rows: int) -> None:
-        self.steps += rows <= MOST_ROWS
+        self.steps += 1
+        if rows > MOST_ROWS:  # It will read the originals.
+            self.clear()
 
     def find(self, weight: Tensor, rows: int) -> Packed | None:
         """The copy to multiply this many rows by, if the weight is worth one."""
@@ -53,8 +55,7 @@ class PackedWeights:
         if key not in copies:
             from .packed_kernels import pack
 
-            # Narrower vectors than AVX2's would unpack more slowly than memory delivers.
-            copies[key] = pack(weight) if is_x86() and can_release(weight) else None
+            copies[key] = pack(weight) if can_release(weight) else None
             if copies[key] is not None:
                 release(weight)
         return copies[key]

@@ -129,7 +129,7 @@ def mapped_pipe(pipe, tmp_path, monkeypatch):
         pytest.skip("only Linux says where a page is")
     save_file(pipe.model.state_dict(), tmp_path / "weights.safetensors")
     pipe.model.load_state_dict(load_file(tmp_path / "weights.safetensors"), assign=True)
-    monkeypatch.setattr(packing, "is_x86", lambda: True)
+    monkeypatch.setattr(packing, "MOST_ROWS", 3)
     monkeypatch.setattr(packing, "STEPS_BEFORE_PACKING", 2)
     return pipe
 
@@ -181,6 +181,10 @@ def test_copies_stand_in_for_mapped_weights_until_a_prefill(mapped_pipe, monkeyp
 
 @torch.no_grad()
 def test_a_large_batch_is_not_packed(mapped_pipe):
+    small = start_runner(mapped_pipe.model)
+    assert count_copies(small, steps=3)
+    small.numba_step.packed.count_step(packing.MOST_ROWS + 1)
+    assert count_copies(small) == 0
     assert count_copies(start_runner(mapped_pipe.model, packing.MOST_ROWS + 1), steps=4) == 0
 
 
