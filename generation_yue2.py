@@ -15,7 +15,7 @@ from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
 from .common.errors import RequestError
-from .engine.batch_state import SamplingBatch
+from .engine.batch_state import BANNED, FORCED, SamplingBatch
 from .engine.callbacks import BatchCallbacks
 from .engine.drafting import Guesser
 from .engine.generate_options import GenerateOptions, is_per_prompt, model_options, remove_padding
@@ -84,6 +84,14 @@ class WindowedPenalty(SongProcessor):
         factor = self.rows.repetition_penalty.to(scores.dtype) ** counts.to(scores.dtype)
         seen = scores.gather(1, columns)
         return scores.scatter(1, columns, torch.where(seen < 0, seen * factor, seen / factor))
+
+
+class ConstraintMask(SongProcessor):
+    """Allow only what a song's constraint does, such as the grammar of a steered score."""
+
+    def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
+        mask = self.rows.mask[:, self.batch.columns.start : self.batch.columns.stop]
+        return scores.masked_fill(mask == BANNED, -torch.inf).masked_fill_(mask == FORCED, 0)
 
 
 class Temperature(SongProcessor):
@@ -189,6 +197,8 @@ class Yue2GenerationMixin(GenerationMixin):
         processors += [Precision(batch), PhaseMask(batch), MinimumLength(batch), WindowedPenalty(batch)]
         if batch.custom:
             processors += [*batch.custom, PhaseMask(batch)]
+        if batch.constrained:
+            processors.append(ConstraintMask(batch))
         processors += [Temperature(batch), TopKTopP(batch), *([MinP(batch)] if batch.uses_min_p else [])]
         processors += [*batch.observers, SeededDraw(batch)]
         return processors

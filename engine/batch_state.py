@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
@@ -19,6 +20,8 @@ from .protocols import Model
 from .sequence import TokenSequence
 
 IDLE, RUNNING, ENDED, TRUNCATED, FAILED = range(5)
+# What a constraint says of a token. A forced one is drawn whatever its score.
+BANNED, ALLOWED, FORCED = range(3)
 # Every usual top_k is below this, so songs that differ in it share a captured step.
 USUAL_TOP_K = 128
 
@@ -56,7 +59,7 @@ class Slot(NamedTuple):
 
 @dataclass
 class Rows:
-    """Settings and progress for each row of the batch, on the device. All but the last two are [rows, 1]."""
+    """Settings and progress for each row of the batch, on the device. All but the last three are [rows, 1]."""
 
     temperature: Tensor
     top_p: Tensor
@@ -76,14 +79,15 @@ class Rows:
     drawable: Tensor  # 0 if the last step's scores left no token to draw.
     recent: Tensor  # [rows, MAX_PENALTY_WINDOW]: the latest tokens, newest last, after -1s.
     noise: Tensor  # [rows, vocabulary]: this step's Exp(1) values.
+    mask: Tensor  # [rows, vocabulary]: BANNED, ALLOWED or FORCED.
 
     @classmethod
     def idle(cls, rows: int, vocab_size: int, device: torch.device) -> Rows:
         floats = ("temperature", "top_p", "min_p", "repetition_penalty", "guidance", "noise")
-        widths = {"recent": MAX_PENALTY_WINDOW, "noise": vocab_size}
+        widths = {"recent": MAX_PENALTY_WINDOW, "noise": vocab_size, "mask": vocab_size}
         tensors = {}
         for name in (field.name for field in fields(cls)):
-            dtype = torch.float32 if name in floats else torch.long
+            dtype = torch.float32 if name in floats else torch.int8 if name == "mask" else torch.long
             tensors[name] = torch.ones(rows, widths.get(name, 1), dtype=dtype, device=device)
         tensors["status"].fill_(IDLE)
         for name in ("leader", "negative"):
@@ -118,6 +122,7 @@ class SamplingBatch:
     guided: bool
     largest_top_k: int
     uses_min_p: bool
+    constrained: bool = False
     custom: Sequence[LogitsProcessor] = ()  # The caller's processors.
     observers: Sequence[LogitsProcessor] = ()  # These record the final scores.
 
@@ -153,12 +158,10 @@ def run_own_processors(sequences: list[TokenSequence], scores: Tensor) -> Tensor
     """Run each sequence's own logits processors on its row. One that raises fails its sequence, and no other."""
     results = []
     for sequence, row in zip(sequences, scores.split(1), strict=True):
-        ids = torch.tensor([sequence.prompt + sequence.tokens], device="cpu")
+        ids = torch.tensor([sequence.prompt + sequence.tokens], device=scores.device)
         try:
             for processor in sequence.processors:
-                # Reading ids that are on a GPU waits for the forward pass, which a processor may want to overlap.
-                on_cpu = getattr(processor, "cpu_input_ids", False)
-                row = processor(ids if on_cpu else ids.to(scores.device), row)
+                row = processor(ids, row)
         except Exception as error:
             sequence.fail(error)
         results.append(row)
@@ -202,9 +205,13 @@ class BatchState:
         return any(sequence.sampling.min_p for sequence in self.slots)
 
     @property
-    def sampler_key(self) -> tuple[bool, int, bool]:
+    def constrained(self) -> bool:
+        return any(sequence.constraint for sequence in self.slots)
+
+    @property
+    def sampler_key(self) -> tuple[bool, int, bool, bool]:
         """What decides the processors and their shapes, and so which graph can draw for these sequences."""
-        return self.guided, self.largest_top_k, self.uses_min_p
+        return self.guided, self.largest_top_k, self.uses_min_p, self.constrained
 
     def draws_on_host(self, hooks: Hooks) -> bool:
         return bool(hooks.adjust or hooks.observe) or any(sequence.processors for sequence in self.slots)
@@ -240,6 +247,7 @@ class BatchState:
             "cot_off": int(sequence.cot_off),
         }
         values |= {"leader": leader, "negative": negative, "count": len(sequence.tokens), "status": RUNNING}
+        values["mask"] = ALLOWED
         self.rows.recent[row] = torch.tensor(sequence.recent_tokens, device="cpu")
         for name, value in values.items():
             getattr(self.rows, name)[row].fill_(value)
@@ -308,7 +316,23 @@ class BatchState:
             scores = staged
         return scores
 
-    def draw_noise(self) -> None:
+    def prepare_draw(self) -> None:
+        """Fill in the next draw's noise, and the masks of the sequences that have a constraint."""
+        self._draw_noise()
+        for sequence, slot in self.slots.items():
+            if sequence.constraint is not None:
+                self.write_masks(slot.rows[0], sequence.constraint.list_choices(sequence.tokens))
+
+    def write_masks(self, first_row: int, choices: Sequence[Sequence[int]]) -> None:
+        """Let each row from `first_row` on draw only these tokens. The host does not wait for a CUDA device."""
+        masks = np.full((len(choices), self.rows.mask.shape[1]), BANNED, np.int8)
+        for mask, tokens in zip(masks, choices, strict=True):
+            mask[list(tokens)] = FORCED if len(tokens) == 1 else ALLOWED
+        self.rows.mask[first_row : first_row + len(masks)].copy_(
+            torch.from_numpy(masks), non_blocking=self.device.type == "cuda"
+        )
+
+    def _draw_noise(self) -> None:
         """Draw one row over the whole vocabulary for each song, as `torch.multinomial` does.
 
         Drawing only the phase's columns would give another random stream, and so other songs.

@@ -103,7 +103,7 @@ class Drafter:
         runner.run_captured("draft", lambda: self._forward(runner))
         for at, logits in enumerate(self.logits):
             runner.logits[row] = logits
-            runner.state.draw_noise()
+            runner.state.prepare_draw()
             runner.draw(runner.state, runner.logits[: row + 1], runner.tokens[: row + 1], Hooks())
             runner.state.collect()
             if sequence.outcome or draft[at : at + 1] != sequence.tokens[-1:]:
@@ -116,7 +116,13 @@ class Drafter:
             if sequence.sampling.temperature > 0:
                 noise.exponential_(generator=generator)
             states.append(generator.get_state())
-        runner.run_captured(("draft", self.state.sampler_key), lambda: self._forward_and_draw(runner))
+        if sequence.constraint is None:
+            runner.run_captured(("draft", self.state.sampler_key), lambda: self._forward_and_draw(runner))
+        else:
+            runner.run_captured("draft", lambda: self._forward(runner))
+            # Rows past a guess that is not allowed keep their old masks. No draw agrees with it, so they are not read.
+            self.state.write_masks(0, sequence.constraint.list_choices(sequence.tokens, draft))
+            runner.run_captured(("draft's draws", self.state.sampler_key), lambda: self._draw(runner))
 
         for at, token in enumerate(self.guesser.take_draws(sequence.tokens, self.draws.tolist())):
             generator.set_state(states[at])  # The noise of positions that were not reached is drawn again.
@@ -136,10 +142,13 @@ class Drafter:
         runner.run_fused(tokens[:, None], slots, positions, self.logits)
 
     def _forward_and_draw(self, runner: Runner) -> None:
+        self._forward(runner)
+        self._draw(runner)
+
+    def _draw(self, runner: Runner) -> None:
         """Fill `draws` with each position's token, or with -1 where none can be drawn."""
         rows = self.state.rows
         rows.count.copy_(self.inputs[3, :, None])
         rows.recent.copy_(self.inputs[4:].T)
-        self._forward(runner)
         runner.draw(self.state, self.logits, self.draws[:, None], Hooks())
         self.draws.masked_fill_(rows.drawable[:, 0] == 0, -1)

@@ -127,7 +127,7 @@ class ModelRunner:
         on_host = self.state.draws_on_host(hooks)
         left = max(sequence.sampling.max_tokens - len(sequence.tokens) for sequence in slots)
         # On a CPU there is no device to run ahead of, and a step after a song's end would be wasted.
-        steps = 1 if on_host or (self.device.type == "cpu" and not self.backend.uses_graphs) else min(most_steps, left)
+        steps = 1 if self.device.type == "cpu" and not self.backend.uses_graphs else min(most_steps, left)
 
         rows = max(max(slot.rows) for slot in slots.values()) + 1
         if self.backend.uses_graphs and rows > 2:
@@ -138,20 +138,26 @@ class ModelRunner:
                 lengths[row] = len(prompt) + len(sequence.tokens)
         width = self.attention_width(max(lengths))
         steps = min(steps, width - max(lengths) + 1)
-        sampling = None if on_host else self.state.sampler_key
+        key = rows, self.state.kinds
         draw = partial(self.draw, self.state, self.logits[:rows], self.tokens[:rows], hooks)
 
-        def one_step() -> None:
+        def forward_and_draw() -> None:
             self._forward(lengths, width)
-            if not on_host:
-                draw()
+            draw()
 
-        for _ in range(steps):
-            self.state.draw_noise()
-            self.run_captured((rows, self.state.kinds, width, sampling), one_step)
-            lengths = [length + 1 for length in lengths]
+        if on_host or self.state.constrained:
+            # One step, whose Python code works while the device runs the forward pass.
+            self.run_captured(("forward", *key, width), partial(self._forward, lengths, width))
+            self.state.prepare_draw()
             if on_host:
                 draw()
+            else:
+                self.run_captured(("sample", *key, self.state.sampler_key), draw)
+        else:
+            for _ in range(steps):
+                self.state.prepare_draw()
+                self.run_captured((*key, width, self.state.sampler_key), forward_and_draw)
+                lengths = [length + 1 for length in lengths]
         self.state.collect()
 
     def attention_width(self, length: int) -> int:

@@ -38,7 +38,7 @@ class RecordStep(StoppingCriteria):
         self.state.collect()
         self.hooks.check()
         self.state.release_finished()
-        self.state.draw_noise()
+        self.state.prepare_draw()
         return self.state.rows.status[:, 0] != RUNNING
 
 
@@ -49,7 +49,7 @@ def run_plain(model: Model, sequences: Sequence[TokenSequence], hooks: Hooks, op
     ids, mask = pad_left(prompts, state.device)
     for sequence in sequences:
         state.add(sequence)
-    state.draw_noise()
+    state.prepare_draw()
     most = max(sequence.sampling.max_tokens - len(sequence.tokens) for sequence in sequences)
     config = GenerationConfig(
         max_new_tokens=most, eos_token_id=MUSIC_END, pad_token_id=EOD, **GREEDY_SEARCH | dict(options)

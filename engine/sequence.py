@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Literal, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -25,6 +25,13 @@ from ..protocol_yue2 import (
 
 # A logits processor, as in transformers: (input_ids, scores) -> scores.
 Processor = Callable[[Tensor, Tensor], Tensor]
+
+
+class Constraint(Protocol):
+    """Says which tokens may come next. It needs no scores, so it works while the device is computing them."""
+
+    def list_choices(self, tokens: Sequence[int], draft: Sequence[int] = ()) -> list[Sequence[int]]:
+        """The tokens that may follow `tokens`, and then those that may follow each token of `draft` that is allowed."""
 
 
 def pad_left(rows: Sequence[Sequence[int]], device: torch.device | str) -> tuple[Tensor, Tensor]:
@@ -63,6 +70,7 @@ class TokenSequence:
     cot_off: bool = False  # The music phase of cot="off": it samples in the model's dtype.
     tokens: list[int] = field(default_factory=list)
     processors: Sequence[Processor] = ()  # Logits processors for this sequence alone.
+    constraint: Constraint | None = None  # It has the last word after them.
     music: "TokenSequence | None" = None  # What follows a score. `advance` gives it its prompts.
     deadline: float | None = None  # time.perf_counter() at which it is stopped.
     outcome: Literal["ended", "truncated", "failed", "stopped"] | None = None

@@ -5,6 +5,7 @@ GPU the check runs each size of batch and each phase, with one long row in each.
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -57,6 +58,13 @@ def sample_sequence(phase: Phase, length: int, seed: int, guided: bool = False) 
     return replace(sequence, negative_prompt=[EOD, ids[0]], guidance=1.5) if guided else sequence
 
 
+class EveryThirdToken:
+    """A constraint whose choices change at every step."""
+
+    def list_choices(self, tokens: Sequence[int], draft: Sequence[int] = ()) -> list[Sequence[int]]:
+        return [SCORE.tokens[(len(tokens) + at) % 3 :: 3] for at in range(len(draft) + 1)]
+
+
 def check_token_backend(model: Model, backend: str, rows: int = MANY_ROWS) -> None:
     """Raise if `backend` gives other results than the plain backend, in batches of up to `rows` rows."""
     runner = ModelRunner(first_layers(model, 2), rows, backend)
@@ -66,7 +74,8 @@ def check_token_backend(model: Model, backend: str, rows: int = MANY_ROWS) -> No
     if on_gpu:
         check_batch(runner, [sample_sequence(MUSIC, length, 1)])
     if on_gpu or runner.backend.sums_ignore_rows:
-        logits = check_batch(runner, [score := sample_sequence(SCORE, length, 2)])
+        score = replace(sample_sequence(SCORE, length, 2), constraint=EveryThirdToken())
+        logits = check_batch(runner, [score])
         if runner.backend.sums_ignore_rows:
             check_drafting(runner, score, logits)
     for size in (size for size in (8, MANY_ROWS) if size <= rows):
@@ -86,7 +95,7 @@ def check_batch(runner: ModelRunner, sequences: list[TokenSequence]) -> Tensor:
     while runner.state.slots:
         runner.step(Hooks(), most_steps=1)
         steps.append(runner.logits[:rows].clone())
-        reference.draw_noise()
+        reference.prepare_draw()
         reference.draw(steps[-1], torch.zeros_like(runner.tokens[:rows]), Hooks())
         reference.collect()
     if [sequence.tokens for sequence in sequences] != [twin.tokens for twin in twins]:

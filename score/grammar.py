@@ -6,7 +6,7 @@ end: whatever has been written, `Cursor.completion` can finish it as a valid sco
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +34,9 @@ PITCHES = {
     for letter, natural in NATURALS.items()
     for octave, marks in OCTAVES.items()
 }
+
+
+Accidentals = tuple[tuple[str, int], ...]  # (letter, alteration)
 
 
 @dataclass(frozen=True)
@@ -67,23 +70,39 @@ class State(NamedTuple):
     bars: int = 0  # Bars finished on this line.
     offset: int = 0  # Ticks into the bar.
     marked: int = 0  # 1 if a key change was written at this offset, and 2 if a chord was.
-    accidentals: tuple[tuple[str, int], ...] = ()  # (letter, alteration) so far in this bar.
+    accidentals: Accidentals = ()  # So far in this bar.
     note: tuple[str, int] | None = None  # The latest note, written without its accidental, and its pitch.
     tied: bool = False
     other_tie: tuple[str, int] | None = None  # A note of the other voice that is tied into its next line.
 
 
 class Options(NamedTuple):
-    """The items that may come next, and every prefix of them."""
+    """The items that may come next, and for each prefix of one the characters that lengthen it."""
 
     items: frozenset[str]
-    prefixes: frozenset[str]
+    following: Mapping[str, Set[str]]
 
 
 @functools.lru_cache(maxsize=4096)
 def options(*items: str, pitches: bool = False) -> Options:
-    every = {*items, *(PITCHES if pitches else ())}
-    return Options(frozenset(every), frozenset(item[:end] for item in every for end in range(1, len(item) + 1)))
+    every = frozenset([*items, *(PITCHES if pitches else ())])
+    following: dict[str, set[str]] = {"": set()} | {item: set() for item in every}
+    for item in every:
+        for at, character in enumerate(item):
+            following.setdefault(item[:at], set()).add(character)
+    return Options(every, following)
+
+
+def read_pitch(text: str, key: str, accidentals: Accidentals) -> int:
+    alteration, letter, natural = PITCHES[text]
+    if alteration is None:
+        alteration = dict(accidentals).get(letter, key_alteration(key, letter))
+    return natural + alteration
+
+
+@functools.lru_cache(maxsize=4096)
+def spell_pitch(pitch: int, key: str, accidentals: Accidentals) -> list[str]:
+    return [text for text in PITCHES if read_pitch(text, key, accidentals) == pitch]
 
 
 def lines(start: str, values: Iterable[object]) -> list[str]:
@@ -217,7 +236,7 @@ class Grammar:
         if not state.tied or state.note is None:
             return options(*items, "z", pitches=True)
         written, pitch = state.note
-        return options(*items, written, *(text for text in PITCHES if self._pitch(state, text) == pitch))
+        return options(*items, written, *spell_pitch(pitch, state.key, state.accidentals))
 
     def _span(self, state: State) -> int:
         """The ticks to the barline, or to a key change that Ins has to repeat."""
@@ -228,20 +247,17 @@ class Grammar:
         )
         return min(state.meter.ticks, change) - state.offset
 
+    def count_units(self, state: State) -> int:
+        """The longest that the next note may be."""
+        return self._span(state) // (WHOLE // state.unit)
+
     def _length_options(self, state: State) -> list[str]:
-        units = self._span(state) // (WHOLE // state.unit)
+        units = self.count_units(state)
         return [str(length) if length > 1 else "" for length in LENGTHS if length <= units]
 
     def _tie_options(self, state: State) -> list[str]:
         last = state.offset == state.meter.ticks and state.bars + 1 >= self.bars_left(state, state.meter)
         return [""] if last else ["", "-"]
-
-    @staticmethod
-    def _pitch(state: State, text: str) -> int:
-        alteration, letter, natural = PITCHES[text]
-        if alteration is None:
-            alteration = dict(state.accidentals).get(letter, key_alteration(state.key, letter))
-        return natural + alteration
 
     def after(self, state: State, item: str) -> State:
         """The state after a whole item has been written."""
@@ -292,7 +308,7 @@ class Grammar:
             changes = state.inline_keys[1:] if state.ins else (*state.inline_keys, change)
             return state._replace(key=key, inline_keys=changes, accidentals=(), marked=1)
         alteration, letter, _ = PITCHES[item]
-        pitch = state.note[1] if state.tied and state.note else self._pitch(state, item)
+        pitch = state.note[1] if state.tied and state.note else read_pitch(item, state.key, state.accidentals)
         accidentals = state.accidentals if alteration is None else (*state.accidentals, (letter, alteration))
         return state._replace(mode="length", note=(item.lstrip("^=_"), pitch), accidentals=accidentals)
 
@@ -336,13 +352,19 @@ class Cursor:
             return None
         return Cursor(self.grammar, self.grammar.after(self.state, self.begun))
 
+    @property
+    def characters(self) -> Set[str]:
+        """Those that may come here."""
+        own = self.options.following[self.begun]
+        return own if self._next_item is None else own | self._next_item.characters
+
     def step(self, character: str) -> "Cursor | None":
         """The cursor after `character`, or None if it may not come here.
 
         An item ends at the first character that cannot lengthen it.
         """
         if character not in self._steps:
-            if self.begun + character in self.options.prefixes:
+            if character in self.options.following[self.begun]:
                 self._steps[character] = Cursor(self.grammar, self.state, self.begun + character, self.options)
             else:
                 self._steps[character] = self._next_item and self._next_item.step(character)

@@ -113,7 +113,7 @@ def test_sampler(case, whole):
     assert kept.tolist() == expect["kept"]
     assert_golden(case, scores=row[kept], probabilities=row.softmax(-1)[kept], **outputs)
     for expected in expect["draws"]:
-        sampler.draw_noise()
+        sampler.prepare_draw()
         assert draw(None, scores)[0].argmax() + columns.start == expected
 
 

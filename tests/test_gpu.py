@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import run_python
 
+from yue2_hf import Score
 from yue2_hf.app.bench.report import FAST
 from yue2_hf.app.bench.timing import synthetic_pipeline, workload_song
 from yue2_hf.app.bench.trials import run_trial
@@ -111,6 +112,14 @@ def test_a_score_with_a_processor_is_the_same_drafted_or_not(full):
     options = {"seed": 1, "stop_after": "abc", "abc_sampling": {"max_tokens": 100}, "logits_processor": [[few_tokens]]}
     drafted, undrafted = (full.model.generate(prompt, draft=draft, **options).tolist() for draft in (True, False))
     assert drafted == undrafted
+
+
+def test_a_steered_score_is_valid_and_the_same_drafted_or_not(full):
+    scores = set()
+    for full.draft in (True, False):
+        scores.add(full.plan("pop", "[Verse]\nla la", seed=1, bpm=90, audio_duration=20).abc)
+    (abc,) = scores
+    assert Score.from_abc(abc).bpm == 90
 
 
 def test_a_graph_outlives_those_of_another_model(full):

@@ -178,7 +178,7 @@ class ExtendTask(EditTask):
         room = room_for(SCORE, len(prompt), sampling, music, self.context)
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         if grammar is not None:
-            self.steering = ScoreSteering(tokenizer, grammar, sampling, len(tokens), len(prompt))
+            self.steering = ScoreSteering(tokenizer, grammar, sampling.max_tokens, len(tokens))
         return self.score_sequence(prompt + tokens, sampling, music)
 
     def review_plan(self, song: Song) -> None:

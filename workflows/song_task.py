@@ -231,7 +231,7 @@ class SongTask:
         if is_steered:
             may_go_on = is_open and request.audio_duration is None
             limit = replace(sampling, max_tokens=self._score_room(prompt)) if may_go_on else sampling
-            self.steering = ScoreSteering(tokenizer, grammar_for(request), limit, len(opening), len(prompt))
+            self.steering = ScoreSteering(tokenizer, grammar_for(request), limit.max_tokens, len(opening))
         return self.score_sequence(prompt + opening, sampling, request.semantic_sampling)
 
     def _score_room(self, prompt: list[int]) -> int:
@@ -260,14 +260,15 @@ class SongTask:
 
     def score_sequence(self, ids: list[int], score: Sampling, music: Sampling) -> TokenSequence:
         """`music` says how much of the context the score has to leave."""
-        processors: list[Processor] = [*self.processors, self.steering] if self.steering else [*self.processors]
-        return TokenSequence.from_ids(ids, None, self.song.request.seed, score, music, None, processors)
+        sequence = TokenSequence.from_ids(ids, None, self.song.request.seed, score, music, None, self.processors)
+        sequence.constraint = self.steering
+        return sequence
 
     def with_plan(self, sequence: TokenSequence) -> Song:
         abc_ids, truncated = sequence.tokens, sequence.outcome == "truncated"
         abc = drawn = self.pipe.tokenizer.decode(abc_ids)
         if self.steering is not None:
-            truncated = truncated or self.steering.cut_short
+            truncated = truncated or self.steering.follow(abc_ids).cut_short
             abc = finish_score(self.song.request, abc)
         request, score = self.song.request, read_plan(abc)
         mends = self.sizes_itself and not request.verbatim

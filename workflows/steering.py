@@ -1,17 +1,13 @@
-"""Steers a song: the grammar as a logits processor, the plan's last edits, and the audio's exact length."""
+"""Steers a song: the grammar as a constraint on its tokens, the plan's last edits, and the audio's exact length."""
 
 import math
 import re
-from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import numpy.typing as npt
-import torch
-from torch import Tensor
-from transformers import LogitsProcessor
 
 from ..common.audio import SAMPLING_RATE, Floats
 from ..lyrics.headings import LABELS
@@ -21,6 +17,7 @@ from ..score.grammar import EARLIEST_END, NAMES, Cursor, Goal, Grammar
 from ..score.lyrics_fit import instrumental_lyrics
 from ..score.music import Meter, ScoreError
 from ..score.theory import QUALITIES
+from ..score.token_tree import TokenTree
 from ..score.writer import VOICE_LINES
 from ..song.levels import fade_out
 from ..song.request import Request
@@ -44,16 +41,7 @@ WORD_PIECES = {
 }
 
 
-class Candidates(NamedTuple):
-    """The few thousand tokens that could occur in some score."""
-
-    ids: Tensor
-    texts: list[str]
-    initials: npt.NDArray[np.intp]  # For each token, the index of its first character in `alphabet`.
-    alphabet: list[str]
-
-
-_candidates: WeakKeyDictionary[Yue2Tokenizer, Candidates] = WeakKeyDictionary()
+_trees: WeakKeyDictionary[Yue2Tokenizer, TokenTree] = WeakKeyDictionary()
 
 
 def could_occur(text: str) -> bool:
@@ -62,85 +50,76 @@ def could_occur(text: str) -> bool:
     return all(run in WORD_PIECES or not run.strip("ABCDEFGabcdefgzZ") for run in re.findall("[A-Za-z]+", text))
 
 
-def candidates_of(tokenizer: Yue2Tokenizer) -> Candidates:
-    if tokenizer not in _candidates:
-        # The dialect is ASCII, which byte-level BPE writes as it is but for these two.
-        spelled = {name.replace("Ġ", " ").replace("Ċ", "\n"): token for name, token in tokenizer.get_vocab().items()}
-        kept = sorted((token, text) for text, token in spelled.items() if token < EOD and could_occur(text))
-        ids, texts = zip(*kept, strict=True)
-        alphabet = sorted({text[0] for text in texts})
-        initials = np.array([alphabet.index(text[0]) for text in texts])
-        _candidates[tokenizer] = Candidates(torch.tensor(ids, device="cpu"), list(texts), initials, alphabet)
-    return _candidates[tokenizer]
+def list_candidates(tokenizer: Yue2Tokenizer) -> dict[int, str]:
+    """The few thousand tokens that could occur in some score, with their texts."""
+    # The dialect is ASCII, which byte-level BPE writes as it is but for these two.
+    texts = {token: name.replace("Ġ", " ").replace("Ċ", "\n") for name, token in tokenizer.get_vocab().items()}
+    return {token: text for token, text in texts.items() if token < EOD and could_occur(text)}
 
 
-class ScoreSteering(LogitsProcessor):
-    """Keeps one song's score in the dialect and ends it on time.
+class Position(NamedTuple):
+    """Where a steered score stands after some of its tokens."""
 
-    Candidates are tried from the best down until `top_k` have passed, which is all that top-k would keep.
+    cursor: Cursor
+    length: int  # How many those are.
+    forced: Sequence[int] = ()  # The tokens that have to come next.
+    next_budget_check: int = 0
+    cut_short: bool = False  # The token cap, not the model or the goal, brings the end.
+
+
+class ScoreSteering:
+    """The `Constraint` that keeps one song's score in the dialect and ends it on time.
 
     Args:
         given: The tokens of the score's opening, which `grammar` has already read.
-        prompt_length: The tokens of `input_ids` before the score.
     """
 
-    # Tells the token engine that the ids are wanted on the CPU, so that nothing waits for the device.
-    cpu_input_ids = True
+    def __init__(self, tokenizer: Yue2Tokenizer, grammar: Grammar, max_tokens: int, given: int = 0) -> None:
+        if tokenizer not in _trees:
+            _trees[tokenizer] = TokenTree(list_candidates(tokenizer))
+        self.tokenizer, self.tree, self.max_tokens = tokenizer, _trees[tokenizer], max_tokens
+        self.position = self._force(Position(Cursor(grammar, grammar.start), given))
 
-    def __init__(
-        self, tokenizer: Yue2Tokenizer, grammar: Grammar, sampling: Sampling, given: int = 0, prompt_length: int = 0
-    ) -> None:
-        self.tokenizer, self.sampling, self.prompt_length = tokenizer, sampling, prompt_length
-        self.seen = given  # The score's tokens that the cursor has read.
-        self.candidates, self.cursor = candidates_of(tokenizer), Cursor(grammar, grammar.start)
-        self.forced: deque[int] = deque()
-        self.next_budget_check = 0
-        self.cut_short = False  # The token cap, not the model or the goal, brought the end.
+    def follow(self, tokens: Sequence[int]) -> Position:
+        """The position after `tokens`, which must continue those of the last call."""
+        for token in tokens[self.position.length :]:
+            self.position = self._advance(self.position, token)
+        return self.position
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        for token in input_ids[0][self.prompt_length + self.seen :]:
-            cursor = self.cursor.read(self.tokenizer.decode(int(token)))
-            if cursor is None:
-                raise ScoreError("a token outside the dialect was drawn in spite of the grammar")
-            self.cursor, self.seen = cursor, self.seen + 1
-        if not self.forced:
-            self.forced.extend(self._forced_tokens())
-        masked = torch.full_like(scores, -torch.inf)
-        allowed = [] if self.forced else self._best_allowed(scores[0])
-        if allowed:
-            if self.cursor.may_end:
-                allowed.append(ABC_END)
-            masked[0, allowed] = scores[0, allowed]
-        else:
-            masked[0, self.forced.popleft() if self.forced else ABC_END] = 0
-        return masked
-
-    def _forced_tokens(self) -> list[int]:
-        """Whole lines are forced as the tokenizer spells them, which a mask alone would not ensure."""
-        in_body = self.cursor.state.mode not in ("start", "meter", "unit", "tempo", "voices", "key")
-        if in_body and self.seen >= self.next_budget_check:
-            ending = self.cursor.completion()
-            slack = self.sampling.max_tokens - self.seen - len(ending) - TOKEN_MARGIN
-            self.next_budget_check = self.seen + slack - GROUP_MARGIN
-            if slack <= 0:
-                self.cut_short = True
-                return [*self.tokenizer.text_ids(ending), ABC_END]
-        return self.tokenizer.text_ids(text) if (text := self.cursor.forced_lines) else []
-
-    def _best_allowed(self, scores: Tensor) -> list[int]:
-        ids, texts, initials, alphabet = self.candidates
-        # Before the scores are read, so that a GPU is still computing them meanwhile.
-        possible = np.flatnonzero(np.array([self.cursor.step(one) is not None for one in alphabet])[initials])
-        values = scores[ids.to(scores.device)].cpu().numpy()
-        if not np.isfinite(values.max()):
-            return ids.tolist()  # The draw reports it, for this song alone.
-        allowed: list[int] = []
-        for index in possible[np.argsort(-values[possible], kind="stable")].tolist():
-            if 0 < self.sampling.top_k <= len(allowed) and values[index] < values[allowed[-1]]:
+    def list_choices(self, tokens: Sequence[int], draft: Sequence[int] = ()) -> list[Sequence[int]]:
+        position = self.follow(tokens)
+        choices = [self._find_choices(position)]
+        for token in draft:
+            if token == ABC_END or token not in choices[-1]:
                 break
-            if self.cursor.read(texts[index]) is not None:
-                allowed.append(index)
-        return ids[allowed].tolist()
+            position = self._advance(position, token)
+            choices.append(self._find_choices(position))
+        return choices
+
+    def _find_choices(self, position: Position) -> Sequence[int]:
+        if position.forced:
+            return position.forced[:1]
+        allowed = self.tree.find(position.cursor)
+        return [*allowed, ABC_END] if position.cursor.may_end or not allowed else allowed
+
+    def _advance(self, position: Position, token: int) -> Position:
+        cursor = position.cursor.read(self.tokenizer.decode(token))
+        if cursor is None:
+            raise ScoreError("a token outside the dialect was drawn in spite of the grammar")
+        position = position._replace(cursor=cursor, length=position.length + 1, forced=position.forced[1:])
+        return position if position.forced else self._force(position)
+
+    def _force(self, position: Position) -> Position:
+        """Whole lines are forced as the tokenizer spells them, which a mask alone would not ensure."""
+        cursor, length = position.cursor, position.length
+        in_body = cursor.state.mode not in ("start", "meter", "unit", "tempo", "voices", "key")
+        if in_body and length >= position.next_budget_check:
+            ending = cursor.completion()
+            slack = self.max_tokens - length - len(ending) - TOKEN_MARGIN
+            position = position._replace(next_budget_check=length + slack - GROUP_MARGIN)
+            if slack <= 0:
+                return position._replace(forced=[*self.tokenizer.text_ids(ending), ABC_END], cut_short=True)
+        return position._replace(forced=self.tokenizer.text_ids(text)) if (text := cursor.forced_lines) else position
 
 
 def grammar_for(request: Request) -> Grammar:

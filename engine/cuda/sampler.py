@@ -4,7 +4,20 @@ import torch
 from torch import Tensor
 
 from ...protocol_yue2 import MAX_PENALTY_WINDOW, Phase
-from ..batch_state import ENDED, FAILED, RUNNING, TRUNCATED, USUAL_TOP_K, BatchState, Hooks, Rows, RunCaptured, apply
+from ..batch_state import (
+    BANNED,
+    ENDED,
+    FAILED,
+    FORCED,
+    RUNNING,
+    TRUNCATED,
+    USUAL_TOP_K,
+    BatchState,
+    Hooks,
+    Rows,
+    RunCaptured,
+    apply,
+)
 from .launch import blocks, launch, power_of_two
 
 # With a top_k above half of GROUPS there would be too many candidates, so the processors serve it.
@@ -66,7 +79,7 @@ def score(
     summary: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     penalized: bool = False,
 ) -> None:
-    """The rules up to the penalty, unless `logits` are `penalized`; then, given a `summary`, the temperature."""
+    """The rules up to the penalty, unless `logits` are `penalized`; given a `summary`, the mask and the temperature."""
     from . import sampler_kernels as kernels
 
     powers = None
@@ -76,9 +89,9 @@ def score(
     launch(
         kernels.score_groups, (len(logits), GROUPS // GROUP_BLOCK), logits, scores, *summary, powers,
         state.temperature, state.guidance, state.negative, state.penalty_window, state.min_tokens, state.count,
-        state.recent, logits.stride(0),
+        state.recent, state.mask, state.mask.stride(0), logits.stride(0),
         FIRST=phase.columns.start, TOKENS_START=phase.tokens.start, TOKENS_STOP=phase.tokens.stop, END=phase.end,
-        GUIDED=guided and not penalized, **WINDOW, **group_sizes(scores.shape[1]),
+        BANNED=BANNED, FORCED=FORCED, GUIDED=guided and not penalized, **WINDOW, **group_sizes(scores.shape[1]),
     )  # fmt: skip
 
 

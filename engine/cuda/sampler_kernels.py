@@ -21,10 +21,10 @@ def _load_guided(logits, negative_logits, column, wanted, guidance, GUIDED: tl.c
 @triton.jit
 def score_groups(
     logits, scores, maxima, found, powers,
-    temperature, guidance, negative, penalty_window, min_tokens, count, recent, logits_stride,
+    temperature, guidance, negative, penalty_window, min_tokens, count, recent, mask, mask_stride, logits_stride,
     FIRST: tl.constexpr, COLUMNS: tl.constexpr, TOKENS_START: tl.constexpr, TOKENS_STOP: tl.constexpr,
-    END: tl.constexpr, GUIDED: tl.constexpr, WINDOW: tl.constexpr, WINDOW_BLOCK: tl.constexpr,
-    GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+    END: tl.constexpr, BANNED: tl.constexpr, FORCED: tl.constexpr, GUIDED: tl.constexpr, WINDOW: tl.constexpr,
+    WINDOW_BLOCK: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The rules up to the temperature, for some groups of one row, and the largest score of each group.
 
@@ -57,9 +57,17 @@ def score_groups(
 
     if maxima is not None:
         tl.debug_barrier()
-        final = tl.load(scores + column, inside, float("-inf"))
-        # A maximum would drop a NaN, and the song has to fail on one.
-        tl.store(maxima + row * GROUPS + group, tl.max(tl.where(final == final, final, float("inf")), 0))
+        mask += row * mask_stride + FIRST
+        tops = tl.full((GROUP_BLOCK,), float("-inf"), tl.float32)
+        for half in range(2):  # All at once would spill registers.
+            place = (half * (DEPTH // 2) + tl.arange(0, DEPTH // 2))[:, None] * GROUPS + group[None, :]
+            rule = tl.load(mask + place, place < COLUMNS, BANNED)
+            final = tl.load(scores + place, place < COLUMNS, float("-inf"))
+            final = tl.where(rule == FORCED, 0.0, tl.where(rule == BANNED, float("-inf"), final))
+            tl.store(scores + place, final, place < COLUMNS)
+            # A maximum would drop a NaN, and the song has to fail on one.
+            tops = tl.maximum(tops, tl.max(tl.where(final == final, final, float("inf")), 0))
+        tl.store(maxima + row * GROUPS + group, tops)
         tl.store(found + row, 0)
 
 

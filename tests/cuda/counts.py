@@ -17,8 +17,10 @@ from yue2_hf.app.bench.workloads import WORKLOADS
 from yue2_hf.common.backends import GRAPH_FLASH, GRAPH_MASKED, TRITON
 from yue2_hf.common.errors import collect_warnings
 from yue2_hf.engine.batch_state import BatchState, Hooks
+from yue2_hf.engine.drafting import Guesser
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.sequence import TokenSequence
+from yue2_hf.engine.token_check import EveryThirdToken
 from yue2_hf.loaders.synthetic.models import byte_vocabulary
 from yue2_hf.protocol_yue2 import EOD, MUSIC, SCORE
 from yue2_hf.tokenizer.vocabulary_yue2 import build_backend
@@ -39,14 +41,15 @@ def step_launches(card, model, backend):
     return totals[2] - totals[1]
 
 
-def steered_launches(card, model):
-    """A score's step that a processor takes part in, and the host's look at its token."""
+def count_steered(card, model, guesser):
+    """A steered score's step or drafted pass, with the host's look at its tokens."""
     runner = ModelRunner(model, 1, TRITON)
-    runner.add(TokenSequence(SCORE, [EOD], SCORE.defaults, seed=0, processors=[lambda ids, scores: scores]))
+    runner.add(TokenSequence(SCORE, [EOD], SCORE.defaults, seed=0, constraint=EveryThirdToken()))
     for _ in range(2):
         counts = card.reset_counts()
-        runner.step(Hooks())
-    return counts.launches.total()
+        runner.step(Hooks(), guesser=guesser)
+    card.reset_counts()
+    return counts
 
 
 @contextmanager
@@ -87,10 +90,12 @@ def count():
         assert set(song.execution.values()) == {TRITON}, song.execution
         with counted(card, pipe.vae, "decode") as tiles:
             pipe.vae.decode(torch.zeros(1, 64, TILE_FRAMES, device="cuda"))
-        peak = card.memory.peak
+        peak, steered = card.memory.peak, count_steered(card, pipe.model, None)
         return {
             "triton_step": step_launches(card, pipe.model, TRITON),
-            "steered_step": steered_launches(card, pipe.model),
+            "steered_step": steered.launches.total(),
+            "steered_waits": steered.waits.total(),
+            "steered_draft_waits": count_steered(card, pipe.model, Guesser).waits.total(),
             "library_step": step_launches(card, pipe.model, GRAPH_FLASH),
             "masked_step": step_launches(card, pipe.model, GRAPH_MASKED),
             "flow_launches": evaluations[-1].launches.total(),

@@ -4,7 +4,9 @@ import pytest
 pytest.importorskip("triton")
 MOST = {
     "triton_step": 181,
-    "steered_step": 191,
+    "steered_step": 183,
+    "steered_waits": 1,
+    "steered_draft_waits": 2,
     "library_step": 800,
     "masked_step": 940,
     "flow_launches": 400,

@@ -10,6 +10,9 @@ from simulated_cuda import RTX_4090, simulate
 from support import LYRICS, STYLE
 
 from yue2_hf.engine.cache import SlotCache
+from yue2_hf.engine.sequence import TokenSequence
+from yue2_hf.engine.token_check import EveryThirdToken
+from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE
 
 FLASH, MASKED = "tuned-graph-flash", "tuned-graph"
 # The flash kernel takes only 16 bits, so the dtype chooses the backend.
@@ -147,17 +150,24 @@ def test_a_failing_flash_kernel_leaves_the_next_backend(pipe, monkeypatch, caplo
     assert caplog.text.count("failed its check") == 1
 
 
-def test_a_songs_own_processor_runs_while_the_card_does_the_forward_pass(model, inputs, card):
-    class Counting:
-        cpu_input_ids = True
+def test_a_songs_own_processor_runs_between_graphs(model, inputs, card):
+    options = inputs | {"logits_processor": [[lambda ids, scores: scores.roll(1, dims=1)]], "stop_after": "abc"}
+    assert model.generate(**options).tolist() == model.generate(**options, tuned=False).tolist()
 
-        def __call__(self, ids, scores):
-            assert ids.is_cpu
-            waits.append(card.counts.waits.total())
-            return scores.roll(1, dims=1)
 
-    waits, options = [], inputs | {"logits_processor": [[Counting()]], "stop_after": "abc"}
-    captured = model.generate(**options)
-    # After the captures, a step waits only for its token, so the processor is reached with the forward pass queued.
-    assert [after - before for before, after in pairwise(waits[1:])] == [1, 1]
-    assert captured.tolist() == model.generate(**options, tuned=False).tolist()
+def test_a_constraint_works_while_the_card_does_the_forward_pass(model, card):
+    class Noting(EveryThirdToken):
+        def list_choices(self, tokens, draft=()):
+            counts.append((card.counts.waits.total(), card.counts.replays))
+            return super().list_choices(tokens, draft)
+
+    def draw(tuned):
+        score = TokenSequence(SCORE, [EOD, ABC_START], SCORE.sampling({"max_tokens": 5}), 1, constraint=Noting())
+        model.generate([score], tuned=tuned)
+        return score.tokens
+
+    counts = []
+    tokens = draw(tuned=True)
+    # After the captures, a step replays two graphs and waits only for its token.
+    assert [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(counts[1:])] == [(1, 2)] * 3
+    assert [token % 3 for token in tokens] == [0, 1, 2, 0, 1] and tokens == draw(tuned=False)

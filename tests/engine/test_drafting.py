@@ -8,6 +8,7 @@ from yue2_hf.engine.backends import TOKEN_BACKENDS
 from yue2_hf.engine.drafting import Guesser
 from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.sequence import TokenSequence
+from yue2_hf.engine.token_check import EveryThirdToken
 from yue2_hf.engine.token_engine import TokenEngine
 from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE
 
@@ -49,3 +50,28 @@ def test_a_drafted_score_calls_its_processors_just_as_an_undrafted_one(model, mo
     )
     monkeypatch.setattr(ModelRunner, "run_fused", row_by_row)
     assert score(PartlyRight) == (tokens, calls, [3, 11, 14])
+
+
+def test_a_constrained_draft_is_drawn_together_as_it_is_in_turn(model, monkeypatch):
+    def score(guesser):
+        job = TokenSequence(SCORE, [EOD, 5, ABC_START], SCORE.sampling({"max_tokens": 14}), 1)
+        job.constraint, engine.guesser, steps = EveryThirdToken(), guesser, []
+        engine.add(job)
+        while engine.busy:
+            engine.step()
+            steps.append(len(job.tokens))
+        return job.tokens, steps
+
+    class PartlyRight(Guesser):
+        def guess(self, drawn):
+            return [token + 3 * (at == 2) for at, token in enumerate(tokens)][len(drawn) :]
+
+    engine = TokenEngine(model, 1)
+    tokens, _ = score(None)
+    assert [token % 3 for token in tokens] == [at % 3 for at in range(14)]
+    monkeypatch.setattr(ModelRunner, "run_fused", row_by_row)
+    monkeypatch.setattr(ModelRunner, "run_captured", lambda runner, key, step: step())
+    for uses_graphs in (False, True):
+        drafting = replace(TOKEN_BACKENDS["tuned"], sums_ignore_rows=True, draft_tokens=7, uses_graphs=uses_graphs)
+        monkeypatch.setitem(TOKEN_BACKENDS, "tuned", drafting)
+        assert score(PartlyRight) == (tokens, [3, 11, 14])

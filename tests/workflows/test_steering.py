@@ -3,7 +3,6 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from score_support import EXAMPLE, INPUTS, MODEL_SCORES, random_music
 from support import LYRICS, QUICK, STYLE, assert_refused, assert_same_song
 
@@ -13,9 +12,10 @@ from yue2_hf.protocol_yue2 import ABC_END, SCORE
 from yue2_hf.score.grammar import Cursor, Goal, Grammar
 from yue2_hf.score.music import Meter
 from yue2_hf.score.reader import spelling_warnings
+from yue2_hf.score.token_tree import TokenTree
 from yue2_hf.score.writer import write_abc
 from yue2_hf.song.arguments import make_request
-from yue2_hf.workflows.steering import ScoreSteering, candidates_of
+from yue2_hf.workflows.steering import ScoreSteering, list_candidates
 
 # Synthetic weights fill whatever cap they get, so these tests ask for the least.
 PLAN = {"abc_sampling": {"max_tokens": 1}, "num_inference_steps": 1}
@@ -29,7 +29,7 @@ def assert_on_time(score, seconds):
 
 def test_the_grammar_never_blocks_a_valid_score(tokenizer):
     made = [write_abc(random_music(random.Random(seed))) for seed in range(60)]
-    possible = set(candidates_of(tokenizer).ids.tolist())
+    possible = set(list_candidates(tokenizer))
     for text in (EXAMPLE, *(path.read_text() for path in MODEL_SCORES), *made):
         grammar = Grammar(Goal())
         assert Cursor(grammar, grammar.start).read(text).may_end
@@ -37,13 +37,42 @@ def test_the_grammar_never_blocks_a_valid_score(tokenizer):
 
 
 @pytest.mark.parametrize("text", [EXAMPLE, *(path.read_text() for path in MODEL_SCORES)], ids=len)
-def test_the_processor_lets_the_models_own_tokens_through(tokenizer, text):
+def test_steering_lets_the_models_own_tokens_through(tokenizer, text):
     score, ids = Score.from_abc(text), [*tokenizer.text_ids(text), ABC_END]
     goal = Goal(None, score.bpm, score.key, Meter.parse(score.meter), score.has_chords)
-    processor = ScoreSteering(tokenizer, Grammar(goal), SCORE.defaults)
-    scores = torch.randn(1, 184704, generator=torch.Generator().manual_seed(0))
-    for at, token in enumerate(ids):
-        assert processor([ids[:at]], scores.index_fill(1, torch.tensor([token]), 9))[0, token].isfinite(), at
+    steering, drafting = (ScoreSteering(tokenizer, Grammar(goal), SCORE.defaults.max_tokens) for _ in range(2))
+    choices = [steering.list_choices(ids[:at])[0] for at in range(len(ids))]
+    assert all(token in allowed for token, allowed in zip(ids, choices, strict=True))
+    # A draft is followed up to a token that is not allowed, or to the end, and leaves no trace.
+    for at in range(0, len(ids), 7):
+        assert drafting.list_choices(ids[:at], [*ids[at : at + 5], 0, 0]) == choices[at : at + 6]
+
+
+def test_the_tree_finds_the_tokens_that_reading_each_would(tokenizer):
+    # The vocabulary never joins a letter to a digit or a barline, so some such tokens are added.
+    texts = list_candidates(tokenizer) | dict(enumerate(["c2d", "ab|c", "a-a", 'a"C"', "D]ef", "Z|", "z4^f,"], ABC_END))
+    tree, modes = TokenTree(texts), set()
+    for seed in range(12):
+        generator = random.Random(seed)
+        grammar = Grammar(Goal(generator.choice([None, 20]), meter=Meter(generator.choice([2, 3, 7]), 8)))
+        cursor = Cursor(grammar, grammar.start)
+        for step in range(400):
+            if step % 12 == seed:
+                modes.add((cursor.state.mode, cursor.state.tied))
+                assert sorted(tree.find(cursor)) == sorted(token for token, text in texts.items() if cursor.read(text))
+            moves = sorted(cursor.characters)
+            assert moves == [one for one in ALPHABET if cursor.step(one)]
+            if not moves:
+                break
+            cursor = cursor.step(generator.choices(moves, [8 if one in "|-" else 1 for one in moves])[0])
+    assert modes >= {
+        ("item", False),
+        ("item", True),
+        ("length", False),
+        ("tie", False),
+        ("root", False),
+        ("bar", False),
+    }
 
 
 def test_any_walk_through_the_grammar_is_valid_and_on_time():

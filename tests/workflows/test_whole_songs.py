@@ -125,7 +125,7 @@ def test_a_lengthened_sequence_is_drawn_by_either_scheduler(pipe, monkeypatch, d
 @pytest.mark.parametrize("garbage", ["no score", "1, 2, " * 2000], ids=["ended", "at the cap"])
 def test_an_unreadable_plan_is_made_again_under_the_grammar(pipe, garbage):
     sequences, warnings = draw(task := task_of(pipe), garbage, long_score(20))
-    assert [len(one.processors) for one in sequences] == [0, 1] and "planned again" in warnings[0]
+    assert [one.constraint is not None for one in sequences] == [False, True] and "planned again" in warnings[0]
     assert (task.song.abc, task.song.truncated, len(warnings)) == (long_score(20), (), 1)
     assert len(draw(task_of(pipe, verbatim=True), garbage)[0]) == 1
 

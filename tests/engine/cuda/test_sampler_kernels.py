@@ -29,7 +29,7 @@ def few_programs(monkeypatch):
         monkeypatch.setattr(sampler, "GROUP_BLOCK", 128)
 
 
-def both_samplers(phase, settings, logits_at, steps, processors=()):
+def both_samplers(phase, settings, logits_at, steps, processors=(), constraint=None):
     """The jobs after `steps` steps: drawn by the processors, and by the kernels."""
     results, start = [], phase.tokens.start
     for fused in (False, True):
@@ -39,14 +39,14 @@ def both_samplers(phase, settings, logits_at, steps, processors=()):
             )
             for seed, one in enumerate(settings)
         ]
-        jobs[0].processors = processors
+        jobs[0].processors, jobs[0].constraint = processors, constraint
         state = BatchState(len(jobs) + 1, VOCABULARY, DEVICE, DTYPE, Yue2ForCausalLM._song_processors)
         for job in jobs:
             state.add(job)
         tokens = torch.zeros(len(jobs) + 1, 1, dtype=torch.long, device=DEVICE)
         for step in range(steps):
             logits = logits_at(step, len(tokens)).to(DEVICE, DTYPE)
-            state.draw_noise()
+            state.prepare_draw()
             if fused and processors:
                 sampler.draw_with_processors(state, logits, tokens, Hooks(), lambda key, step: step())
             elif fused:
@@ -96,6 +96,21 @@ def test_a_processor_sees_and_changes_the_scores_between_the_kernels():
     seen = []
     expected, fused = both_samplers(MUSIC, [{"temperature": 0.5}, {}], logits_at, 2, [shift])
     assert fused == expected and len(seen) == 4 and torch.equal(torch.cat(seen[:2]), torch.cat(seen[2:]))
+
+
+@pytest.mark.parametrize("processors", [(), [lambda ids, scores: scores.roll(1, dims=1)]], ids=["alone", "last"])
+def test_a_constraint_bans_tokens_and_forces_one_whatever_its_score(processors):
+    class Ending:
+        def list_choices(self, tokens):
+            return [[MUSIC.end] if len(tokens) > 3 else allowed]  # The minimum length has banned the end.
+
+    def logits_at(step, rows):
+        return 3 * torch.randn(rows, VOCABULARY, generator=torch.Generator().manual_seed(step))
+
+    allowed = MUSIC.tokens[100:200]
+    expected, fused = both_samplers(MUSIC, [{}, {}], logits_at, 2, processors, Ending())
+    ((token,), outcome), (free, _) = fused
+    assert fused == expected and token in allowed and outcome == "ended" and free[0] not in allowed
 
 
 def test_a_whole_vocabulary_of_ties_takes_a_few_passes(monkeypatch):
