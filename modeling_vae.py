@@ -350,10 +350,15 @@ class Yue2Vae(CheckedPreTrainedModel, BackendMixin):
         prevent_spilling(execution_device(self))
         # Copying each tile's latents over would make the host wait for the tile before.
         hop, latents = self.config.downsampling_ratio, latents.to(execution_device(self))
-        for start in range(0, latents.shape[2], core):
-            lead = min(start, halo)
-            tile = self.decode(latents[:, :, start - lead : start + core + halo], tuned)
-            yield tile[:, :, lead * hop : (lead + core) * hop]
+        frames, length = latents.shape[2], core + 2 * halo
+        for start in range(0, frames, core):
+            first, stop = max(0, start - halo), start + core + halo
+            if tuned and latents.is_cuda:
+                # cuDNN makes a plan for each new length, so the tiles at the ends read as much as the others.
+                first = max(0, min(first, frames - length))
+                stop = first + length
+            tile = self.decode(latents[:, :, first:stop], tuned)
+            yield tile[:, :, (start - first) * hop : (start - first + core) * hop]
 
     def decode_backend(self, tuned: bool = True, frames: int = 1) -> str:
         """The name of the backend that `decode` runs on, for latents of this length."""

@@ -106,6 +106,20 @@ def test_the_vae_leaves_out_miopen(shallow, monkeypatch, spec, uses_library):
     assert seen == {uses_library} and torch.backends.cudnn.enabled
 
 
+@torch.no_grad()
+def test_songs_of_any_length_show_cudnn_one_length_of_tile(shallow, monkeypatch):
+    latents, lengths = torch.randn(1, 64, 75, generator=torch.Generator().manual_seed(0)), set()
+    songs = [latents[:, :, :frames] for frames in (44, 61, 75)]
+    expected = [shallow().vae.decode(song) for song in songs]
+    with simulate(RTX_4090_WINDOWS):
+        vae = shallow().vae.cuda()
+        decode = vae.decode
+        monkeypatch.setattr(vae, "decode", lambda tile, tuned: lengths.add(tile.shape[2]) or decode(tile, tuned))
+        found = [vae.decode_tiled(song, core_frames=20, halo_frames=12) for song in songs]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert lengths == {44}
+
+
 def test_memory_that_stays_reserved_is_not_free(card, monkeypatch):
     reserved = [8 * 2**30]
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: reserved[-1])
