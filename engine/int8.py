@@ -13,8 +13,8 @@ from .pages import allocate_zeros, release
 from .protocols import Model, Module
 
 PATHS = {"token": False, "acoustic": True}
-# A CPU quantizes this many rows at a time, which stay in its cache.
-CPU_BLOCK_ROWS = 128
+# A CPU quantizes about this many weights at a time, which stay in its cache.
+CPU_BLOCK_VALUES = 2**19
 
 # (inputs, levels, scale) -> outputs. A backend that has a kernel for 8-bit weights sets it while it runs.
 int8_kernel: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor] | None] = ContextVar("int8_kernel", default=None)
@@ -27,11 +27,13 @@ class Yue2Int8Linear(nn.Module):
         super().__init__()
         weight = linear.weight.detach()
         levels, scale = allocate_zeros(weight.shape, torch.int8, weight.device), weight.new_empty(len(weight))
-        step = CPU_BLOCK_ROWS if weight.is_cpu else len(weight)
+        step = -(-CPU_BLOCK_VALUES // weight.shape[1]) if weight.is_cpu else len(weight)
+        # One buffer serves all blocks. Temporary tensors would leave hundreds of megabytes of holes in the heap.
+        buffer = allocate_zeros((min(step, len(weight)), weight.shape[1]), torch.float32, weight.device)
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
-            block = weight[rows].float()
-            scale[rows] = (block.abs().amax(dim=1) / 127).clamp_min(1e-7)
-            levels[rows] = (block / scale[rows, None].float()).round_().clamp_(-127, 127)
+            block = buffer[: len(weight[rows])].copy_(weight[rows])
+            scale[rows] = (torch.maximum(block.amax(dim=1), -block.amin(dim=1)) / 127).clamp_min(1e-7)
+            levels[rows] = block.div_(scale[rows, None].float()).round_().clamp_(-127, 127)
         self.levels = nn.Parameter(levels, requires_grad=False)
         self.scale = nn.Parameter(scale, requires_grad=False)
 

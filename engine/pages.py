@@ -4,8 +4,8 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ HUGE_PAGE = 2**21
 HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 # It has 64 bits for each page of the process, and the three highest say where the page is.
 PAGE_MAP = Path("/proc/self/pagemap")
-IN_FILE, SWAPPED, PRESENT = 1 << 61, 1 << 62, 1 << 63
+IN_FILE, SWAPPED, PRESENT = (np.uint64(1 << bit) for bit in (61, 62, 63))
 
 
 @functools.cache
@@ -52,20 +52,33 @@ def allocate_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.devic
     return tensor.view(*shape)
 
 
+def _locate_pages(weight: Tensor) -> np.ndarray:
+    """The map's entry for each whole page of a weight, or none if there is no map."""
+    if weight.is_cpu and weight.is_contiguous() and (pages := _whole_pages(weight)):
+        with suppress(OSError), PAGE_MAP.open("rb", buffering=0) as file:
+            file.seek(pages.start // pages.step * 8)
+            return np.frombuffer(file.read(len(pages) * 8), np.uint64)
+    return np.empty(0, np.uint64)
+
+
 def can_release(weight: Tensor) -> bool:
     """Whether a weight that has been read is still its mapped checkpoint's. A changed one exists only in memory."""
-    if not (weight.is_cpu and weight.is_contiguous() and (pages := _whole_pages(weight))):
-        return False
-    with suppress(OSError), PAGE_MAP.open("rb", buffering=0) as file:
-        file.seek(pages.start // pages.step * 8)
-        places = np.frombuffer(file.read(len(pages) * 8), np.uint64)
-        # Some pages must be seen in the file, since an emulator's map may know of no page at all.
-        known = places[places & np.uint64(PRESENT | SWAPPED) != 0]
-        return len(known) > 0 and bool((known & np.uint64(IN_FILE)).all())
-    return False
+    places = _locate_pages(weight)
+    # Some pages must be seen in the file, since an emulator's map may know of no page at all.
+    known = places[places & (PRESENT | SWAPPED) != 0]
+    return len(known) > 0 and bool((known & IN_FILE).all())
 
 
 def release(weight: Tensor) -> None:
-    """Give the system back the pages of a weight that a copy stands in for. Reading it maps them again."""
+    """Give the system back the pages of a weight that is not in use. Reading it maps them again."""
     if can_release(weight):
         _advise(_whole_pages(weight), mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def release_if_unused(weight: Tensor) -> Iterator[None]:
+    """Around a look at a few values. Linux may map 2 MiB of the file for each, and would count those as our memory."""
+    is_present = _locate_pages(weight) & PRESENT != 0
+    yield
+    if 2 * is_present.sum() < len(is_present):
+        release(weight)

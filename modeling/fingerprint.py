@@ -8,7 +8,9 @@ import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-# Songs store the result, so these never change. A run of neighbours touches one page of a mapped file.
+from ..engine.pages import release_if_unused
+
+# Songs store the result, so these never change.
 RUN_VALUES, LEAST_RUNS, ROWS_PER_RUN = 64, 16, 256
 
 
@@ -32,7 +34,11 @@ def _sample(tensor: Tensor) -> Tensor:
     values, runs = tensor.reshape(-1), max(LEAST_RUNS, len(tensor) // ROWS_PER_RUN if tensor.ndim else 0)
     if len(values) <= runs * RUN_VALUES:
         return values
-    return values.as_strided((runs, RUN_VALUES), ((len(values) - RUN_VALUES) // (runs - 1), 1)).reshape(-1)
+    stride, samples = (len(values) - RUN_VALUES) // (runs - 1), []
+    for first in range(0, runs, LEAST_RUNS):  # In parts, so that a whole table is never in memory for its sample.
+        with release_if_unused(part := values[first * stride : (first + LEAST_RUNS) * stride]):
+            samples.append(part.as_strided((min(LEAST_RUNS, runs - first), RUN_VALUES), (stride, 1)).clone())
+    return torch.cat(samples).reshape(-1)
 
 
 @torch.no_grad()

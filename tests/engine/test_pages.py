@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from yue2_hf.engine import pages
 from yue2_hf.engine.pages import HUGE_PAGE, allocate_zeros, can_release, release
+from yue2_hf.modeling.fingerprint import compute_fingerprint
 
 VALUES = torch.arange(HUGE_PAGE // 2 + 6).view(2, -1)  # Four huge pages and a little.
 on_linux = pytest.mark.skipif(not pages.PAGE_MAP.exists(), reason="only Linux says where a page is")
@@ -30,6 +31,19 @@ def test_a_released_weight_leaves_memory_and_keeps_its_values(mapped):
     release(mapped["weight"])
     assert before - resident_bytes() > VALUES.nbytes / 2
     assert torch.equal(mapped["weight"], VALUES) and torch.equal(mapped["before"], VALUES[0, :5] + 1)
+
+
+@on_linux
+def test_a_fingerprint_leaves_unused_weights_out_of_memory_and_used_ones_in(mapped):
+    def present():
+        return (pages._locate_pages(model.weight) & pages.PRESENT != 0).mean()
+
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(mapped["weight"], requires_grad=False)
+    release(mapped["weight"])
+    fingerprint = compute_fingerprint(model)
+    assert present() == 0
+    assert torch.equal(model.weight, VALUES) and compute_fingerprint(model) == fingerprint and present() == 1
 
 
 def test_what_exists_only_in_memory_is_never_released(mapped):
