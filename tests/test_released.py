@@ -9,6 +9,8 @@ from support import LYRICS, QUICK, ROOT, STYLE
 
 from yue2_hf import Score, Song, Yue2Pipeline
 from yue2_hf.app.server.store import JobStore
+from yue2_hf.workflows.covering import prepare_cover
+from yue2_hf.workflows.recordings import RecordingReader
 
 RELEASED = ROOT / "tests/released"
 
@@ -63,3 +65,20 @@ def test_a_servers_job_of_version_2_is_still_completed(tmp_path):
         (job,) = store.jobs.values()
         assert (job.status, job.fetched, job.truncated, len(job.warnings)) == ("completed", False, True, 1)
         assert Song.load(store.folder(job)).audio.shape == (2, 3776)
+
+
+def test_training_of_release_0_2_goes_on_from_its_checkpoint(cli, tmp_path):
+    folder = shutil.copytree(RELEASED / "training-0.2", tmp_path / "lora")
+    flags = ["--model", "synthetic", "--dtype", "float32", "--rank", 1, "--path", "tokens", "--steps", 3]
+    code, _, err = cli("train", RELEASED / "song-v1", "-o", folder, *flags, "--resume")
+    assert code == 0 and "step 3: loss" in err and "step 2" not in err
+    assert (folder / "adapter_model.safetensors").exists()
+
+
+def test_a_covers_draft_of_release_0_2_is_read_and_not_made_again(tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASED / "draft-0.2", tmp_path / "draft")
+    monkeypatch.setattr(RecordingReader, "hear", None)
+    hum, given = ROOT / "tests/score/inputs/hum-memo.caf", {"style": STYLE, "lyrics": "Leave the lamp on"}
+    fields, _ = prepare_cover(hum, given, RecordingReader(), draft_folder=folder)
+    assert fields["lyrics"] == "[Verse]\nLeave the lamp on\n" and "D4E4G4E4|" in fields["abc"].to_abc()
+    assert len(list(folder.iterdir())) == 3
