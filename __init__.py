@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # "X as X" tells a type checker that the name is public.
     from .workflows.timed_lyrics import align as align
     from .workflows.training import make_training_examples as make_training_examples
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 _MODULES = {
     "FlowMatchAdamsBashforthScheduler": "scheduling_yue2",
     "align": "workflows.timed_lyrics",

@@ -15,6 +15,8 @@ import torch
 from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numpy import ndarray
 from torch import Tensor
 
@@ -68,7 +70,7 @@ def pack_tile(weight: ndarray, first: int, words: ndarray, bases: ndarray, is_ou
         values, largest = weight[min(first + row, len(weight) - 1)], np.uint16(0)
         for column in range(len(values)):
             largest = max(largest, np.uint16(values[column] & 0x7FFF))
-        base = max(0, (largest >> EXPONENT_SHIFT) - (EXPONENTS - 1)) << EXPONENT_SHIFT
+        base = max(0, (int(largest) >> EXPONENT_SHIFT) - (EXPONENTS - 1)) << EXPONENT_SHIFT
         bases[row] = base * BOTH_HALVES
         for group in range(len(words)):
             # A smaller exponent than the base borrows from the free bits, and so shows in them.
@@ -110,11 +112,11 @@ def pack(weight: Tensor) -> Packed | None:
 
 
 @operation
-def unpack(typing, words, bases):
+def unpack(typing: object, words: Tile, bases: Tile) -> tuple[Signature, Callable[..., ir.Value]]:
     """A group's weights as two tiles with a vector for each row: its first LANES columns, and its others."""
     result = types.UniTuple(Tile(ROWS), 2)
 
-    def emit(context, builder, signature, arguments):
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         bits = ir.VectorType(INT, LANES)
         stored, lowest = ([builder.bitcast(one, bits) for one in vectors_of(builder, tile)] for tile in arguments)
         fourth = bits(0)
