@@ -319,12 +319,19 @@ class BatchState:
     def prepare_draw(self) -> None:
         """Fill in the next draw's noise, and the masks of the sequences that have a constraint."""
         self._draw_noise()
+        found = {}
         for sequence, slot in self.slots.items():
             if sequence.constraint is not None:
-                self.write_masks(slot.rows[0], sequence.constraint.list_choices(sequence.tokens))
+                try:
+                    found[slot.rows[0]] = sequence.constraint.list_choices(sequence.tokens)
+                except Exception as error:  # It fails its own sequence, and no other.
+                    sequence.fail(error)
+        # Only now, since CUDA may wait for the forward pass before it copies a mask.
+        for row, choices in found.items():
+            self.write_masks(row, choices)
 
     def write_masks(self, first_row: int, choices: Sequence[Sequence[int]]) -> None:
-        """Let each row from `first_row` on draw only these tokens. The host does not wait for a CUDA device."""
+        """Let each row from `first_row` on draw only these tokens."""
         masks = np.full((len(choices), self.rows.mask.shape[1]), BANNED, np.int8)
         for mask, tokens in zip(masks, choices, strict=True):
             mask[list(tokens)] = FORCED if len(tokens) == 1 else ALLOWED

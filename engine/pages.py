@@ -14,6 +14,7 @@ from torch import Tensor
 
 HUGE_PAGE = 2**21
 HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
+MADV_DONTNEED, MADV_HUGEPAGE = 4, 14  # Some builds of Python, such as conda's, lack the second in `mmap`.
 # It has 64 bits for each page of the process, and the three highest say where the page is.
 PAGE_MAP = Path("/proc/self/pagemap")
 IN_FILE, SWAPPED, PRESENT = (np.uint64(1 << bit) for bit in (61, 62, 63))
@@ -41,14 +42,17 @@ def _advise(pages: range, advice: int) -> None:
 def allocate_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.zeros`, in huge pages where there are any. Those take memory only once they are written."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < HUGE_PAGE or not has_huge_pages():
+    region = None
+    if device.type == "cpu" and size >= HUGE_PAGE and has_huge_pages():
+        with suppress(OSError):  # Without memory, torch raises the error that callers know.
+            # The extra page lets the tensor start where a huge page does.
+            region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if region is None:
         return torch.zeros(tuple(shape), dtype=dtype, device=device)
-    # The extra page lets the tensor start where a huge page does.
-    region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     offset = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % HUGE_PAGE
     tensor = torch.frombuffer(region, dtype=dtype, count=math.prod(shape), offset=offset)
     # A huge page for the rest at its end would be mostly waste.
-    _advise(_whole_pages(tensor, HUGE_PAGE), mmap.MADV_HUGEPAGE)
+    _advise(_whole_pages(tensor, HUGE_PAGE), MADV_HUGEPAGE)
     return tensor.view(*shape)
 
 
@@ -72,7 +76,7 @@ def can_release(weight: Tensor) -> bool:
 def release(weight: Tensor) -> None:
     """Give the system back the pages of a weight that is not in use. Reading it maps them again."""
     if can_release(weight):
-        _advise(_whole_pages(weight), mmap.MADV_DONTNEED)
+        _advise(_whole_pages(weight), MADV_DONTNEED)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 from yue2_hf.engine.backends import TOKEN_BACKENDS
@@ -10,7 +11,7 @@ from yue2_hf.engine.model_runner import ModelRunner
 from yue2_hf.engine.sequence import TokenSequence
 from yue2_hf.engine.token_check import EveryThirdToken
 from yue2_hf.engine.token_engine import TokenEngine
-from yue2_hf.protocol_yue2 import ABC_START, EOD, SCORE
+from yue2_hf.protocol_yue2 import ABC_START, EOD, MUSIC, SCORE
 
 
 def row_by_row(runner, tokens, slots, positions, logits):
@@ -75,3 +76,24 @@ def test_a_constrained_draft_is_drawn_together_as_it_is_in_turn(model, monkeypat
         drafting = replace(TOKEN_BACKENDS["tuned"], sums_ignore_rows=True, draft_tokens=7, uses_graphs=uses_graphs)
         monkeypatch.setitem(TOKEN_BACKENDS, "tuned", drafting)
         assert score(PartlyRight) == (tokens, [3, 11, 14])
+
+
+@pytest.mark.parametrize("beside", [0, 1], ids=["drafted", "in a batch"])
+def test_a_constraint_that_raises_fails_only_its_own_sequence(model, monkeypatch, beside):
+    class Broken:
+        def list_choices(self, tokens, draft=()):
+            raise LookupError
+
+    engine = TokenEngine(model, 2)
+    drafting = replace(TOKEN_BACKENDS["tuned"], sums_ignore_rows=True, draft_tokens=7, uses_graphs=True)
+    monkeypatch.setitem(TOKEN_BACKENDS, "tuned", drafting)
+    monkeypatch.setattr(ModelRunner, "run_fused", row_by_row)
+    monkeypatch.setattr(ModelRunner, "run_captured", lambda runner, key, step: step())
+    broken = TokenSequence(SCORE, [EOD, ABC_START], SCORE.defaults, 1, constraint=Broken())
+    others = [TokenSequence(MUSIC, [EOD], MUSIC.sampling({"max_tokens": 2}), 1)] * beside
+    for sequence in (broken, *others):
+        engine.add(sequence)
+    while engine.busy:
+        engine.step()
+    assert type(broken.error) is LookupError and not broken.tokens
+    assert [(len(one.tokens), one.error) for one in others] == [(2, None)] * beside

@@ -1,3 +1,4 @@
+import mmap
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from yue2_hf.common.errors import is_out_of_memory
 from yue2_hf.engine import pages
 from yue2_hf.engine.pages import HUGE_PAGE, allocate_zeros, can_release, release
 from yue2_hf.modeling.fingerprint import compute_fingerprint
@@ -66,6 +68,7 @@ def test_without_a_map_of_the_pages_nothing_is_released(mapped, monkeypatch, tmp
 @on_linux
 def test_zeros_start_on_a_huge_page_and_take_memory_when_written(monkeypatch):
     monkeypatch.setattr(pages, "has_huge_pages", lambda: True)
+    monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
     before = resident_bytes()
     zeros = allocate_zeros((64, HUGE_PAGE + 3), torch.int8, VALUES.device)
     assert zeros.data_ptr() % HUGE_PAGE == 0 and resident_bytes() - before < zeros.nbytes / 4
@@ -93,3 +96,11 @@ def test_the_systems_settings_decide(tmp_path, monkeypatch, enabled, size, expec
 def test_without_huge_pages_torch_allocates(monkeypatch):
     monkeypatch.setattr(pages, "has_huge_pages", lambda: False)
     assert allocate_zeros(VALUES.shape, torch.int8, VALUES.device).untyped_storage().resizable()
+
+
+@on_linux
+def test_too_many_zeros_count_as_running_out_of_memory(monkeypatch):
+    monkeypatch.setattr(pages, "has_huge_pages", lambda: True)
+    with pytest.raises(RuntimeError) as raised:
+        allocate_zeros((2**60,), torch.int8, VALUES.device)
+    assert is_out_of_memory(raised.value)
