@@ -28,6 +28,7 @@ from .engine.cpu.packing import drop_packed_weights
 from .engine.cuda.layers import run_layer
 from .engine.generate_options import default_generation_config
 from .engine.graphs import prevent_spilling
+from .engine.int8 import int8_paths
 from .engine.offload import execution_device
 from .engine.protocols import Attend, Attention, AttentionOutput, Rotary
 from .engine.selfcheck import select_backend
@@ -367,10 +368,11 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             >>> model.velocity(torch.randn(len(codec_ids), 64).to(model.device, model.dtype), 20.0, prefix)
         """
         usable = flow_backends(self) if tuned else []
-        backend = select_backend(self, "acoustic path", usable, lambda name: check_acoustic_backend(self, name))
+        stage = "acoustic path with 8-bit weights" if int8_paths(self) else "acoustic path"
+        backend = select_backend(self, stage, usable, lambda name: check_acoustic_backend(self, name))
         prevent_spilling(execution_device(self))
         prefix = AcousticPrefix(len(ids), frames, backend)
-        with tuned_products(execution_device(self), self.dtype, prefix.backend):
+        with tuned_products(self, prefix.backend):
             self.model.prefill(torch.tensor([ids], device=execution_device(self)), prefix.record, prefix.fused)
         return prefix
 
@@ -383,7 +385,7 @@ class Yue2ForCausalLM(Yue2PreTrainedModel, CheckedPreTrainedModel, Yue2Generatio
             prefix: What `acoustic_prefix` returned for this chunk.
         """
         positions = torch.arange(len(state) + 2, device=state.device)[None] + prefix.length
-        with tuned_products(execution_device(self), self.dtype, prefix.backend):
+        with tuned_products(self, prefix.backend):
             # Passed without a name, so that its memory is free after the first layer.
             hidden = self.model.run(
                 self._latent_rows(state, raw_time)[None], positions, prefix.attend, True, prefix.fused

@@ -36,7 +36,7 @@ Run = Callable[[], object]
 
 PEERS = {"exact": "BF16", "fast": "Q8_0"}
 KEYS = (600, 2800)
-TOKEN_REPEATS, FLOW_REPEATS = 40, 2
+TOKEN_REPEATS, FLOW_REPEATS = 40, 7
 TOKENS = [f"Codec token, {keys:,} keys" for keys in KEYS]
 FLOWS = {
     f"Flow layer, {frames:,} frames after {keys:,} keys": (frames, keys) for frames, keys in ((250, 850), (2000, 4000))

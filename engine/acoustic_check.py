@@ -25,7 +25,7 @@ def check_acoustic_backend(model: Model, backend: str) -> None:
         prefix.pairs = torch.inf  # So that it runs the attention kernel of a whole song.
         positions = torch.arange(length + rows, device=device)[None]
         rotaries = [model.model.rotary(part, dtype) for part in positions.split([length, rows], dim=1)]
-        with tuned_products(device, dtype, backend):
+        with tuned_products(model, backend):
             tokens = layer(hidden[:, :length], rotaries[0], prefix.record, fused=prefix.fused)
             latents = layer(hidden[:, length:], rotaries[1], prefix.attend, True, fused=prefix.fused)
         return torch.cat([tokens, latents], dim=1).to(device).float() - noise

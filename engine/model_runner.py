@@ -115,7 +115,7 @@ class ModelRunner:
             if self.backend.name == GRAPH_MASKED:
                 self.cache.clear(row)
             if ids.shape[1] > 1:
-                with tuned_products(self.device, self.dtype, self.backend.name):
+                with tuned_products(self.model, self.backend.name):
                     self.model.model.prefill(ids[:, :-1], self.cache.prefill(row), fused=self.backend.name == TRITON)
 
     def step(self, hooks: Hooks, most_steps: int = STEPS_PER_CHECK, guesser: type[Guesser] | None = None) -> None:
@@ -244,7 +244,7 @@ class ModelRunner:
         if self.backend.name in (TRITON, NUMBA):
             self.run_fused(self.tokens[:rows], self.cache.row_index[:rows], positions[:, 0], self.logits[:rows])
             return
-        with tuned_products(self.device, self.dtype):
+        with tuned_products(self.model):
             hidden = self._embed(self.tokens[:rows])
             if self.library_step is None:
                 hidden = body.run(hidden, positions, self.cache.read_sliced(positions[:, 0], lengths))[:, 0]

@@ -287,7 +287,7 @@ def continuation_fits(
 
     offload.activate(model, "tokens")
     rows = model.lm_head.weight[MUSIC.columns.start : MUSIC.columns.stop].to(device) if offload_of(model) else None
-    with tuned_products(device, model.dtype, backend):
+    with tuned_products(model, backend):
         run(prompt + tokens[: ends[-1] - 1])
         for end in reversed(ends):
             hidden = run([tokens[end - 1], *following[:-1]])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..int8 import int8_kernel
+from . import integer_kernels, pair_kernels
 from . import layer_kernels as kernels
-from . import pair_kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
 from .layer_kernels import BLOCK_COLUMNS, BLOCK_STRIDE, COLUMNS, KEY_BLOCK, PANEL, QUERY_PANELS
 from .support import WIDTH_STEP, is_plain_tensor
@@ -20,7 +21,14 @@ from .support import WIDTH_STEP, is_plain_tensor
 MOST_ROWS = 512
 
 
-def linear(inputs: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
+def quantize_panels(panels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, width, _ = panels.shape
+    pairs, scales = zeros(count, width // 2, PANEL), zeros(count, -(-width // integer_kernels.DEPTH), PANEL)
+    integer_kernels.quantize(panels, pairs, scales)
+    return pairs, scales
+
+
+def linear(inputs: Tensor, weight: Tensor, scale: Tensor | None = None, in_integers: bool = False) -> Tensor:
     """`inputs @ weight.T` for any leading axes. With `scale`, the weight is in 8 bits."""
     shape, inputs = (*inputs.shape[:-1], len(weight)), inputs.reshape(-1, weight.shape[1])
     outputs, parts = inputs.new_empty(len(inputs), len(weight)), -(-len(inputs) // MOST_ROWS)
@@ -32,7 +40,10 @@ def linear(inputs: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tenso
         for rows, results in zip(inputs.split(count * PANEL), outputs.split(count * PANEL), strict=True):
             used = panels[: -(-len(rows) // PANEL)]
             kernels.pack(as_array(rows), used)
-            kernels.multiply(used, *stored, *room, as_array(results))
+            if in_integers:
+                integer_kernels.multiply(*quantize_panels(used), *stored, *room, as_array(results))
+            else:
+                kernels.multiply(used, *stored, *room, as_array(results))
     return outputs.view(shape)
 
 
@@ -83,9 +94,9 @@ def differ_only_in_rows(query: Tensor, key: Tensor, value: Tensor) -> bool:
 class NumbaLayers(TorchFunctionMode):
     """A mode holds for this thread alone, and also reaches layers that adapters have wrapped."""
 
-    def __init__(self, has_units: bool) -> None:
+    def __init__(self, has_units: bool, in_integers: bool) -> None:
         super().__init__()
-        self.has_units = has_units
+        self.has_units, self.in_integers = has_units, in_integers
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, object] | None = None
@@ -94,21 +105,21 @@ class NumbaLayers(TorchFunctionMode):
             given = [one for one in args if one is not None]  # A bias or a mask makes one more.
             if func is F.linear:
                 if not self.has_units and len(given) == 2 and kernels_take(given) and can_multiply(*given):
-                    return linear(*given)
+                    return linear(given[0], given[1], in_integers=self.in_integers)
             elif len(given) == 3 and kernels_take(given) and differ_only_in_rows(*given):
                 return (attend_in_pairs if self.has_units else attention)(*given)
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def numba_layers(has_units: bool) -> Iterator[None]:
+def numba_layers(has_units: bool, in_integers: bool) -> Iterator[None]:
     """Inside it, the model's products and its non-causal attention run on the kernels, unless gradients are needed.
 
     With bfloat16 units, the products stay with torch, whose own kernels then come near the processor's peak.
     """
-    before = int8_kernel.set(None if has_units or torch.is_grad_enabled() else linear)
+    before = int8_kernel.set(None if has_units or torch.is_grad_enabled() else partial(linear, in_integers=in_integers))
     try:
-        with NumbaLayers(has_units):
+        with NumbaLayers(has_units, in_integers):
             yield
     finally:
         int8_kernel.reset(before)

@@ -1,4 +1,4 @@
-"""Half-precision matrix products on a CPU. All round as `F.linear` does: sums in float32, rounded once."""
+"""Half-precision matrix products on a CPU. Those here round as `F.linear` does: sums in float32, rounded once."""
 
 import threading
 from collections.abc import Callable
@@ -11,6 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...common.backends import EAGER, NUMBA, PLAIN
+from ..int8 import int8_paths
+from ..offload import execution_device
+from ..protocols import Model
 from .support import has_bfloat16_units, is_plain_tensor, is_x86, wants_layer_kernels
 
 # Widened, a block of this many weights stays in the processor's cache while it is used.
@@ -80,12 +83,14 @@ def widens(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and slow
 
 
-def tuned_products(device: torch.device, dtype: torch.dtype, backend: str = EAGER) -> AbstractContextManager[object]:
+def tuned_products(model: Model, backend: str = EAGER) -> AbstractContextManager[object]:
     """Inside it, the model's layers use the products that `backend` has for a CPU."""
+    device, dtype = execution_device(model), model.dtype
     if device.type != "cpu" or dtype.itemsize != 2 or backend == PLAIN:
         return nullcontext()
     if backend == NUMBA and wants_layer_kernels(dtype):
         from .layers import numba_layers
 
-        return numba_layers(has_bfloat16_units())
+        # A model with 8-bit weights is no longer exact, and 12 bits add little to its error.
+        return numba_layers(has_bfloat16_units(), in_integers=bool(int8_paths(model)))
     return CpuProducts(widens(device, dtype))

@@ -4,7 +4,7 @@ Numba vectorizes a sum only if it may reorder it, and then orders it differently
 order is ours, so a row's result does not depend on the rows beside it. LLVM maps the vectors to AVX2, AVX-512 or NEON.
 
 Arrays must be contiguous, and are indexed as if flat, without bounds checks. numpy has no bfloat16, so uint16 stands
-for it. A pair is two neighbouring bfloat16, which are loaded and stored as if they were one float32.
+for it. A pair is two neighbouring bfloat16 or int16, which are loaded and stored as if they were one float32.
 
 Numba's cache notices changes to a kernel's own file only: after editing this one, delete `__pycache__`.
 """
@@ -130,6 +130,24 @@ def _multiply_add_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value
         factors = (_widened(builder, _lanes(builder, one, lanes), types.uint16) for one in pairs)
         added = _multiply_add(builder, next(factors), next(factors), added)
     return added
+
+
+def _join_integers(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Round two vectors to int16, and put their lanes side by side."""
+    bits = _shaped(INT, first)
+    low, high = (builder.bitcast(builder.fadd(one, VECTOR(ROUNDING_SHIFT)), bits) for one in (first, second))
+    return builder.bitcast(builder.or_(builder.and_(low, bits(0xFFFF)), builder.shl(high, bits(16))), VECTOR)
+
+
+def _multiply_add_integers(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, added: ir.Value) -> ir.Value:
+    """Add both products of each lane's pairs of int16 to its int32. LLVM knows this pattern as one instruction."""
+    wide = builder.mul(*(builder.sext(builder.bitcast(one, PAIRS), _shaped(INT, PAIRS(0))) for one in (first, second)))
+    both = builder.add(*(_lanes(builder, wide, [*range(half, 2 * LANES, 2)]) for half in (0, 1)))
+    return builder.bitcast(builder.add(builder.bitcast(added, both.type), both), VECTOR)
+
+
+def _from_integers(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+    return builder.sitofp(builder.bitcast(sums, _shaped(INT, sums)), VECTOR)
 
 
 def _exp(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -306,6 +324,12 @@ def join_pairs(first, second):
     raise NotImplementedError("only kernels can call this")
 
 
+def join_integers(first, second):
+    """Two tiles rounded to int16, as one tile of pairs."""
+    raise NotImplementedError("only kernels can call this")
+
+
+add_outer_integers, from_integers = _outer(_multiply_add_integers), _unary(_from_integers)
 add_outer, add_outer_pairs = _outer(_multiply_add), _outer(_multiply_add_pairs)
 lane_sums, lane_maxima = _reduction(ir.IRBuilder.fadd), _reduction(_maximum)
 rounded, exp = _unary(_rounded), _unary(_exp)
@@ -315,3 +339,4 @@ _binary(operator.mul, ir.IRBuilder.fmul)
 _binary(operator.truediv, ir.IRBuilder.fdiv)
 _binary(maximum, _maximum)
 _binary(join_pairs, _join_pairs)
+_binary(join_integers, _join_integers)

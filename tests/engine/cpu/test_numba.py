@@ -13,7 +13,16 @@ from yue2_hf import FlowMatchMidpointScheduler, Yue2Pipeline
 from yue2_hf.engine import backends, pages
 from yue2_hf.engine.batch_state import Hooks
 from yue2_hf.engine.cache import key_spread, quantize_heads
-from yue2_hf.engine.cpu import cache_kernels, decode_kernels, layers, matmul, packed_kernels, packing, support
+from yue2_hf.engine.cpu import (
+    cache_kernels,
+    decode_kernels,
+    integer_kernels,
+    layers,
+    matmul,
+    packed_kernels,
+    packing,
+    support,
+)
 from yue2_hf.engine.cpu.decode import LayerWeights, NumbaStep
 from yue2_hf.engine.cpu.launch import NO_SCALE, as_array, torch_threads, zeros
 from yue2_hf.engine.drafting import Guesser
@@ -78,6 +87,49 @@ def test_products_round_as_the_modules_do(product, int8, rows, width, height, tw
     # Once after the sum, and in 8 bits once more after the scale.
     roundings = 2 if int8 else 1
     torch.testing.assert_close(found.double(), inputs.double() @ exact.T, rtol=roundings * 2**-8, atol=1e-4)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("rows", "width", "height"), [(1, 64, 3), (8, 320, 203), (530, 576, 7)])
+def test_products_in_integers_err_by_half_a_step_of_each_runs_scale(int8, rows, width, height, two_threads):
+    inputs, (weight, exact) = normal(rows, width), stored(normal(height, width, seed=1), int8)
+    inputs[0, 0], inputs[-1, 256:] = 1000, 0
+
+    def half_steps(matrix):
+        return torch.cat([run.abs().amax(1, keepdim=True).expand_as(run) for run in matrix.split(256, 1)], 1) / 2047 / 2
+
+    wide, found = inputs.double(), layers.linear(inputs, *weight, in_integers=True).double()
+    most = half_steps(wide) @ exact.abs().T + (wide.abs() + half_steps(wide)) @ half_steps(exact).T
+    assert ((found - wide @ exact.T).abs() <= most + 2**-7 * found.abs()).all()
+    assert (found - wide @ exact.T)[1:].norm() <= 2**-8 * found[1:].norm()
+
+
+def test_the_largest_integer_sums_do_not_overflow():
+    ones = torch.ones(1, 1024).bfloat16()
+    assert layers.linear(ones, torch.cat([ones, -ones]), in_integers=True).tolist() == [[1024, -1024]]
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_integers_hide_no_value_that_is_not_finite(value):
+    inputs, weight = normal(20, 320), normal(9, 320, seed=1)
+    inputs[17, 3] = weight[4, 300] = value
+    expected = (torch.arange(20) == 17)[:, None] | (torch.arange(9) == 4)
+    assert torch.equal(~layers.linear(inputs, weight, in_integers=True).isfinite(), expected)
+
+
+@torch.no_grad()
+def test_only_a_model_with_8_bit_weights_multiplies_in_integers(pipe, monkeypatch):
+    def velocity():
+        prefix = pipe.model.acoustic_prefix([1, 2, 3], 5)
+        calls.clear()
+        return pipe.model.velocity(normal(5, 64), 0.0, prefix), prefix.backend, bool(calls)
+
+    calls, multiply = [], integer_kernels.multiply
+    monkeypatch.setattr(integer_kernels, "multiply", lambda *args: calls.append(1) or multiply(*args))
+    exact, *before = velocity()
+    pipe.enable_int8(acoustic=False)
+    found, *after = velocity()
+    assert (before, after) == ([NUMBA, False], [NUMBA, True]) and (found - exact).norm() < 0.02 * exact.norm()
 
 
 def project_packed(inputs, packed, height):
