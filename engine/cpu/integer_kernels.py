@@ -8,7 +8,7 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from .layer_kernels import BLOCK_COLUMNS, BLOCK_STRIDE, COLUMNS, PANEL, TILE_VECTORS, write_block
+from .layer_kernels import BLOCK_COLUMNS, BLOCK_STRIDE, COLUMNS, PANEL, TILE_VECTORS, list_blocks, write_block
 from .tiles import (
     LANES,
     Tile,
@@ -101,10 +101,7 @@ def multiply(
     pairs: ndarray, scales: ndarray, weight: ndarray, scale: ndarray, blocks: ndarray, sums: ndarray, outputs: ndarray
 ) -> None:
     """outputs = inputs @ weight.T, times `scale` unless that is empty. `blocks` and `sums` are for each thread."""
-    share = -(-len(weight) // len(blocks))
     for thread in prange(len(blocks)):
-        stop = min((np.intp(thread) + 1) * share, len(weight))
-        for first in range(np.intp(thread) * share, stop, BLOCK_COLUMNS):
-            count = min(BLOCK_COLUMNS, stop - first)
+        for first, count in list_blocks(len(weight), np.intp(thread), len(blocks)):
             multiply_block(pairs, scales, weight, first, count, blocks[thread], sums[thread])
             write_block(sums[thread], scale, first, count, outputs)

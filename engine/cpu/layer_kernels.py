@@ -102,16 +102,21 @@ def write_block(sums: ndarray, scale: ndarray, first: int, count: int, outputs: 
             outputs[row, first + column] = narrowed(total)
 
 
+@helper
+def list_blocks(rows: int, thread: int, threads: int) -> list[tuple[int, int]]:
+    """The first row and the number of rows of each block in one thread's share of a weight."""
+    share = -(-rows // threads)
+    stop = min((thread + 1) * share, rows)
+    return [(first, min(BLOCK_COLUMNS, stop - first)) for first in range(thread * share, stop, BLOCK_COLUMNS)]
+
+
 @parallel_kernel
 def multiply(
     panels: ndarray, weight: ndarray, scale: ndarray, blocks: ndarray, sums: ndarray, outputs: ndarray
 ) -> None:
     """outputs = inputs @ weight.T, times `scale` unless that is empty. `blocks` and `sums` are for each thread."""
-    share = -(-len(weight) // len(blocks))
     for thread in prange(len(blocks)):
-        stop = min((np.intp(thread) + 1) * share, len(weight))
-        for first in range(np.intp(thread) * share, stop, BLOCK_COLUMNS):
-            count = min(BLOCK_COLUMNS, stop - first)
+        for first, count in list_blocks(len(weight), np.intp(thread), len(blocks)):
             multiply_block(panels, weight, first, count, blocks[thread], sums[thread])
             write_block(sums[thread], scale, first, count, outputs)
 
