@@ -230,8 +230,8 @@ class SongTask:
             sampling = replace(sampling, max_tokens=len(opening) + cap)
         if is_steered:
             may_go_on = is_open and request.audio_duration is None
-            limit = replace(sampling, max_tokens=self._score_room(prompt)) if may_go_on else sampling
-            self.steering = ScoreSteering(tokenizer, grammar_for(request), limit.max_tokens, len(opening))
+            limit = self._score_room(prompt) if may_go_on else sampling.max_tokens
+            self.steering = ScoreSteering(tokenizer, grammar_for(request), limit, len(opening))
         return self.score_sequence(prompt + opening, sampling, request.semantic_sampling)
 
     def _score_room(self, prompt: list[int]) -> int:

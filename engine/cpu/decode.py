@@ -36,6 +36,7 @@ class LayerWeights(NamedTuple):
     query_norm: np.ndarray
     key_norm: np.ndarray
     mlp_norm: np.ndarray
+    key_spread: np.ndarray  # For an 8-bit cache.
     query: Projection
     key: Projection
     value: Projection
@@ -50,7 +51,8 @@ class LayerWeights(NamedTuple):
         norms = (layer.input_layernorm, attention.q_norm, attention.k_norm, layer.post_attention_layernorm)
         linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
         linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-        return cls._make([*(as_array(norm.weight) for norm in norms), *map(Projection.of, linears)])
+        gains = [*(norm.weight for norm in norms), key_spread(attention.k_norm.weight)]
+        return cls._make([*map(as_array, gains), *map(Projection.of, linears)])
 
 
 class NumbaStep:
@@ -60,7 +62,6 @@ class NumbaStep:
         self.body, self.capacity, self.packed = body, cache.capacity, PackedWeights.of(body)
         self.cache = [as_array(layer) for layer in cache.layers]
         self.scales = [NO_CACHE_SCALES] * len(self.cache) if cache.scales is None else list(as_array(cache.scales))
-        self.spreads = [as_array(key_spread(layer.self_attn.k_norm.weight)) for layer in body.layers]
         self.layers = [LayerWeights.of(layer) for layer in body.layers]
 
     def run_layers(self, embedded: Tensor, slots: Tensor, positions: Tensor) -> np.ndarray:
@@ -80,7 +81,7 @@ class NumbaStep:
         self.packed.count_step(rows)
         with torch_threads() as threads:
             scores = zeros(threads, heads, cache_kernels.KEY_BLOCK)
-            for layer, cached, scales, spread in zip(self.layers, self.cache, self.scales, self.spreads, strict=True):
+            for layer, cached, scales in zip(self.layers, self.cache, self.scales, strict=True):
                 kernels.normalize(hidden, layer.attention_norm, eps, normed)
                 self._project(normed, layer.query, query)
                 self._project(normed, layer.key, key)
@@ -89,7 +90,7 @@ class NumbaStep:
                     kernels.normalize(part, norm, eps, part)
                     kernels.rotate(part, cos, sin)
                 if scales.size:
-                    cache_kernels.divide_keys(query, key, spread)
+                    cache_kernels.divide_keys(query, key, layer.key_spread)
                 cache_kernels.append(key_and_value, cached, scales, *places)
                 cache_kernels.attend_blocks(query, cached, scales, *places, scores, partial)
                 cache_kernels.combine_blocks(partial, places[1], size, attended)

@@ -1,4 +1,4 @@
-"""Products over many rows in 12-bit integers, which x86 multiplies twice as fast as float32. They are not exact.
+"""Products over many rows in 12-bit integers, which x86 multiplies faster than float32. They are not exact.
 
 The layout is that of `layer_kernels.py`, with a pair of integers in the place of each number. Every row of the inputs
 and of the weight has a scale for each run of DEPTH values, so one large value costs only its own run precision.

@@ -91,10 +91,14 @@ def _narrowed(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.trunc(builder.lshr(builder.add(bits, half), kind(16)), _shaped(ir.IntType(16), value))
 
 
+def _nearest_integers(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Only the lowest 16 bits of each lane are meant to be used."""
+    return builder.bitcast(builder.fadd(vector, VECTOR(ROUNDING_SHIFT)), _shaped(INT, vector))
+
+
 def _stored(builder: ir.IRBuilder, vector: ir.Value, dtype: types.Number) -> ir.Value:
     if dtype == types.int8:
-        shifted = builder.bitcast(builder.fadd(vector, VECTOR(ROUNDING_SHIFT)), _shaped(INT, vector))
-        return builder.trunc(shifted, _shaped(ir.IntType(8), vector))
+        return builder.trunc(_nearest_integers(builder, vector), _shaped(ir.IntType(8), vector))
     return _narrowed(builder, vector) if dtype == types.uint16 else vector
 
 
@@ -135,7 +139,7 @@ def _multiply_add_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value
 def _join_integers(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     """Round two vectors to int16, and put their lanes side by side."""
     bits = _shaped(INT, first)
-    low, high = (builder.bitcast(builder.fadd(one, VECTOR(ROUNDING_SHIFT)), bits) for one in (first, second))
+    low, high = _nearest_integers(builder, first), _nearest_integers(builder, second)
     return builder.bitcast(builder.or_(builder.and_(low, bits(0xFFFF)), builder.shl(high, bits(16))), VECTOR)
 
 
