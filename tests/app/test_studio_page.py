@@ -42,6 +42,9 @@ SHORT_SCORE = (
 QUICK_PLAN = {"abc_prefix": Score.from_abc(SHORT_SCORE).arrange([0, 1, 0, 1])}
 SHORT_LYRICS = "[Verse]\nThe kettle hums\n\n[Chorus]\nHold the last boat"
 TUNE, TUNE_BPM = [60, 62, 64, 65, 67, 64, 62, 60], 120
+# Gradio builds the fields of a tab or an accordion when it first opens, and sets them to their first values again up to
+# three frames later. No person types that soon, but Playwright does, and what it has typed is then lost.
+WAIT_FOR_FIELDS = "async () => { for (let frame = 0; frame < 4; frame++) await new Promise(requestAnimationFrame); }"
 # The lowest contrast of any text or placeholder on the page with what is behind it, as WCAG defines it.
 LOWEST_CONTRAST = """() => {
   const channels = color => color.match(/[0-9.]+/g).map(Number);
@@ -106,6 +109,11 @@ class User:
 
     def tab(self, name):
         self.page.get_by_role("tab", name=name, exact=True).click()
+        self.page.evaluate(WAIT_FOR_FIELDS)
+
+    def open_options(self):
+        self.press("Options")
+        self.page.evaluate(WAIT_FOR_FIELDS)
 
     def choose(self, label, option):
         self.field(label).click()
@@ -121,7 +129,7 @@ class User:
 
     def write(self, score=SCORE, lyrics=LYRICS):
         self.fill(Style=STYLE, Lyrics=lyrics)
-        self.press("Options")
+        self.open_options()
         self.fill(Length="")
         self.edit_score(score)
 
@@ -234,7 +242,7 @@ def test_from_an_empty_page_to_a_planned_song(user, server):
     user.press("Undo", "Put back: lyrics")
     expect(user.field("Lyrics")).to_have_value(pasted)
 
-    user.press("Options")
+    user.open_options()
     user.fill(Length="0:10", Tempo="110 bpm")
     server.studio.defaults = QUICK_PLAN
     user.press("Plan a new score", "The score is ready")
@@ -263,7 +271,7 @@ def test_a_score_that_render_planned_is_not_sung_with_other_words(user, server):
     with patch.object(server.studio, "plan", plan):
         user.open()
         user.fill(Style=STYLE)
-        user.press("Options")
+        user.open_options()
         user.fill(Length="")
         user.press("Render", "Saved take-001")
         expect(user.sheet).to_contain_text("120 bpm")
