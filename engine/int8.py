@@ -1,4 +1,4 @@
-"""8-bit weights with a scale for each output row. Activations and sums keep their precision."""
+"""8-bit weights with a scale for each output row. Activations keep 16 bits, except in a CPU's integer kernels."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

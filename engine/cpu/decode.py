@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..cache import SlotCache, key_spread
 from ..protocols import Body, Layer
-from . import cache_kernels, packed_kernels
+from . import cache_kernels, packed_kernels, product_kernels
 from . import decode_kernels as kernels
 from .launch import NO_SCALE, as_array, torch_threads, zeros
 from .packing import PackedWeights
@@ -118,4 +118,4 @@ class NumbaStep:
         if not len(scale) and (packed := self.packed.find(weight, len(inputs))):
             packed_kernels.project(inputs, *packed, outputs)
         else:
-            kernels.project(inputs, stored, scale, outputs)
+            product_kernels.project(inputs, stored, scale, outputs)

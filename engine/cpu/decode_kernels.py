@@ -1,102 +1,19 @@
-"""The decode step's products and norms. Activations are float32, rounded to bfloat16 wherever the modules round."""
-
-from collections.abc import Callable
+"""The decode step's small layers. Activations are float32, rounded to bfloat16 wherever the modules round."""
 
 import numpy as np
-from numba import prange
 from numpy import ndarray
 
 from .tiles import (
-    IS_ZEN_WITH_AVX512,
     LANES,
     add_outer,
     exp,
     fill,
-    helper,
     kernel,
     lane_sums,
     load,
-    parallel_kernel,
-    prefetch,
     rounded,
     store,
-    widened,
 )
-
-# Memory is fastest when a thread reads a few long runs side by side: a third faster than with neighbouring rows.
-STREAMS = 4
-# How many weights ahead each run asks for more.
-BFLOAT16_AHEAD, INT8_AHEAD = (1024, 2048) if IS_ZEN_WITH_AVX512 else (512, 512)
-LINE_VECTORS = 4
-LINE = LINE_VECTORS * LANES
-
-
-def dot_products(rows: int, ahead: int) -> Callable[..., None]:
-    """A function for this many inputs. Each sum has one vector to itself, so its order is the same for any number."""
-    count = rows * STREAMS
-
-    @helper
-    def multiply(
-        inputs: ndarray, row: int, weight: ndarray, scale: ndarray, first: int, gap: int, outputs: ndarray
-    ) -> None:
-        """Fill the columns `first`, `first + gap`, ... of `outputs`, in the rows from `row` on."""
-        width, sums = weight.shape[1], fill(0, count)
-        for line in range(0, width, LINE):
-            for stream in range(STREAMS):
-                prefetch(weight, (first + stream * gap) * width + line + ahead, LINE_VECTORS)
-            for step in range(LINE_VECTORS):
-                at = line + step * LANES
-                values = load(inputs, row * width + at, width, rows)
-                sums = add_outer(sums, load(weight, first * width + at, gap * width, STREAMS), values)
-        totals = lane_sums(sums)
-        for index in range(count):
-            column, total = first + index // rows * gap, rounded(totals[index])
-            if len(scale):
-                total = rounded(total * widened(scale[column]))
-            outputs[row + index % rows, column] = total
-
-    return multiply
-
-
-def tile_products(ahead: int) -> Callable[..., None]:
-    """A function that multiplies all inputs by one tile of a weight, which has a row from each of STREAMS parts."""
-    # AVX2 has 16 registers, which leaves 12 for sums.
-    one_row, two_rows, three_rows = (dot_products(rows, ahead) for rows in (1, 2, 3))
-
-    @helper
-    def multiply(inputs: ndarray, weight: ndarray, scale: ndarray, tile: int, outputs: ndarray) -> None:
-        rows, part = len(inputs), len(weight) // STREAMS
-        # Rows that are left over are taken one at a time.
-        first, gap = (tile, part) if tile < part else (tile + (STREAMS - 1) * part, 0)
-        for row in range(0, rows - 2, 3):
-            three_rows(inputs, row, weight, scale, first, gap, outputs)
-        if rows % 3 == 2:
-            two_rows(inputs, rows - 2, weight, scale, first, gap, outputs)
-        elif rows % 3 == 1:
-            one_row(inputs, rows - 1, weight, scale, first, gap, outputs)
-
-    return multiply
-
-
-multiply_bfloat16 = tile_products(BFLOAT16_AHEAD)
-multiply_int8 = tile_products(INT8_AHEAD)
-
-
-@parallel_kernel
-def project_bfloat16(inputs: ndarray, weight: ndarray, scale: ndarray, outputs: ndarray) -> None:
-    for tile in prange(len(weight) // STREAMS + len(weight) % STREAMS):
-        multiply_bfloat16(inputs, weight, scale, np.intp(tile), outputs)
-
-
-@parallel_kernel
-def project_int8(inputs: ndarray, weight: ndarray, scale: ndarray, outputs: ndarray) -> None:
-    for tile in prange(len(weight) // STREAMS + len(weight) % STREAMS):
-        multiply_int8(inputs, weight, scale, np.intp(tile), outputs)
-
-
-def project(inputs: ndarray, weight: ndarray, scale: ndarray, outputs: ndarray) -> None:
-    """outputs = inputs @ weight.T, times `scale` unless that is empty. The weight is read from memory once."""
-    (project_int8 if len(scale) else project_bfloat16)(inputs, weight, scale, outputs)
 
 
 @kernel

@@ -4,7 +4,7 @@ Nearly all weights of a row have one of 16 exponents, so four bits can count up 
 top four bits of each exponent, and the free bits of three rows hold a fourth row. A group, which is a stretch of those
 four rows, is kept unpacked if it has a smaller weight.
 
-The products sum in the order of those in `decode_kernels.py`, so they give the same bits.
+The products sum in the order of those in `product_kernels.py`, so they give the same bits.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,7 @@ KEPT_BITS, EXPONENT_SHIFT, EXPONENTS = 0x87FF, 7, 16
 PIECES = ((0, 0x000F, 11), (1, 0x00F0, 7), (2, 0x0700, 3), (2, 0x8000, -1))
 BOTH_HALVES = 0x10001
 # How many words ahead to ask for. The processor's own prefetching leaves a quarter of the memory's speed unused.
-AHEAD = 4096
+AHEAD = 2048
 # A weight with more of its groups unpacked, such as a pruned one, would gain too little.
 MOST_OUTLIERS = 1 / 8
 

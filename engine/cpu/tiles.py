@@ -24,6 +24,8 @@ LANES = 16 if "+avx512f" in FEATURES else 8
 IS_ZEN_WITH_AVX512 = "+sse4a" in FEATURES and LANES == 16  # Only AMD has SSE4a.
 HAS_PAIR_INSTRUCTIONS = "+avx512bf16" in FEATURES and LANES == 16
 CACHE_LINE = 64
+# LLVM's 3 fetches into the first cache, and 2 into the second. Zen 5 reads weights 5 to 10% faster with the first.
+PREFETCH_LOCALITY = 3 if IS_ZEN_WITH_AVX512 else 2
 # Adding this to a float32 rounds it to an integer, and leaves that in the lowest bits.
 ROUNDING_SHIFT = 1.5 * 2**23
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
@@ -97,8 +99,8 @@ def _nearest_integers(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
 
 
 def _stored(builder: ir.IRBuilder, vector: ir.Value, dtype: types.Number) -> ir.Value:
-    if dtype == types.int8:
-        return builder.trunc(_nearest_integers(builder, vector), _shaped(ir.IntType(8), vector))
+    if dtype in (types.int8, types.int16):
+        return builder.trunc(_nearest_integers(builder, vector), _shaped(ir.IntType(dtype.bitwidth), vector))
     return _narrowed(builder, vector) if dtype == types.uint16 else vector
 
 
@@ -175,8 +177,8 @@ def _pointers(context, builder: ir.IRBuilder, array_type: types.Array, arguments
     return [builder.gep(first, [builder.mul(stride, stride.type(step))]) for step in range(count)]
 
 
-def _as_vector(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
+def _as_vector(builder: ir.IRBuilder, pointer: ir.Value, length: int = LANES) -> ir.Value:
+    return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, length).as_pointer())
 
 
 # These are what kernels call. Each returns its signature and a function that emits it. A `count` must be a constant.
@@ -206,6 +208,18 @@ def load(typing, array, index, stride, count):
 
 
 @operation
+def load_integers(typing, array, index, stride, count):
+    """As `load`, but a vector takes twice as many int8 or int16, as pairs of int16."""
+
+    def emit(context, builder, signature, arguments):
+        pointers = _pointers(context, builder, array, arguments, count.literal_value)
+        stored = [builder.load(_as_vector(builder, pointer, 2 * LANES), align=1) for pointer in pointers]
+        return cgutils.pack_array(builder, [builder.bitcast(builder.sext(one, PAIRS), VECTOR) for one in stored])
+
+    return Tile(count.literal_value)(array, types.intp, types.intp, count), emit
+
+
+@operation
 def broadcast(typing, array, index, stride, count):
     """Vector i of the tile has the float32 at `index + i * stride` in every lane."""
 
@@ -218,7 +232,7 @@ def broadcast(typing, array, index, stride, count):
 
 @operation
 def store(typing, array, index, stride, tile):
-    """The reverse of `load`, into float32 or bfloat16, or to the nearest int8."""
+    """The reverse of `load`, into float32 or bfloat16, or to the nearest int8 or int16."""
 
     def emit(context, builder, signature, arguments):
         pointers = _pointers(context, builder, array, arguments, tile.count)
@@ -238,7 +252,8 @@ def prefetch(typing, array, index, count):
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for pointer in _pointers(context, builder, array, [*arguments[:2], stride], lines):
-            builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), INT(0), INT(2), INT(1)])
+            address = builder.bitcast(pointer, cgutils.voidptr_t)
+            builder.call(function, [address, INT(0), INT(PREFETCH_LOCALITY), INT(1)])
 
     return types.void(array, types.intp, count), emit
 

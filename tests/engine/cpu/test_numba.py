@@ -21,6 +21,7 @@ from yue2_hf.engine.cpu import (
     matmul,
     packed_kernels,
     packing,
+    product_kernels,
     support,
 )
 from yue2_hf.engine.cpu.decode import LayerWeights, NumbaStep
@@ -73,12 +74,11 @@ def project(inputs, weight, scale=None):
     outputs = zeros(len(inputs), len(weight))
     with torch_threads():
         scale = NO_SCALE if scale is None else as_array(scale)
-        decode_kernels.project(as_array(inputs.float()), as_array(weight), scale, outputs)
+        product_kernels.project(as_array(inputs.float()), as_array(weight), scale, outputs)
     return torch.from_numpy(outputs)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("product", [project, layers.linear])
+@pytest.mark.parametrize(("product", "int8"), [(project, False), (layers.linear, False), (layers.linear, True)])
 @pytest.mark.parametrize(("rows", "width", "height"), [(1, 64, 3), (8, 320, 203), (530, 64, 7)])
 def test_products_round_as_the_modules_do(product, int8, rows, width, height, two_threads):
     inputs, (weight, exact) = normal(rows, width), stored(normal(height, width, seed=1), int8)
@@ -87,6 +87,36 @@ def test_products_round_as_the_modules_do(product, int8, rows, width, height, tw
     # Once after the sum, and in 8 bits once more after the scale.
     roundings = 2 if int8 else 1
     torch.testing.assert_close(found.double(), inputs.double() @ exact.T, rtol=roundings * 2**-8, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "width", "height"), [(1, 64, 3), (8, 320, 203), (530, 64, 7)])
+def test_an_8_bit_step_rounds_as_the_modules_do_but_for_its_smallest_inputs(rows, width, height, two_threads):
+    inputs, (weight, exact) = normal(rows, width), stored(normal(height, width, seed=1), int8=True)
+    is_small = inputs.abs() < inputs.abs().amax(1, keepdim=True) / 128
+    found = project(large := inputs.masked_fill(is_small, 0), *weight)
+    assert torch.equal(found, found.bfloat16().to(found))
+    torch.testing.assert_close(found.double(), large.double() @ exact.T, rtol=2 * 2**-8, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [64, 2048, 6144])
+def test_an_8_bit_step_moves_an_input_by_little_of_its_rows_largest(width):
+    inputs = normal(5, width) * torch.tensor([1, 1e-20, 1e20, 0, 1]).bfloat16()[:, None]
+    inputs[-1, 7] = -3000
+    found = project(inputs, torch.eye(width, dtype=torch.int8), torch.ones(width).bfloat16())
+    assert ((found - inputs).abs() <= 2**-14 * inputs.abs().amax(1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("width", [2048, 4096, 6144, 8192, 16384])
+def test_the_largest_sums_of_an_8_bit_step_do_not_overflow(width):
+    inputs, levels = torch.full((1, width), 255.0), torch.tensor([[127], [-127]], dtype=torch.int8).repeat(1, width)
+    assert torch.equal(project(inputs, levels, torch.ones(2).bfloat16()), (inputs @ levels.float().T).bfloat16())
+
+
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+def test_an_8_bit_step_hides_no_input_that_is_not_finite(value):
+    inputs, (weight, _) = normal(4, 320), stored(normal(9, 320, seed=1), int8=True)
+    inputs[2, 3] = value
+    assert torch.equal(project(inputs, *weight).isfinite(), (torch.arange(4) != 2)[:, None].expand(4, 9))
 
 
 @pytest.mark.parametrize("int8", [False, True])
