@@ -1,4 +1,4 @@
-"""8-bit weights with a scale for each output row. Activations keep 16 bits, except in a CPU's integer kernels."""
+"""8-bit weights with a scale for each output row. The layer leaves its activations in the model's dtype."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

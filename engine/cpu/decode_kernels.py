@@ -3,17 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from .tiles import (
-    LANES,
-    add_outer,
-    exp,
-    fill,
-    kernel,
-    lane_sums,
-    load,
-    rounded,
-    store,
-)
+from .tiles import LANES, add_outer, exp, fill, kernel, lane_sums, load, rounded, store
 
 
 @kernel
