@@ -33,13 +33,21 @@ LARGEST, DEPTH = 2047, 256
 
 
 @helper
-def find_scales(values: ndarray, start: int, stop: int) -> Tile:
-    """For each lane of two vectors, the scale of these values. It is NaN if one of them is not finite."""
+def find_sizes(values: ndarray, start: int, stop: int) -> Tile:
+    """For each lane of two vectors, the largest absolute value. It is NaN if a value is not finite."""
     largest, zero = fill(1e-30, 2), fill(0, 2)
     for at in range(start, stop, PANEL):
         line = load(values, at, LANES, 2)
         largest, zero = maximum(largest, maximum(line, fill(0, 2) - line)), zero + (line - line)
-    return largest * fill(1 / LARGEST, 2) + zero
+    return largest + zero
+
+
+@helper
+def find_size(values: ndarray, start: int, stop: int) -> np.float32:
+    """The same over all lanes. A maximum alone could drop a NaN."""
+    sizes = find_sizes(values, start, stop)
+    one, other = lane_maxima(sizes)
+    return np.float32(max(one, other) + sum(lane_sums(sizes - sizes)))
 
 
 @parallel_kernel
@@ -49,7 +57,7 @@ def quantize(panels: ndarray, pairs: ndarray, scales: ndarray) -> None:
     for panel in prange(len(panels)):
         for start in range(0, width, DEPTH):
             stop = min(start + DEPTH, width)
-            scale = find_scales(panels[panel], start * PANEL, stop * PANEL)
+            scale = find_sizes(panels[panel], start * PANEL, stop * PANEL) * fill(1 / LARGEST, 2)
             store(scales[panel], start // DEPTH * PANEL, LANES, scale)
             factor = fill(1, 2) / scale
             for group in range(start, stop, 2 * LANES):
@@ -62,9 +70,7 @@ def quantize(panels: ndarray, pairs: ndarray, scales: ndarray) -> None:
 @helper
 def quantize_row(weight: ndarray, start: int, depth: int, row: ndarray) -> None:
     """Fill a row of the block with the pairs of these values. Their scale goes last."""
-    scales = find_scales(weight, start, start + depth)
-    one, other = lane_maxima(scales)
-    row[-1] = max(one, other) + sum(lane_sums(scales - scales))
+    row[-1] = find_size(weight, start, start + depth) * np.float32(1 / LARGEST)
     factor = fill(np.float32(1) / row[-1], 1)
     for k in range(0, depth, 2 * LANES):
         low, high = load(weight, start + k, 0, 1), load(weight, start + k + LANES, 0, 1)

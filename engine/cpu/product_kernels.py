@@ -11,6 +11,7 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
+from .integer_kernels import find_size
 from .support import WIDTH_STEP
 from .tiles import (
     IS_ZEN_WITH_AVX512,
@@ -20,11 +21,9 @@ from .tiles import (
     fill,
     from_integers,
     helper,
-    lane_maxima,
     lane_sums,
     load,
     load_integers,
-    maximum,
     parallel_kernel,
     prefetch,
     rounded,
@@ -98,16 +97,15 @@ multiply_int8 = tile_products(INT8_STREAMS, in_integers=True)
 @helper
 def quantize_input(values: ndarray, integers: ndarray) -> np.float32:
     """Fill `integers` and return their scale, which is a power of two, or NaN if a value is not finite."""
-    largest, zero = fill(1e-30, 1), fill(0, 1)
-    for at in range(0, len(values), LANES):
-        vector = load(values, at, 0, 1)
-        largest, zero = maximum(largest, maximum(vector, fill(0, 1) - vector)), zero + (vector - vector)
+    largest = find_size(values, 0, len(values))
+    if math.isnan(largest):
+        return largest
     # The 31 bits of a lane's sum have to hold a weight's 7, an input's, and the number of its products.
     bits = min(15, 31 - 7 - math.ceil(math.log2(len(values) / LANES)))
-    scale = np.float32(math.ldexp(1.0, math.frexp(lane_maxima(largest)[0])[1] - bits))
+    scale = np.float32(math.ldexp(1.0, math.frexp(largest)[1] - bits))
     for at in range(0, len(values), LANES):
         store(integers, at, 0, load(values, at, 0, 1) * fill(1 / scale, 1))
-    return scale + lane_sums(zero)[0]
+    return scale
 
 
 @parallel_kernel
